@@ -1,0 +1,117 @@
+"""The one image reader: any file comes out as a viewer shows it, or is refused by name."""
+
+import contextlib
+import io
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+from PIL import Image, ImageOps
+
+from official.errors import UserError
+
+MAX_PIXELS = 100_000_000
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
+_ORIENTATION = 0x0112
+File = str | bytes | Path
+
+
+@contextlib.contextmanager
+def opened(file: File, page: int = 0, content: bytes | None = None) -> Iterator[Image.Image]:
+    """Opens an image by its content, whatever its name says. Any fault in it is a `UserError`."""
+    name = os.fsdecode(file)
+    too_large = UserError(f"{name} is larger than the limit of {MAX_PIXELS:,} pixels. Shrink it.")
+    try:
+        with Image.open(
+            name if content is None else io.BytesIO(content), formats=_FORMATS
+        ) as image:
+            if page:
+                image.seek(page)
+            if image.width * image.height > MAX_PIXELS:
+                raise too_large
+            yield image
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except Image.UnidentifiedImageError:
+        raise UserError(f"{name} is empty or not an image. Mend or remove it.") from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise UserError(f"{name} cannot be read ({reason}). Mend or remove it.") from None
+
+
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # Ours is the limit.
+
+
+def upright_size(image: Image.Image) -> tuple[int, int]:
+    """The height and width that a viewer shows, from the header alone."""
+    # Pillow decodes a whole PNG to look for EXIF at its end, and turns a TIFF by itself.
+    has_tag = image.format != "TIFF" and "exif" in image.info
+    turned = has_tag and image.getexif().get(_ORIENTATION) in (5, 6, 7, 8)
+    return (image.width, image.height) if turned else (image.height, image.width)
+
+
+def read(file: File, page: int = 0, content: bytes | None = None) -> np.ndarray:
+    """Returns upright pixels as [height, width, 1 or 3]: uint16 for 16-bit grey, else uint8."""
+    with opened(file, page, content) as stored:
+        image = ImageOps.exif_transpose(stored)
+        if image.mode == "F" or image.mode.startswith("I"):
+            return _deep_grey(np.asarray(image))[..., None]
+        grey = image.mode in ("1", "L", "LA")
+        if image.has_transparency_data:
+            image = Image.alpha_composite(
+                Image.new("RGBA", image.size, "white"), image.convert("RGBA")
+            )
+        pixels = np.asarray(image.convert("L" if grey else "RGB"))
+    return pixels[..., None] if grey else pixels
+
+
+def read_rgb(file: File, content: bytes | None = None) -> np.ndarray:
+    """Returns uint8 [height, width, 3]. The range of a 16-bit image is scaled, not clipped."""
+    pixels = read(file, content=content)
+    if pixels.dtype == np.uint16:
+        pixels = np.rint(pixels / 257).astype(np.uint8)
+    return np.repeat(pixels, 3 // pixels.shape[-1], axis=-1)
+
+
+def load_rgb(path: tf.Tensor) -> tf.Tensor:
+    """`read_rgb` for `tf.data`."""
+    return decode_rgb(tf.io.read_file(path), path)
+
+
+def decode_rgb(content: tf.Tensor, name: tf.Tensor) -> tf.Tensor:
+    """Ordinary JPEGs go through TensorFlow's decoder, which needs no Python lock; others, Pillow."""
+
+    def with_pillow() -> tf.Tensor:
+        def decode(content: np.ndarray, name: np.ndarray) -> np.ndarray:
+            return read_rgb(np.asarray(name, object).item(), np.asarray(content, object).item())
+
+        return tf.numpy_function(decode, [content, name], tf.uint8, stateful=False)
+
+    def jpeg() -> tf.Tensor:
+        shape = tf.io.extract_jpeg_shape(content, tf.int64)
+        ordinary = (shape[2] != 4) & (shape[0] * shape[1] <= MAX_PIXELS)
+        return tf.cond(
+            ordinary,
+            lambda: tf.io.decode_jpeg(content, 3, dct_method="INTEGER_ACCURATE"),
+            with_pillow,
+        )
+
+    end = tf.strings.substr(content, tf.maximum(tf.strings.length(content) - 2, 0), 2)
+    whole_jpeg = (tf.strings.substr(content, 0, 2) == b"\xff\xd8") & (end == b"\xff\xd9")
+    # Pillow takes the orientation from EXIF or XMP, and both come before the pixels.
+    head = tf.strings.substr(content, 0, 1 << 17)
+    tagged = tf.strings.regex_full_match(head, r"\C*(Exif\x00|tiff:Orientation)\C*")
+    return tf.ensure_shape(tf.cond(whole_jpeg & ~tagged, jpeg, with_pillow), [None, None, 3])
+
+
+def _deep_grey(values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind == "f" and values.max(initial=0) <= 1:
+        values = values * 65535
+    if not (values.min(initial=0) >= 0 and values.max(initial=0) <= 65535):
+        raise ValueError("its values do not fit 16 bits")
+    return (
+        np.rint(values).astype(np.uint16) if values.dtype.kind == "f" else values.astype(np.uint16)
+    )

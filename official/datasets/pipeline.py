@@ -1,0 +1,118 @@
+"""Reads one replica's shares of the global batches: ids are chosen first, then only those decoded.
+
+A batch holds the source's fields, and `id` and `key` for each example. A field whose size varies is
+padded with zeros, and comes with its true sizes as `<name>_shape`.
+"""
+
+import numpy as np
+import tensorflow as tf
+
+from official.datasets import order
+from official.datasets.source import Batch, Example, Source
+from official.errors import UserError
+
+
+class ShareReader:
+    """Yields `replica`'s share of each global batch, from `position` (in examples) to `epochs`."""
+
+    def __init__(
+        self,
+        source: Source,
+        plan: order.Plan,
+        replica: int,
+        *,
+        seed: int,
+        shuffle: bool,
+        position: int = 0,
+        epochs: int = 1,
+    ) -> None:
+        self._source, self._plan, self._replica = source, plan, replica
+        self._seed, self._shuffle, self._start = seed, shuffle, position
+        self._position = position
+        with tf.device("CPU:0"):
+            dataset = tf.data.Dataset.range(position // len(source), epochs).flat_map(self._epoch)
+            self._dataset = dataset.prefetch(2).with_options(_options())
+        self._iterator: tf.data.Iterator | None = None
+        self.spec: dict[str, tf.TensorSpec] = dataset.element_spec
+        self.empty: Batch = {
+            name: tf.zeros([size or 0 for size in spec.shape], spec.dtype)
+            for name, spec in self.spec.items()
+        }
+
+    def read(self) -> Batch:
+        """Returns the next share, which may be empty. Raises `UserError` for a bad example."""
+        epoch, offset = divmod(self._position, len(self._source))
+        size = min(self._plan.batch_size, len(self._source) - offset)
+        rows = self._plan.share(self._replica, size)
+        self._position += size
+        if not rows:
+            return self.empty
+        self._iterator = self._iterator or iter(self._dataset)
+        try:
+            return dict(next(self._iterator))
+        except tf.errors.OpError:
+            for index in self._order(epoch)[offset + rows.start : offset + rows.stop]:
+                if fault := find_fault(self._source, int(index)):
+                    raise UserError(fault) from None
+            raise
+
+    def _order(self, epoch: int) -> np.ndarray:
+        size = len(self._source)
+        return order.epoch_order(self._seed, epoch, size) if self._shuffle else np.arange(size)
+
+    def _ids_and_keys(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        epoch = int(epoch)
+        ids = self._order(epoch)[max(self._start - epoch * len(self._source), 0) :]
+        share = self._plan.share(self._replica)
+        rows = np.arange(len(ids)) % self._plan.batch_size
+        ids = ids[(share.start <= rows) & (rows < share.stop)]
+        return ids, order.example_keys(self._seed, epoch, ids)
+
+    @tf.autograph.experimental.do_not_convert
+    def _epoch(self, epoch: tf.Tensor) -> tf.data.Dataset:
+        ids, keys = tf.numpy_function(self._ids_and_keys, [epoch], [tf.int64, tf.int64])
+        chosen = (tf.ensure_shape(ids, [None]), tf.ensure_shape(keys, [None, 2]))
+        examples = tf.data.Dataset.from_tensor_slices(chosen).map(self._load, tf.data.AUTOTUNE)
+        size = max(len(self._plan.share(self._replica)), 1)
+        same_shapes = all(s.shape.is_fully_defined() for s in examples.element_spec.values())
+        return examples.batch(size) if same_shapes else examples.padded_batch(size)
+
+    @tf.autograph.experimental.do_not_convert
+    def _load(self, index: tf.Tensor, key: tf.Tensor) -> Example:
+        example = self._source.example(index, key)
+        shapes = {
+            f"{name}_shape": tf.shape(value)
+            for name, value in example.items()
+            if not value.shape.is_fully_defined()
+        }
+        return example | shapes | {"id": index, "key": key}
+
+
+def take_rows(batch: Batch, start: tf.Tensor | int, stop: tf.Tensor | int) -> Batch:
+    """Returns these rows, padded no more than they need, as if they had been batched alone."""
+    rows = {name: value[start:stop] for name, value in batch.items()}
+    for name, value in rows.items():
+        if f"{name}_shape" in rows:
+            largest = tf.reduce_max(rows[f"{name}_shape"], axis=0)
+            trimmed = tf.slice(value, [0] * value.shape.rank, tf.concat([[-1], largest], 0))
+            rows[name] = tf.ensure_shape(trimmed, [None, *value.shape[1:]])
+    return rows
+
+
+def find_fault(source: Source, index: int) -> str | None:
+    """Says why an example cannot be read. Outside `tf.data`, its reader's own error gets out."""
+    try:
+        source.example(tf.constant(index, tf.int64), tf.zeros([2], tf.int64))
+    except UserError as error:
+        return str(error)
+    except tf.errors.OpError as error:
+        reason = error.message.split("}} ")[-1].split(" [Op:")[0]
+        return f"{source.name(index)} cannot be read: {reason}"
+    return None
+
+
+def _options() -> tf.data.Options:
+    options = tf.data.Options()
+    options.deterministic = True
+    options.threading.max_intra_op_parallelism = 1
+    return options

@@ -1,0 +1,106 @@
+"""Sources: data sets with random access, from which the pipeline picks examples by id."""
+
+import abc
+import hashlib
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import tensorflow as tf
+
+from official.errors import UserError
+
+Example = dict[str, tf.Tensor]
+Batch = dict[str, tf.Tensor]
+
+
+class Source(abc.ABC):
+    """A length, and a way to make example i."""
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def example(self, index: tf.Tensor, key: tf.Tensor) -> Example:
+        """Reads one example, inside `tf.data`. `key` is the seed for any stateless random op."""
+
+    @abc.abstractmethod
+    def fingerprint(self) -> str:
+        """A digest that tells this data from other data, wherever either is stored."""
+
+    def name(self, index: int) -> str:
+        """What messages call an example."""
+        return f"Example {index}"
+
+    def map(self, transform: Callable[[Example, tf.Tensor], Example]) -> "Source":
+        """Returns a source of `transform(example, key)`."""
+        return _View(self, transform=transform)
+
+    def select(self, indices: np.ndarray) -> "Source":
+        """Returns a source of only these examples."""
+        return _View(self, indices=np.asarray(indices, np.int64))
+
+
+class ArraySource(Source):
+    """Examples that are rows of arrays in memory: `ArraySource(image=images, label=labels)`."""
+
+    def __init__(self, **arrays: np.ndarray) -> None:
+        lengths = {name: len(array) for name, array in arrays.items()}
+        if len(set(lengths.values())) != 1:
+            raise UserError(f"The arrays need one row an example, but have these rows: {lengths}.")
+        self._length = next(iter(lengths.values()))
+        self._fingerprint = digest(arrays.values())
+        self._tensors = {name: on_host(array) for name, array in arrays.items()}
+
+    def __len__(self) -> int:
+        return self._length
+
+    def example(self, index: tf.Tensor, key: tf.Tensor) -> Example:
+        return {name: tf.gather(tensor, index) for name, tensor in self._tensors.items()}
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+
+class _View(Source):
+    def __init__(
+        self,
+        source: Source,
+        indices: np.ndarray | None = None,
+        transform: Callable[[Example, tf.Tensor], Example] | None = None,
+    ) -> None:
+        self._source, self._indices, self._transform = source, indices, transform
+        self._index_tensor = None if indices is None else on_host(indices)
+
+    def __len__(self) -> int:
+        return len(self._source if self._indices is None else self._indices)
+
+    def example(self, index: tf.Tensor, key: tf.Tensor) -> Example:
+        if self._index_tensor is not None:
+            index = tf.gather(self._index_tensor, index)
+        example = self._source.example(index, key)
+        return self._transform(example, key) if self._transform else example
+
+    def fingerprint(self) -> str:
+        inner = self._source.fingerprint()
+        return inner if self._indices is None else digest([inner, self._indices])
+
+    def name(self, index: int) -> str:
+        return self._source.name(index if self._indices is None else int(self._indices[index]))
+
+
+def on_host(values: object, dtype: tf.DType | None = None) -> tf.Tensor:
+    """Makes a tensor that stays in the host's memory, where `tf.data` reads it."""
+    with tf.device("CPU:0"):
+        return tf.constant(values, dtype)
+
+
+def digest(parts: Iterable[np.ndarray | str]) -> str:
+    sha = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, str):
+            sha.update(part.encode(errors="surrogateescape") + b"\0")
+        elif part.dtype.hasobject:  # Its bytes would be addresses.
+            sha.update(repr(part.tolist()).encode())
+        else:
+            sha.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
+    return sha.hexdigest()

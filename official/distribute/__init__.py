@@ -1,0 +1,1 @@
+"""Clusters, devices, strategies and the local launcher. Nothing here knows of training."""

@@ -1,0 +1,98 @@
+"""Brings the workers of a cluster together, in bounded time, and puts them under the watchdog."""
+
+import os
+import secrets
+import socket
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import tensorflow as tf
+
+from official.distribute.cluster import Cluster, is_loopback, split_address
+from official.distribute.team import Team
+from official.distribute.watchdog import Watchdog
+from official.errors import RunError, UserError
+
+
+def assemble(
+    make_strategy: Callable[[], tf.distribute.Strategy],
+    cluster: Cluster,
+    watchdog: Watchdog,
+    heartbeat_port: int = 0,
+) -> Team:
+    """Returns the team once every worker has come. Ends the process if one never does."""
+    if cluster.size == 1:
+        return Team(make_strategy(), watchdog)
+    with watchdog.deadline(lambda: _explain_absence(cluster, watchdog.timeout)):
+        team = Team(make_strategy(), watchdog)
+        if len(set(team.gather(len(team.replica_ids)))) > 1:
+            raise UserError(
+                "The workers have different numbers of devices. Give all one --num_gpus."
+            )
+        _start_heartbeats(team, cluster, heartbeat_port)
+    return team
+
+
+def _start_heartbeats(team: Team, cluster: Cluster, port: int) -> None:
+    host = _own_host(cluster)
+    server = team.together(lambda: _listen(host, port) if team.is_chief else None)
+    invitation = server and [host, server.getsockname()[1], secrets.token_hex(16)]
+    host, port, token = team.gather(invitation)[0]
+    place = cluster.addresses[cluster.index] if cluster.addresses else socket.gethostname()
+    names = team.gather(f"Worker {team.index} ({place}, process {os.getpid()})")
+    connection = team.together(lambda: None if server else _connect(host, port, team))
+    if server:
+        team.watchdog.serve(server, token, names)
+    elif connection:
+        team.watchdog.join(connection, token, names, team.index)
+
+
+def _own_host(cluster: Cluster) -> str:
+    """The address at which the other workers can reach this one."""
+    if cluster.addresses:
+        return split_address(cluster.addresses[cluster.index])[0]
+    if cluster.local_size == cluster.size:
+        return "127.0.0.1"
+    for address in psutil.net_if_addrs().get(os.environ.get("HOROVOD_GLOO_IFACE", ""), []):
+        if address.family == socket.AF_INET:
+            return str(address.address)
+    return socket.gethostname()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host if is_loopback(host) else "", port), family=family)
+    except OSError as error:
+        raise UserError(
+            f"Cannot listen for heartbeats: {error}. Change --heartbeat_port."
+        ) from None
+
+
+def _connect(host: str, port: int, team: Team) -> socket.socket:
+    try:
+        return socket.create_connection((host, port), team.watchdog.timeout / 2)
+    except OSError as error:
+        raise UserError(
+            f"Cannot reach the chief's heartbeat port {host}:{port} ({error}). "
+            "Open a port in the firewall and name it with --heartbeat_port."
+        ) from None
+
+
+def _explain_absence(cluster: Cluster, timeout: float) -> RunError:
+    def answers(address: str) -> bool:
+        try:
+            socket.create_connection(split_address(address), timeout=2).close()
+        except OSError:
+            return False
+        return True
+
+    with ThreadPoolExecutor(64) as pool:
+        found = list(pool.map(answers, cluster.addresses))
+    absent = [f"Worker {i} ({cluster.addresses[i]})" for i, ok in enumerate(found) if not ok]
+    who = ", ".join(absent) or f"One of the {cluster.size} workers"
+    return UserError(
+        f"{who} did not join within {timeout:g} s. Start every worker with the same "
+        f"{cluster.origin}, check the network between them, or raise --peer_timeout."
+    )

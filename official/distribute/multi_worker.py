@@ -1,0 +1,74 @@
+"""TensorFlow's MultiWorkerMirroredStrategy, on the devices that we choose.
+
+The stock class takes all GPUs or else one CPU, and aborts the process with a stack dump when it
+misses a peer. Neither can be changed through its public arguments, so this is the one file that
+reaches into its internals.
+"""
+
+import os
+import socket
+
+import tensorflow as tf
+from tensorflow.python.distribute import collective_all_reduce_strategy
+from tensorflow.python.eager import context
+
+from official.distribute.cluster import Cluster, split_address
+from official.errors import UserError
+
+
+class _Extended(collective_all_reduce_strategy.CollectiveAllReduceExtended):
+    _enable_check_health = False  # The watchdog does this, and can tell slow from dead.
+    chosen_devices: list[str]
+
+    def _initialize_local_devices(self, _: object, worker: str) -> tuple[tuple[str, ...], str]:
+        kind = tf.DeviceSpec.from_string(self.chosen_devices[0]).device_type
+        return tuple(worker + device for device in self.chosen_devices), kind
+
+
+class MultiWorkerStrategy(tf.distribute.MultiWorkerMirroredStrategy):
+    """Mirrors variables over `devices` on each worker of `cluster`."""
+
+    def __init__(self, cluster: Cluster, devices: list[str], all_reduce_alg: str | None) -> None:
+        if cluster.addresses:
+            _check_port_is_free(cluster.addresses[cluster.index])
+            _bypass_proxies(cluster)
+            context.context().configure_coordination_service(service_type="")
+        algorithm = tf.distribute.experimental.CommunicationImplementation[
+            (all_reduce_alg or "auto").upper()
+        ]
+        options = tf.distribute.experimental.CommunicationOptions(implementation=algorithm)
+        extended = _Extended.__new__(_Extended)
+        extended.chosen_devices = devices
+        _Extended.__init__(extended, self, _resolver(cluster), options)
+        tf.distribute.Strategy.__init__(self, extended)
+
+
+def _resolver(cluster: Cluster) -> tf.distribute.cluster_resolver.ClusterResolver:
+    chiefs = int(cluster.has_chief_task)
+    jobs = {"chief": cluster.addresses[:chiefs], "worker": cluster.addresses[chiefs:]}
+    is_chief_task = cluster.index < chiefs
+    return tf.distribute.cluster_resolver.SimpleClusterResolver(
+        tf.train.ClusterSpec(
+            {job: list(addresses) for job, addresses in jobs.items() if addresses}
+        ),
+        task_type="chief" if is_chief_task else "worker",
+        task_id=0 if is_chief_task else cluster.index - chiefs,
+        rpc_layer="grpc",
+    )
+
+
+def _bypass_proxies(cluster: Cluster) -> None:
+    """gRPC sends even cluster traffic to `http_proxy`, unless the host is on this list."""
+    listed = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy", "")  # noqa: SIM112
+    hosts = dict.fromkeys(split_address(address)[0] for address in cluster.addresses)
+    os.environ["no_grpc_proxy"] = ",".join(filter(None, [listed, *hosts]))  # noqa: SIM112
+
+
+def _check_port_is_free(address: str) -> None:
+    try:
+        socket.create_server(("", split_address(address)[1])).close()
+    except OSError as error:
+        raise UserError(
+            f"This worker cannot listen at {address}: {os.strerror(error.errno or 0)}. "
+            "End the run that holds the port, or give this one another."
+        ) from None

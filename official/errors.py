@@ -1,0 +1,33 @@
+"""The ways in which a run ends early. Each is shown as one message, with no traceback."""
+
+
+class RunError(Exception):
+    """The run cannot go on: a peer is lost, or the loss is not finite."""
+
+    status = 1
+    on_every_worker = False  # All raise it at the same point, so none is left waiting.
+    already_shown = False
+
+
+class UserError(RunError):
+    """A flag, file or cluster is wrong. The message names the cause and the mend."""
+
+    status = 2
+
+
+class Stopped(RunError):
+    """A signal stopped the run, and the same command goes on with it."""
+
+    status = 75  # EX_TEMPFAIL
+
+
+def error_for(status: int, message: str) -> RunError:
+    """Rebuilds an error that another worker sent."""
+    kinds = {kind.status: kind for kind in (UserError, Stopped)}
+    return kinds.get(status, RunError)(message)
+
+
+def agreed(error: RunError) -> RunError:
+    """Marks an error that follows from global values, so that every worker raises it."""
+    error.on_every_worker = True
+    return error

@@ -1,0 +1,77 @@
+"""Random numbers that belong to an example, whatever batch, device or padding it comes with.
+
+Each number is a hash of the example's key, the count of draws so far, and its own coordinates.
+TensorFlow's stateless generators take one seed for a whole tensor, and would need a loop.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from official.layers import context
+
+
+def bits(shape: Sequence[int | tf.Tensor]) -> tf.Tensor:
+    """Returns random uint32 words of shape [examples, *shape]. The high bits are the best."""
+    now = context.current()
+    now.draws += 1
+    first, second = tf.unstack(tf.cast(now.keys, tf.uint32), axis=1)
+    rows = _mix(_mix(first + now.draws) + second)
+    if not shape:
+        return rows
+    columns = _mix(_mix(_mix(second + now.draws) + first)[:, None] ^ _positions(shape[-1]))
+    for size in shape[:-1]:
+        rows = _mix(rows[..., None] ^ _positions(size))
+        columns = columns[:, None]
+    # Rows and columns are well mixed already, so the full-sized tensor needs only a light stir.
+    words = (rows[..., None] + columns) * 0x7FEB352D
+    return _xor_shift(words, 15) * 0x846CA68B
+
+
+def uniform(shape: Sequence[int | tf.Tensor] = (), low: float = 0, high: float = 1) -> tf.Tensor:
+    """Returns floats in [low, high) of shape [examples, *shape]."""
+    fractions = tf.cast(tf.bitwise.right_shift(bits(shape), 8), tf.float32) / 2**24
+    return low + fractions * (high - low)
+
+
+def integers(shape: Sequence[int | tf.Tensor], count: int) -> tf.Tensor:
+    """Returns whole numbers in [0, count) of shape [examples, *shape]."""
+    return tf.cast(tf.cast(bits(shape), tf.int64) * count // 2**32, tf.int32)
+
+
+@keras.saving.register_keras_serializable("official")
+class Dropout(keras.layers.Layer):
+    """Dropout whose mask depends on the example alone. The first axis must be the examples."""
+
+    def __init__(self, rate: float, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.rate = rate
+
+    def call(self, inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
+        if not training or self.rate == 0:
+            return inputs
+        keep = bits(tf.unstack(tf.shape(inputs))[1:]) >= round(self.rate * 2**32)
+        return inputs * (tf.cast(keep, inputs.dtype) * (1 / (1 - self.rate)))
+
+    def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
+        return input_shape
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "rate": self.rate}
+
+
+def _positions(size: int | tf.Tensor) -> tf.Tensor:
+    return tf.cast(tf.range(size), tf.uint32) * 0x9E3779B9
+
+
+def _xor_shift(words: tf.Tensor, places: int) -> tf.Tensor:
+    return words ^ tf.bitwise.right_shift(words, places)
+
+
+def _mix(words: tf.Tensor) -> tf.Tensor:
+    """Chris Wellons's lowbias32, a bijection on 32-bit words."""
+    words = _xor_shift(words, 16) * 0x7FEB352D
+    words = _xor_shift(words, 15) * 0x846CA68B
+    return _xor_shift(words, 16)

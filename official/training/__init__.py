@@ -1,0 +1,1 @@
+"""The task contract, the step, the loop, evaluation, checkpoints, reporting and flags."""

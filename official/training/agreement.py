@@ -1,0 +1,44 @@
+"""Checks at the start that all workers are about to do the same thing."""
+
+import importlib.metadata
+import platform
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import PIL
+import tensorflow as tf
+
+from official.distribute.team import Team
+from official.errors import UserError, agreed
+
+# Settings that may differ from host to host. The data itself is compared, not its path.
+PER_HOST = frozenset(
+    {"task_index", "data_dir", "model_dir", "verbose", "train_annotations", "eval_annotations"}
+)
+
+
+def versions() -> dict[str, str]:
+    try:
+        own = importlib.metadata.version("samestep")
+    except importlib.metadata.PackageNotFoundError:
+        own = "checkout"
+    return {
+        "samestep": own,
+        "python": ".".join(platform.python_version_tuple()[:2]),
+        "tensorflow": tf.__version__,
+        "keras": keras.__version__,
+        "numpy": np.__version__,
+        "pillow": PIL.__version__,
+    }
+
+
+def check_same(team: Team, ours: Mapping[str, Any], mend: str) -> None:
+    """Names the first entry in which a worker differs from the chief, on every worker."""
+    chief, *others = team.gather(dict(ours))
+    for index, other in enumerate(others, start=1):
+        for name in chief | other:
+            if chief.get(name) != other.get(name):
+                values = f"worker 0 has {chief.get(name)}, and worker {index} has {other.get(name)}"
+                raise agreed(UserError(f"The workers differ in {name}: {values}. {mend}"))

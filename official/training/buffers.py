@@ -1,0 +1,43 @@
+"""Fuses the gradients of many small variables into a few flat buffers, for fewer messages."""
+
+import math
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+_ALONE = 1 << 20  # A gradient with this many values is worth a message, and not worth a copy.
+_FULL = 1 << 22
+
+
+class Buffers:
+    """A fixed way to pack tensors of `shapes`. With `fuse` off, each stays as it is."""
+
+    def __init__(self, shapes: Sequence[Sequence[int]], fuse: bool) -> None:
+        self._shapes = shapes
+        self._sizes = [math.prod(shape) for shape in shapes]
+        self._members: list[list[int]] = []
+        filling: list[int] = []
+        for index, size in enumerate(self._sizes):
+            if not fuse or size >= _ALONE:
+                self._members.append([index])
+                continue
+            if not filling or sum(self._sizes[i] for i in filling) >= _FULL:
+                self._members.append(filling := [])
+            filling.append(index)
+
+    def fuse(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        return [
+            tf.concat([tf.reshape(tensors[i], [-1]) for i in members], 0)
+            if len(members) > 1
+            else tensors[members[0]]
+            for members in self._members
+        ]
+
+    def split(self, buffers: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        tensors = {}
+        for members, buffer in zip(self._members, buffers, strict=True):
+            sizes = [self._sizes[i] for i in members]
+            parts = tf.split(buffer, sizes) if len(members) > 1 else [buffer]
+            for index, part in zip(members, parts, strict=True):
+                tensors[index] = tf.reshape(part, self._shapes[index])
+        return [tensors[index] for index in range(len(self._shapes))]

@@ -1,0 +1,131 @@
+"""The command line of every model. TensorFlow is imported only once the flags are known good."""
+
+import contextlib
+import os
+import shlex
+import signal
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from official.distribute import exits, launcher
+from official.distribute.cluster import find_cluster
+from official.distribute.layout import Layout, check_all_reduce, choose_layout
+from official.errors import RunError, Stopped, UserError
+from official.training import flags, model_dir
+from official.training.console import Console
+from official.training.settings import Settings
+
+if TYPE_CHECKING:
+    from official.training.task import Task
+
+TaskLoader = Callable[[], "type[Task[Any]]"]
+_PATHS = ("data_dir", "train_annotations", "eval_annotations")
+
+
+def main(settings_class: type[Settings], load_task: TaskLoader) -> NoReturn:
+    """Runs the command in `sys.argv` and exits. `load_task` imports the model's task class."""
+    command = [sys.executable, *sys.orig_argv[1:]]
+    if flags.HELP_FLAGS & set(sys.argv[1:]):
+        program = ["python", *command[1 : len(command) - len(sys.argv) + 1]]
+        print(flags.help_text(settings_class, shlex.join(program)))
+        sys.exit(0)
+    launcher.follow_launcher()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        run(settings_class, load_task, flags.parse(settings_class, sys.argv[1:]), command)
+    except KeyboardInterrupt:
+        exits.abandon(Stopped("Stopped. The last finished checkpoint is whole."))
+    except RunError as error:
+        if not error.already_shown:
+            exits.announce(error)
+        sys.exit(error.status)
+    sys.exit(0)
+
+
+def run(
+    settings_class: type[Settings],
+    load_task: TaskLoader,
+    given: Mapping[str, Any],
+    command: list[str],
+) -> dict[str, Any] | None:
+    """Does what the `given` settings say. Local workers are started as `command`."""
+    screen = Console()
+    given = {k: os.path.abspath(v) if k in _PATHS and v else v for k, v in given.items()}
+    settings = _provisional_settings(settings_class, given)
+    layout = choose_layout(
+        settings.distribution_strategy,
+        settings.num_gpus,
+        settings.num_workers,
+        settings.worker_hosts,
+        settings.task_index,
+    )
+    check_all_reduce(layout.strategy, settings.all_reduce_alg, settings.num_packs)
+    if settings.mode in ("predict", "export"):  # These take one device, whatever trained them.
+        if layout.cluster.index:
+            return None
+        layout = Layout("one_device", 0 if settings.num_gpus == 0 else None)
+        given |= {"all_reduce_alg": None, "num_packs": 1}
+        settings = _provisional_settings(settings_class, given)
+    if layout.workers_to_start:
+        launcher.launch(command, layout, settings.peer_timeout)
+        return None
+    _set_environment(settings)
+    with _quietly(not settings.verbose):
+        task_class = load_task()
+        from official.training import worker
+    return worker.work(task_class, settings, given, layout, screen, command)
+
+
+def _provisional_settings(kind: type[Settings], given: Mapping[str, Any]) -> Settings:
+    """The settings as this host sees them. In a cluster the chief's folder has the last word."""
+    try:
+        return model_dir.resolve(
+            kind, given, model_dir.read_config(given.get("model_dir"), kind.model)
+        )
+    except UserError:
+        cluster = find_cluster(given.get("worker_hosts", ()), given.get("task_index"))
+        if cluster is None or cluster.size == 1:
+            raise
+        return kind.create(given)  # The chief will tell all, so that none waits for it in vain.
+
+
+def _set_environment(settings: Settings) -> None:
+    """Defaults that TensorFlow and Horovod read when they load. The user's own values win."""
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+    defaults = {
+        "TF_ENABLE_ONEDNN_OPTS": "1",
+        "HOROVOD_CYCLE_TIME": "1",
+        # The watchdog bounds waits, and knows a slow peer from a lost one. Gloo's limit does not.
+        "HOROVOD_GLOO_TIMEOUT_SECONDS": str(int(settings.peer_timeout * 20)),
+        "HOROVOD_STALL_CHECK_DISABLE": "1",
+    }
+    if not settings.verbose:
+        defaults |= {
+            "TF_CPP_MIN_LOG_LEVEL": "3",
+            "GRPC_VERBOSITY": "NONE",
+            "HOROVOD_LOG_LEVEL": "fatal",
+        }
+    for name, value in defaults.items():
+        os.environ.setdefault(name, value)
+
+
+@contextlib.contextmanager
+def _quietly(enabled: bool) -> Iterator[None]:
+    """Hides what C++ libraries write while they load, unless loading fails."""
+    if not enabled:
+        yield
+        return
+    original = os.dup(2)
+    with tempfile.TemporaryFile() as noise:
+        os.dup2(noise.fileno(), 2)
+        try:
+            yield
+        except Exception:
+            noise.seek(0)
+            os.write(original, noise.read())
+            raise
+        finally:
+            os.dup2(original, 2)
+            os.close(original)

@@ -1,0 +1,82 @@
+"""What a run prints. The first line names the data, so warnings wait for it."""
+
+import logging
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from tqdm import tqdm
+
+_MOST_FIGURES = 8
+
+
+class Console(logging.Handler):
+    """Prints the package's log above the progress bar. Only the chief's is shown."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.muted = False
+        self._held: list[str] | None = []
+        logger = logging.getLogger("official")
+        logger.handlers, logger.propagate = [self], False
+        logger.setLevel(logging.INFO)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno < logging.WARNING:
+            self._print(record.getMessage(), sys.stdout)
+        elif self._held is None:
+            self._print(f"Warning: {record.getMessage()}", sys.stderr)
+        else:
+            self._held.append(record.getMessage())
+
+    def begin(self, first_line: str) -> None:
+        self._print(first_line, sys.stdout)
+        held, self._held = self._held or [], None
+        for message in dict.fromkeys(held):
+            self._print(f"Warning: {message}", sys.stderr)
+
+    def _print(self, text: str, stream: Any) -> None:
+        if not self.muted:
+            tqdm.write(text.encode(errors="backslashreplace").decode(), stream)
+            stream.flush()
+
+
+def progress_bar(label: str, total: int, start: int = 0, shown: bool = True) -> "tqdm[Any]":
+    """A bar that counts examples, on a terminal only."""
+    return tqdm(
+        desc=label,
+        total=total,
+        initial=start,
+        unit="ex",
+        leave=False,
+        dynamic_ncols=True,
+        disable=None if shown else True,
+    )
+
+
+def scalars(figures: Mapping[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in figures.items() if isinstance(value, int | float)}
+
+
+def describe(figures: Mapping[str, Any]) -> str:
+    """The loss and the leading metrics on one line. The terms of the loss are in the files."""
+    shown = [
+        f"{name} {value:.4f}"
+        for name, value in scalars(figures).items()
+        if name != "examples" and not name.startswith("loss_")
+    ]
+    return "  ".join(shown[:_MOST_FIGURES])
+
+
+def table(rows: Mapping[str, Mapping[str, Any]]) -> str:
+    """Lays out figures for each class. A class with no figure is absent from the data."""
+    columns = list(next(iter(rows.values()), {}))
+    width = max(map(len, ["class", *rows]))
+    lines = [["class".ljust(width), *(name.rjust(9) for name in columns)]]
+    for label, row in rows.items():
+        cells = (
+            "absent" if v is None else f"{v:.4f}" if isinstance(v, float) else str(v)
+            for v in row.values()
+        )
+        lines.append([label.ljust(width), *(cell.rjust(9) for cell in cells)])
+    return "\n".join("  ".join(line) for line in lines)

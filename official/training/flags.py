@@ -1,0 +1,108 @@
+"""Makes absl flags from a settings class. They are local, so no import defines a global flag."""
+
+import dataclasses
+import shutil
+import textwrap
+import types
+import typing
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from absl import flags
+
+from official.errors import UserError
+from official.training.settings import Settings
+
+_DEFINERS: dict[type, Any] = {
+    bool: flags.DEFINE_boolean,
+    int: flags.DEFINE_integer,
+    float: flags.DEFINE_float,
+    str: flags.DEFINE_string,
+}
+HELP_FLAGS = frozenset({"-h", "-help", "--help", "--helpfull", "--helpshort"})
+
+
+def parse(settings: type[Settings], arguments: Sequence[str]) -> dict[str, Any]:
+    """Returns the settings that `arguments` give, and no others."""
+    values = flags.FlagValues()
+    kinds = {name: _kind(settings, name) for name in settings.about()}
+    for name, about in settings.about().items():
+        kind, choices = kinds[name]
+        define = _DEFINERS[str if choices else kind] if kind in _DEFINERS else flags.DEFINE_list
+        define(name, None, about.help, flag_values=values, short_name=about.short)
+    try:
+        _, *left_over = values(["", *arguments])
+    except flags.Error as error:
+        raise UserError(f"{str(error).rstrip('.')}. See --help.") from None
+    if left_over:
+        raise UserError(
+            f"{left_over[0]!r} belongs to no flag. Switches are written --name or --noname."
+        )
+    return {
+        name: _convert(name, values[name].value, *kinds[name])
+        for name in kinds
+        if values[name].present
+    }
+
+
+def help_text(settings: type[Settings], program: str) -> str:
+    """Lists the flags in groups: the model's first, then those of each shared class."""
+    width = min(shutil.get_terminal_size().columns, 100)
+    lines = [f"usage: {program} [flags]"]
+    for title, names in groups(settings).items():
+        lines += ["", title]
+        for name in names:
+            about, (kind, choices) = settings.about()[name], _kind(settings, name)
+            head = f"--[no]{name}" if kind is bool else f"--{name}"
+            head += f", -{about.short}" if about.short else ""
+            head += f" {{{','.join(map(str, choices))}}}" if choices else ""
+            default = show(getattr(settings(), name))
+            lines.append(f"  {head}" + (f"  (default: {default})" if default else ""))
+            lines += textwrap.wrap(
+                about.help, width, initial_indent=" " * 6, subsequent_indent=" " * 6
+            )
+    return "\n".join(lines)
+
+
+def groups(settings: type[Settings]) -> dict[str, list[str]]:
+    """Sorts the flags by the first line of the docstring of the class that brings them in."""
+    owners: dict[str, str] = {}
+    for base in reversed(settings.__mro__):
+        if dataclasses.is_dataclass(base):
+            for field in dataclasses.fields(base):
+                owners.setdefault(field.name, (base.__doc__ or "").splitlines()[0])
+    titles = list(dict.fromkeys(owners.values()))
+    titles = titles[:3:-1] + titles[:4]  # The four shared groups come last.
+    return {title: [name for name in owners if owners[name] == title] for title in titles}
+
+
+def show(value: Any) -> str:
+    """Writes a value as the command line takes it."""
+    if isinstance(value, tuple | list):
+        return ",".join(map(str, value))
+    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _kind(settings: type[Settings], name: str) -> tuple[Any, tuple[Any, ...]]:
+    """The type of a field without its `None`, and its choices if it is a `Literal`."""
+    kind = typing.get_type_hints(settings)[name]
+    if typing.get_origin(kind) in (typing.Union, types.UnionType):
+        kind = next(part for part in typing.get_args(kind) if part is not type(None))
+    if typing.get_origin(kind) is Literal:
+        return type(typing.get_args(kind)[0]), typing.get_args(kind)
+    return kind, ()
+
+
+def _convert(name: str, value: Any, kind: Any, choices: tuple[Any, ...]) -> Any:
+    if choices:
+        for choice in choices:
+            if str(choice).lower() == value.lower():
+                return choice
+        raise UserError(f"--{name} is {value!r}. Use one of: {', '.join(map(str, choices))}.")
+    if kind in _DEFINERS:
+        return value
+    item = typing.get_args(kind)[0]
+    try:
+        return tuple(item(part) for part in value)
+    except ValueError:
+        raise UserError(f"--{name} takes {item.__name__} values with commas between.") from None

@@ -1,0 +1,75 @@
+"""Records a run's figures: in the log, `metrics.jsonl`, TensorBoard and `results.json`."""
+
+import io
+import json
+import logging
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from official import files
+from official.training import console
+
+FORMAT_VERSION = 1
+log = logging.getLogger(__name__)
+
+
+class History:
+    """The curves of a run. It drops what was recorded after `step`, which is about to be redone."""
+
+    def __init__(self, folder: Path, step: int) -> None:
+        self._path = folder / "metrics.jsonl"
+        self._events = folder / "tensorboard" / f"events.out.tfevents.{time.time_ns()}.samestep"
+        lines = self._path.read_bytes().splitlines(keepends=True) if self._path.exists() else []
+        kept = [line for line in lines if _step_of(line) <= step] if step else []
+        files.write_bytes(self._path, b"".join(kept))
+        self._recorded = {(r["split"], r["step"]) for r in map(json.loads, kept)}
+        self._add_event(file_version="brain.Event:2")
+        # This tells TensorBoard, too, to forget the later steps.
+        self._add_event(step=step + 1, session_log=SessionLog(status=SessionLog.START))
+
+    def record(self, split: str, step: int, figures: Mapping[str, Any]) -> None:
+        if (split, step) in self._recorded:
+            return
+        scalars = console.scalars(figures)
+        with files.writing(self._path), self._path.open("a") as file:
+            file.write(json.dumps({"split": split, "step": step, **scalars}) + "\n")
+        values = [Summary.Value(tag=f"{split}/{k}", simple_value=v) for k, v in scalars.items()]
+        self._add_event(step=step, summary=Summary(value=values))
+
+    def show(self, step: int, pictures: Mapping[str, np.ndarray]) -> None:
+        for name, pixels in pictures.items():
+            Image.fromarray(pixels).save(png := io.BytesIO(), "PNG")
+            height, width = pixels.shape[:2]
+            image = Summary.Image(height=height, width=width, encoded_image_string=png.getvalue())
+            self._add_event(
+                step=step, summary=Summary(value=[Summary.Value(tag=name, image=image)])
+            )
+
+    def _add_event(self, **fields: Any) -> None:
+        with files.writing(self._events):
+            self._events.parent.mkdir(exist_ok=True)
+            with self._events.open("ab") as file:
+                RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+
+def write_results(path: Path, results: Mapping[str, Any]) -> None:
+    files.write_json(path, {"format_version": FORMAT_VERSION, **results})
+    if per_class := (results["eval"] or {}).get("per_class"):
+        log.info(console.table(per_class))
+    log.info(f"Weights {results['weights_sha256'][:16]}; results are in {path}")
+
+
+def _step_of(line: bytes) -> float:
+    """A crash may have cut the last line short."""
+    try:
+        return int(json.loads(line)["step"]) if line.endswith(b"\n") else float("inf")
+    except (ValueError, KeyError):
+        return float("inf")

@@ -1,0 +1,219 @@
+"""The settings that all models share. Each field is a flag; a model's subclass is its recipe."""
+
+import dataclasses
+import enum
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self, TypeVar
+
+from official.errors import UserError
+
+T = TypeVar("T")
+
+
+class OnResume(enum.Enum):
+    """What becomes of a setting when a command names an existing run."""
+
+    KEPT = enum.auto()  # It is read from the run, and a flag may change it.
+    FIXED = enum.auto()  # It is read from the run, and a flag that changes it is refused.
+    FORGOTTEN = enum.auto()  # It belongs to one command.
+
+
+@dataclasses.dataclass(frozen=True)
+class About:
+    """What a flag is besides its type and default."""
+
+    help: str
+    on_resume: OnResume
+    short: str | None = None
+    least: float | None = None
+    below: float | None = None
+
+
+def flag(default: T, help: str, **about: Any) -> T:
+    """A setting that a run remembers, and that may change when it resumes."""
+    return _field(default, About(help, OnResume.KEPT, **about))
+
+
+def fixed_flag(default: T, help: str, **about: Any) -> T:
+    """A setting that a run keeps for life, such as the size of its model."""
+    return _field(default, About(help, OnResume.FIXED, **about))
+
+
+def command_flag(default: T, help: str, **about: Any) -> T:
+    """A setting of one command, which the run does not remember."""
+    return _field(default, About(help, OnResume.FORGOTTEN, **about))
+
+
+def _field(default: T, about: About) -> T:
+    return dataclasses.field(default=default, metadata={"about": about})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Hardware:
+    """Hardware: how fast, never what is computed"""
+
+    num_gpus: int | None = command_flag(
+        None,
+        "Replicas for each worker; 0 is one on the CPU, -1 all GPUs. By default one GPU if there "
+        "is one. Without GPUs, CPU replicas stand in.",
+        short="ng",
+    )
+    distribution_strategy: Literal[
+        "auto", "off", "one_device", "mirrored", "multi_worker_mirrored", "horovod"
+    ] = command_flag("auto", "auto goes by the launcher and the other flags.", short="ds")
+    num_workers: int = command_flag(1, "Starts this many workers on this machine.", least=1)
+    worker_hosts: tuple[str, ...] = command_flag((), "Each worker's host:port, for a cluster.")
+    task_index: int | None = command_flag(None, "This worker's place in --worker_hosts.")
+    cpu_fallback: bool = command_flag(True, "Lets the CPU stand in where there is no GPU.")
+    all_reduce_alg: Literal["nccl", "hierarchical_copy", "ring"] | None = command_flag(
+        None, "nccl or hierarchical_copy for mirrored; ring or nccl for multi_worker_mirrored."
+    )
+    num_packs: int = command_flag(1, "Packs for mirrored's all-reduce; 0 is none.", least=0)
+    micro_batch_size: int | None = flag(
+        None, "Examples in one forward pass. By default it follows the hardware.", least=1
+    )
+    peer_timeout: float = command_flag(
+        300, "Seconds to wait for a worker that is absent, silent or stuck.", least=1
+    )
+    heartbeat_port: int = command_flag(
+        0, "The chief's port for heartbeats; 0 is any free one.", least=0, below=65536
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Arithmetic:
+    """Arithmetic"""
+
+    deterministic: bool = flag(False, "Gives the same weights, bit for bit, in every layout.")
+    dtype: Literal["fp32", "bf16", "fp16"] = flag(
+        "fp32", "The type to compute in. Weights stay fp32, and fp16 scales its loss."
+    )
+    enable_xla: bool = flag(False, "Compiles the forward and backward pass with XLA.")
+    fp16_compression: bool = flag(False, "Sends gradients between replicas as fp16.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """Recipe"""
+
+    seed: int = fixed_flag(
+        0, "Decides first weights, order, augmentation and dropout.", least=0, below=2**32
+    )
+    batch_size: int = flag(128, "The global batch, over all replicas.", short="bs", least=1)
+    train_epochs: int = flag(10, "The length of the schedule.", short="te", least=1)
+    optimizer: Literal["sgd", "momentum", "adam", "adamw"] = fixed_flag(
+        "adam", "momentum is SGD with momentum 0.9."
+    )
+    learning_rate: float = flag(1e-3, "The peak of the schedule.", short="lr", least=0)
+    lr_schedule: Literal["constant", "cosine", "step"] = flag("cosine", "How the rate falls.")
+    lr_steps: tuple[float, ...] = flag(
+        (0.5, 0.75), "The fractions of the schedule at which `step` divides the rate by 10."
+    )
+    warmup_epochs: float = flag(0.0, "Epochs over which the rate rises from zero.", least=0)
+    weight_decay: float = flag(0.0, "On kernels: an L2 penalty, or decoupled for adamw.", least=0)
+    clip_norm: float = flag(0.0, "The largest norm of the global gradient; 0 is any.", least=0)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Run:
+    """The run"""
+
+    mode: Literal["train", "eval", "predict", "export"] = command_flag(
+        "train", "train also evaluates."
+    )
+    data_dir: str | None = flag(None, "Your data. Without it, a small embedded set.")
+    use_synthetic_data: bool = flag(False, "Uses random data in memory, to measure speed.")
+    model_dir: str | None = command_flag(
+        None, "An existing run to go on with, or a new folder. By default a new one under runs/."
+    )
+    checkpoint: Literal["last", "best"] = command_flag(
+        "last", "The weights for eval, predict and export."
+    )
+    inputs: str | None = command_flag(None, "For predict: a file or a folder.")
+    export_dir: str | None = command_flag(None, "For export: where the SavedModel goes.")
+    max_train_steps: int | None = command_flag(
+        None, "Stops at this step, without changing the schedule.", least=0
+    )
+    stop_threshold: float | None = flag(None, "Stops once the main metric reaches this value.")
+    early_stopping_patience: int = flag(
+        0, "Stops after this many evaluations without a new best; 0 is never.", least=0
+    )
+    epochs_between_evals: int = flag(1, "How often to evaluate.", least=1)
+    log_every_steps: int = flag(100, "How often to record training figures.", least=1)
+    checkpoint_every_steps: int = flag(1000, "How often to save, besides evaluations.", least=1)
+    keep_checkpoints: int = flag(2, "How many to keep, besides the best.", least=1)
+    verbose: bool = command_flag(False, "Shows TensorFlow's own messages.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings(Hardware, Arithmetic, Recipe, Run):
+    """The base of a model's settings. A subclass adds flags, and sets its recipe as defaults."""
+
+    model: ClassVar[str]  # The name under which runs know their model.
+
+    @classmethod
+    def create(cls, given: Mapping[str, Any]) -> Self:
+        """Returns checked settings: those `given`, and the recipe for the rest."""
+        values = cls.recipe_for(cls(**given)) | dict(given)
+        settings = cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in values.items()})
+        settings.check()
+        return settings
+
+    @classmethod
+    def recipe_for(cls, given: Self) -> dict[str, Any]:
+        """Defaults that depend on other flags, such as the model's size."""
+        return {}
+
+    @classmethod
+    def about(cls) -> dict[str, About]:
+        """Describes every field, also one whose default a subclass has replaced."""
+        found = {field.name: About("", OnResume.KEPT) for field in dataclasses.fields(cls)}
+        for base in reversed(cls.__mro__):
+            for field in vars(base).get("__dataclass_fields__", {}).values():
+                if "about" in field.metadata:
+                    found[field.name] = field.metadata["about"]
+        return found
+
+    @property
+    def recipe_micro_batch_size(self) -> int:
+        """The micro-batch size under --deterministic, and the largest by default on a CPU."""
+        return 32
+
+    @property
+    def group_size(self) -> int | None:
+        """How many examples the model takes together; a micro-batch never splits them."""
+        return None
+
+    @property
+    def couples_whole_batch(self) -> bool:
+        """Whether the forward pass itself sums over the global batch."""
+        return False
+
+    @property
+    def starts_pretrained(self) -> bool:
+        """Whether there are weights worth using before any training."""
+        return False
+
+    def check(self) -> None:
+        """Refuses values out of range, and flags that cannot work together."""
+        for name, about in self.about().items():
+            value = getattr(self, name)
+            if value is not None and about.least is not None and not value >= about.least:
+                raise UserError(f"--{name} is {value}, but must be at least {about.least:g}.")
+            if value is not None and about.below is not None and not value < about.below:
+                raise UserError(f"--{name} is {value}, but must be below {about.below}.")
+        if not all(0 < fraction < 1 for fraction in self.lr_steps):
+            raise UserError("--lr_steps takes fractions of the schedule, between 0 and 1.")
+        if self.deterministic and self.fp16_compression:
+            raise UserError(
+                "--deterministic sums exactly, and --fp16_compression rounds. Drop one."
+            )
+        if self.use_synthetic_data and self.data_dir:
+            raise UserError("--use_synthetic_data and --data_dir both name the data. Drop one.")
+        for mode, name in (("predict", "inputs"), ("export", "export_dir")):
+            if (self.mode == mode) != bool(getattr(self, name)):
+                raise UserError(f"--mode {mode} and --{name} go together. Give both or neither.")
+        if self.mode == "train" and self.checkpoint == "best":
+            raise UserError("Training goes on from the last weights. Drop --checkpoint best.")
+        if self.mode != "train" and not (self.model_dir or self.starts_pretrained):
+            raise UserError(f"--mode {self.mode} needs weights. Name a run with --model_dir.")

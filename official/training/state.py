@@ -1,0 +1,113 @@
+"""All that a run needs in order to go on. None of it belongs to a replica, so any layout can."""
+
+import collections
+import dataclasses
+import hashlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from official.distribute.team import Team
+from official.errors import RunError, UserError, agreed
+from official.training import checkpoints
+from official.training.optimizer import Optimizer
+
+_STEPS_TO_GROW_SCALE = 2000
+
+
+@dataclasses.dataclass
+class Progress:
+    """Where a run stands."""
+
+    step: int = 0
+    position: int = 0  # Examples trained on so far, over all epochs.
+    loss_scale: float = 2.0**15  # For fp16.
+    steps_at_scale: int = 0
+    scores: list[float] = dataclasses.field(default_factory=list)  # Of scheduled evaluations.
+    best_score: float | None = None
+    best_step: int | None = None
+    evaluated_step: int | None = None
+    evaluation: dict[str, Any] | None = None  # The figures at `evaluated_step`.
+    examples_per_second: float | None = None
+
+    def adjust_loss_scale(self, overflowed: bool) -> None:
+        self.steps_at_scale += 1
+        if overflowed or self.steps_at_scale == _STEPS_TO_GROW_SCALE:
+            self.loss_scale *= 0.5 if overflowed else 2
+            self.steps_at_scale = 0
+
+
+@dataclasses.dataclass
+class State:
+    """Weights, the optimizer's slots if it trains, and progress."""
+
+    model: keras.Model
+    optimizer: Optimizer | None = None
+    progress: Progress = dataclasses.field(default_factory=Progress)
+
+    def to_bytes(self) -> bytes:
+        arrays = {name: variable.numpy() for name, variable in self._variables().items()}
+        return checkpoints.encode(arrays, dataclasses.asdict(self.progress))
+
+    def load(self, content: bytes) -> None:
+        arrays, progress = checkpoints.decode(content)
+        variables = self._variables()
+        for name, variable in variables.items():
+            if name not in arrays or arrays[name].shape != tuple(variable.shape):
+                found = f"has it as {arrays[name].shape}" if name in arrays else "lacks it"
+                raise UserError(
+                    f"The checkpoint is of another model: this one has {name} of shape "
+                    f"{tuple(variable.shape)}, and the checkpoint {found}. Use a new --model_dir."
+                )
+        for name, variable in variables.items():
+            variable.assign(arrays[name])
+        self.progress = Progress(**progress)
+
+    def share(self, team: Team, source: int = 0) -> None:
+        """Gives every worker the state of worker `source`."""
+        if team.size > 1:
+            content = team.gather_bytes(self.to_bytes() if team.index == source else b"")[source]
+            team.together(lambda: self.load(content))
+
+    def weights_sha256(self) -> str:
+        """A hash of every weight, moving averages included."""
+        return _sha256(variable.numpy() for variable in self.model.weights)
+
+    def check_agreement(self, team: Team) -> None:
+        """Raises if any replica's weights differ from the first one's."""
+        if team.num_replicas == 1:
+            return
+        copies = [team.strategy.experimental_local_results(w.value) for w in self.model.weights]
+        ours = [_sha256(copy.numpy() for copy in replica) for replica in zip(*copies, strict=True)]
+        hashes = [sha for worker in team.gather(ours) for sha in worker]
+        if odd := [replica for replica, sha in enumerate(hashes) if sha != hashes[0]]:
+            raise agreed(
+                RunError(
+                    f"At step {self.progress.step} the weights of replica {odd[0]} differ from "
+                    "those of replica 0, so they were not saved. Look for faulty hardware, "
+                    "unlike devices, or a layer that assigns to its own variables."
+                )
+            )
+
+    def _variables(self) -> dict[str, keras.Variable]:
+        slots = self.optimizer.variables if self.optimizer else []
+        return {**by_name(self.model.weights, "model/"), **by_name(slots, "optimizer/")}
+
+
+def by_name(variables: Iterable[keras.Variable], prefix: str = "") -> Mapping[str, keras.Variable]:
+    """Names variables by their Keras paths, and numbers those that share one."""
+    named, seen = {}, collections.Counter[str]()
+    for variable in variables:
+        suffix = f"#{seen[variable.path]}" if seen[variable.path] else ""
+        seen[variable.path] += 1
+        named[f"{prefix}{variable.path}{suffix}"] = variable
+    return named
+
+
+def _sha256(arrays: Iterable[np.ndarray]) -> str:
+    sha = hashlib.sha256()
+    for array in arrays:
+        sha.update(np.asarray(array).tobytes())
+    return sha.hexdigest()

@@ -1,0 +1,199 @@
+"""One training step: total the normalizers, accumulate micro-batches, all-reduce, update.
+
+The step is two graphs. The first ends with sums that are the same on every replica, so that every
+worker takes the same decision from them in plain Python; the second applies the update.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from official.datasets.order import Plan
+from official.datasets.pipeline import take_rows
+from official.datasets.source import Batch
+from official.distribute.team import Team
+from official.layers import context
+from official.training import figures, sums
+from official.training.buffers import Buffers
+from official.training.optimizer import Optimizer
+from official.training.task import Task
+
+Tensors = list[tf.Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Totals:
+    """The sums over one global batch."""
+
+    gradients: Sequence[Tensors]  # A copy on each of this worker's replicas.
+    figures: Mapping[str, np.ndarray]
+    signals: np.ndarray  # How many replicas raised each of the loop's signals.
+    gradient_is_finite: bool
+
+
+class TrainStep:
+    """The step of `task` for batches of `spec`, of which `side_by_side` may run at once."""
+
+    def __init__(
+        self,
+        task: Task[Any],
+        optimizer: Optimizer,
+        team: Team,
+        plan: Plan,
+        spec: Mapping[str, tf.TensorSpec],
+        side_by_side: int = 1,
+    ) -> None:
+        self._task, self._settings, self._optimizer = task, task.settings, optimizer
+        self._team, self._plan, self._spec, self._side_by_side = team, plan, spec, side_by_side
+        self._variables = [variable.value for variable in task.model.trainable_variables]
+        self._buffers = Buffers([v.shape for v in self._variables], fuse=team.num_replicas > 1)
+        self._ledger = sums.Ledger()
+        self._averages: list[tuple[keras.Variable, float]] = []
+        scalar, signals = tf.TensorSpec([], tf.float32), tf.TensorSpec([None], tf.int64)
+        signature = [[spec] * len(team.replica_ids), scalar, scalar, signals]
+        self._sum_graph = tf.function(self._sum_batch, input_signature=signature, autograph=False)
+        self._update_graph = tf.function(self._update, autograph=False)
+
+    def sum(
+        self, shares: Sequence[Batch], size: int, loss_scale: float, signals: Sequence[int]
+    ) -> Totals:
+        """Sums gradients and figures over a global batch of `size`, of which `shares` are ours."""
+        gradients, vector, finite = self._sum_graph(
+            list(shares), np.float32(size), np.float32(loss_scale), np.array(signals, np.int64)
+        )
+        signal_counts, packed = np.split(vector.numpy(), [len(signals)])
+        totals = self._ledger.unpack(packed)
+        return Totals(gradients, totals, signal_counts, bool(finite) and not totals["misfits"])
+
+    def update(self, totals: Totals, rate: float, loss_scale: float) -> None:
+        """Applies the global gradient, and moves the moving averages, on every replica alike."""
+        averages = [value.ravel() for value in figures.section(totals.figures, "average").values()]
+        means = np.concatenate([[], *averages]) / totals.figures["examples"]
+        unscale = 1 / (sums.SCALE if self._settings.deterministic else loss_scale)
+        numbers = (tf.constant(value, tf.float32) for value in (means, rate, unscale))
+        self._update_graph(totals.gradients, *numbers)
+
+    def _sum_batch(
+        self, shares: Sequence[Batch], size: tf.Tensor, loss_scale: tf.Tensor, signals: tf.Tensor
+    ) -> tuple[list[Tensors], tf.Tensor, tf.Tensor]:
+        results = self._team.run(self._sum_on_replica, shares, size, loss_scale, signals)
+        _, vector, finite = results[0]
+        return [buffers for buffers, _, _ in results], vector, finite
+
+    def _sum_on_replica(
+        self, share: Batch, size: tf.Tensor, loss_scale: tf.Tensor, signals: tf.Tensor
+    ) -> tuple[Tensors, tf.Tensor, tf.Tensor]:
+        normalizers = self._total_normalizers(share)
+
+        def micro_batch(batch: Batch) -> Tensors:
+            return self._micro_batch(batch, normalizers, size, loss_scale)
+
+        if self._settings.couples_whole_batch:  # It holds collectives, so all run it just once.
+            *gradients, vector = micro_batch(share)
+        else:
+            *gradients, vector = self._accumulate(micro_batch, share)
+        buffers = self._buffers.fuse(gradients)
+        if self._settings.fp16_compression:
+            buffers = [tf.cast(buffer, tf.float16) for buffer in buffers]
+        *buffers, vector = self._all_reduce([*buffers, tf.concat([signals, vector], 0)])
+        if self._settings.deterministic:  # Each micro-batch was checked before it became integers.
+            return buffers, vector, tf.constant(True)
+        buffers = [tf.cast(buffer, tf.float32) for buffer in buffers]
+        return buffers, vector, tf.math.is_finite(_squared_norm(buffers))
+
+    def _total_normalizers(self, share: Batch) -> dict[str, tf.Tensor]:
+        parts = self._task.normalizers(share)
+        if not parts:
+            return {}
+        values = tf.stack([tf.cast(part, tf.float64) for part in parts.values()])
+        [total] = self._all_reduce([tf.reduce_sum(tf.stack(sums.split(values)), axis=2)])
+        totals = tf.cast(sums.join(total[0], total[1]), tf.float32)
+        return dict(zip(parts, tf.unstack(totals), strict=True))
+
+    def _accumulate(self, micro_batch: Callable[[Batch], Tensors], share: Batch) -> Tensors:
+        """Adds up the share's micro-batches. A replica that has none gives zeros."""
+        graph = tf.function(micro_batch, jit_compile=self._settings.enable_xla, autograph=False)
+        graph = graph.get_concrete_function(self._spec)
+        stride = self._plan.micro_batch_size
+
+        def add(start: tf.Tensor, totals: Tensors) -> tuple[tf.Tensor, Tensors]:
+            terms = graph(take_rows(share, start, start + stride))
+            return start + stride, [a + b for a, b in zip(totals, terms, strict=True)]
+
+        rows = tf.shape(share["id"])[0]
+        zeros = [tf.zeros(output.shape, output.dtype) for output in graph.structured_outputs]
+        _, totals = tf.while_loop(
+            lambda start, _: start < rows, add, (0, zeros), parallel_iterations=self._side_by_side
+        )
+        return list(totals)
+
+    def _micro_batch(
+        self,
+        batch: Batch,
+        normalizers: Mapping[str, tf.Tensor],
+        size: tf.Tensor,
+        loss_scale: tf.Tensor,
+    ) -> Tensors:
+        """Returns this micro-batch's part of the global gradient, and its packed figures."""
+        task, settings = self._task, self._settings
+        seen = context.Context(
+            batch["key"],
+            settings.group_size,
+            self._plan.micro_batch_size,
+            settings.couples_whole_batch,
+        )
+        with context.using(seen), tf.GradientTape() as tape:
+            outputs = task.forward(batch, training=True)
+            parts = figures.sums_of(task, batch, outputs)
+            objective = loss_scale * sum(
+                task.loss_weight(term)
+                * tf.math.divide_no_nan(parts[f"loss/{term}"], normalizers.get(term, size))
+                for term in outputs.losses
+            )
+        gradients = [
+            tf.zeros(v.shape) if g is None else tf.ensure_shape(tf.convert_to_tensor(g), v.shape)
+            for g, v in zip(tape.gradient(objective, self._variables), self._variables, strict=True)
+        ]
+        parts["misfits"] = tf.constant(False)
+        if settings.deterministic:
+            squared_norm = _squared_norm(gradients) / loss_scale**2
+            parts["misfits"] = ~sums.gradient_fits(squared_norm, self._plan.num_micro_batches)
+            gradients = [tf.cast(g * (sums.SCALE / loss_scale), tf.int64) for g in gradients]
+        self._averages = [(variable, momentum) for variable, momentum, _ in seen.averages]
+        parts |= {f"average/{i}": total for i, (_, _, total) in enumerate(seen.averages)}
+        return [*gradients, self._ledger.pack(parts)]
+
+    def _all_reduce(self, tensors: Tensors) -> Tensors:
+        if self._team.num_replicas == 1:
+            return tensors
+        replica = tf.distribute.get_replica_context()
+        # A strategy may pack the tensors of one call together, which takes one type.
+        totals = {
+            dtype: iter(replica.all_reduce("SUM", [t for t in tensors if t.dtype == dtype]))
+            for dtype in dict.fromkeys(tensor.dtype for tensor in tensors)
+        }
+        return [next(totals[tensor.dtype]) for tensor in tensors]
+
+    def _update(
+        self, gradients: Sequence[Tensors], means: tf.Tensor, rate: tf.Tensor, unscale: tf.Tensor
+    ) -> None:
+        def on_replica(buffers: Tensors) -> None:
+            if self._settings.deterministic or self._settings.dtype == "fp16":
+                buffers = [tf.cast(buffer, tf.float32) * unscale for buffer in buffers]
+            self._optimizer.apply(self._buffers.split(buffers))
+
+        self._optimizer.set_rate(rate)
+        self._team.run(on_replica, gradients)
+        start = 0
+        for variable, momentum in self._averages:
+            mean = means[start : (start := start + int(np.prod(variable.shape)))]
+            mean = tf.reshape(mean, variable.shape)
+            variable.value.assign_sub((variable.value - mean) * (1 - momentum))
+
+
+def _squared_norm(tensors: Tensors) -> tf.Tensor:
+    return 2 * tf.add_n([tf.nn.l2_loss(tensor) for tensor in tensors])

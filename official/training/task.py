@@ -1,0 +1,110 @@
+"""The contract between a model and the shared core: a task returns sums, and the loop divides."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from official.datasets.source import Batch, Source
+from official.errors import UserError
+from official.training.settings import Settings
+
+S = TypeVar("S", bound=Settings)
+Facts = dict[str, Any]
+Endpoint = tuple[Callable[..., Any], list[tf.TensorSpec]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Data:
+    """A task's examples, and the facts about them that its model is built from."""
+
+    train: Source | None = None
+    eval: Source | None = None
+    description: str = ""
+    facts: Facts = dataclasses.field(default_factory=dict)  # JSON that the run keeps: class names.
+    extras: Any = None  # Whatever else the task's own evaluation needs.
+
+
+@dataclasses.dataclass(frozen=True)
+class Outputs:
+    """What a micro-batch adds to the whole. Nothing here is averaged."""
+
+    losses: Mapping[str, tf.Tensor]  # For each term: its sum, or values that add up to it.
+    metrics: Mapping[str, tf.Tensor] = dataclasses.field(default_factory=dict)  # Sums, any shape.
+    records: Mapping[str, tf.Tensor] = dataclasses.field(default_factory=dict)  # A row an example.
+
+
+class Task(abc.ABC, Generic[S]):
+    """A model, its data and its loss, written as if for one device and one batch."""
+
+    # The metric that picks the best checkpoint. Higher is better, except for "loss".
+    monitor: ClassVar[str] = "loss"
+    # Set it to 1 if examples must be evaluated alone, such as images at their own sizes.
+    eval_micro_batch_size: ClassVar[int | None] = None
+
+    def __init__(self, settings: S, data: Data) -> None:
+        self.settings = settings
+        self.data = data
+        self.model = self.build_model()
+
+    @classmethod
+    @abc.abstractmethod
+    def load_data(cls, settings: S, known: Facts | None) -> Data:
+        """Finds the data. `known` are the facts of existing weights, which it must fit."""
+
+    @abc.abstractmethod
+    def build_model(self) -> keras.Model:
+        """Returns a model whose variables all exist."""
+
+    @abc.abstractmethod
+    def forward(self, batch: Batch, training: bool) -> Outputs:
+        """Runs the model on a micro-batch, which is never padded with extra rows."""
+
+    def normalizers(self, batch: Batch) -> Mapping[str, tf.Tensor]:
+        """For each example, its part of what a loss term is divided by, from the labels alone.
+
+        A term that is left out is divided by the number of examples.
+        """
+        return {}
+
+    def loss_weight(self, term: str) -> float:
+        return 1.0
+
+    def summarize(
+        self, metrics: Mapping[str, np.ndarray], examples: int, records: Mapping[str, np.ndarray]
+    ) -> dict[str, Any]:
+        """Turns global sums into figures. `records` come after evaluation only, ordered by id."""
+        return {name: float(total) / examples for name, total in metrics.items()}
+
+    def rate_factor(self, variable: keras.Variable) -> float:
+        """What the learning rate is multiplied by for this variable."""
+        return 1.0
+
+    def decays(self, variable: keras.Variable) -> bool:
+        """Whether weight decay applies. Biases and the scales of norms are left out."""
+        return len(variable.shape) > 1
+
+    @classmethod
+    def pretrained_facts(cls, settings: S) -> Facts:
+        """The facts that come with pretrained weights, for using them without training."""
+        return {}
+
+    def load_pretrained(self) -> None:  # noqa: B027
+        """Gives a new run its first weights, if the settings name any."""
+
+    def pictures(self) -> Mapping[str, np.ndarray]:
+        """Sample pictures for TensorBoard, as uint8 RGB arrays."""
+        return {}
+
+    def predict(self, inputs: Path, folder: Path) -> Iterator[dict[str, Any]]:
+        """Yields a result for each input. Pictures go into `folder`."""
+        raise UserError(f"{self.settings.model} has no --mode predict.")
+
+    def endpoints(self) -> Mapping[str, Endpoint]:
+        """The functions of the SavedModel, with their signatures. The first is its default."""
+        raise UserError(f"{self.settings.model} has no --mode export.")

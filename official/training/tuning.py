@@ -1,0 +1,79 @@
+"""Choices that follow the hardware: the micro-batch size, and how the cores are used."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+
+import tensorflow as tf
+
+from official.datasets.order import Plan
+from official.distribute import devices
+from official.distribute.layout import Layout
+from official.errors import UserError
+from official.training.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Threads:
+    per_op: int  # 0 leaves it to TensorFlow.
+    side_by_side: int  # The micro-batches that one replica runs at once.
+
+
+def make_plan(settings: Settings, num_replicas: int, on_gpu: bool) -> Plan:
+    """Chooses the micro-batch size, which changes speed, memory and rounding only."""
+    batch, group = settings.batch_size, settings.group_size or 1
+    share = -(-batch // num_replicas)
+    if settings.couples_whole_batch:
+        if (settings.micro_batch_size or share) < share:
+            raise UserError(
+                f"--sync_bn needs one forward pass a replica, of {share} examples, but "
+                f"--micro_batch_size is {settings.micro_batch_size}. Drop one."
+            )
+        return Plan(batch, share, num_replicas)
+    if settings.micro_batch_size:
+        return Plan(batch, settings.micro_batch_size, num_replicas)
+    size = settings.recipe_micro_batch_size
+    if not settings.deterministic:
+        # On a CPU, equal pieces of the share that are no larger than the recipe's.
+        size = share if on_gpu else -(-share // -(-share // size))
+    return Plan(batch, -(-size // group) * group, num_replicas)
+
+
+def warn_of_idle_replicas(plan: Plan) -> None:
+    if (idle := plan.num_replicas - plan.num_micro_batches) > 0:
+        log.warning(
+            f"{idle} of {plan.num_replicas} replicas will be idle: a batch of {plan.batch_size} "
+            f"has {plan.num_micro_batches} micro-batches of {plan.micro_batch_size}. "
+            "Raise --batch_size or lower --micro_batch_size."
+        )
+
+
+def configure_tensorflow(settings: Settings, layout: Layout) -> Threads:
+    """Sets what must be set before the first op. The user's own thread counts win."""
+    if settings.deterministic:
+        tf.config.experimental.enable_op_determinism()
+    if devices.uses_gpu(layout):
+        return Threads(per_op=0, side_by_side=1)
+    cores, replicas = devices.cores_of_worker(layout), max(layout.num_gpus or 1, 1)
+    plan = make_plan(settings, replicas * layout.cluster.size, on_gpu=False)
+    ours = -(-plan.num_micro_batches // layout.cluster.size)
+    # Whole micro-batches side by side beat threads within an op, while there are enough of them.
+    # A result depends on the threads within an op, so --deterministic always has one.
+    per_op = int(os.environ.get("TF_NUM_INTRAOP_THREADS", 1 if ours >= cores else cores))
+    if settings.deterministic:
+        per_op = 1
+    elif settings.mode in ("predict", "export"):
+        per_op = cores
+    with contextlib.suppress(RuntimeError):  # A script has run an op already; see below.
+        tf.config.threading.set_intra_op_parallelism_threads(per_op)
+        if "TF_NUM_INTEROP_THREADS" not in os.environ:
+            tf.config.threading.set_inter_op_parallelism_threads(cores)
+    if settings.deterministic and tf.config.threading.get_intra_op_parallelism_threads() != 1:
+        raise UserError(
+            "--deterministic must fix TensorFlow's threads before its first op, but this program "
+            "has run one. Make models and tensors inside the task."
+        )
+    return Threads(per_op, -(-cores // replicas) if per_op == 1 else 1)
