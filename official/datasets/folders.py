@@ -1,4 +1,4 @@
-"""Lists folders as people see them: in a fixed order, without what systems and tools leave there."""
+"""Lists folders as people see them: in a fixed order, without what tools leave there."""
 
 import os
 import unicodedata

@@ -82,7 +82,7 @@ def load_rgb(path: tf.Tensor) -> tf.Tensor:
 
 
 def decode_rgb(content: tf.Tensor, name: tf.Tensor) -> tf.Tensor:
-    """Ordinary JPEGs go through TensorFlow's decoder, which needs no Python lock; others, Pillow."""
+    """Ordinary JPEGs take TensorFlow's decoder, which needs no Python lock; others, Pillow's."""
 
     def with_pillow() -> tf.Tensor:
         def decode(content: np.ndarray, name: np.ndarray) -> np.ndarray:

@@ -38,6 +38,9 @@ class _Extended(tf.compat.v1.distribute.StrategyExtended):
     def _in_multi_worker_mode(self) -> bool:
         return self._num_replicas_in_sync > 1
 
+    def _get_local_replica_id(self, replica_id_in_sync_group: int) -> int:
+        return 0
+
     def _use_merge_call(self) -> bool:
         return False
 

@@ -1,9 +1,9 @@
 """Turns the hardware flags and the environment into a layout, without importing TensorFlow."""
 
 import dataclasses
-import importlib.util
 import os
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 
 from official.distribute.cluster import LAUNCHER_VARIABLE, Cluster, find_cluster
 from official.errors import UserError
@@ -90,7 +90,7 @@ def _automatic_strategy(cluster: Cluster | None, num_workers: int, num_gpus: int
 def _horovod_layout(
     cluster: Cluster | None, num_workers: int, num_gpus: int | None, launched_here: bool
 ) -> Layout:
-    if importlib.util.find_spec("horovod") is None:
+    if find_spec("horovod") is None:
         raise UserError(
             "Horovod is not installed, and `pip install horovod` fails on this TensorFlow. "
             "Build it with `python utils/install_horovod.py` from a Samestep checkout."

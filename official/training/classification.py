@@ -42,7 +42,9 @@ def predict(
     serve: Callable[[tf.Tensor], Mapping[str, tf.Tensor]], inputs: Path, class_names: Sequence[str]
 ) -> Iterator[dict[str, Any]]:
     """Yields the likeliest classes of each image file."""
-    graph = tf.function(serve, input_signature=[tf.TensorSpec([1, None, None, 3], tf.uint8)], autograph=False)
+    graph = tf.function(
+        serve, input_signature=[tf.TensorSpec([1, None, None, 3], tf.uint8)], autograph=False
+    )
     for path in folders.input_images(inputs):
         probabilities = graph(images.read_rgb(path)[None])["probabilities"].numpy()[0]
         top = [

@@ -87,5 +87,7 @@ class Evaluator:
 
         if device not in self._graphs:
             with self._team.strategy.scope():
-                self._graphs[device] = tf.function(score, autograph=False).get_concrete_function(spec)
+                self._graphs[device] = tf.function(score, autograph=False).get_concrete_function(
+                    spec
+                )
         return self._graphs[device]

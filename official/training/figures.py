@@ -1,4 +1,4 @@
-"""From a task's outputs to the sums that cross replicas, and from global sums to reported figures."""
+"""From a task's outputs to the sums that cross replicas, and from those to reported figures."""
 
 from collections.abc import Mapping
 from typing import Any

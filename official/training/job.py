@@ -117,7 +117,8 @@ class Job:
     def train(self) -> dict[str, Any]:
         settings, team, progress = self.settings, self.team, self.state.progress
         log.info(
-            f"Model: {settings.model}, {self.task.model.count_params():,} weights, in {self.folder}\n"
+            f"Model: {settings.model}, {self.task.model.count_params():,} weights, "
+            f"in {self.folder}\n"
             f"Layout: {self.layout.strategy}, {team.size} x {len(team.replica_ids)} "
             f"{team.device_type} (workers x replicas); batch {settings.batch_size} in "
             f"micro-batches of {min(self.plan.micro_batch_size, settings.batch_size)}"

@@ -27,7 +27,7 @@ def learning_rate(settings: Settings, start: float, end: float) -> float:
 
 
 class Optimizer:
-    """One Keras optimizer for each group of variables that share a rate. Make it under the scope."""
+    """A Keras optimizer for each group of variables that share a rate. Make it in the scope."""
 
     def __init__(self, task: Task[Any]) -> None:
         self._task, self._settings = task, task.settings

@@ -94,7 +94,7 @@ class Task(abc.ABC, Generic[S]):
         """The facts that come with pretrained weights, for using them without training."""
         return {}
 
-    def load_pretrained(self) -> None:  # noqa: B027
+    def load_pretrained(self) -> None:
         """Gives a new run its first weights, if the settings name any."""
 
     def pictures(self) -> Mapping[str, np.ndarray]:

@@ -1,0 +1,39 @@
+# Each target sets up what it needs, in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+GPU := $(if $(wildcard /dev/nvidia[0-9]*),gpu)
+COMMA := ,
+
+.PHONY: mnist setup horovod test lint
+
+mnist: setup
+	$(BIN)/python -m official.mnist --num_gpus 2 $(FLAGS)
+
+setup: $(VENV)/.installed
+
+horovod: setup
+	$(BIN)/python utils/install_horovod.py
+
+test: $(VENV)/.dev $(VENV)/.horovod
+	$(BIN)/python -m pytest $(FLAGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable ".$(if $(GPU),[$(GPU)])"
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet --editable ".[dev$(if $(GPU),$(COMMA)$(GPU))]"
+	@touch $@
+
+# Status 3 means that there is no compiler. Horovod's tests are then skipped, or fail in CI.
+# The tests hide all GPUs, so they need no NCCL.
+$(VENV)/.horovod: $(VENV)/.installed utils/install_horovod.py
+	$(BIN)/python -c "import importlib.util as u, sys; sys.exit(not u.find_spec('horovod'))" \
+		|| $(BIN)/python utils/install_horovod.py --no-nccl && touch $@ || test $$? = 3

@@ -1,0 +1,54 @@
+import json
+import os
+
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+import hypothesis
+import keras
+import pytest
+import tensorflow as tf
+
+from tests.support import layouts
+
+# Tests that run in this process share one TensorFlow, which can be set up only once.
+tf.config.set_visible_devices([], "GPU")
+tf.config.threading.set_intra_op_parallelism_threads(1)
+tf.config.threading.set_inter_op_parallelism_threads(2)
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
+)
+tf.constant(0)
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def clean_slate(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("official.files.cache_folder", lambda: tmp_path / "cache")
+    yield
+    keras.config.set_dtype_policy("float32")
+
+
+@pytest.fixture(scope="session")
+def observed(tmp_path_factory):
+    """`observed(layout)` is what the scenarios saw in that layout. Each is launched only once."""
+    root, seen = tmp_path_factory.mktemp("layouts"), {}
+
+    def observe(name):
+        if name not in seen:
+            if name == layouts.FINISHES:
+                observe(layouts.STOPS)
+            seen[name] = layouts.launch(name, root)
+        assert seen[name].status == 0, seen[name].output
+        return json.loads((root / name / "observed.json").read_text())
+
+    return observe

@@ -1,0 +1,50 @@
+import numpy as np
+import tensorflow as tf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from official.datasets import order
+from official.datasets.pipeline import ShareReader, take_rows
+from official.datasets.source import ArraySource
+
+plans = st.builds(order.Plan, st.integers(1, 40), st.integers(1, 12), st.integers(1, 6))
+
+
+@given(plans, st.integers(1, 40))
+def test_shares_cut_the_batch_between_micro_batches(plan, size):
+    size = min(size, plan.batch_size)
+    shares = [plan.share(replica, size) for replica in range(plan.num_replicas)]
+    assert [row for share in shares for row in share] == list(range(size))
+    assert all(share.start % plan.micro_batch_size == 0 for share in shares if share)
+
+
+@settings(max_examples=12)
+@given(plans, st.integers(1, 50), st.integers(0, 99))
+def test_readers_together_follow_the_order_from_any_position(plan, size, position):
+    position %= 2 * size
+    source = ArraySource(x=np.arange(size))
+    readers = [
+        ShareReader(source, plan, replica, seed=3, shuffle=True, position=position, epochs=2)
+        for replica in range(plan.num_replicas)
+    ]
+    expected = np.concatenate([order.epoch_order(3, epoch, size) for epoch in (0, 1)])[position:]
+    found = []
+    while len(found) < len(expected):
+        found += [x for reader in readers for x in reader.read()["x"].numpy()]
+    assert found == expected.tolist()
+
+
+def test_the_hash_is_splitmix64():
+    # The first output of the published generator from the seed 0.
+    assert order._split_mix(np.zeros(1, np.uint64))[0] == 0xE220A8397B1DCDAF
+
+
+def test_stored_runs_keep_their_order_and_keys():
+    assert order.epoch_order(0, 0, 8).tolist() == [3, 0, 1, 5, 2, 7, 4, 6]
+    assert order.example_keys(1, 2, np.array([3])).tolist() == [[1585033211, 2996197488]]
+
+
+def test_a_micro_batch_is_padded_as_if_it_were_alone():
+    source = ArraySource(n=np.array([1, 2, 5])).map(lambda e, _: {"x": tf.ones([e["n"]])})
+    batch = ShareReader(source, order.Plan(3, 2, 1), 0, seed=0, shuffle=False).read()
+    assert take_rows(batch, 0, 2)["x"].numpy().tolist() == [[1, 0], [1, 1]]

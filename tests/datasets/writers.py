@@ -1,0 +1,21 @@
+"""Writes small data sets in the formats that the readers take."""
+
+import struct
+
+import numpy as np
+
+
+def idx_bytes(array):
+    return struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape) + array.tobytes()
+
+
+def write_idx_set(folder, name="{split}-{kind}-idx{rank}-ubyte", test="t10k", pack=bytes, size=28):
+    """Writes 20 and 10 images, and returns the training ones."""
+    folder.mkdir(parents=True, exist_ok=True)
+    images = np.random.RandomState(0).randint(0, 256, (20, size, size), np.uint8)
+    for split, count in (("train", 20), (test, 10)):
+        for kind, array in (("images", images[:count]), ("labels", np.uint8(range(count)) % 10)):
+            path = folder / name.format(split=split, kind=kind, rank=array.ndim)
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(pack(idx_bytes(array)))
+    return images

@@ -1,0 +1,118 @@
+"""Schedules, stopping, checkpoints and resuming, on a model of one weight."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from official.errors import RunError, UserError
+from official.training import checkpoints
+from official.training.checkpoints import Checkpoints
+from official.training.optimizer import learning_rate
+from tests.support import records, run, snapshot
+from tests.support.toy import Scalar, ToySettings, regression, slope, source, toy
+
+TWELVE_STEPS = "--deterministic -te 3 -lr 0.1 --optimizer adam --lr_schedule cosine"
+
+
+def squares():
+    return toy(regression, source(x=np.arange(15) ** 2), source(x=[1, 2]))
+
+
+def overshooting():
+    """w goes 1, 2, 3, ... with each epoch, and the evaluation loss is least at 2."""
+
+    def loss(model, batch):
+        return batch["train"] * -model.w + (1 - batch["train"]) * (model.w - 2) ** 2
+
+    return toy(loss, source(train=[1]), source(train=[0]))
+
+
+@pytest.mark.parametrize(
+    ("flags", "start", "rate"),
+    [
+        ({"lr_schedule": "cosine"}, 5, 0.5),
+        ({"lr_schedule": "step"}, 4.9, 1),
+        ({"lr_schedule": "step"}, 5, 0.1),
+        ({"lr_schedule": "step"}, 8, 0.01),
+        ({"warmup_epochs": 2}, 0, 0.05),
+    ],
+)
+def test_schedules(flags, start, rate):
+    assert learning_rate(
+        ToySettings(train_epochs=10, **flags), start, start + 0.1
+    ) == pytest.approx(rate)
+
+
+@pytest.mark.parametrize(("optimizer", "after"), [("sgd", 1.8), ("adamw", 1.8), ("adam", 1.0)])
+def test_weight_decay_is_a_penalty_except_for_adamw(optimizer, after):
+    classes = toy(slope, source(x=[0, 0]), model=lambda: Scalar(2), decays=lambda *_: True)
+    run(classes, "-ng 2 --weight_decay 0.1 --optimizer", optimizer)
+    assert classes[1].last.model.w.numpy() == pytest.approx(after, rel=1e-4)
+
+
+@pytest.mark.parametrize(("stop", "replicas"), [(4, 2), (6, 3), (8, 4)])
+def test_a_stop_and_another_layout_change_nothing(stop, replicas):
+    whole = run(squares(), TWELVE_STEPS, "--model_dir whole --log_every_steps 1")
+    run(squares(), TWELVE_STEPS, "--model_dir parts --log_every_steps 1 --max_train_steps", stop)
+    resumed = run(squares(), "--model_dir parts -ng", replicas)
+    assert (resumed["step"], resumed["weights_sha256"]) == (12, whole["weights_sha256"])
+    assert records("parts", "train") == records("whole", "train")
+    assert [record["step"] for record in records("parts", "eval")] == sorted({4, 8, 12, stop})
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[:-9], lambda b: b"", lambda b: b[:-9] + b"x" + b[-8:]]
+)
+def test_a_damaged_checkpoint_is_passed_over_with_a_warning(damage, capsys):
+    whole = run(squares(), TWELVE_STEPS, "--model_dir run")
+    newest = Checkpoints(Path("run")).path(12)
+    newest.write_bytes(damage(newest.read_bytes()))
+    assert run(squares(), "--model_dir run")["weights_sha256"] == whole["weights_sha256"]
+    assert "Using step 8" in capsys.readouterr().err
+    assert [record["step"] for record in records("run", "eval")] == [4, 8, 12]
+
+
+def test_early_stopping_keeps_the_best_and_prunes_the_rest():
+    results = run(overshooting(), "-te 20 --early_stopping_patience 3 --model_dir run")
+    assert (results["step"], results["eval"]["loss"]) == (5, 9)
+    assert Checkpoints(Path("run")).steps() == [2, 4, 5]
+    best = run(overshooting(), "--mode eval --checkpoint best --model_dir run")
+    assert (best["step"], best["eval"]["loss"]) == (2, 0)
+    assert json.loads(Path("run/results.json").read_text())["step"] == 5
+
+
+def test_stop_threshold():
+    assert run(overshooting(), "-te 20 --stop_threshold 0.5")["step"] == 2
+
+
+@pytest.mark.parametrize("flags", ["", "--deterministic", "--dtype fp16"])
+def test_a_loss_that_is_not_finite_stops_the_run(flags):
+    classes = toy(slope, source(x=[1, np.inf]), model=lambda: Scalar(1))
+    with pytest.raises(RunError, match="At step 1, the loss term 'toy' is not finite"):
+        run(classes, "-ng 2", flags)
+    assert classes[1].last.model.w.numpy() == 1
+
+
+def test_a_gradient_too_large_for_fixed_point_is_not_wrapped_around():
+    with pytest.raises(RunError, match="the gradient is not finite, or too large"):
+        run(toy(slope, source(x=[1e9])), "--deterministic")
+
+
+def test_idle_replicas_get_a_warning(capsys):
+    run(squares(), "-ng 3 -bs 2 --max_train_steps 1")
+    assert "1 of 3 replicas will be idle" in capsys.readouterr().err
+
+
+def test_a_resume_refuses_another_seed_other_data_and_newer_formats(monkeypatch):
+    run(squares(), "--model_dir run --max_train_steps 1")
+    before = snapshot("run")
+    with pytest.raises(UserError, match="--seed is 5, but this run was made with 0"):
+        run(squares(), "--model_dir run --seed 5")
+    with pytest.raises(UserError, match="cannot go on at the same example"):
+        run(toy(regression, source(x=range(15))), "--model_dir run")
+    monkeypatch.setattr(checkpoints, "FORMAT_VERSION", 0)
+    with pytest.raises(UserError, match="Upgrade"):
+        run(squares(), "--model_dir run")
+    assert snapshot("run") == before
