@@ -1,4 +1,3 @@
-import json
 import os
 
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
@@ -38,17 +37,26 @@ def clean_slate(tmp_path, monkeypatch):
     keras.config.set_dtype_policy("float32")
 
 
+def pytest_collection_modifyitems(items):
+    """The layouts are launched behind the plain tests. Tests with time-outs get a quiet machine."""
+
+    def turn(item):
+        return 2 if item.get_closest_marker("quiet") else int("observed" in item.fixturenames)
+
+    items.sort(key=turn)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def launches(request, tmp_path_factory):
+    asked = (getattr(item, "callspec", None) for item in request.session.items)
+    wanted = {spec.params.get("layout") for spec in asked if spec}
+    with layouts.Launches(tmp_path_factory.mktemp("layouts")) as launches:
+        for name in filter(wanted.__contains__, layouts.ALL):
+            launches.start(name)
+        yield launches
+
+
 @pytest.fixture(scope="session")
-def observed(tmp_path_factory):
+def observed(launches):
     """`observed(layout)` is what the scenarios saw in that layout. Each is launched only once."""
-    root, seen = tmp_path_factory.mktemp("layouts"), {}
-
-    def observe(name):
-        if name not in seen:
-            if name == layouts.FINISHES:
-                observe(layouts.STOPS)
-            seen[name] = layouts.launch(name, root)
-        assert seen[name].status == 0, seen[name].output
-        return json.loads((root / name / "observed.json").read_text())
-
-    return observe
+    return launches.observed

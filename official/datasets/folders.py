@@ -26,8 +26,11 @@ _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir"}
 
 
 def existing(path: str | Path, flag: str = "--data_dir") -> Path:
-    if not Path(path).exists():
-        raise UserError(f"{path} does not exist. Check {flag}.")
+    try:
+        os.stat(path)
+    except OSError as error:
+        fault = "may not be read" if isinstance(error, PermissionError) else "does not exist"
+        raise UserError(f"{path} {fault}. Check {flag}.") from None
     return Path(path)
 
 
@@ -50,22 +53,24 @@ def child(folder: Path, names: Iterable[str]) -> Path | None:
     return next((present[name.lower()] for name in names if name.lower() in present), None)
 
 
-def images_below(folder: str | Path, _above: tuple[str, ...] = ()) -> Iterator[str]:
+def images_below(
+    folder: str | Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES, _above: tuple[str, ...] = ()
+) -> Iterator[str]:
     """Yields the paths of the image files at any depth. Strings keep a large index small."""
     real = os.path.realpath(folder)
     for entry in _entries(folder) if real not in _above else ():  # A link may lead in a circle.
         if entry.is_dir():
-            yield from images_below(entry.path, (*_above, real))
-        elif entry.name.lower().endswith(IMAGE_SUFFIXES):
+            yield from images_below(entry.path, suffixes, (*_above, real))
+        elif entry.name.lower().endswith(suffixes):
             yield entry.path
 
 
-def input_images(inputs: Path) -> list[Path]:
-    """The file that --inputs names, or the images below the folder."""
+def input_files(inputs: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    """The file that --inputs names, or those below the folder."""
     if existing(inputs, "--inputs").is_file():
         return [inputs]
-    if not (found := list(map(Path, images_below(inputs)))):
-        raise UserError(f"{inputs} holds no image files. Check --inputs.")
+    if not (found := list(map(Path, images_below(inputs, suffixes)))):
+        raise UserError(f"{inputs} holds no files such as {suffixes[0]}. Check --inputs.")
     return found
 
 

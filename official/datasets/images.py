@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from official.errors import UserError
 
@@ -18,31 +18,37 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
 _ORIENTATION = 0x0112
 File = str | bytes | Path
 
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # Ours is the limit.
+
 
 @contextlib.contextmanager
 def opened(file: File, page: int = 0, content: bytes | None = None) -> Iterator[Image.Image]:
     """Opens an image by its content, whatever its name says. Any fault in it is a `UserError`."""
     name = os.fsdecode(file)
-    too_large = UserError(f"{name} is larger than the limit of {MAX_PIXELS:,} pixels. Shrink it.")
     try:
         with Image.open(
             name if content is None else io.BytesIO(content), formats=_FORMATS
         ) as image:
             if page:
                 image.seek(page)
-            if image.width * image.height > MAX_PIXELS:
-                raise too_large
+            check_size(name, image.height, image.width)
             yield image
     except Image.DecompressionBombError:
-        raise too_large from None
-    except Image.UnidentifiedImageError:
+        raise _too_large(name) from None
+    except UnidentifiedImageError:
         raise UserError(f"{name} is empty or not an image. Mend or remove it.") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         reason = getattr(error, "strerror", None) or error
         raise UserError(f"{name} cannot be read ({reason}). Mend or remove it.") from None
 
 
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # Ours is the limit.
+def check_size(name: str, height: int, width: int) -> None:
+    if height * width > MAX_PIXELS:
+        raise _too_large(name)
+
+
+def _too_large(name: str) -> UserError:
+    return UserError(f"{name} is larger than the limit of {MAX_PIXELS:,} pixels. Shrink it.")
 
 
 def upright_size(image: Image.Image) -> tuple[int, int]:
@@ -58,7 +64,7 @@ def read(file: File, page: int = 0, content: bytes | None = None) -> np.ndarray:
     with opened(file, page, content) as stored:
         image = ImageOps.exif_transpose(stored)
         if image.mode == "F" or image.mode.startswith("I"):
-            return _deep_grey(np.asarray(image))[..., None]
+            return as_16_bits(np.asarray(image))[..., None]
         grey = image.mode in ("1", "L", "LA")
         if image.has_transparency_data:
             image = Image.alpha_composite(
@@ -107,9 +113,12 @@ def decode_rgb(content: tf.Tensor, name: tf.Tensor) -> tf.Tensor:
     return tf.ensure_shape(tf.cond(whole_jpeg & ~tagged, jpeg, with_pillow), [None, None, 3])
 
 
-def _deep_grey(values: np.ndarray) -> np.ndarray:
+def as_16_bits(values: np.ndarray) -> np.ndarray:
+    """Whole numbers stay as they are, and floats between 0 and 1 fill the range."""
     if values.dtype.kind == "f" and values.max(initial=0) <= 1:
         values = values * 65535
+    elif values.dtype.kind == "f" and values.max() < 16 and (values % 1).any():
+        raise ValueError("its floats pass 1, but are too small to round; scale them to 0 to 1")
     if not (values.min(initial=0) >= 0 and values.max(initial=0) <= 65535):
         raise ValueError("its values do not fit 16 bits")
     return (

@@ -4,12 +4,16 @@ A batch holds the source's fields, and `id` and `key` for each example. A field 
 padded with zeros, and comes with its true sizes as `<name>_shape`.
 """
 
+import os
+
 import numpy as np
 import tensorflow as tf
 
 from official.datasets import order
 from official.datasets.source import Batch, Example, Source
 from official.errors import UserError
+
+_MOST_PARALLEL_READS = 32
 
 
 class ShareReader:
@@ -31,7 +35,7 @@ class ShareReader:
         self._position = position
         with tf.device("CPU:0"):
             dataset = tf.data.Dataset.range(position // len(source), epochs).flat_map(self._epoch)
-            self._dataset = dataset.prefetch(2).with_options(_options())
+            self._dataset = dataset.prefetch(2).with_options(options())
         self._iterator: tf.data.Iterator | None = None
         self.spec: dict[str, tf.TensorSpec] = dataset.element_spec
         self.empty: Batch = {
@@ -72,7 +76,7 @@ class ShareReader:
     def _epoch(self, epoch: tf.Tensor) -> tf.data.Dataset:
         ids, keys = tf.numpy_function(self._ids_and_keys, [epoch], [tf.int64, tf.int64])
         chosen = (tf.ensure_shape(ids, [None]), tf.ensure_shape(keys, [None, 2]))
-        examples = tf.data.Dataset.from_tensor_slices(chosen).map(self._load, tf.data.AUTOTUNE)
+        examples = tf.data.Dataset.from_tensor_slices(chosen).map(self._load, parallel_reads())
         size = max(len(self._plan.share(self._replica)), 1)
         same_shapes = all(s.shape.is_fully_defined() for s in examples.element_spec.values())
         return examples.batch(size) if same_shapes else examples.padded_batch(size)
@@ -89,14 +93,24 @@ class ShareReader:
 
 
 def take_rows(batch: Batch, start: tf.Tensor | int, stop: tf.Tensor | int) -> Batch:
-    """Returns these rows, padded no more than they need, as if they had been batched alone."""
+    """In a graph: these rows, padded no more than if they had been batched alone."""
     rows = {name: value[start:stop] for name, value in batch.items()}
     for name, value in rows.items():
         if f"{name}_shape" in rows:
             largest = tf.reduce_max(rows[f"{name}_shape"], axis=0)
-            trimmed = tf.slice(value, [0] * value.shape.rank, tf.concat([[-1], largest], 0))
-            rows[name] = tf.ensure_shape(trimmed, [None, *value.shape[1:]])
+            ends = [largest[i] if size is None else None for i, size in enumerate(value.shape[1:])]
+            rows[name] = value[(slice(None), *map(slice, ends))]
     return rows
+
+
+def add_rows(batch: Batch, count: tf.Tensor) -> Batch:
+    """Appends `count` rows of zeros."""
+    return {
+        name: tf.ensure_shape(
+            tf.pad(value, [[0, count]] + [[0, 0]] * (value.shape.rank - 1)), value.shape
+        )
+        for name, value in batch.items()
+    }
 
 
 def find_fault(source: Source, index: int) -> str | None:
@@ -111,8 +125,15 @@ def find_fault(source: Source, index: int) -> str | None:
     return None
 
 
-def _options() -> tf.data.Options:
-    options = tf.data.Options()
-    options.deterministic = True
-    options.threading.max_intra_op_parallelism = 1
-    return options
+def parallel_reads() -> int | None:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores, _MOST_PARALLEL_READS) if cores and cores > 1 else None
+
+
+def options() -> tf.data.Options:
+    chosen = tf.data.Options()
+    chosen.deterministic = True
+    chosen.threading.max_intra_op_parallelism = 1
+    # Freeing a finished iterator waits for the autotuner's thread, which sleeps up to a minute.
+    chosen.autotune.enabled = False
+    return chosen

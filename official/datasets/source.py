@@ -1,6 +1,7 @@
 """Sources: data sets with random access, from which the pipeline picks examples by id."""
 
 import abc
+import functools
 import hashlib
 from collections.abc import Callable, Iterable
 
@@ -49,7 +50,14 @@ class ArraySource(Source):
             raise UserError(f"The arrays need one row an example, but have these rows: {lengths}.")
         self._length = next(iter(lengths.values()))
         self._fingerprint = digest(arrays.values())
-        self._tensors = {name: on_host(array) for name, array in arrays.items()}
+        self._arrays = arrays
+
+    @functools.cached_property
+    def _tensors(self) -> dict[str, tf.Tensor]:
+        """Made late, so that making a source runs no op and may come before the strategy."""
+        tensors = {name: on_host(array) for name, array in self._arrays.items()}
+        self._arrays = {}
+        return tensors
 
     def __len__(self) -> int:
         return self._length
@@ -69,7 +77,10 @@ class _View(Source):
         transform: Callable[[Example, tf.Tensor], Example] | None = None,
     ) -> None:
         self._source, self._indices, self._transform = source, indices, transform
-        self._index_tensor = None if indices is None else on_host(indices)
+
+    @functools.cached_property
+    def _index_tensor(self) -> tf.Tensor | None:
+        return None if self._indices is None else on_host(self._indices)
 
     def __len__(self) -> int:
         return len(self._source if self._indices is None else self._indices)
@@ -90,7 +101,7 @@ class _View(Source):
 
 def on_host(values: object, dtype: tf.DType | None = None) -> tf.Tensor:
     """Makes a tensor that stays in the host's memory, where `tf.data` reads it."""
-    with tf.device("CPU:0"):
+    with tf.init_scope(), tf.device("CPU:0"):
         return tf.constant(values, dtype)
 
 

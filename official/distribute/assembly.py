@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import tensorflow as tf
 
-from official.distribute.cluster import Cluster, is_loopback, split_address
+from official.distribute.cluster import LAUNCHER_VARIABLE, Cluster, is_loopback, split_address
 from official.distribute.team import Team
 from official.distribute.watchdog import Watchdog
 from official.errors import RunError, UserError
@@ -26,6 +26,11 @@ def assemble(
         return Team(make_strategy(), watchdog)
     with watchdog.deadline(lambda: _explain_absence(cluster, watchdog.timeout)):
         team = Team(make_strategy(), watchdog)
+        if cluster.is_horovod and team.size != cluster.size:
+            raise UserError(
+                f"The launcher started {cluster.size} ranks, but Horovod sees {team.size}. Start "
+                "them with horovodrun, or install MPI's headers and build Horovod again."
+            )
         if len(set(team.gather(len(team.replica_ids)))) > 1:
             raise UserError(
                 "The workers have different numbers of devices. Give all one --num_gpus."
@@ -92,7 +97,9 @@ def _explain_absence(cluster: Cluster, timeout: float) -> RunError:
         found = list(pool.map(answers, cluster.addresses))
     absent = [f"Worker {i} ({cluster.addresses[i]})" for i, ok in enumerate(found) if not ok]
     who = ", ".join(absent) or f"One of the {cluster.size} workers"
-    return UserError(
+    # Where a launcher or scheduler starts the workers, nobody forgot one, and a retry may work.
+    started_for_us = LAUNCHER_VARIABLE in os.environ or cluster.origin == "Slurm"
+    return (RunError if started_for_us else UserError)(
         f"{who} did not join within {timeout:g} s. Start every worker with the same "
         f"{cluster.origin}, check the network between them, or raise --peer_timeout."
     )

@@ -32,6 +32,7 @@ class Cluster:
     local_size: int = 1
     addresses: tuple[str, ...] = ()  # Empty for Horovod, whose ranks find each other.
     has_chief_task: bool = False  # TF_CONFIG names the first address "chief".
+    is_elastic: bool = False  # Horovod ranks come and go; the numbers above are the first ones.
 
     @property
     def is_horovod(self) -> bool:
@@ -51,7 +52,10 @@ def find_cluster(
     for variables in _RANK_VARIABLES:
         if all(name in env for name in variables):
             index, size, local_index, local_size = (int(env[name]) for name in variables)
-            return Cluster("horovodrun or mpirun", index, size, local_index, local_size)
+            elastic = env.get("HOROVOD_ELASTIC") == "1"
+            return Cluster(
+                "horovodrun or mpirun", index, size, local_index, local_size, is_elastic=elastic
+            )
     if env.get("TF_CONFIG", "").strip() not in ("", "{}"):
         return _from_tf_config(env["TF_CONFIG"])
     # Only `srun` sets the step's variables; a batch script's own shell is a single process.
@@ -63,6 +67,13 @@ def find_cluster(
 def split_address(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     return host.strip("[]"), int(port)
+
+
+def bypass_proxies(hosts: Sequence[str]) -> None:
+    """gRPC and Horovod send even cluster traffic to `http_proxy`, unless the host is listed."""
+    for name in ("no_grpc_proxy", "no_proxy"):
+        listed = os.environ.get(name) or os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+        os.environ[name] = ",".join(filter(None, [listed, *dict.fromkeys(hosts)]))
 
 
 def is_loopback(host: str) -> bool:

@@ -48,6 +48,8 @@ def choose_gpus(layout: Layout, visible: int) -> list[int]:
         "CUDA_VISIBLE_DEVICES" in os.environ and not cluster.is_horovod
     )
     wanted = layout.num_gpus or 1
+    if wanted == -1 and "SLURM_GPUS_PER_TASK" in os.environ:
+        return list(range(visible))
     each = max(visible // cluster.local_size, 1) if wanted == -1 else wanted
     if each * cluster.local_size <= visible:
         return list(range(cluster.local_index * each, (cluster.local_index + 1) * each))

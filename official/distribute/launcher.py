@@ -18,16 +18,33 @@ import psutil
 from official.distribute import exits
 from official.distribute.cluster import LAUNCHER_VARIABLE
 from official.distribute.layout import Layout
-from official.errors import RunError, Stopped, error_for
+from official.errors import RunError, Stopped, UserError, error_for
 
 _GRACE_SECONDS = 3  # Once a worker has failed, the others get this long to leave by themselves.
 _COUNT_GPUS = "import tensorflow as tf; print(len(tf.config.list_physical_devices('GPU')))"
 
 
-def launch(command: Sequence[str], layout: Layout, timeout: float) -> None:
+def launch(command: Sequence[str], layout: Layout, timeout: float, max_restarts: int = 0) -> None:
     """Runs `command` once for each worker. Raises the first worker's error, if there is one."""
-    count = layout.workers_to_start if layout.workers_to_start > 0 else max(_count_gpus(), 1)
-    rendezvous = _horovod_ranks if layout.strategy == "horovod" else _tf_configs
+    signals: list[int] = []  # Those that this process got. They end the job for good.
+    for restart in range(1, max_restarts + 1):
+        try:
+            return _launch_once(command, layout, timeout, signals)
+        except RunError as error:
+            if signals or isinstance(error, UserError):
+                raise
+            cause = str(error).split(" To go on")[0]
+            print(f"{cause} Restart {restart} of {max_restarts}.", file=sys.stderr, flush=True)
+    return _launch_once(command, layout, timeout, signals)
+
+
+def _launch_once(
+    command: Sequence[str], layout: Layout, timeout: float, signals: list[int]
+) -> None:
+    count = max(_count_gpus() if layout.workers_to_start < 0 else layout.workers_to_start, 1)
+    rendezvous = {"horovod": _horovod_ranks, "multi_worker_mirrored": _tf_configs}.get(
+        layout.strategy, _no_cluster
+    )
     with (
         tempfile.TemporaryDirectory(prefix="samestep-") as folder,
         rendezvous(count) as environments,
@@ -45,7 +62,7 @@ def launch(command: Sequence[str], layout: Layout, timeout: float) -> None:
             cleanup.callback(worker.kill)
             _pin(worker.pid, index, count)
             workers.append(worker)
-        failure = _wait(workers, timeout)
+        failure = _wait(workers, timeout, signals)
         with contextlib.suppress(FileNotFoundError, ValueError):
             status, message = exits.last_words_file(folder).read_text().split(" ", 1)
             failure = error_for(int(status), message)
@@ -65,14 +82,14 @@ def follow_launcher() -> None:
         threading.Thread(target=wait, daemon=True).start()
 
 
-def _wait(workers: Sequence[subprocess.Popen[bytes]], timeout: float) -> RunError | None:
+def _wait(
+    workers: Sequence[subprocess.Popen[bytes]], timeout: float, signals: list[int]
+) -> RunError | None:
     """Waits for the workers, but not for long once one has ended or all are frozen."""
-    interrupts = 0
 
     def pass_on(number: int, _: FrameType | None) -> None:
-        nonlocal interrupts
-        interrupts += number == signal.SIGINT
-        if interrupts > 1:
+        signals.append(number)
+        if signals.count(signal.SIGINT) > 1:
             raise Stopped("Stopped at once. The last finished checkpoint is whole.")
         for worker in workers:
             worker.terminate()
@@ -122,6 +139,11 @@ def _pin(pid: int, index: int, count: int) -> None:
 def _count_gpus() -> int:
     output = subprocess.check_output([sys.executable, "-c", _COUNT_GPUS], stderr=subprocess.DEVNULL)
     return int(output.split()[-1])
+
+
+@contextlib.contextmanager
+def _no_cluster(count: int) -> Iterator[list[dict[str, str]]]:
+    yield [{}]
 
 
 @contextlib.contextmanager

@@ -12,17 +12,20 @@ import tensorflow as tf
 from tensorflow.python.distribute import collective_all_reduce_strategy
 from tensorflow.python.eager import context
 
-from official.distribute.cluster import Cluster, split_address
+from official.distribute.cluster import Cluster, bypass_proxies, split_address
 from official.errors import UserError
 
 
 class _Extended(collective_all_reduce_strategy.CollectiveAllReduceExtended):
     _enable_check_health = False  # The watchdog does this, and can tell slow from dead.
-    chosen_devices: list[str]
+
+    def __init__(self, devices: list[str], *arguments: object) -> None:
+        self._chosen_devices = devices
+        super().__init__(*arguments)
 
     def _initialize_local_devices(self, _: object, worker: str) -> tuple[tuple[str, ...], str]:
-        kind = tf.DeviceSpec.from_string(self.chosen_devices[0]).device_type
-        return tuple(worker + device for device in self.chosen_devices), kind
+        kind = tf.DeviceSpec.from_string(self._chosen_devices[0]).device_type
+        return tuple(worker + device for device in self._chosen_devices), kind
 
 
 class MultiWorkerStrategy(tf.distribute.MultiWorkerMirroredStrategy):
@@ -31,16 +34,13 @@ class MultiWorkerStrategy(tf.distribute.MultiWorkerMirroredStrategy):
     def __init__(self, cluster: Cluster, devices: list[str], all_reduce_alg: str | None) -> None:
         if cluster.addresses:
             _check_port_is_free(cluster.addresses[cluster.index])
-            _bypass_proxies(cluster)
+            bypass_proxies([split_address(address)[0] for address in cluster.addresses])
             context.context().configure_coordination_service(service_type="")
         algorithm = tf.distribute.experimental.CommunicationImplementation[
             (all_reduce_alg or "auto").upper()
         ]
         options = tf.distribute.experimental.CommunicationOptions(implementation=algorithm)
-        extended = _Extended.__new__(_Extended)
-        extended.chosen_devices = devices
-        _Extended.__init__(extended, self, _resolver(cluster), options)
-        tf.distribute.Strategy.__init__(self, extended)
+        tf.distribute.Strategy.__init__(self, _Extended(devices, self, _resolver(cluster), options))
 
 
 def _resolver(cluster: Cluster) -> tf.distribute.cluster_resolver.ClusterResolver:
@@ -55,13 +55,6 @@ def _resolver(cluster: Cluster) -> tf.distribute.cluster_resolver.ClusterResolve
         task_id=0 if is_chief_task else cluster.index - chiefs,
         rpc_layer="grpc",
     )
-
-
-def _bypass_proxies(cluster: Cluster) -> None:
-    """gRPC sends even cluster traffic to `http_proxy`, unless the host is on this list."""
-    listed = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy", "")  # noqa: SIM112
-    hosts = dict.fromkeys(split_address(address)[0] for address in cluster.addresses)
-    os.environ["no_grpc_proxy"] = ",".join(filter(None, [listed, *hosts]))  # noqa: SIM112
 
 
 def _check_port_is_free(address: str) -> None:

@@ -24,6 +24,7 @@ class Team:
     def __init__(self, strategy: tf.distribute.Strategy, watchdog: Watchdog | None = None) -> None:
         self.strategy = strategy
         self.watchdog = watchdog or Watchdog()
+        self.between_steps: Callable[[], None] = lambda: None  # Where an elastic team may change.
         self.num_replicas: int = strategy.num_replicas_in_sync
         self.replica_ids: list[int] = []  # Of this worker's replicas.
         strategy.experimental_distribute_values_from_function(

@@ -126,6 +126,19 @@ class Watchdog:
         _in_background(self._listen, 0, chief)
         _in_background(self._beat)
 
+    def watch_self(self) -> None:
+        """For a team that outlives its members: a stuck worker ends itself, and the rest go on."""
+
+        def watch() -> None:
+            ticks = None
+            while ticks != (ticks := self._state()["ticks"]) or self._is_waiting:
+                time.sleep(self.timeout)
+            exits.abandon(
+                RunError(f"This worker has been stuck for {self.timeout:g} s, and leaves.")
+            )
+
+        _in_background(watch)
+
     def finish(self) -> None:
         """Waits until no worker needs this one any more."""
         self._done = self._is_waiting = True

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
+import math
 from collections.abc import Iterator
 
 import keras
@@ -17,14 +18,21 @@ class Context:
     group_size: int | None = None  # Examples that batch norm takes together; None is all here.
     max_examples: int | None = None  # The most that this micro-batch can hold.
     sync: bool = False  # Batch norm takes the whole global batch instead.
+    weight: tf.Tensor | float = 1.0  # With `sync`: 0 if the rows only stand in for an empty share.
     draws: int = 0  # Counts random draws, so that no two are alike.
-    averages: list[tuple[keras.Variable, float, tf.Tensor]] = dataclasses.field(
-        default_factory=list
-    )
+    # For each moving average, by the id of its variable: that and its momentum, and what it gets.
+    averages: dict[int, tuple[keras.Variable, float]] = dataclasses.field(default_factory=dict)
+    totals: dict[int, tf.Tensor] = dataclasses.field(default_factory=dict)
 
-    def add_to_average(self, variable: keras.Variable, momentum: float, total: tf.Tensor) -> None:
-        """Moves `variable`, once a step, towards the global sum of `total` over the examples."""
-        self.averages.append((variable, momentum, total))
+    def add_to_average(
+        self, variable: keras.Variable, momentum: float, value: tf.Tensor, weight: tf.Tensor
+    ) -> None:
+        """Moves `variable`, once a step, towards the weighted mean of all values given for it."""
+        values = tf.concat([[1.0], tf.reshape(value, [math.prod(variable.shape)])], 0)
+        total = tf.math.multiply_no_nan(values, weight)  # A value of no weight may be NaN.
+        key = id(variable)
+        self.averages[key] = (variable, momentum)
+        self.totals[key] = self.totals[key] + total if key in self.totals else total
 
 
 _current: contextvars.ContextVar[Context] = contextvars.ContextVar("context")

@@ -5,7 +5,6 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from official import files
 from official.datasets import digits, download, folders, idx
 from official.datasets.source import ArraySource
 from official.errors import UserError
@@ -32,8 +31,10 @@ SHA256 = {
 def load(settings: MnistSettings, known: Facts | None) -> Data:
     description, splits = _read(settings)
     classes = 1 + max(int(split.labels.max()) for split in splits.values())
-    shape = list(next(iter(splits.values())).images.shape[1:])
-    facts = known or {"class_names": [str(i) for i in range(classes)], "image_shape": shape}
+    images = next(iter(splits.values())).images
+    shape, is_light = list(images.shape[1:]), bool(images[:, 0, 0].mean() > 127.5)
+    names = [str(i) for i in range(classes)]
+    facts = known or {"class_names": names, "image_shape": shape, "light_background": is_light}
     if classes > len(facts["class_names"]) or shape != facts["image_shape"]:
         raise UserError(
             f"The run takes images of {facts['image_shape']} in {len(facts['class_names'])} "
@@ -43,13 +44,13 @@ def load(settings: MnistSettings, known: Facts | None) -> Data:
     return Data(sources.get("train"), sources.get("eval"), description, facts)
 
 
-def prepare(images: tf.Tensor, shape: list[int]) -> tf.Tensor:
-    """Makes uint8 pictures of any size and colour look like the data: light on dark, at `shape`."""
-    images = tf.cast(images, tf.float32)
+def prepare(images: tf.Tensor, facts: Facts) -> tf.Tensor:
+    """Makes uint8 pictures look like the data: in size, in colour, and in their background."""
+    images, shape = tf.cast(images, tf.float32), facts["image_shape"]
     if shape[2] == 1:
         images = tf.reduce_mean(images, axis=3, keepdims=True)
         corners = images[:, :1, :1] + images[:, :1, -1:] + images[:, -1:, :1] + images[:, -1:, -1:]
-        images = tf.where(corners / 4 > 127.5, 255 - images, images)
+        images = tf.where((corners / 4 > 127.5) == facts["light_background"], images, 255 - images)
     images = tf.image.resize(images, shape[:2], antialias=True)
     return tf.ensure_shape(tf.broadcast_to(images, [tf.shape(images)[0], *shape]), [None, *shape])
 
@@ -61,9 +62,9 @@ def _read(settings: MnistSettings) -> tuple[str, dict[str, idx.Labelled]]:
         labels = np.arange(len(images), dtype=np.int32) % 10
         train, test = idx.Labelled(images, labels), idx.Labelled(images[:128], labels[:128])
         return "synthetic noise", {"train": train, "eval": test}
-    if not (settings.data_dir or settings.download):
+    if not settings.data_dir:
         return digits.DESCRIPTION, digits.read_splits()
-    folder = Path(settings.data_dir or files.cache_folder() / "mnist")
+    folder = Path(settings.data_dir)
     if settings.download:
         for name, sha256 in SHA256.items():
             download.fetch(settings.download_url, name, sha256, folder)

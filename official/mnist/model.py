@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import keras
 from keras import layers
 
+from official.layers.convolution import Conv2D
 from official.layers.keyed import Dropout
 
 
@@ -16,9 +17,9 @@ def build(
         [
             keras.Input(shape),
             layers.Rescaling(1 / 255),
-            layers.Conv2D(32, 5, padding="same", activation="relu", name="conv1"),
+            Conv2D(32, 5, activation="relu", name="conv1"),
             layers.MaxPooling2D(padding="same"),
-            layers.Conv2D(64, 5, padding="same", activation="relu", name="conv2"),
+            Conv2D(64, 5, activation="relu", name="conv2"),
             layers.MaxPooling2D(padding="same"),
             layers.Flatten(),
             layers.Dense(1024, activation="relu", name="hidden"),

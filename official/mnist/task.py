@@ -10,7 +10,7 @@ import tensorflow as tf
 from official.datasets.source import Batch
 from official.layers import augment
 from official.training import classification
-from official.training.task import Data, Endpoint, Facts, Outputs, Task
+from official.training.task import Data, Endpoint, Facts, Outputs, SavePicture, Task
 
 from . import data, model
 from .settings import MnistSettings
@@ -36,11 +36,11 @@ class MnistTask(Task[MnistSettings]):
 
     def serve(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
         """Classifies uint8 [examples, height, width, 1 or 3], of any height and width."""
-        logits = self.model(data.prepare(images, self.data.facts["image_shape"]))
+        logits = self.model(data.prepare(images, self.data.facts))
         return classification.answer(logits, self.data.facts["class_names"])
 
-    def predict(self, inputs: Path, folder: Path) -> Iterator[dict[str, Any]]:
-        return classification.predict(self.serve, inputs, self.data.facts["class_names"])
+    def predict(self, file: Path, save: SavePicture) -> Iterator[dict[str, Any]]:
+        yield classification.predict(self, file)
 
     def endpoints(self) -> Mapping[str, Endpoint]:
         return {"serve": (self.serve, [tf.TensorSpec([None] * 4, tf.uint8, "images")])}

@@ -12,11 +12,10 @@ import tensorflow as tf
 
 from official.distribute.team import Team
 from official.errors import UserError, agreed
+from official.training.settings import Settings
 
-# Settings that may differ from host to host. The data itself is compared, not its path.
-PER_HOST = frozenset(
-    {"task_index", "data_dir", "model_dir", "verbose", "train_annotations", "eval_annotations"}
-)
+# Like paths, these may differ from host to host. The data itself is compared.
+_PER_HOST = ("task_index", "model_dir", "pretrained", "verbose")
 
 
 def versions() -> dict[str, str]:
@@ -32,6 +31,11 @@ def versions() -> dict[str, str]:
         "numpy": np.__version__,
         "pillow": PIL.__version__,
     }
+
+
+def shared_flags(settings: Settings) -> dict[str, Any]:
+    names = [n for n, about in settings.about().items() if not (about.is_path or n in _PER_HOST)]
+    return {f"--{name}": getattr(settings, name) for name in names}
 
 
 def check_same(team: Team, ours: Mapping[str, Any], mend: str) -> None:

@@ -1,14 +1,14 @@
 """What all image classifiers share: their labels, loss, metrics and predictions."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from official.datasets import folders, images
-from official.training.task import Outputs
+from official.datasets import images
+from official.training.task import Outputs, Task
 
 TOP = 5
 
@@ -38,18 +38,13 @@ def answer(logits: tf.Tensor, class_names: Sequence[str]) -> dict[str, tf.Tensor
     return {"probabilities": probabilities, "index": index, "label": tf.gather(class_names, index)}
 
 
-def predict(
-    serve: Callable[[tf.Tensor], Mapping[str, tf.Tensor]], inputs: Path, class_names: Sequence[str]
-) -> Iterator[dict[str, Any]]:
-    """Yields the likeliest classes of each image file."""
-    graph = tf.function(
-        serve, input_signature=[tf.TensorSpec([1, None, None, 3], tf.uint8)], autograph=False
-    )
-    for path in folders.input_images(inputs):
-        probabilities = graph(images.read_rgb(path)[None])["probabilities"].numpy()[0]
-        top = [
-            {"index": int(i), "label": class_names[i], "probability": float(probabilities[i])}
-            for i in np.argsort(-probabilities, kind="stable")[:TOP]
-        ]
-        summary = ", ".join(f"{entry['label']} ({entry['probability']:.1%})" for entry in top[:3])
-        yield {"file": str(path), "top": top, "summary": summary}
+def predict(task: Task[Any], file: Path) -> dict[str, Any]:
+    """Returns the likeliest classes of an image file."""
+    probabilities = task.serve_graph(images.read_rgb(file)[None])["probabilities"].numpy()[0]
+    names = task.data.facts["class_names"]
+    top = [
+        {"index": int(i), "label": names[i], "probability": float(probabilities[i])}
+        for i in np.argsort(-probabilities, kind="stable")[:TOP]
+    ]
+    summary = ", ".join(f"{entry['label']} ({entry['probability']:.1%})" for entry in top[:3])
+    return {"top": top, "summary": summary}

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from official.distribute import exits, launcher
-from official.distribute.cluster import find_cluster
+from official.distribute.cluster import LAUNCHER_VARIABLE, find_cluster
 from official.distribute.layout import Layout, check_all_reduce, choose_layout
 from official.errors import RunError, Stopped, UserError
 from official.training import flags, model_dir
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from official.training.task import Task
 
 TaskLoader = Callable[[], "type[Task[Any]]"]
-_PATHS = ("data_dir", "train_annotations", "eval_annotations")
 
 
 def main(settings_class: type[Settings], load_task: TaskLoader) -> NoReturn:
@@ -52,7 +51,7 @@ def run(
 ) -> dict[str, Any] | None:
     """Does what the `given` settings say. Local workers are started as `command`."""
     screen = Console()
-    given = {k: os.path.abspath(v) if k in _PATHS and v else v for k, v in given.items()}
+    given = _with_absolute_paths(settings_class, given)
     settings = _provisional_settings(settings_class, given)
     layout = choose_layout(
         settings.distribution_strategy,
@@ -68,14 +67,31 @@ def run(
         layout = Layout("one_device", 0 if settings.num_gpus == 0 else None)
         given |= {"all_reduce_alg": None, "num_packs": 1}
         settings = _provisional_settings(settings_class, given)
-    if layout.workers_to_start:
-        launcher.launch(command, layout, settings.peer_timeout)
+    if layout.workers_to_start or (settings.max_restarts and LAUNCHER_VARIABLE not in os.environ):
+        if layout.cluster.size > 1:
+            raise UserError(
+                f"--max_restarts needs the local launcher, but {layout.cluster.origin} started "
+                "this worker. Let that restart the job."
+            )
+        if not settings.model_dir:  # Every start must find the same run.
+            command = [*command, "--model_dir", str(model_dir.new_name(settings.model))]
+        launcher.launch(command, layout, settings.peer_timeout, settings.max_restarts)
         return None
-    _set_environment(settings)
+    if layout.cluster.is_elastic and not settings.model_dir:
+        raise UserError("Elastic Horovod needs a --model_dir that every host shares. Give one.")
+    _set_environment(settings, layout)
     with _quietly(not settings.verbose):
         task_class = load_task()
         from official.training import worker
     return worker.work(task_class, settings, given, layout, screen, command)
+
+
+def _with_absolute_paths(kind: type[Settings], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A run remembers its paths, and may be resumed from another folder."""
+    paths = {name for name, about in kind.about().items() if about.is_path}
+    if os.path.exists(given.get("pretrained") or ""):
+        paths.add("pretrained")
+    return {k: os.path.abspath(v) if k in paths and v else v for k, v in given.items()}
 
 
 def _provisional_settings(kind: type[Settings], given: Mapping[str, Any]) -> Settings:
@@ -91,14 +107,17 @@ def _provisional_settings(kind: type[Settings], given: Mapping[str, Any]) -> Set
         return kind.create(given)  # The chief will tell all, so that none waits for it in vain.
 
 
-def _set_environment(settings: Settings) -> None:
+def _set_environment(settings: Settings, layout: Layout) -> None:
     """Defaults that TensorFlow and Horovod read when they load. The user's own values win."""
-    os.environ["KERAS_BACKEND"] = "tensorflow"
+    os.environ["KERAS_BACKEND"], timeout = "tensorflow", settings.peer_timeout
     defaults = {
         "TF_ENABLE_ONEDNN_OPTS": "1",
         "HOROVOD_CYCLE_TIME": "1",
-        # The watchdog bounds waits, and knows a slow peer from a lost one. Gloo's limit does not.
-        "HOROVOD_GLOO_TIMEOUT_SECONDS": str(int(settings.peer_timeout * 20)),
+        # Gloo's limit cannot name the peer, so it comes after the watchdog's. In an elastic job
+        # it is how some ranks learn of a death, and a slow worker does not trip it.
+        "HOROVOD_GLOO_TIMEOUT_SECONDS": str(
+            int(min(timeout, 30) if layout.cluster.is_elastic else 20 * timeout)
+        ),
         "HOROVOD_STALL_CHECK_DISABLE": "1",
     }
     if not settings.verbose:

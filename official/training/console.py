@@ -1,6 +1,7 @@
 """What a run prints. The first line names the data, so warnings wait for it."""
 
 import logging
+import os
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -37,8 +38,11 @@ class Console(logging.Handler):
 
     def _print(self, text: str, stream: Any) -> None:
         if not self.muted:
-            tqdm.write(text.encode(errors="backslashreplace").decode(), stream)
-            stream.flush()
+            try:
+                tqdm.write(text.encode(errors="backslashreplace").decode(), stream)
+                stream.flush()
+            except OSError:  # Ctrl-C also ends the `tee` behind us. The run must still save.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def progress_bar(label: str, total: int, start: int = 0, shown: bool = True) -> "tqdm[Any]":

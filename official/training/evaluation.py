@@ -39,7 +39,7 @@ class Evaluator:
         if not all(part.pop("finished") for part in parts):
             return None
         parts = [part for part in parts if part]
-        totals = self._ledger.unpack(sum(part.pop("sums") for part in parts))
+        totals = self._ledger.unpack(np.sum([part.pop("sums") for part in parts], axis=0))
         by_id = np.argsort(np.concatenate([part["id"] for part in parts]))
         records = {k: np.concatenate([part[k] for part in parts])[by_id] for k in parts[0]}
         return self._team.on_chief(lambda: figures.summarize(self._task, totals, records))

@@ -8,8 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 
 from official import files
+from official.datasets.pipeline import find_fault
+from official.datasets.screening import unreadable
+from official.datasets.source import Source
 from official.distribute.layout import Layout
 from official.distribute.team import Team
 from official.errors import Stopped, UserError, agreed
@@ -44,30 +48,38 @@ class Job:
         self.folder = Path(name)
         self.config = team.on_chief(lambda: model_dir.read_config(name, settings.model))
         self.settings = team.together(lambda: model_dir.resolve(type(settings), given, self.config))
-        flags = dataclasses.asdict(self.settings) | {"deterministic": settings.deterministic}
-        shared = {f"--{k}": v for k, v in flags.items() if k not in agreement.PER_HOST}
+        # Threads are already set by each worker's own idea of --deterministic.
+        shared = agreement.shared_flags(self.settings) | {"--deterministic": settings.deterministic}
         agreement.check_same(team, shared, "Give every worker the same flags.")
+        self.skipped: list[str] = []
         self.plan = tuning.make_plan(self.settings, team.num_replicas, team.device_type == "GPU")
 
-    def run(self, screen: console.Console) -> dict[str, Any]:
-        settings, team = self.settings, self.team
+    def run(self, screen: console.Console, carried: State | None = None) -> dict[str, Any]:
+        """`carried` is what this worker had reached before its elastic team changed."""
+        settings = self.settings
         if settings.mode != "train" and not (self.config or settings.starts_pretrained):
             raise UserError(f"{self.folder} holds no trained run. Check --model_dir.")
         data = self.load_data()
-        self.task, self.state = self.build(data)
+        self.task, state = self.build(data)
         with contextlib.ExitStack() as stack:
             resumes = self.config is not None and settings.mode in ("train", "eval")
             if resumes:
                 self.lock(stack)
-            team.on_chief(self.load_weights)
-            self.state.share(team)
+            self.restore(state, carried)
             if not resumes and settings.mode in ("train", "eval"):
                 self.lock(stack)
             screen.begin(self.first_line(data))
             return dict(getattr(self, settings.mode)())
 
     def lock(self, stack: contextlib.ExitStack) -> None:
-        self.team.on_chief(lambda: stack.enter_context(model_dir.locked(self.folder)))
+        def take() -> None:
+            stack.enter_context(model_dir.locked(self.folder))
+            if self.config is None and Checkpoints(self.folder).steps():
+                raise UserError(
+                    f"Another run has just saved into {self.folder}. Start again to resume it."
+                )
+
+        self.team.on_chief(take)
 
     def load_data(self) -> Data:
         settings, team = self.settings, self.team
@@ -77,11 +89,26 @@ class Job:
         if settings.mode in ("predict", "export"):
             return Data(facts=known or {})
         data = team.together(lambda: self.task_class.load_data(settings, known))
+        if settings.skips_bad_examples:
+            train = self.without_bad(data.train) if settings.mode == "train" else None
+            data = dataclasses.replace(data, train=train, eval=self.without_bad(data.eval))
+        is_own = self.config and self.config["data"]["eval"] == _identify(data)["eval"]
+        if settings.mode == "eval" and data.unsplit and not is_own:
+            self.skipped.clear()
+            data = dataclasses.replace(
+                data, train=None, eval=self.without_bad(data.unsplit), how_split=""
+            )
         self.identity = team.together(lambda: _identify(data))
         agreement.check_same(team, self.identity, "Give every worker the same data.")
         if not (data.train if settings.mode == "train" else data.eval):
             wanted = "training" if settings.mode == "train" else "evaluation"
             raise UserError(f"There are no {wanted} examples in {data.description}.")
+        if not data.eval and (
+            settings.stop_threshold is not None or settings.early_stopping_patience
+        ):
+            raise UserError(
+                f"Stopping early needs examples to evaluate, and {data.description} has none."
+            )
         before = self.config and self.config["data"]["train"]
         if settings.mode == "train" and before and before != self.identity["train"]:
             raise UserError(
@@ -89,6 +116,21 @@ class Job:
                 "it cannot go on at the same example. Restore the data, or use a new --model_dir."
             )
         return data
+
+    def without_bad(self, source: Source | None) -> Source | None:
+        """The workers share out the reading, and then all leave out the same examples."""
+        if not (source and self.settings.skips_bad_examples):
+            return source
+        team = self.team
+        ours = team.together(lambda: unreadable(source, team.index, team.size, team.watchdog.tick))
+        bad = sorted(index for part in team.gather(ours) for index in part)
+        if not bad:
+            return source
+        self.skipped += [source.name(index) for index in bad]
+        log.warning(
+            f"Left out {len(bad)} of {len(source):,} examples. {find_fault(source, bad[0])}"
+        )
+        return source.select(np.delete(np.arange(len(source)), bad))
 
     def build(self, data: Data) -> tuple[Task[Any], State]:
         keras.backend.clear_session(free_memory=False)  # Layers get the same names every time.
@@ -99,11 +141,22 @@ class Job:
             optimizer = Optimizer(task) if self.settings.mode == "train" else None
         return task, State(task.model, optimizer)
 
-    def load_weights(self) -> None:
-        if self.config:
-            self.state.load(Checkpoints(self.folder).read(self.settings.checkpoint))
-        else:
-            self.task.load_pretrained()
+    def restore(self, state: State, carried: State | None) -> None:
+        """All start from the worker that got furthest or, in a new team, from the chief's files."""
+        steps = self.team.gather(carried.progress.step if carried else -1)
+        source = steps.index(max(steps))
+
+        def load() -> None:
+            if carried:
+                state.load(carried.to_bytes())
+            elif self.config:
+                state.load(Checkpoints(self.folder).read(self.settings.checkpoint))
+            else:
+                self.task.load_pretrained()
+
+        self.team.together(load if self.team.index == source else lambda: None)
+        state.share(self.team, source)
+        self.state, self.is_saved = state, self.config is not None and max(steps) < 0
 
     def first_line(self, data: Data) -> str:
         if self.settings.mode in ("predict", "export"):
@@ -112,7 +165,7 @@ class Job:
             return f"Weights: {source}"
         sizes = {"train": data.train, "evaluate": data.eval}
         counts = ", ".join(f"{len(source):,} to {use}" for use, source in sizes.items() if source)
-        return f"Data: {data.description}; {counts}"
+        return "; ".join(filter(None, [f"Data: {data.description}", data.how_split, counts]))
 
     def train(self) -> dict[str, Any]:
         settings, team, progress = self.settings, self.team, self.state.progress
@@ -124,8 +177,9 @@ class Job:
             f"micro-batches of {min(self.plan.micro_batch_size, settings.batch_size)}"
         )
         tuning.warn_of_idle_replicas(self.plan)
-        if self.config:
+        if progress.step:
             log.info(f"Resuming at step {progress.step}.")
+        if self.config:
             for name, before, after in model_dir.changes(settings, self.config):
                 log.info(f"--{name} changes from {before or 'none'} to {after or 'none'}.")
             if self.config["data"]["eval"] != self.identity["eval"]:
@@ -134,7 +188,13 @@ class Job:
         team.on_chief(self.write_config)
         loop = team.together(
             lambda: Loop(
-                self.task, self.state, team, self.plan, self.threads.side_by_side, self.folder
+                self.task,
+                self.state,
+                team,
+                self.plan,
+                self.threads.side_by_side,
+                self.folder,
+                self.is_saved,
             )
         )
         with team.watchdog.stopping_gracefully():
@@ -179,6 +239,7 @@ class Job:
             "train_examples_per_second": self.state.progress.examples_per_second,
             "weights_sha256": self.state.weights_sha256(),
             "data": self.task.data.description,
+            "skipped_files": self.skipped,
             "eval": evaluation,
         }
         self.team.on_chief(lambda: report.write_results(self.folder / name, results))
@@ -186,7 +247,7 @@ class Job:
 
 
 def _identify(data: Data) -> dict[str, Any]:
-    def describe(source: Any) -> str | None:
+    def describe(source: Source | None) -> str | None:
         return f"{len(source):,} examples (digest {source.fingerprint()[:12]})" if source else None
 
     return {"train": describe(data.train), "eval": describe(data.eval), "facts": data.facts}

@@ -29,7 +29,14 @@ class Loop:
     """Trains `state` from where it stands."""
 
     def __init__(
-        self, task: Task[Any], state: State, team: Team, plan: Plan, side_by_side: int, folder: Path
+        self,
+        task: Task[Any],
+        state: State,
+        team: Team,
+        plan: Plan,
+        side_by_side: int,
+        folder: Path,
+        is_saved: bool,
     ) -> None:
         assert task.data.train is not None and state.optimizer is not None
         self.task, self.settings, self.team, self.state = task, task.settings, team, state
@@ -52,8 +59,8 @@ class Loop:
             task, task.data.eval, team, plan.micro_batch_size, side_by_side
         )
         self.checkpoints = Checkpoints(folder)
-        self.history = History(folder, self.progress.step) if team.is_chief else None
-        self.saved_step = self.progress.step or None
+        self.history = History(folder)
+        self.saved_step = self.progress.step if is_saved else None
         self.window: dict[str, np.ndarray] = {}  # The sums since the last record.
         self.timings = collections.Counter[str]()
         self.stop_agreed = False
@@ -61,6 +68,7 @@ class Loop:
     def run(self) -> bool:
         """Trains to the end, and returns True; or saves and returns False when told to stop."""
         settings, progress = self.settings, self.progress
+        self.team.on_chief(lambda: self.history.rewind(progress.step))
         total = settings.train_epochs * self.epoch_size
         self.bar = console.progress_bar("Training", total, progress.position, self.team.is_chief)
         with self.bar:
@@ -75,6 +83,7 @@ class Loop:
                 self.train_step()
                 if progress.step % settings.log_every_steps == 0:
                     self.record_training()
+                self.team.between_steps()
             self.save()
         if not self.stop_agreed:
             log.info(self.reason_to_end())
@@ -97,7 +106,8 @@ class Loop:
                 totals = self.step.sum(shares, size, loss_scale, signals)
             self.stop_agreed, any_fault = map(bool, totals.signals)
             if any_fault:
-                self.save()
+                if progress.step:
+                    self.save()
                 self.team.share_error(fault)
             self.check_finite(totals)
             epochs = (
@@ -185,9 +195,7 @@ class Loop:
         if progress.best_score is None or score > progress.best_score:
             progress.best_score, progress.best_step = score, progress.step
         self.record("eval", result, f"on {result['examples']:,} examples")
-        self.team.on_chief(
-            lambda: self.history and self.history.show(progress.step, self.task.pictures())
-        )
+        self.team.on_chief(lambda: self.history.show(progress.step, self.task.pictures()))
 
     def window_figures(self) -> dict[str, Any]:
         return figures.summarize(self.task, self.window)
@@ -204,9 +212,7 @@ class Loop:
             f"step {step:<6} epoch {epoch:<6.2f} {split:<5}  {console.describe(result)}  {remark}"
         )
         self.team.on_chief(
-            lambda: (
-                self.history and self.history.record(split, step, result | {"epoch": epoch} | more)
-            )
+            lambda: self.history.record(split, step, result | {"epoch": epoch} | more)
         )
 
     def save(self) -> None:

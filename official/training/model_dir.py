@@ -3,9 +3,10 @@
 import contextlib
 import dataclasses
 import fcntl
-import itertools
 import json
 import logging
+import os
+import secrets
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -26,9 +27,8 @@ _OUTPUTS = ("checkpoints", "results.json", "metrics.jsonl", "model.weights.h5")
 
 
 def new_name(model: str) -> Path:
-    stem = f"runs/{model}-{time.strftime('%Y%m%d-%H%M%S')}"
-    names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
-    return next(path for path in map(Path, names) if not path.exists())
+    """The random part keeps apart the runs of a sweep, which start in the same second."""
+    return Path(f"runs/{model}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
 
 
 def read_config(folder: str | Path | None, model: str) -> Config | None:
@@ -36,11 +36,11 @@ def read_config(folder: str | Path | None, model: str) -> Config | None:
     if folder is None:
         return None
     folder, mend = Path(folder), "Give --model_dir a new folder."
-    if folder.exists() and not folder.is_dir():
+    if os.path.isfile(folder):
         raise UserError(f"{folder} is a file. {mend}")
     path = folder / "config.json"
-    if not path.exists():
-        if foreign := [name for name in _OUTPUTS if (folder / name).exists()]:
+    if not os.path.exists(path):
+        if foreign := [name for name in _OUTPUTS if os.path.exists(folder / name)]:
             raise UserError(f"{folder} holds {foreign[0]}, but no run's config.json. {mend}")
         return None
     try:
@@ -53,7 +53,11 @@ def read_config(folder: str | Path | None, model: str) -> Config | None:
         raise UserError(f"{path} has format {version}, which is newer. Upgrade Samestep.")
     if owner != model:
         raise UserError(f"{folder} holds a run of {owner}, not of {model}. {mend}")
-    return config if Checkpoints(folder).steps() else None
+    if Checkpoints(folder).steps():
+        return config
+    if (folder / "model.weights.h5").exists():
+        raise UserError(f"{folder} holds a finished run whose checkpoints are gone. {mend}")
+    return None
 
 
 def resolve(kind: type[S], given: Mapping[str, Any], config: Config | None) -> S:
@@ -66,7 +70,15 @@ def resolve(kind: type[S], given: Mapping[str, Any], config: Config | None) -> S
     }
     if given.get("data_dir") or given.get("use_synthetic_data"):  # Either replaces the other.
         saved = {k: v for k, v in saved.items() if k not in ("data_dir", "use_synthetic_data")}
+    if config and given.get("data_dir") not in (None, config["settings"].get("data_dir")):
+        saved = {
+            k: v for k, v in saved.items() if not about[k].is_path
+        }  # They were of the old data.
     settings = kind.create(saved | dict(given))
+    if "lr_steps" in given and settings.lr_schedule != "step":
+        raise UserError("--lr_steps needs --lr_schedule step. Give both or neither.")
+    if given.get("enable_xla") and settings.mode != "train":
+        raise UserError("--enable_xla compiles training only. Leave it out.")
     for name, before, after in changes(settings, config):
         if about[name].on_resume is OnResume.FIXED:
             raise UserError(

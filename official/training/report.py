@@ -22,11 +22,15 @@ log = logging.getLogger(__name__)
 
 
 class History:
-    """The curves of a run. It drops what was recorded after `step`, which is about to be redone."""
+    """The curves of a run."""
 
-    def __init__(self, folder: Path, step: int) -> None:
+    def __init__(self, folder: Path) -> None:
         self._path = folder / "metrics.jsonl"
         self._events = folder / "tensorboard" / f"events.out.tfevents.{time.time_ns()}.samestep"
+        self._recorded: set[tuple[str, int]] = set()
+
+    def rewind(self, step: int) -> None:
+        """Drops what was recorded after `step`, which is about to be done again."""
         lines = self._path.read_bytes().splitlines(keepends=True) if self._path.exists() else []
         kept = [line for line in lines if _step_of(line) <= step] if step else []
         files.write_bytes(self._path, b"".join(kept))

@@ -1,14 +1,18 @@
 """Using a trained model: predictions for files, and a SavedModel."""
 
+import functools
 import logging
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import keras
 import tensorflow as tf
+from PIL import Image
 
 from official import files
+from official.datasets import folders
 from official.errors import UserError
 from official.training.task import Task
 
@@ -17,10 +21,20 @@ log = logging.getLogger(__name__)
 
 def predict(task: Task[Any], folder: Path) -> list[dict[str, Any]]:
     """Writes `predictions.json` into `folder`, with any pictures beside it."""
-    predictions = []
-    for prediction in task.predict(Path(task.settings.inputs), folder):
-        log.info(f"{prediction['file']}: {prediction.pop('summary', '')}")
-        predictions.append(prediction)
+    inputs, predictions = Path(task.settings.inputs), []
+    for file in folders.input_files(inputs, task.input_suffixes):
+        name = file.relative_to(inputs) if inputs.is_dir() else file.name
+        save = functools.partial(_save_picture, folder / "predictions" / name)
+        try:
+            results = list(task.predict(file, save))
+        except UserError as error:
+            if not task.settings.skips_bad_examples:
+                raise
+            log.warning(f"Left out: {error}")
+            continue
+        for result in results:
+            log.info(f"{file}: {result.pop('summary', 'done')}")
+            predictions.append({"file": str(file), **result})
     files.write_json(folder / "predictions.json", predictions)
     log.info(f"Predictions are in {folder / 'predictions.json'}")
     return predictions
@@ -36,12 +50,20 @@ def export(task: Task[Any]) -> Path:
     archive.track(task.model)
     for name, (function, signature) in task.endpoints().items():
         archive.add_endpoint(name, tf.autograph.experimental.do_not_convert(function), signature)
-    partial = folder.resolve().with_name(files.PARTIAL + folder.resolve().name)
-    try:
-        with files.writing(folder):
-            archive.write_out(str(partial), verbose=False)
-            shutil.copytree(partial, folder, dirs_exist_ok=True)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    with files.writing(folder), tempfile.TemporaryDirectory() as whole:
+        staged = f"{whole}/model"  # The temporary folder's own mode would be copied too.
+        try:
+            archive.write_out(staged, verbose=False)
+        except tf.errors.OpError as error:
+            raise OSError(error.message) from None
+        shutil.copytree(staged, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
     log.info(f"The SavedModel is in {folder}")
     return folder
+
+
+def _save_picture(stem: Path, picture: Image.Image, ending: str) -> str:
+    """The input's whole name is kept, so that a.jpg and a.png get different pictures."""
+    path = stem.with_name(f"{stem.name}.{ending}")
+    with files.replacing(path) as partial:
+        picture.save(partial, quality=92)
+    return str(path.absolute())

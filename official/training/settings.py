@@ -25,6 +25,7 @@ class About:
     help: str
     on_resume: OnResume
     short: str | None = None
+    is_path: bool = False  # It is stored as an absolute path, and may differ from host to host.
     least: float | None = None
     below: float | None = None
 
@@ -75,6 +76,9 @@ class Hardware:
     peer_timeout: float = command_flag(
         300, "Seconds to wait for a worker that is absent, silent or stuck.", least=1
     )
+    max_restarts: int = command_flag(
+        0, "How often the local launcher resumes the run after a worker is lost.", least=0
+    )
     heartbeat_port: int = command_flag(
         0, "The chief's port for heartbeats; 0 is any free one.", least=0, below=65536
     )
@@ -121,7 +125,7 @@ class Run:
     mode: Literal["train", "eval", "predict", "export"] = command_flag(
         "train", "train also evaluates."
     )
-    data_dir: str | None = flag(None, "Your data. Without it, a small embedded set.")
+    data_dir: str | None = flag(None, "Your data. Without it, a small embedded set.", is_path=True)
     use_synthetic_data: bool = flag(False, "Uses random data in memory, to measure speed.")
     model_dir: str | None = command_flag(
         None, "An existing run to go on with, or a new folder. By default a new one under runs/."
@@ -154,13 +158,14 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
     @classmethod
     def create(cls, given: Mapping[str, Any]) -> Self:
         """Returns checked settings: those `given`, and the recipe for the rest."""
-        values = cls.recipe_for(cls(**given)) | dict(given)
-        settings = cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in values.items()})
+        values = cls.recipe_for(given) | dict(given)
+        values = {k: tuple(v) if isinstance(v, list) else v for k, v in values.items()}
+        settings = cls(**values)
         settings.check()
         return settings
 
     @classmethod
-    def recipe_for(cls, given: Self) -> dict[str, Any]:
+    def recipe_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         """Defaults that depend on other flags, such as the model's size."""
         return {}
 
@@ -192,6 +197,11 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
     @property
     def starts_pretrained(self) -> bool:
         """Whether there are weights worth using before any training."""
+        return False
+
+    @property
+    def skips_bad_examples(self) -> bool:
+        """Whether examples that cannot be read are left out, and do not end the run."""
         return False
 
     def check(self) -> None:

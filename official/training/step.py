@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from official.datasets.order import Plan
-from official.datasets.pipeline import take_rows
+from official.datasets.pipeline import add_rows, take_rows
 from official.datasets.source import Batch
 from official.distribute.team import Team
 from official.layers import context
@@ -52,7 +52,7 @@ class TrainStep:
         self._variables = [variable.value for variable in task.model.trainable_variables]
         self._buffers = Buffers([v.shape for v in self._variables], fuse=team.num_replicas > 1)
         self._ledger = sums.Ledger()
-        self._averages: list[tuple[keras.Variable, float]] = []
+        self._averages: dict[int, tuple[keras.Variable, float]] = {}
         scalar, signals = tf.TensorSpec([], tf.float32), tf.TensorSpec([None], tf.int64)
         signature = [[spec] * len(team.replica_ids), scalar, scalar, signals]
         self._sum_graph = tf.function(self._sum_batch, input_signature=signature, autograph=False)
@@ -71,8 +71,8 @@ class TrainStep:
 
     def update(self, totals: Totals, rate: float, loss_scale: float) -> None:
         """Applies the global gradient, and moves the moving averages, on every replica alike."""
-        averages = [value.ravel() for value in figures.section(totals.figures, "average").values()]
-        means = np.concatenate([[], *averages]) / totals.figures["examples"]
+        averages = figures.section(totals.figures, "average").values()
+        means = np.concatenate([[], *(total[1:] / total[0] for total in averages)])
         unscale = 1 / (sums.SCALE if self._settings.deterministic else loss_scale)
         numbers = (tf.constant(value, tf.float32) for value in (means, rate, unscale))
         self._update_graph(totals.gradients, *numbers)
@@ -89,11 +89,17 @@ class TrainStep:
     ) -> tuple[Tensors, tf.Tensor, tf.Tensor]:
         normalizers = self._total_normalizers(share)
 
-        def micro_batch(batch: Batch) -> Tensors:
-            return self._micro_batch(batch, normalizers, size, loss_scale)
+        def micro_batch(batch: Batch, weight: tf.Tensor | float = 1.0) -> Tensors:
+            return self._micro_batch(batch, normalizers, size, loss_scale, weight)
 
-        if self._settings.couples_whole_batch:  # It holds collectives, so all run it just once.
-            *gradients, vector = micro_batch(share)
+        if self._settings.couples_whole_batch:
+            # The pass holds collectives, so every replica runs it just once. Kernels mishandle
+            # empty batches, so one that has no examples runs a row of zeros that weighs nothing.
+            has_rows = tf.minimum(tf.shape(share["id"])[0], 1)
+            *gradients, vector = micro_batch(
+                add_rows(share, 1 - has_rows), tf.cast(has_rows, tf.float32)
+            )
+            vector *= tf.cast(has_rows, tf.int64)
         else:
             *gradients, vector = self._accumulate(micro_batch, share)
         buffers = self._buffers.fuse(gradients)
@@ -116,7 +122,9 @@ class TrainStep:
 
     def _accumulate(self, micro_batch: Callable[[Batch], Tensors], share: Batch) -> Tensors:
         """Adds up the share's micro-batches. A replica that has none gives zeros."""
-        graph = tf.function(micro_batch, jit_compile=self._settings.enable_xla, autograph=False)
+        graph = tf.function(
+            lambda batch: micro_batch(batch), jit_compile=self._settings.enable_xla, autograph=False
+        )
         graph = graph.get_concrete_function(self._spec)
         stride = self._plan.micro_batch_size
 
@@ -137,6 +145,7 @@ class TrainStep:
         normalizers: Mapping[str, tf.Tensor],
         size: tf.Tensor,
         loss_scale: tf.Tensor,
+        weight: tf.Tensor | float,
     ) -> Tensors:
         """Returns this micro-batch's part of the global gradient, and its packed figures."""
         task, settings = self._task, self._settings
@@ -145,11 +154,12 @@ class TrainStep:
             settings.group_size,
             self._plan.micro_batch_size,
             settings.couples_whole_batch,
+            weight,
         )
         with context.using(seen), tf.GradientTape() as tape:
             outputs = task.forward(batch, training=True)
             parts = figures.sums_of(task, batch, outputs)
-            objective = loss_scale * sum(
+            objective = (weight * loss_scale) * sum(
                 task.loss_weight(term)
                 * tf.math.divide_no_nan(parts[f"loss/{term}"], normalizers.get(term, size))
                 for term in outputs.losses
@@ -163,8 +173,8 @@ class TrainStep:
             squared_norm = _squared_norm(gradients) / loss_scale**2
             parts["misfits"] = ~sums.gradient_fits(squared_norm, self._plan.num_micro_batches)
             gradients = [tf.cast(g * (sums.SCALE / loss_scale), tf.int64) for g in gradients]
-        self._averages = [(variable, momentum) for variable, momentum, _ in seen.averages]
-        parts |= {f"average/{i}": total for i, (_, _, total) in enumerate(seen.averages)}
+        self._averages = seen.averages
+        parts |= {f"average/{key}": total for key, total in seen.totals.items()}
         return [*gradients, self._ledger.pack(parts)]
 
     def _all_reduce(self, tensors: Tensors) -> Tensors:
@@ -189,7 +199,7 @@ class TrainStep:
         self._optimizer.set_rate(rate)
         self._team.run(on_replica, gradients)
         start = 0
-        for variable, momentum in self._averages:
+        for variable, momentum in self._averages.values():
             mean = means[start : (start := start + int(np.prod(variable.shape)))]
             mean = tf.reshape(mean, variable.shape)
             variable.value.assign_sub((variable.value - mean) * (1 - momentum))

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
@@ -9,13 +10,16 @@ from typing import Any, ClassVar, Generic, TypeVar
 import keras
 import numpy as np
 import tensorflow as tf
+from PIL import Image
 
-from official.datasets.source import Batch, Source
+from official.datasets.folders import IMAGE_SUFFIXES
+from official.datasets.source import Batch, Example, Source
 from official.errors import UserError
 from official.training.settings import Settings
 
 S = TypeVar("S", bound=Settings)
 Facts = dict[str, Any]
+SavePicture = Callable[[Image.Image, str], str]  # From a picture and its name's end, to its path.
 Endpoint = tuple[Callable[..., Any], list[tf.TensorSpec]]
 
 
@@ -27,7 +31,25 @@ class Data:
     eval: Source | None = None
     description: str = ""
     facts: Facts = dataclasses.field(default_factory=dict)  # JSON that the run keeps: class names.
+    # If `eval` was held out: how, and all the data, for weights that trained on none of it.
+    how_split: str = ""
+    unsplit: Source | None = None
     extras: Any = None  # Whatever else the task's own evaluation needs.
+
+    def hold_out(self, ids: np.ndarray, how: str) -> "Data":
+        """Splits data whose `train` and `eval` are the same examples, by the `ids` to evaluate."""
+        assert self.train and self.eval
+        train = self.train.select(np.delete(np.arange(len(self.train)), ids))
+        how = f"no evaluation split, so {how} are held out"
+        return dataclasses.replace(
+            self, train=train, eval=self.eval.select(ids), how_split=how, unsplit=self.eval
+        )
+
+    def samples(self, count: int) -> Iterator[Example]:
+        """The first examples to evaluate, for pictures."""
+        if self.eval:
+            for index in range(min(count, len(self.eval))):
+                yield self.eval.example(tf.constant(index, tf.int64), tf.zeros([2], tf.int64))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +68,8 @@ class Task(abc.ABC, Generic[S]):
     monitor: ClassVar[str] = "loss"
     # Set it to 1 if examples must be evaluated alone, such as images at their own sizes.
     eval_micro_batch_size: ClassVar[int | None] = None
+    # The files that `predict` takes from a folder.
+    input_suffixes: ClassVar[tuple[str, ...]] = IMAGE_SUFFIXES
 
     def __init__(self, settings: S, data: Data) -> None:
         self.settings = settings
@@ -101,9 +125,15 @@ class Task(abc.ABC, Generic[S]):
         """Sample pictures for TensorBoard, as uint8 RGB arrays."""
         return {}
 
-    def predict(self, inputs: Path, folder: Path) -> Iterator[dict[str, Any]]:
-        """Yields a result for each input. Pictures go into `folder`."""
+    def predict(self, file: Path, save: SavePicture) -> Iterator[dict[str, Any]]:
+        """Yields the results for a file, as JSON. A "summary" in one is printed, not stored."""
         raise UserError(f"{self.settings.model} has no --mode predict.")
+
+    @functools.cached_property
+    def serve_graph(self) -> Callable[..., Any]:
+        """The default endpoint as a graph, so that predictions are the SavedModel's."""
+        function, signature = next(iter(self.endpoints().values()))
+        return tf.function(function, input_signature=signature, autograph=False)
 
     def endpoints(self) -> Mapping[str, Endpoint]:
         """The functions of the SavedModel, with their signatures. The first is its default."""

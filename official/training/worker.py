@@ -11,12 +11,14 @@ import tensorflow as tf
 from official.distribute import exits
 from official.distribute.assembly import assemble
 from official.distribute.layout import Layout
+from official.distribute.team import Team
 from official.distribute.watchdog import Watchdog
 from official.errors import RunError, Stopped
 from official.training import tuning
 from official.training.console import Console
 from official.training.job import Job
 from official.training.settings import Settings
+from official.training.state import State
 from official.training.task import Task
 from official.utils.misc import distribution_utils
 
@@ -40,16 +42,27 @@ def work(
             layout, settings.all_reduce_alg, settings.num_packs, settings.cpu_fallback
         )
 
-    try:
-        team = assemble(make_strategy, layout.cluster, watchdog, settings.heartbeat_port)
+    carried: State | None = None
+
+    def do_job(team: Team) -> dict[str, Any]:
+        nonlocal carried
         screen.muted = not team.is_chief
         job = Job(task_class, settings, given, layout, team, threads)
         try:
-            results = job.run(screen)
+            return job.run(screen, carried)
         except Stopped as stop:
             again = [*command, *([] if settings.model_dir else ["--model_dir", str(job.folder)])]
             stop.args = (f"{stop} To go on:\n  {shlex.join(again)}",)
             raise
+        finally:
+            carried = getattr(job, "state", carried)
+
+    if layout.cluster.is_elastic:
+        from official.distribute import elastic
+
+        return elastic.run(do_job, make_strategy(), watchdog)
+    try:
+        results = do_job(assemble(make_strategy, layout.cluster, watchdog, settings.heartbeat_port))
     except BaseException as error:
         if layout.cluster.size == 1:
             raise

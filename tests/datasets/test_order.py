@@ -46,5 +46,6 @@ def test_stored_runs_keep_their_order_and_keys():
 
 def test_a_micro_batch_is_padded_as_if_it_were_alone():
     source = ArraySource(n=np.array([1, 2, 5])).map(lambda e, _: {"x": tf.ones([e["n"]])})
-    batch = ShareReader(source, order.Plan(3, 2, 1), 0, seed=0, shuffle=False).read()
-    assert take_rows(batch, 0, 2)["x"].numpy().tolist() == [[1, 0], [1, 1]]
+    reader = ShareReader(source, order.Plan(3, 2, 1), 0, seed=0, shuffle=False)
+    first_two = tf.function(lambda batch: take_rows(batch, 0, 2), input_signature=[reader.spec])
+    assert first_two(reader.read())["x"].numpy().tolist() == [[1, 0], [1, 1]]

@@ -3,6 +3,7 @@
 import struct
 
 import numpy as np
+from PIL import Image
 
 
 def idx_bytes(array):
@@ -19,3 +20,23 @@ def write_idx_set(folder, name="{split}-{kind}-idx{rank}-ubyte", test="t10k", pa
             path.parent.mkdir(exist_ok=True)
             path.write_bytes(pack(idx_bytes(array)))
     return images
+
+
+def save(path, pixels, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)).save(path, **options)
+    return path
+
+
+def write_class_folders(folder, bad=False, classes=("cat", "dog"), **sizes):
+    """Writes, for each split in `sizes`, that many noisy pictures of each class."""
+    random = np.random.RandomState(0)
+    for split, size in sizes.items():
+        for label, name in enumerate(classes):
+            for index in range(size):
+                pixels = random.randint(0, 128, (20, 24, 3), np.uint8) + np.uint8(40 * label)
+                save(folder / split / name / f"{index}.jpg", pixels)
+    if bad:
+        whole = (folder / "train/cat/0.jpg").read_bytes()
+        (folder / "train/cat/cut.jpg").write_bytes(whole[:-200])
+        (folder / "val/dog/empty.png").write_bytes(b"")

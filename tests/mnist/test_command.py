@@ -68,6 +68,12 @@ def test_eval_repeats_the_result(copy):
     assert after["eval"] == pytest.approx(before["eval"])
 
 
+def test_a_run_without_its_checkpoints_is_not_overwritten(copy):
+    shutil.rmtree(copy / "checkpoints")
+    with pytest.raises(UserError, match="checkpoints are gone"):
+        run("mnist", "--model_dir", copy)
+
+
 def test_predict_and_the_export_agree(copy, tmp_path):
     test = digits.read_splits()["eval"]
     # Dark on light, in colour and larger, as a scan would be.
@@ -129,6 +135,7 @@ def occupy(folder):
         (None, "--batch_size 0", "--batch_size is 0"),
         (None, "--batchsize 4", "Did you mean: batch_size"),
         (None, "--deterministic --fp16_compression", "Drop one"),
+        (None, "--lr_steps 0.5", "needs --lr_schedule step"),
         (None, "--mode predict", "--inputs"),
         (None, "--nocpu_fallback -ng 2", "No GPU"),
         (None, "-ng 2 --all_reduce_alg nccl", "needs GPUs"),

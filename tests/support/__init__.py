@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from official.errors import UserError
 from official.training import cli, flags
+from official.training.pretrained import Pretrained
 from official.training.settings import Settings
 
 ROOT = Path(__file__).parents[2]
@@ -46,3 +48,12 @@ def records(folder, split):
 
 def snapshot(folder):
     return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
+
+
+def hub_model(name):
+    """Returns `name` once its weights are cached. Skips on a machine that cannot get them."""
+    try:
+        Pretrained.find(name, "detr", "resnet")
+    except UserError as error:
+        pytest.skip(str(error))
+    return name

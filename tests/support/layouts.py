@@ -1,5 +1,9 @@
 """The layouts that tests compare, and which scenarios each of them runs."""
 
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+
 from tests.support import processes
 from tests.support.processes import PYTHON
 
@@ -20,7 +24,9 @@ ALL = {
     "mpi_3": (3, (MPIRUN, "-np 3"), ""),
 }
 WITH_CASES = ["one_device", "mirrored_2", "workers_2", "workers_2x2", "gloo_3"]
-WITH_MODELS = ["one_device", "mirrored_2", "workers_2", "workers_3", "gloo_2", "gloo_3"]
+# The larger models take long to trace in each process, so two more layouts are a choice.
+WITH_MODELS = ["one_device", "mirrored_2", "workers_2", "gloo_3"]
+WITH_MODELS += ["workers_3", "gloo_2"] if os.environ.get("MORE_LAYOUTS") else []
 STOPS, FINISHES = "workers_2", "gloo_3"  # A run goes from the first to the second.
 
 
@@ -28,15 +34,36 @@ def replicas(name):
     return ALL[name][0]
 
 
-def launch(name, root):
-    if name.startswith(("gloo", "mpi")):
-        processes.require_horovod(mpi=name.startswith("mpi"))
-    _, launcher, flags = ALL[name]
-    command = (
-        PYTHON,
-        "-m tests.support.scenarios --deterministic",
-        flags,
-        "--model_dir",
-        root / name,
-    )
-    return processes.finish(*launcher, *command, cwd=root, timeout=550)
+class Launches(ThreadPoolExecutor):
+    """Runs the scenarios in one layout after another, in the background."""
+
+    def __init__(self, root):
+        super().__init__(max_workers=1)
+        self._root, self._started, self._running = root, {}, None
+
+    def __exit__(self, *_):
+        self.shutdown(wait=False, cancel_futures=True)
+        if self._running:
+            self._running.__exit__()
+
+    def start(self, name):
+        if name == FINISHES:
+            self.start(STOPS)
+        if name not in self._started:
+            self._started[name] = self.submit(self._launch, name)
+        return self._started[name]
+
+    def observed(self, name):
+        done = self.start(name).result()
+        assert done.status == 0, done.output
+        return json.loads((self._root / name / "observed.json").read_text())
+
+    def _launch(self, name):
+        if name.startswith(("gloo", "mpi")):
+            processes.require_horovod(mpi=name.startswith("mpi"))
+        _, launcher, flags = ALL[name]
+        command = (PYTHON, "-m tests.support.scenarios --deterministic", flags)
+        with processes.Process(
+            *launcher, *command, "--model_dir", self._root / name, cwd=self._root
+        ) as self._running:
+            return self._running.finish(timeout=900)

@@ -1,17 +1,27 @@
 """A model command that runs many jobs in one launch, and writes down what it saw.
 
 It goes through the real command line, launcher and team. Only the job is replaced, by a series.
+While working on one model, SCENARIOS=resnet leaves out the others.
 """
 
 import importlib
 import json
+import os
+import re
 from pathlib import Path
 
 from official.training import cli, flags
 from official.training.settings import Settings
 from tests.support import classes_of, layouts, words
 
-MODULES = ["tests.training.core_cases", "tests.mnist.scenarios"]
+MODULES = [
+    "tests.training.core_cases",
+    "tests.mnist.scenarios",
+    "tests.resnet.scenarios",
+    "tests.unet.scenarios",
+    "tests.detr.scenarios",
+    "tests.distribute.scenarios",
+]
 
 
 class ScenarioSettings(Settings):
@@ -26,9 +36,9 @@ class Series:
         self.has_cases = self.name in layouts.WITH_CASES
         self.has_models = self.name in layouts.WITH_MODELS
 
-    def run(self, screen):
+    def run(self, screen, carried):
         self.screen, observed = screen, {"num_replicas": self.team.num_replicas}
-        for module in MODULES:
+        for module in filter(re.compile(os.environ.get("SCENARIOS", "")).search, MODULES):
             observed |= importlib.import_module(module).observe(self)
         if self.team.is_chief:
             (self.folder / "observed.json").write_text(json.dumps(observed))

@@ -1,23 +1,20 @@
 """Schedules, stopping, checkpoints and resuming, on a model of one weight."""
 
 import json
+import os
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from official.errors import RunError, UserError
-from official.training import checkpoints
+from official.training import checkpoints, model_dir
 from official.training.checkpoints import Checkpoints
 from official.training.optimizer import learning_rate
+from tests.distribute.scenarios import TWELVE_STEPS, squares
 from tests.support import records, run, snapshot
 from tests.support.toy import Scalar, ToySettings, regression, slope, source, toy
-
-TWELVE_STEPS = "--deterministic -te 3 -lr 0.1 --optimizer adam --lr_schedule cosine"
-
-
-def squares():
-    return toy(regression, source(x=np.arange(15) ** 2), source(x=[1, 2]))
 
 
 def overshooting():
@@ -116,3 +113,50 @@ def test_a_resume_refuses_another_seed_other_data_and_newer_formats(monkeypatch)
     with pytest.raises(UserError, match="Upgrade"):
         run(squares(), "--model_dir run")
     assert snapshot("run") == before
+
+
+def test_a_second_stage_goes_on_at_the_same_example(capsys):
+    seen = toy(slope, source(x=2 ** np.arange(10)), metrics=lambda _, b: {"x": b["x"][0]})
+    run(seen, "-bs 3 --max_train_steps 2 --model_dir run")
+    results = run(seen, "-bs 2 -te 2 -lr 0.5 -ng 2 --model_dir run --log_every_steps 1")
+    assert results["step"] == 2 + 2 + 5
+    assert sum(sums["x"] for sums in seen[1].sums[:3]) == 2**10 - 1  # Each example once.
+    assert "--batch_size changes from 3 to 2" in capsys.readouterr().out
+
+
+def test_a_run_outlives_the_reader_of_its_output(monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as broken, monkeypatch.context() as patch:
+        patch.setattr("sys.stdout", broken)
+        assert run(squares(), TWELVE_STEPS)["step"] == 12
+
+
+def test_two_runs_cannot_write_one_folder():
+    with model_dir.locked(Path("run")), pytest.raises(UserError, match="Another run is writing"):
+        run(squares(), "--model_dir run")
+
+
+def test_a_full_disk_loses_no_checkpoint():
+    Path("disk").mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=256k", "tmpfs", "disk"]
+    if os.geteuid() or subprocess.run(mount, timeout=30).returncode:
+        pytest.skip("a small disk can be mounted by root only")
+    try:
+        run(squares(), TWELVE_STEPS, "--model_dir disk/run --max_train_steps 5")
+
+        def fill(_):
+            with pytest.raises(OSError, match="No space"):
+                Path("disk/filler").write_bytes(bytes(1 << 20))
+            return {}
+
+        classes = squares()
+        classes[1].pictures = fill  # This runs just before the next save.
+        with pytest.raises(UserError, match=r"step-00000008\.safetensors: No space left"):
+            run(classes, "--model_dir disk/run")
+        assert sorted(os.listdir("disk/run/checkpoints"))[0] == "step-00000004.safetensors"
+        Path("disk/filler").unlink()
+        resumed = run(squares(), "--model_dir disk/run")
+        assert resumed["weights_sha256"] == run(squares(), TWELVE_STEPS)["weights_sha256"]
+    finally:
+        subprocess.run(["umount", "--lazy", "disk"], check=True, timeout=30)

@@ -56,9 +56,16 @@ def strategy_for(
     on_gpu = "GPU" in devices[0]
     if all_reduce_alg in ("nccl", "hierarchical_copy") and not on_gpu:
         raise UserError(f"--all_reduce_alg {all_reduce_alg} needs GPUs. Leave it out on the CPU.")
+    if num_packs != 1 and not on_gpu:
+        raise UserError("--num_packs needs GPUs. Leave it out on the CPU.")
     if layout.strategy == "horovod":
-        from official.distribute.horovod_strategy import HorovodStrategy
-
+        try:
+            from official.distribute.horovod_strategy import HorovodStrategy
+        except (ImportError, tf.errors.NotFoundError) as error:
+            raise UserError(
+                f"Horovod is installed, but does not load with this TensorFlow ({error}). "
+                "Build it again with `python utils/install_horovod.py`."
+            ) from None
         return HorovodStrategy(devices[0])
     if layout.strategy == "multi_worker_mirrored":
         return MultiWorkerStrategy(layout.cluster, devices, all_reduce_alg)

@@ -1,0 +1,28 @@
+"""Finds the examples of a source that cannot be read."""
+
+from collections.abc import Callable
+
+import numpy as np
+import tensorflow as tf
+
+from official.datasets import pipeline
+from official.datasets.source import Source
+
+
+def unreadable(source: Source, part: int, parts: int, tick: Callable[[], None]) -> list[int]:
+    """Reads every `parts`-th example, from `part` on, and returns the ids of those that fail."""
+
+    @tf.autograph.experimental.do_not_convert
+    def load(index: tf.Tensor) -> tuple[tf.Tensor, object]:
+        return index, source.example(index, tf.zeros([2], tf.int64))
+
+    failed = np.zeros(len(source), bool)
+    failed[part::parts] = True
+    with tf.device("CPU:0"):
+        loaded = tf.data.Dataset.range(part, len(source), parts).map(
+            load, pipeline.parallel_reads()
+        )
+        for index, _ in loaded.ignore_errors().with_options(pipeline.options()):
+            failed[int(index)] = False
+            tick()
+    return [int(index) for index in np.flatnonzero(failed)]

@@ -1,0 +1,58 @@
+"""Elastic Horovod: the job is done again by a new team whenever a worker leaves or joins.
+
+Nothing is copied to commit a step. A worker updates its weights only after the all-reduce has
+succeeded, so what it holds is always the state after some whole step, and the new team starts from
+the worker that got furthest.
+"""
+
+import os
+from collections.abc import Callable
+from typing import TypeVar
+
+import horovod.tensorflow as hvd
+import tensorflow as tf
+from horovod.common import elastic
+
+from official.distribute.cluster import bypass_proxies
+from official.distribute.team import Team
+from official.distribute.watchdog import Watchdog
+
+T = TypeVar("T")
+
+
+class _Membership(elastic.State):
+    """Hears from `horovodrun` when the hosts change. It holds no state of the job's."""
+
+    team: Team
+
+    def __init__(self) -> None:
+        super().__init__(lambda value: self.team.gather(value)[0], hvd.rank)
+
+    def restore(self) -> None:
+        pass
+
+    def sync(self) -> None:
+        pass
+
+
+def run(job: Callable[[Team], T], strategy: tf.distribute.Strategy, watchdog: Watchdog) -> T:
+    """Calls `job` with each team in turn, until one finishes it."""
+
+    def attempt(membership: _Membership) -> T:
+        membership.team = team = Team(strategy, watchdog)
+        team.between_steps = membership.check_host_updates
+        try:
+            return job(team)
+        except tf.errors.OpError as error:
+            if "HorovodAllreduce" in error.message:  # A peer is lost.
+                raise elastic.HorovodInternalError(error) from None
+            raise
+
+    def regroup() -> None:
+        with watchdog.waiting():  # horovodrun bounds this, with --elastic-timeout.
+            hvd.shutdown()
+            hvd.init()
+
+    bypass_proxies([os.environ["HOROVOD_GLOO_RENDEZVOUS_ADDR"]])
+    watchdog.watch_self()
+    return elastic.run_fn(attempt, regroup)(_Membership())

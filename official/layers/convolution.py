@@ -1,0 +1,55 @@
+"""Two-dimensional convolution that stays fast for a batch of one image.
+
+For a batch of one, TensorFlow pins the kernel of a 2-D convolution to a memory layout for which
+oneDNN has, on AVX2, only its reference code, which is some 150 times slower. 3-D convolutions are
+spared, and at a depth of one are the same sums at the same speed. So a CPU takes those.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+
+def convolve(
+    inputs: tf.Tensor,
+    kernel: tf.Tensor,
+    stride: int = 1,
+    bias: tf.Tensor | None = None,
+    activation: Callable[[tf.Tensor], tf.Tensor] | None = None,
+) -> tf.Tensor:
+    """Pads half the odd-sized kernel on every side. TensorFlow fuses the bias and a ReLU."""
+    kernel, padding = tf.cast(kernel, inputs.dtype), "SAME"
+    if stride > 1 and kernel.shape[0] > 1:  # Here "SAME" would pad one side more than the other.
+        margin = [kernel.shape[0] // 2] * 2
+        inputs, padding = tf.pad(inputs, [[0, 0], margin, margin, [0, 0]]), "VALID"
+    on_cpu = not tf.config.get_visible_devices("GPU")
+    if on_cpu:
+        volumes, kernel = tf.expand_dims(inputs, 1), tf.expand_dims(kernel, 0)
+        outputs = tf.nn.conv3d(volumes, kernel, [1, 1, stride, stride, 1], padding)
+    else:
+        outputs = tf.nn.conv2d(inputs, kernel, stride, padding)
+    if bias is not None:
+        outputs = tf.nn.bias_add(outputs, tf.cast(bias, outputs.dtype))
+    if activation is not None:
+        outputs = activation(outputs)
+    return tf.squeeze(outputs, 1) if on_cpu else outputs
+
+
+@keras.saving.register_keras_serializable("official")
+class Conv2D(keras.layers.Conv2D):
+    """Keras's layer with `padding="same"`, and the same weights, computed by `convolve`."""
+
+    def __init__(self, filters: int, kernel_size: int, **kwargs: Any) -> None:
+        super().__init__(filters, kernel_size, **{"padding": "same", **kwargs})
+        odd = all(side % 2 for side in self.kernel_size)
+        plain = self.strides == self.dilation_rate == (1, 1) and self.groups == 1
+        self._is_plain = (
+            odd and plain and (self.padding, self.data_format) == ("same", "channels_last")
+        )
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        if not self._is_plain:
+            return super().call(inputs)
+        return convolve(inputs, self.kernel, 1, self.bias, self.activation)

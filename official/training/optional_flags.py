@@ -1,0 +1,65 @@
+"""Groups of flags that only some models have. A model's settings inherit those that it needs."""
+
+import dataclasses
+
+from official.errors import UserError
+from official.training.settings import Settings, fixed_flag, flag
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BatchNormFlags(Settings):
+    """Batch norm"""
+
+    bn_group_size: int = flag(32, "How many examples batch norm takes together.", least=1)
+    sync_bn: bool = flag(False, "Takes the whole global batch instead, for very small shares.")
+
+    @property
+    def group_size(self) -> int | None:
+        return None if self.sync_bn else min(self.bn_group_size, self.batch_size)
+
+    @property
+    def couples_whole_batch(self) -> bool:
+        return self.sync_bn
+
+    def check(self) -> None:
+        super().check()
+        for other in ("deterministic", "enable_xla"):
+            if self.sync_bn and getattr(self, other):
+                raise UserError(
+                    f"--sync_bn sums floats across replicas inside the model, which --{other} "
+                    "cannot do. Use --bn_group_size, or drop one."
+                )
+        micro, group = self.micro_batch_size, self.group_size
+        if micro and group and micro % group and micro < self.batch_size:
+            raise UserError(
+                f"--micro_batch_size {micro} would split batch norm's groups of {group}. "
+                "Make it a multiple, or lower --bn_group_size."
+            )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PretrainedFlags(Settings):
+    """Pretrained weights"""
+
+    pretrained: str | None = fixed_flag(None, "A Hugging Face name, a folder, or another run.")
+    freeze_backbone: bool = fixed_flag(False, "Keeps the backbone as it was pretrained.")
+
+    @property
+    def starts_pretrained(self) -> bool:
+        return self.pretrained is not None
+
+    def check(self) -> None:
+        super().check()
+        if self.freeze_backbone and not self.pretrained:
+            raise UserError("--freeze_backbone would freeze random weights. Give --pretrained.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ImageFileFlags(Settings):
+    """Image files"""
+
+    skip_bad_files: bool = flag(False, "Reads all files at the start, and leaves out bad ones.")
+
+    @property
+    def skips_bad_examples(self) -> bool:
+        return self.skip_bad_files

@@ -1,0 +1,118 @@
+"""Finds pretrained weights: on Hugging Face, in a folder of its format, or in another run."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from official.errors import UserError
+from official.training import checkpoints, model_dir
+
+_TORCH_NAMES = {
+    "kernel": "weight",
+    "embeddings": "weight",
+    "gamma": "weight",
+    "beta": "bias",
+    "moving_mean": "running_mean",
+    "moving_variance": "running_var",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Pretrained:
+    """Weights, with the `config.json` of either a run or the transformers library."""
+
+    name: str
+    model: str
+    folder: Path
+    config: dict[str, Any]
+
+    @classmethod
+    def find(cls, name: str, *models: str) -> "Pretrained":
+        """Finds weights, which must be those of one of `models`."""
+        folder = Path(name) if Path(name).exists() else _download(name)
+        try:
+            config = dict(json.loads((folder / "config.json").read_bytes()))
+        except (OSError, ValueError, TypeError):
+            raise UserError(f"{name} has no readable config.json. Check --pretrained.") from None
+        if (model := config.get("model_type", config.get("model"))) not in models:
+            raise UserError(
+                f"{name} holds {model or 'another model'}, not {models[0]}. Check --pretrained."
+            )
+        if "format_version" in config and not model_dir.read_config(folder, model):
+            raise UserError(f"{name} has no checkpoint. Give --pretrained a run that has trained.")
+        return cls(name, model, folder, config)
+
+    @property
+    def is_run(self) -> bool:
+        return "format_version" in self.config
+
+    def labels(self) -> list[str]:
+        """The class names of a transformers config."""
+        names = self.config.get("id2label", {})
+        return [names.get(str(i), str(i)) for i in range(1 + max(map(int, names), default=1))]
+
+    def arrays(
+        self, paths: Iterable[str], their_name: Callable[[str], str], which: str = "last"
+    ) -> dict[str, np.ndarray]:
+        """Returns, in Keras's layout, an array for each of these variable paths that has one.
+
+        `their_name` turns the path of a layer into the name of its module in transformers.
+        """
+        if self.is_run:
+            stored, _ = checkpoints.decode(checkpoints.Checkpoints(self.folder).read(which))
+            return {path: stored[f"model/{path}"] for path in paths if f"model/{path}" in stored}
+        if which != "last":
+            raise UserError(f"{self.name} is no run, so it has no best checkpoint. Drop the flag.")
+        try:
+            stored = safetensors.numpy.load_file(self.folder / "model.safetensors")
+        except (OSError, TypeError, safetensors.SafetensorError) as error:
+            raise UserError(
+                f"{self.name} needs a whole model.safetensors of fp32 or fp16 weights ({error}). "
+                "PyTorch's pickles are not read."
+            ) from None
+        found = {}
+        for path in paths:
+            layer, _, kind = path.rpartition("/")
+            array = stored.get(f"{their_name(layer)}.{_TORCH_NAMES.get(kind, kind)}")
+            if array is not None:
+                if kind == "kernel":  # From [out, in, ...] to [..., in, out].
+                    array = array.transpose(*range(2, array.ndim), 1, 0)
+                found[path] = array.astype(np.float32)
+        return found
+
+    def assign(self, variables: Iterable[Any], arrays: Mapping[str, np.ndarray]) -> None:
+        """Gives each Keras variable its array. None may be missing, or of another shape."""
+        for variable in variables:
+            array = arrays.get(variable.path)
+            if array is None or array.shape != tuple(variable.shape):
+                raise UserError(
+                    f"{self.name} has no weights of shape {tuple(variable.shape)} for "
+                    f"{variable.path}. Drop the flags that change the model's size."
+                )
+            variable.assign(array)
+
+
+def _download(name: str) -> Path:
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or Path(name).parent.exists():
+        raise UserError(f"{name} does not exist, and is no Hugging Face name. Check --pretrained.")
+    import huggingface_hub
+
+    huggingface_hub.logging.set_verbosity_error()
+    try:
+        paths = [
+            huggingface_hub.hf_hub_download(name, f) for f in ("config.json", "model.safetensors")
+        ]
+    except Exception as error:  # The client lets through the errors of its own HTTP library.
+        reason = str(error).strip().splitlines()[0]
+        raise UserError(
+            f"Could not get {name} from Hugging Face ({reason}). Check the name and the network, "
+            "or give --pretrained a folder."
+        ) from None
+    return Path(paths[0]).parent
