@@ -1,0 +1,93 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from official.datasets import images
+from official.errors import UserError
+from official.resnet import model
+from official.resnet.settings import ResNetSettings
+from official.training.checkpoints import Checkpoints, decode
+from tests.datasets.writers import write_class_folders
+from tests.support import hub_model, run, serving, shared
+
+PUBLISHED = {20: 269_722, 32: 464_154, 44: 658_586, 56: 853_018, 110: 1_727_962}
+PUBLISHED |= {18: 11_689_512, 34: 21_797_672, 50: 25_557_032, 101: 44_549_160, 152: 60_192_808}
+
+
+@pytest.mark.parametrize(("size", "count"), PUBLISHED.items())
+def test_parameter_counts(size, count):
+    network = model.build(size, 10 if count < 10**7 else 1000)
+    assert sum(np.prod(v.shape) for v in network.trainable_variables) == count
+
+
+def test_pretrained_resnet50_matches_the_reference(tmp_path, record_property):
+    reference = json.loads(shared("reference/resnet50_coco.json").read_text())["images"]
+    (tmp_path / "in").mkdir()
+    for image in reference:
+        (tmp_path / "in" / image["file"]).symlink_to(
+            shared("data/coco-val2017/val2017") / image["file"]
+        )
+    found = run(
+        "resnet", "--mode predict --inputs in --pretrained", hub_model("microsoft/resnet-50")
+    )
+    found = {Path(entry["file"]).name: entry["top"] for entry in found["predictions"]}
+    errors = []
+    for image in reference:
+        top = found[image["file"]]
+        assert top[0]["index"] == image["top5_indices"][0]
+        errors += [abs(t["probability"] - p) for t, p in zip(top, image["top5_probs"], strict=True)]
+    record_property("largest_error", max(errors))
+    assert max(errors) < 1e-3
+    assert found["000000006818.jpg"][0]["label"].startswith("toilet")
+
+
+def test_a_run_is_fine_tuned_for_other_classes_and_exported(tmp_path):
+    write_class_folders(tmp_path / "two", train=4, val=1)
+    write_class_folders(tmp_path / "three", classes="abc", train=2, val=1)
+    run("resnet", "--data_dir two --model_dir first -te 1 --image_size 16")
+    run("resnet", "--data_dir three --model_dir second -te 1 --pretrained first --freeze_backbone")
+    first, second = (decode(Checkpoints(Path(name)).read())[0] for name in ("first", "second"))
+    backbone = [name for name in first if name.startswith("model/") and "head" not in name]
+    assert all(np.array_equal(first[name], second[name]) for name in backbone)
+    assert first["model/stem/norm/moving_mean"].any()
+    assert second["model/head/bias"].shape == (3,)
+    assert second["model/head/bias"].any()
+    [found] = run("resnet", "--mode predict --inputs two/val/cat --model_dir second")["predictions"]
+    run("resnet", "--mode export --export_dir saved --model_dir second")
+    served = serving.serve("saved", images.read_rgb(found["file"])[None], tmp_path)
+    assert served["probabilities"].max() == pytest.approx(found["top"][0]["probability"], abs=1e-5)
+    assert served["label"][0].decode() == found["top"][0]["label"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--sync_bn --deterministic", "--deterministic cannot"),
+        ("--sync_bn --micro_batch_size 8", "one forward pass"),
+        ("--micro_batch_size 48", "would split"),
+        ("--freeze_backbone", "Give --pretrained"),
+        ("--pretrained ./nowhere", "does not exist"),
+        ("--resnet_size 21", "Use one of"),
+        ("--data_dir .", "holds no labelled images"),
+    ],
+)
+def test_refusals(flags, message):
+    with pytest.raises(UserError, match=message):
+        run("resnet", flags)
+
+
+def test_the_size_chooses_the_recipe_and_flags_win():
+    settings = ResNetSettings.create({"resnet_size": 50, "data_dir": "x", "batch_size": 8})
+    assert (settings.image_size, settings.train_epochs, settings.batch_size) == (224, 90, 8)
+
+
+def test_sync_bn_with_an_idle_replica_takes_the_step_of_one_group(tmp_path):
+    write_class_folders(tmp_path / "data", train=2, val=1)
+    common = "--data_dir data --image_size 8 -bs 8 --max_train_steps 1 -lr 0.01"
+    run("resnet", common, "--model_dir group")
+    run("resnet", common, "--model_dir sync --sync_bn -ng 2")
+    group, sync = (decode(Checkpoints(Path(name)).read())[0] for name in ("group", "sync"))
+    for name in group:
+        np.testing.assert_allclose(sync[name], group[name], atol=2e-4, err_msg=name)
