@@ -1,0 +1,1 @@
+"""A U-Net that segments images of any size."""

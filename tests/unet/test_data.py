@@ -1,0 +1,182 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tifffile
+from PIL import Image
+
+from official.errors import UserError
+from official.unet import data, pictures
+from official.unet.settings import UNetSettings
+from tests.datasets.writers import save
+from tests.support import shared
+
+IMAGE = np.arange(8, dtype=np.uint8).reshape(2, 4)
+MASK = np.uint8([[0, 1, 1, 0], [0, 0, 1, 1]])
+
+
+def load(folder=".", **flags):
+    return data.load(UNetSettings.create({"data_dir": str(folder), **flags}), None)
+
+
+def held_out(found, index=0):
+    return {k: v.numpy() for k, v in found.eval.example(tf.constant(index, tf.int64), None).items()}
+
+
+def write(mask=MASK, image=IMAGE, ending="png", **options):
+    for name in "ab":
+        save(Path(f"images/{name}.png"), image)
+        save(Path(f"masks/{name}.{ending}"), mask, **options)
+
+
+def with_palette(values):
+    image = Image.fromarray(np.uint8(values))
+    image.putpalette(np.random.RandomState(0).bytes(768))
+    return image
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [
+        ("{split}/images/{name}.png", "{split}/masks/{name}.png"),
+        ("data/{split}/Imgs/{name}.BMP", "data/{split}/Labels/{name}_mask.gif"),
+        ("images/{split}/city/{name}.png", "annotations/{split}/city/{name}.png"),
+        ("{split}/{name}.png", "{split}annot/{name}.png"),
+        ("{split}/{name}.png", "{split}_labels/{name}_L.png"),
+        ("{split}_images/img_{name}.png", "{split}_masks/mask_{name}.png"),
+        ("{split}/{name}_sat.tif", "{split}/{name}_mask.tif"),
+    ],
+)
+def test_usual_layouts_read_alike(image, mask):
+    for split, name in (("train", "1"), ("train", "é 2"), ("val", "3")):
+        save(Path(image.format(split=split, name=name)), IMAGE)
+        path = save(Path(mask.format(split=split, name=name)), MASK)
+        (path.parent / f"._{path.name}").write_text("litter")
+    found = load()
+    assert (len(found.train), len(found.eval)) == (2, 1)
+    assert np.array_equal(held_out(found)["image"][..., 0], IMAGE)
+    assert np.array_equal(held_out(found)["mask"], MASK)
+
+
+def test_voc_lists_choose_the_split():
+    for name in "abcd":
+        save(Path(f"VOC2012/JPEGImages/{name}.jpg"), IMAGE)
+    for name in "abc":
+        save(Path(f"VOC2012/SegmentationClass/{name}.png"), with_palette(MASK))
+    lists = Path("VOC2012/ImageSets/Segmentation")
+    lists.mkdir(parents=True)
+    (lists / "train.txt").write_text("b\r\nc\r\n", "utf-8-sig")
+    (lists / "val.txt").write_text("a")
+    assert (len(load().train), Path(load().eval.name(0)).name) == (2, "a.jpg")
+
+
+def test_a_stack_holds_out_its_last_pages_and_keeps_16_bits():
+    stack = np.uint16([IMAGE + 1000 * np.uint16(page) for page in range(10)])
+    tifffile.imwrite("train-volume.tif", stack, photometric="minisblack")
+    tifffile.imwrite("train-labels.tif", np.uint8([MASK * 255] * 10), photometric="minisblack")
+    tifffile.imwrite("test-volume.tif", stack, photometric="minisblack")
+    found = load()
+    assert (len(found.train), len(found.eval)) == (8, 2)
+    assert np.array_equal(held_out(found, 1)["image"][..., 0], stack[9])
+
+
+@pytest.mark.parametrize("ending", ["tif", "npy"])
+def test_any_channel_count(ending):
+    write()
+    image = np.random.RandomState(0).randint(0, 65536, (2, 4, 5), np.uint16)
+    for path in Path("images").iterdir():
+        path.unlink()
+        if ending == "npy":
+            np.save(path.with_suffix(".npy"), image)
+        else:
+            tifffile.imwrite(
+                path.with_suffix(".tif"), image, photometric="minisblack", planarconfig="contig"
+            )
+    assert np.array_equal(held_out(load())["image"], image)
+
+
+@pytest.mark.parametrize(
+    ("mask", "flags", "classes", "labels"),
+    [
+        (with_palette([[0, 1, 15, 255]]), {}, 16, [0, 1, 15, 255]),
+        (np.uint8([[0, 255, 255, 0]]), {}, 2, [0, 1, 1, 0]),
+        (np.array([[False, True, True, False]]), {}, 2, [0, 1, 1, 0]),
+        (np.uint8([[0, 128, 255, 0]]), {}, 3, [0, 1, 2, 0]),
+        (np.uint8([[0, 128, 255, 0]]), {"num_classes": 3}, 3, [0, 1, 2, 0]),
+        (np.uint8([[0, 255, 255, 0]]), {"ignore_label": -1}, 2, [0, 1, 1, 0]),
+        (np.uint16([[0, 1, 2, 2]]), {}, 3, [0, 1, 2, 2]),
+        (np.uint8([[0, 1, 2, 3]]), {"ignore_label": 3}, 3, [0, 1, 2, 255]),
+        (np.uint8([[0, 1, 2, 2]])[..., None].repeat(3, 2), {}, 3, [0, 1, 2, 2]),
+        (np.uint8([[[0, 0, 0], [255, 0, 0], [0, 9, 0], [224, 224, 192]]]), {}, 3, [0, 2, 1, 255]),
+    ],
+)
+def test_kinds_of_mask(mask, flags, classes, labels):
+    write(mask, IMAGE[:1])
+    found = load(**flags)
+    assert f"{classes} classes" in found.description
+    assert held_out(found)["mask"].tolist() == [labels]
+
+
+def test_a_colour_table_names_and_orders_the_classes():
+    write(np.uint8([[[255, 0, 0], [0, 0, 9]] * 2] * 2))
+    Path("class_dict.csv").write_text("name,r,g,b\r\nroad,255,0,0\r\nsky, 0, 0, 9\r\n")
+    assert load().facts["class_names"] == ["road", "sky"]
+    assert held_out(load())["mask"][0].tolist() == [0, 1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("path", "pixels", "message"),
+    [
+        ("images/c.png", IMAGE, r"c\.png has no mask"),
+        ("masks/c.png", MASK, r"c\.png has no image"),
+        ("masks/b.png", MASK[:1], r"b\.png is 4 x 2, but its mask .*b\.png is 4 x 1"),
+        ("masks/b.png", MASK * 7, r"b\.png has the label 7"),
+    ],
+)
+def test_faults_are_named(path, pixels, message):
+    write()
+    save(Path(path), pixels)
+    with pytest.raises(UserError, match=message):
+        load(num_classes=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("isbi2012", (24, 6, 2)), ("camvid", (92, 26, 11)), ("voc2012-sample", (3, 1, 21))],
+)
+def test_real_data(name, expected):
+    found = load(shared(f"data/{name}"))
+    assert (len(found.train), len(found.eval), len(found.facts["class_names"])) == expected
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        (np.arange(256).reshape(2, 128), np.zeros((2, 128)), "smoothed or resized"),
+        (MASK, MASK * 255, "with 1, and others with 255"),
+        (MASK * 0, MASK * 0, "hold only 0"),
+    ],
+)
+def test_masks_whose_meaning_is_unclear_are_refused(first, second, message):
+    write(np.uint8(first), np.uint8(first))
+    save(Path("masks/b.png"), np.uint8(second))
+    with pytest.raises(UserError, match=message):
+        load()
+
+
+def test_float_masks_are_labels_in_every_file():
+    write()
+    for name, mask in (("a", MASK * 2), ("b", MASK)):
+        Path(f"masks/{name}.png").unlink()
+        np.save(f"masks/{name}.npy", np.float32(mask))
+    assert np.array_equal(held_out(load())["mask"], MASK)
+
+
+def test_a_tiff_cut_anywhere_is_named():
+    tifffile.imwrite("a.tif", np.ones((9, 9, 3), np.uint16), photometric="rgb", compression="zlib")
+    whole = Path("a.tif").read_bytes()
+    for length in range(0, len(whole) - 1, 3):
+        Path("a.tif").write_bytes(whole[:length])
+        with pytest.raises(UserError, match=r"a\.tif"):
+            pictures.read(*pictures.pages("a.tif"))

@@ -1,0 +1,86 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from official.unet import augment, model, tiles
+from official.unet.settings import UNetSettings
+from tests.datasets.writers import save
+from tests.support import layouts, records, run, serving
+from tests.unet.scenarios import TINY, write_pairs
+
+
+@pytest.mark.parametrize("layout", layouts.WITH_MODELS)
+def test_one_hash_and_one_dice(observed, layout):
+    ours, reference = observed(layout)["unet"], observed("one_device")["unet"]
+    assert (ours["step"], ours["eval"]["examples"]) == (8, 2)
+    assert (ours["weights_sha256"], ours["eval"]) == (
+        reference["weights_sha256"],
+        reference["eval"],
+    )
+
+
+def test_the_papers_size():
+    network = model.build(1, 2, depth=4, base_filters=64)
+    assert network.get_layer("bottom.conv2").filters == 1024
+    assert network.count_params() == 31_030_658 - 960  # Ours has no biases where it enlarges.
+
+
+@pytest.mark.parametrize("depth", [1, 3])
+def test_tiles_give_the_logits_of_the_whole_image(depth):
+    network = model.build(1, 3, depth, 4)
+    image = tf.random.stateless_normal([168, 152, 1], [0, 0])
+    whole = network(image[None])[0]
+    tiler = tiles.Tiler(lambda x: network(x[None])[0], depth, tile_size=70)
+
+    def error(logits, corner):
+        return tf.reduce_max(tf.abs(logits - tiles.window(whole, corner, tf.shape(logits))))
+
+    errors = tiler.map(error, image, tf.float32)
+    assert (len(errors), np.max(errors) < 1e-4) == (9, True)
+    assert np.mean(tiler.labels(image).numpy() != np.argmax(whole, -1)) < 1e-3
+
+
+def test_image_and_mask_are_augmented_alike_and_labels_never_blend():
+    blocks = np.random.RandomState(0).choice([0, 1, 15], (4, 5)).repeat(16, 0).repeat(16, 1)
+    example = {
+        "image": tf.constant(blocks[..., None], tf.uint8),
+        "mask": tf.constant(blocks, tf.uint8),
+    }
+    settings = UNetSettings(crop_size=72, rotation=180, flip="both", elastic=3, intensity=0)
+    crops = [augment.crop(example, tf.constant([0, k]), settings, [7.0]) for k in (1, 1, 2, 3)]
+    for crop in crops:
+        image, mask = crop["image"].numpy()[..., 0], crop["mask"].numpy()
+        assert set(mask.ravel()) == {0, 1, 15, 255}
+        assert (image[mask == 255] == 7).all()
+        assert np.mean(np.abs(image - mask)[mask != 255] < 1e-3) > 0.85  # All but the edges.
+    assert np.array_equal(crops[0]["image"], crops[1]["image"])
+    assert not np.array_equal(crops[0]["mask"], crops[2]["mask"])
+
+
+def test_train_predict_and_export(tmp_path):
+    write_pairs(tmp_path / "data")
+    flags = "-te 60 -lr 0.02 --rotation 0 --elastic 0 --epochs_between_evals 30"
+    results = run("unet", TINY, flags, "--data_dir data --model_dir run")
+    assert results["eval"]["dice"] > 0.8
+    assert records("run", "eval")[-1]["dice"] == results["eval"]["dice"]
+    assert "samples/0" in EventAccumulator("run/tensorboard").Reload().Tags()["images"]
+    write_pairs(tmp_path / "other", count=5)
+    own, other = (
+        run("unet", "--mode eval --model_dir run", more) for more in ("", "--data_dir other")
+    )
+    assert (own["eval"]["examples"], other["eval"]["examples"]) == (2, 5)  # Held out, and all.
+    image = np.random.RandomState(1).randint(0, 256, (37, 50, 1), np.uint8)
+    save(tmp_path / "new/a.png", image[..., 0])
+    (tmp_path / "new/empty.png").touch()
+    run("unet", "--mode predict --inputs new --model_dir run --skip_bad_files")
+    [found] = json.loads(Path("run/predictions.json").read_text())
+    mask = np.asarray(Image.open(found["mask"]))
+    assert np.mean(mask == (image[..., 0] > 127)) > 0.8
+    assert Image.open(found["overlay"]).size == (50, 37)
+    run("unet", "--mode export --export_dir saved --model_dir run")
+    assert np.array_equal(serving.serve("saved", image[None], tmp_path)["mask"][0], mask)
