@@ -1,0 +1,96 @@
+"""DETR's flags. Their defaults are the published recipe."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from official.errors import UserError
+from official.training.optional_flags import ImageFileFlags, PretrainedFlags
+from official.training.pretrained import Pretrained
+from official.training.settings import fixed_flag, flag
+
+SCENES_RECIPE = {
+    "detr_size": "small",
+    "num_queries": 10,
+    "image_size": 64,
+    "augment": False,
+    "dropout": 0.0,
+    "batch_size": 32,
+    "train_epochs": 5,
+    "learning_rate": 1e-3,
+    "lr_schedule": "cosine",
+    "warmup_epochs": 0.3,
+}
+FINE_TUNING_RECIPE = {
+    "batch_size": 4,
+    "train_epochs": 10,
+    "lr_schedule": "cosine",
+    "warmup_epochs": 0.3,
+    "learning_rate": 2e-4,
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DetrSettings(PretrainedFlags, ImageFileFlags):
+    """DETR (defaults are for COCO; the embedded scenes and a pretrained DETR bring their own)"""
+
+    model = "detr"
+
+    detr_size: Literal["r50", "small"] = fixed_flag("r50", "small is for CPUs.")
+    num_queries: int = fixed_flag(100, "The most objects that an image can have.", least=1)
+    masks: bool = fixed_flag(False, "Adds the mask head, and trains it from the segmentations.")
+    image_size: int = flag(800, "The shorter side; the longer is at most 1333/800 of it.", least=16)
+    augment: bool = flag(True, "Flips, scales and crops training images.")
+    dropout: float = flag(0.1, "The rate of dropout in the transformer.", least=0, below=1)
+    backbone_rate_factor: float = flag(0.1, "Scales the rate of a pretrained backbone.", least=0)
+    train_annotations: str | None = flag(None, "The COCO file to train on.", is_path=True)
+    eval_annotations: str | None = flag(None, "The COCO file to evaluate on.", is_path=True)
+    score_threshold: float = flag(0.5, "The least score that predict reports.", least=0, below=1)
+
+    batch_size: int = 64
+    train_epochs: int = 300
+    optimizer: Literal["sgd", "momentum", "adam", "adamw"] = "adamw"
+    learning_rate: float = 1e-4
+    lr_schedule: Literal["constant", "cosine", "step"] = "step"
+    lr_steps: tuple[float, ...] = (2 / 3,)
+    weight_decay: float = 1e-4
+    clip_norm: float = 0.1
+
+    @classmethod
+    def recipe_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        if given.get("pretrained"):
+            if given.keys() >= {
+                "detr_size",
+                "num_queries",
+                "train_epochs",
+            }:  # A run's own settings.
+                return {}
+            return _recipe_from(Pretrained.find(given["pretrained"], cls.model, "resnet"))
+        own_data = ("data_dir", "train_annotations", "eval_annotations", "use_synthetic_data")
+        return {} if any(map(given.get, own_data)) else SCENES_RECIPE
+
+    @property
+    def recipe_micro_batch_size(self) -> int:
+        return max(1, 256**2 // self.image_size**2)
+
+    def check(self) -> None:
+        super().check()
+        if self.enable_xla:
+            raise UserError(
+                "XLA cannot compile DETR's matching, which SciPy does. Drop --enable_xla."
+            )
+        if self.use_synthetic_data and (self.train_annotations or self.eval_annotations):
+            raise UserError("--use_synthetic_data and annotations both name the data. Drop one.")
+
+
+def _recipe_from(source: Pretrained) -> dict[str, Any]:
+    if source.model == "resnet":  # Only the backbone, as in the paper.
+        return {}
+    if source.is_run:
+        inherited = ("detr_size", "num_queries", "image_size", "masks")
+        return FINE_TUNING_RECIPE | {name: source.config["settings"][name] for name in inherited}
+    config = source.config
+    plain = config.get("backbone", "resnet50") == "resnet50" and not config.get("dilation")
+    if not plain or (config.get("encoder_layers", 6), config.get("decoder_layers", 6)) != (6, 6):
+        raise UserError(f"{source.name} is not DETR-R50, the one size that can be read from there.")
+    return FINE_TUNING_RECIPE | {"num_queries": config.get("num_queries", 100)}

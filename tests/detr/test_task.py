@@ -1,0 +1,99 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from PIL import Image
+
+from official.datasets import images
+from official.datasets.order import example_keys
+from official.detr import mask_head, model
+from official.layers import context
+from tests.detr.scenarios import TINY
+from tests.detr.support import coco_content, write_coco
+from tests.support import hub_model, layouts, records, run, serving, shared
+
+
+@pytest.mark.parametrize("layout", layouts.WITH_MODELS)
+def test_one_hash_with_empty_images_and_uneven_counts(observed, layout):
+    ours, reference = observed(layout)["detr"], observed("one_device")["detr"]
+    assert (ours["step"], ours["eval"]["examples"]) == (6, 3)
+    assert (ours["weights_sha256"], ours["eval"]) == (
+        reference["weights_sha256"],
+        reference["eval"],
+    )
+
+
+def test_padding_and_neighbours_change_nothing_even_with_dropout():
+    size = model.Size(
+        (1, 1, 1), True, 8, width=32, hidden=16, encoder_layers=1, decoder_layers=1, heads=2
+    )
+    network = model.Detr(size, 3, 4, 0.3, mask_head.MaskHead(size))
+    pixels = tf.random.stateless_uniform([2, 90, 70, 3], [0, 0], 0, 255)
+
+    def outputs(pixels, sizes, ids):
+        with context.using(context.Context(example_keys(0, 0, np.array(ids)))):
+            logits, boxes, features = network(pixels, tf.constant(sizes), training=True)
+        return (
+            logits[:, 0],
+            boxes[:, 0],
+            network.mask_head(features, tf.constant([[0, 2]]))[:, :10, :9],
+        )
+
+    alone, padded = (
+        outputs(pixels[:1, :37, :35], [[37, 35]], [5]),
+        outputs(pixels, [[37, 35], [90, 70]], [5, 6]),
+    )
+    for ours, theirs in zip(alone, padded, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-4)
+
+
+def test_the_pretrained_model_finds_what_the_reference_finds():
+    expected = json.loads(shared("reference/detr_coco.json").read_text())["images"][0]
+    file = shared("data/coco-val2017/val2017") / expected["file_name"]
+    flags = (
+        "--mode predict --score_threshold 0.7 --pretrained",
+        hub_model("facebook/detr-resnet-50"),
+    )
+    [found] = run("detr", *flags, "--inputs", file)["predictions"]
+    assert len(found["detections"]) == len(expected["detections"])
+    for theirs in expected["detections"]:
+        ours = min(
+            found["detections"], key=lambda d: np.abs(np.subtract(d["bbox"], theirs["bbox"])).sum()
+        )
+        assert ours["category_id"] == theirs["category_id"]
+        assert ours["score"] == pytest.approx(theirs["score"], abs=5e-3)
+        assert ours["bbox"] == pytest.approx(theirs["bbox"], abs=0.5)
+
+
+def test_r50_has_the_published_size():
+    weights = model.Detr(model.SIZES["r50"], 91, 100, 0.1).weights
+    assert sum(np.prod(w.shape) for w in weights if "/norm/" not in w.path) == 41_524_768
+
+
+def test_masks_are_learned_predicted_and_exported(tmp_path):
+    for split in ("train", "valid"):
+        write_coco(tmp_path / "data" / split, coco_content([0, 3]))
+    flags = "--masks --noaugment --dropout 0 -bs 2 --micro_batch_size 1 -te 60 -lr 1e-3"
+    run(
+        "detr",
+        TINY,
+        flags,
+        "--epochs_between_evals 60 --log_every_steps 10 --data_dir data --model_dir run",
+    )
+    early, *_, late = records("run", "train")
+    assert all(
+        late[f"loss_{t}"] < 0.7 * early[f"loss_{t}"]
+        for t in ("class", "l1", "aux_giou", "mask_dice")
+    )
+    run("detr", "--mode predict --inputs data/valid/1.png --score_threshold 0 --model_dir run")
+    [found] = json.loads(Path("run/predictions.json").read_text())
+    assert {detection["category_id"] for detection in found["detections"]} <= {1, 7, 90}
+    assert found["detections"][0]["segmentation"]["size"] == [44, 76]
+    assert Image.open(found["picture"]).size == (5 * 76, 5 * 44)
+    run("detr", "--mode export --export_dir saved --model_dir run")
+    served = serving.serve("saved", images.read_rgb(found["file"])[None], tmp_path)
+    best = served["scores"][0].argmax()
+    assert served["boxes"][0, best] == pytest.approx(found["detections"][0]["bbox"], abs=1e-3)
+    assert served["category_ids"][0, best] == found["detections"][0]["category_id"]
