@@ -1,0 +1,120 @@
+"""Two hosts, as network namespaces of their own, and a link that is cut."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.distribute.support import TOY, final_hash, reading
+from tests.support import processes
+from tests.support.processes import PYTHON, Process
+
+pytestmark = pytest.mark.quiet
+
+ADDRESSES = ("10.99.0.1", "10.99.0.2")
+PEER_TIMEOUT = 8
+RENDEZVOUS = """
+from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
+RendezvousHTTPServer(("10.99.0.1", 7000), RendezvousHandler, False).serve_forever()
+"""
+
+
+def ip(command):
+    subprocess.run(["ip", *command.split()], check=True, timeout=30)
+
+
+@pytest.fixture
+def hosts():
+    if os.geteuid() or not shutil.which("ip"):
+        pytest.skip("network namespaces need root and iproute2")
+    names = [f"samestep{os.getpid()}{letter}" for letter in "ab"]
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            ip(f"netns add {name}")
+            stack.callback(ip, f"netns delete {name}")
+        ip(f"link add wire netns {names[0]} type veth peer name wire netns {names[1]}")
+        for name, address in zip(names, ADDRESSES, strict=True):
+            ip(f"-n {name} address add {address}/24 dev wire")
+            ip(f"-n {name} link set wire up")
+            ip(f"-n {name} link set lo up")
+        yield names
+
+
+@contextlib.contextmanager
+def started(hosts, strategy, more):
+    with contextlib.ExitStack() as stack:
+        if strategy == "horovod":  # What horovodrun would do over ssh.
+            Path("rendezvous.py").write_text(RENDEZVOUS)
+            stack.enter_context(Process("ip netns exec", hosts[0], PYTHON, "rendezvous.py"))
+        workers = []
+        for index, host in enumerate(hosts):
+            flags = f"--task_index {index} --worker_hosts " + ",".join(
+                f"{a}:7001" for a in ADDRESSES
+            )
+            ranks = {
+                "RANK": index,
+                "SIZE": 2,
+                "LOCAL_RANK": 0,
+                "LOCAL_SIZE": 1,
+                "CROSS_RANK": index,
+                "CROSS_SIZE": 2,
+            }
+            ranks |= {"HOSTNAME": ADDRESSES[index], "CONTROLLER": "gloo", "CPU_OPERATIONS": "gloo"}
+            ranks |= {
+                "GLOO_IFACE": "wire",
+                "GLOO_RENDEZVOUS_ADDR": ADDRESSES[0],
+                "GLOO_RENDEZVOUS_PORT": 7000,
+            }
+            env = (
+                {f"HOROVOD_{k}": str(v) for k, v in ranks.items()} if strategy == "horovod" else {}
+            )
+            # Gloo also listens at the address of the host's name, whatever interface it is given.
+            Path("named").write_text('hostname "$1"; shift; exec "$@"')
+            named = ("unshare --uts sh", Path("named").absolute(), ADDRESSES[index])
+            command = (
+                "ip netns exec",
+                host,
+                *named,
+                *TOY,
+                more,
+            )
+            workers.append(
+                stack.enter_context(
+                    Process(*command, "" if env else flags, env=env, cwd=str(index))
+                )
+            )
+        yield workers
+
+
+@pytest.mark.parametrize("strategy", ["multi_worker_mirrored", "horovod"])
+def test_a_cut_link_ends_both_workers_and_the_job_resumes(
+    hosts, strategy, undisturbed, record_property
+):
+    if strategy == "horovod":
+        processes.require_horovod()
+    for folder in "01":
+        Path(folder).mkdir()
+    Path("1/hold-train").touch()
+    with started(
+        hosts, strategy, f"--checkpoint_every_steps 1 --peer_timeout {PEER_TIMEOUT}"
+    ) as workers:
+        workers[0].wait_for("step 3 ")
+        reading("train", 1, Path("1"))
+        ip(f"-n {hosts[1]} link set wire down")
+        cut = time.monotonic()
+        assert [worker.finish(PEER_TIMEOUT + 15).status for worker in workers] == [1, 1]
+        record_property("seconds_to_end", time.monotonic() - cut)
+    assert ("Error: Worker 1" in workers[0].output, "Error: Worker 0" in workers[1].output) == (
+        True,
+        True,
+    )
+    ip(f"-n {hosts[1]} link set wire up")
+    Path("1/hold-train").unlink()
+    with started(hosts, strategy, "--checkpoint_every_steps 99 --log_every_steps 99") as workers:
+        assert [worker.finish().status for worker in workers] == [0, 0], workers[0].output
+    assert "Resuming at step" in workers[0].output
+    assert final_hash(Path("0")) == undisturbed
