@@ -39,7 +39,8 @@ class Console(logging.Handler):
     def _print(self, text: str, stream: Any) -> None:
         if not self.muted:
             try:
-                tqdm.write(text.encode(errors="backslashreplace").decode(), stream)
+                encoding = stream.encoding or "utf-8"
+                tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), stream)
                 stream.flush()
             except OSError:  # Ctrl-C also ends the `tee` behind us. The run must still save.
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

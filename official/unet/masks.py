@@ -1,17 +1,16 @@
 """Reads masks, and works out from all their values what the classes are."""
 
 import dataclasses
-import re
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 from PIL import ImageOps
 
-from official.datasets import images, text
+from official.datasets import images
 from official.errors import UserError
 
-from . import pictures
+from . import class_list, pictures
 from .pictures import Page
 from .scores import IGNORED
 from .settings import UNetSettings
@@ -21,7 +20,6 @@ _GREY = 0x010101
 _VOC_VOID = COLOUR + 0xE0E0C0
 _LARGEST_LONE_INDEX = 49  # A few greys that reach higher are shades, such as 0, 128 and 255.
 _MOST_SHADES = 32
-_CLASS_FILES = ("classes.txt", "class_names.txt", "labelmap.txt", "class_dict.csv")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +85,8 @@ def infer(
     found: Mapping[Page, Mask], data_dir: Path, settings: UNetSettings
 ) -> tuple[Coding, list[str]]:
     """Returns the coding and the class names. `found` holds each mask's distinct values."""
-    names, listed_colours = _class_file(data_dir)
+    names, rgb = class_list.read(data_dir)
+    listed_colours = [int(_pack(np.array(colour))) for colour in rgb]
     values = sorted({int(value) for mask in found.values() for value in mask.values})
     if len(values) == 1:
         raise UserError(
@@ -149,20 +148,6 @@ def _smoothed(found: Mapping[Page, Mask]) -> UserError:
 
 def show(value: int) -> str:
     return f"#{value - COLOUR:06x}" if value >= COLOUR else str(value)
-
-
-def _class_file(data_dir: Path) -> tuple[list[str], list[int]]:
-    """Reads a name a line, with or without a colour after it: `road` or `road:128,64,128`."""
-    path = next(filter(Path.exists, (data_dir / name for name in _CLASS_FILES)), None)
-    lines = [line for line in text.read_lines(path) if line[0] != "#"] if path else []
-    rows = [
-        re.match(r"(.+?)[:,;\t ]+(\d+)[,;\t ]+(\d+)[,;\t ]+(\d+)\W*$", line.replace('"', ""))
-        for line in lines
-    ]
-    if coloured := [row for row in rows if row]:
-        colours = np.array([row.groups()[1:] for row in coloured], int)
-        return [row[1] for row in coloured], [int(colour) for colour in _pack(colours)]
-    return [line for line in lines if line != "__ignore__"], []
 
 
 def _pack(rgb: np.ndarray) -> np.ndarray:

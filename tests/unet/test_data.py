@@ -118,9 +118,17 @@ def test_kinds_of_mask(mask, flags, classes, labels):
     assert held_out(found)["mask"].tolist() == [labels]
 
 
-def test_a_colour_table_names_and_orders_the_classes():
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("class_dict.csv", "name,r,g,b\r\nroad,255,0,0\r\nsky, 0, 0, 9\r\n"),
+        ("class_dict.csv", "Classes\n\nB;G;R;Name;Note\n0;0;255.0;road;x\n9;0;0;sky;\n;;;;\n"),
+        ("labelmap.txt", "# label:color_rgb:parts:actions\nroad:255,0,0::\nsky:0,0,9::\n"),
+    ],
+)
+def test_a_colour_table_names_and_orders_the_classes(name, content):
     write(np.uint8([[[255, 0, 0], [0, 0, 9]] * 2] * 2))
-    Path("class_dict.csv").write_text("name,r,g,b\r\nroad,255,0,0\r\nsky, 0, 0, 9\r\n")
+    Path(name).write_text(content)
     assert load().facts["class_names"] == ["road", "sky"]
     assert held_out(load())["mask"][0].tolist() == [0, 1, 0, 1]
 
