@@ -44,7 +44,7 @@ def run(job: Callable[[Team], T], strategy: tf.distribute.Strategy, watchdog: Wa
         try:
             return job(team)
         except tf.errors.OpError as error:
-            if "HorovodAllreduce" in error.message:  # A peer is lost.
+            if "Horovod" in error.message:  # A peer is lost.
                 raise elastic.HorovodInternalError(error) from None
             raise
 

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
 
 import psutil
@@ -24,24 +24,31 @@ _GRACE_SECONDS = 3  # Once a worker has failed, the others get this long to leav
 _COUNT_GPUS = "import tensorflow as tf; print(len(tf.config.list_physical_devices('GPU')))"
 
 
-def launch(command: Sequence[str], layout: Layout, timeout: float, max_restarts: int = 0) -> None:
+def launch(
+    command: Sequence[str],
+    layout: Layout,
+    timeout: float,
+    max_restarts: int = 0,
+    env: Mapping[str, str] | None = None,
+) -> None:
     """Runs `command` once for each worker. Raises the first worker's error, if there is one."""
     signals: list[int] = []  # Those that this process got. They end the job for good.
+    env = {**os.environ, **(env or {})}
     for restart in range(1, max_restarts + 1):
         try:
-            return _launch_once(command, layout, timeout, signals)
+            return _launch_once(command, env, layout, timeout, signals)
         except RunError as error:
             if signals or isinstance(error, UserError):
                 raise
             cause = str(error).split(" To go on")[0]
             print(f"{cause} Restart {restart} of {max_restarts}.", file=sys.stderr, flush=True)
-    return _launch_once(command, layout, timeout, signals)
+    return _launch_once(command, env, layout, timeout, signals)
 
 
 def _launch_once(
-    command: Sequence[str], layout: Layout, timeout: float, signals: list[int]
+    command: Sequence[str], env: dict[str, str], layout: Layout, timeout: float, signals: list[int]
 ) -> None:
-    count = max(_count_gpus() if layout.workers_to_start < 0 else layout.workers_to_start, 1)
+    count = max(count_gpus() if layout.workers_to_start < 0 else layout.workers_to_start, 1)
     rendezvous = {"horovod": _horovod_ranks, "multi_worker_mirrored": _tf_configs}.get(
         layout.strategy, _no_cluster
     )
@@ -54,7 +61,7 @@ def _launch_once(
         for index, environment in enumerate(environments):
             worker = subprocess.Popen(
                 command,
-                env=os.environ | environment | {LAUNCHER_VARIABLE: folder},
+                env=env | environment | {LAUNCHER_VARIABLE: folder},
                 stdin=subprocess.PIPE,  # Closes when this process dies; see `follow_launcher`.
                 start_new_session=True,  # Ctrl-C reaches this process alone, which passes it on.
             )
@@ -136,7 +143,8 @@ def _pin(pid: int, index: int, count: int) -> None:
             os.sched_setaffinity(pid, cores[index * each : (index + 1) * each])
 
 
-def _count_gpus() -> int:
+def count_gpus() -> int:
+    """Asks another process, so that this one need not load TensorFlow."""
     output = subprocess.check_output([sys.executable, "-c", _COUNT_GPUS], stderr=subprocess.DEVNULL)
     return int(output.split()[-1])
 

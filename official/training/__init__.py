@@ -1,1 +1,9 @@
-"""The task contract, the step, the loop, evaluation, checkpoints, reporting and flags."""
+"""The shared core: the task contract, the step, the loop, and what they read and write."""
+
+from pathlib import Path
+
+from official.utils import misc
+
+# Beside an editable install of ours, that package is the one of tf-models-official.
+if (_ours := str(Path(__file__).parents[1] / "utils" / "misc")) not in misc.__path__:
+    misc.__path__.append(_ours)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from official.distribute import exits, launcher
-from official.distribute.cluster import LAUNCHER_VARIABLE, find_cluster
+from official.distribute.cluster import LAUNCHER_VARIABLE, Cluster, find_cluster
 from official.distribute.layout import Layout, check_all_reduce, choose_layout
 from official.errors import RunError, Stopped, UserError
 from official.training import flags, model_dir
@@ -23,7 +23,11 @@ if TYPE_CHECKING:
 TaskLoader = Callable[[], "type[Task[Any]]"]
 
 
-def main(settings_class: type[Settings], load_task: TaskLoader) -> NoReturn:
+def main(
+    settings_class: type[Settings],
+    load_task: TaskLoader,
+    on_results: Callable[[dict[str, Any]], object] = lambda results: None,
+) -> NoReturn:
     """Runs the command in `sys.argv` and exits. `load_task` imports the model's task class."""
     command = [sys.executable, *sys.orig_argv[1:]]
     if flags.HELP_FLAGS & set(sys.argv[1:]):
@@ -33,7 +37,9 @@ def main(settings_class: type[Settings], load_task: TaskLoader) -> NoReturn:
     launcher.follow_launcher()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        run(settings_class, load_task, flags.parse(settings_class, sys.argv[1:]), command)
+        given = flags.parse(settings_class, sys.argv[1:])
+        if results := run(settings_class, load_task, given, command, "tensorflow" in sys.modules):
+            on_results(results)
     except KeyboardInterrupt:
         exits.abandon(Stopped("Stopped. The last finished checkpoint is whole."))
     except RunError as error:
@@ -48,8 +54,12 @@ def run(
     load_task: TaskLoader,
     given: Mapping[str, Any],
     command: list[str],
+    fresh: bool = False,
 ) -> dict[str, Any] | None:
-    """Does what the `given` settings say. Local workers are started as `command`."""
+    """Does what the `given` settings say. Local workers are started as `command`.
+
+    With `fresh`, even a lone worker is, because TensorFlow reads some settings only as it loads.
+    """
     screen = Console()
     given = _with_absolute_paths(settings_class, given)
     settings = _provisional_settings(settings_class, given)
@@ -67,7 +77,8 @@ def run(
         layout = Layout("one_device", 0 if settings.num_gpus == 0 else None)
         given |= {"all_reduce_alg": None, "num_packs": 1}
         settings = _provisional_settings(settings_class, given)
-    if layout.workers_to_start or (settings.max_restarts and LAUNCHER_VARIABLE not in os.environ):
+    needs_launcher = settings.max_restarts or (fresh and layout.cluster == Cluster())
+    if layout.workers_to_start or (needs_launcher and LAUNCHER_VARIABLE not in os.environ):
         if layout.cluster.size > 1:
             raise UserError(
                 f"--max_restarts needs the local launcher, but {layout.cluster.origin} started "
@@ -75,11 +86,12 @@ def run(
             )
         if not settings.model_dir:  # Every start must find the same run.
             command = [*command, "--model_dir", str(model_dir.new_name(settings.model))]
-        launcher.launch(command, layout, settings.peer_timeout, settings.max_restarts)
+        env = _environment(settings, layout)
+        launcher.launch(command, layout, settings.peer_timeout, settings.max_restarts, env)
         return None
     if layout.cluster.is_elastic and not settings.model_dir:
         raise UserError("Elastic Horovod needs a --model_dir that every host shares. Give one.")
-    _set_environment(settings, layout)
+    os.environ.update(_environment(settings, layout))
     with _quietly(not settings.verbose):
         task_class = load_task()
         from official.training import worker
@@ -107,9 +119,9 @@ def _provisional_settings(kind: type[Settings], given: Mapping[str, Any]) -> Set
         return kind.create(given)  # The chief will tell all, so that none waits for it in vain.
 
 
-def _set_environment(settings: Settings, layout: Layout) -> None:
+def _environment(settings: Settings, layout: Layout) -> dict[str, str]:
     """Defaults that TensorFlow and Horovod read when they load. The user's own values win."""
-    os.environ["KERAS_BACKEND"], timeout = "tensorflow", settings.peer_timeout
+    timeout = settings.peer_timeout
     defaults = {
         "TF_ENABLE_ONEDNN_OPTS": "1",
         "HOROVOD_CYCLE_TIME": "1",
@@ -126,8 +138,8 @@ def _set_environment(settings: Settings, layout: Layout) -> None:
             "GRPC_VERBOSITY": "NONE",
             "HOROVOD_LOG_LEVEL": "fatal",
         }
-    for name, value in defaults.items():
-        os.environ.setdefault(name, value)
+    chosen = {name: os.environ.get(name, value) for name, value in defaults.items()}
+    return chosen | {"KERAS_BACKEND": "tensorflow"}
 
 
 @contextlib.contextmanager

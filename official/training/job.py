@@ -17,7 +17,7 @@ from official.datasets.source import Source
 from official.distribute.layout import Layout
 from official.distribute.team import Team
 from official.errors import Stopped, UserError, agreed
-from official.training import agreement, console, model_dir, report, serving, tuning
+from official.training import agreement, console, hazards, model_dir, report, serving, tuning
 from official.training.checkpoints import Checkpoints
 from official.training.evaluation import Evaluator
 from official.training.loop import Loop
@@ -177,6 +177,8 @@ class Job:
             f"micro-batches of {min(self.plan.micro_batch_size, settings.batch_size)}"
         )
         tuning.warn_of_idle_replicas(self.plan)
+        for hazard in hazards.find(self.task.model):
+            log.warning(f"Layouts will not agree. {hazard}")
         if progress.step:
             log.info(f"Resuming at step {progress.step}.")
         if self.config:

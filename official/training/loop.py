@@ -14,9 +14,11 @@ from official.datasets.pipeline import ShareReader
 from official.distribute.team import Team
 from official.errors import RunError, UserError, agreed
 from official.training import console, figures
+from official.training.audit import Audit
 from official.training.checkpoints import Checkpoints
 from official.training.evaluation import Evaluator
 from official.training.optimizer import learning_rate
+from official.training.profiling import Profiler
 from official.training.report import History
 from official.training.state import State
 from official.training.step import Totals, TrainStep
@@ -60,6 +62,8 @@ class Loop:
         )
         self.checkpoints = Checkpoints(folder)
         self.history = History(folder)
+        self.profiler = Profiler(self.settings.profile_steps, team, folder)
+        self.audit = Audit(task, team, plan, folder) if self.settings.audit else None
         self.saved_step = self.progress.step if is_saved else None
         self.window: dict[str, np.ndarray] = {}  # The sums since the last record.
         self.timings = collections.Counter[str]()
@@ -71,7 +75,7 @@ class Loop:
         self.team.on_chief(lambda: self.history.rewind(progress.step))
         total = settings.train_epochs * self.epoch_size
         self.bar = console.progress_bar("Training", total, progress.position, self.team.is_chief)
-        with self.bar:
+        with self.bar, self.profiler:
             while not self.stop_agreed:
                 if self.evaluation_is_scheduled() or self.reason_to_end():
                     self.evaluate()
@@ -80,7 +84,8 @@ class Loop:
                     self.save()
                 if self.stop_agreed or self.reason_to_end():
                     break
-                self.train_step()
+                with self.profiler.step(progress.step + 1):
+                    self.train_step()
                 if progress.step % settings.log_every_steps == 0:
                     self.record_training()
                 self.team.between_steps()
@@ -122,6 +127,8 @@ class Loop:
         progress.step += 1
         progress.position += size
         self.note_speed(size, time.perf_counter() - started, compiling)
+        if self.audit:
+            self.audit.record(progress.step, shares, totals, self.step)
         self.window = {
             name: self.window.get(name, 0) + v
             for name, v in totals.figures.items()

@@ -74,13 +74,50 @@ class Optimizer:
     def _build(self, variables: list[keras.Variable]) -> keras.Optimizer:
         name = self._settings.optimizer
         if name == "adamw":
-            optimizer = keras.optimizers.AdamW(weight_decay=self._settings.weight_decay, name=name)
+            optimizer = _Adam(weight_decay=self._settings.weight_decay, name=name)
             optimizer.exclude_from_weight_decay([v for v in variables if not self._task.decays(v)])
         elif name == "adam":
-            optimizer = keras.optimizers.Adam(name=name)
+            optimizer = _Adam(name=name)
         else:
-            optimizer = keras.optimizers.SGD(momentum=0.9 if name == "momentum" else 0.0, name=name)
+            optimizer = _SGD(momentum=0.9 if name == "momentum" else 0.0, name=name)
         optimizer.build(variables)
-        # Keras sums gradients over replicas in `apply`, and has no switch for it. Ours are summed.
-        optimizer._all_reduce_sum_gradients = lambda pairs: pairs
         return optimizer
+
+
+class _AlreadySummed(keras.Optimizer):
+    """Keras sums gradients over replicas in `apply`, and has no switch for it."""
+
+    def _all_reduce_sum_gradients(self, pairs: Any) -> Any:
+        return pairs
+
+
+class _Adam(_AlreadySummed, keras.optimizers.Adam):
+    """Keras's formula in one op, which passes over the weights once and not ten times."""
+
+    def update_step(self, gradient: tf.Tensor, variable: tf.Variable, rate: Any) -> None:
+        index, step = self._get_variable_index(variable), tf.cast(self.iterations + 1, tf.float32)
+        tf.raw_ops.ResourceApplyAdam(
+            var=variable.handle,
+            m=self._momentums[index].value.handle,
+            v=self._velocities[index].value.handle,
+            beta1_power=self.beta_1**step,
+            beta2_power=self.beta_2**step,
+            lr=rate,
+            beta1=self.beta_1,
+            beta2=self.beta_2,
+            epsilon=self.epsilon,
+            grad=gradient,
+        )
+
+
+class _SGD(_AlreadySummed, keras.optimizers.SGD):
+    def update_step(self, gradient: tf.Tensor, variable: tf.Variable, rate: Any) -> None:
+        if not self.momentum:
+            return super().update_step(gradient, variable, rate)
+        tf.raw_ops.ResourceApplyKerasMomentum(
+            var=variable.handle,
+            accum=self.momentums[self._get_variable_index(variable)].value.handle,
+            lr=rate,
+            grad=gradient,
+            momentum=self.momentum,
+        )

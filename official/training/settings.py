@@ -146,6 +146,10 @@ class Run:
     log_every_steps: int = flag(100, "How often to record training figures.", least=1)
     checkpoint_every_steps: int = flag(1000, "How often to save, besides evaluations.", least=1)
     keep_checkpoints: int = flag(2, "How many to keep, besides the best.", least=1)
+    profile_steps: tuple[int, ...] = command_flag(
+        (), "The first and last step to profile for TensorBoard, such as 10,15."
+    )
+    audit: bool = command_flag(False, "Records what each step saw and did, for official.verify.")
     verbose: bool = command_flag(False, "Shows TensorFlow's own messages.")
 
 
@@ -214,6 +218,11 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
                 raise UserError(f"--{name} is {value}, but must be below {about.below}.")
         if not all(0 < fraction < 1 for fraction in self.lr_steps):
             raise UserError("--lr_steps takes fractions of the schedule, between 0 and 1.")
+        if steps := self.profile_steps:
+            if len(steps) > 2 or not 1 <= steps[0] <= steps[-1]:
+                raise UserError("--profile_steps takes a first and a last step, such as 10,15.")
+            if self.mode != "train":
+                raise UserError("--profile_steps profiles training only. Leave it out.")
         if self.deterministic and self.fp16_compression:
             raise UserError(
                 "--deterministic sums exactly, and --fp16_compression rounds. Drop one."

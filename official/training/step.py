@@ -77,6 +77,11 @@ class TrainStep:
         numbers = (tf.constant(value, tf.float32) for value in (means, rate, unscale))
         self._update_graph(totals.gradients, *numbers)
 
+    def gradient(self, totals: Totals) -> list[np.ndarray]:
+        """The global gradient of each trainable variable, times any loss scale."""
+        scale = sums.SCALE if self._settings.deterministic else 1
+        return [np.asarray(g.numpy() / scale) for g in self._buffers.split(totals.gradients[0])]
+
     def _sum_batch(
         self, shares: Sequence[Batch], size: tf.Tensor, loss_scale: tf.Tensor, signals: tf.Tensor
     ) -> tuple[list[Tensors], tf.Tensor, tf.Tensor]:
@@ -105,7 +110,7 @@ class TrainStep:
         buffers = self._buffers.fuse(gradients)
         if self._settings.fp16_compression:
             buffers = [tf.cast(buffer, tf.float16) for buffer in buffers]
-        *buffers, vector = self._all_reduce([*buffers, tf.concat([signals, vector], 0)])
+        *buffers, vector = self._exchange([*buffers, tf.concat([signals, vector], 0)])
         if self._settings.deterministic:  # Each micro-batch was checked before it became integers.
             return buffers, vector, tf.constant(True)
         buffers = [tf.cast(buffer, tf.float32) for buffer in buffers]
@@ -116,7 +121,7 @@ class TrainStep:
         if not parts:
             return {}
         values = tf.stack([tf.cast(part, tf.float64) for part in parts.values()])
-        [total] = self._all_reduce([tf.reduce_sum(tf.stack(sums.split(values)), axis=2)])
+        total = self._all_reduce(tf.reduce_sum(tf.stack(sums.split(values)), axis=2))
         totals = tf.cast(sums.join(total[0], total[1]), tf.float32)
         return dict(zip(parts, tf.unstack(totals), strict=True))
 
@@ -177,16 +182,14 @@ class TrainStep:
         parts |= {f"average/{key}": total for key, total in seen.totals.items()}
         return [*gradients, self._ledger.pack(parts)]
 
-    def _all_reduce(self, tensors: Tensors) -> Tensors:
+    def _exchange(self, tensors: Tensors) -> Tensors:
+        """Sends each as soon as it is ready, and so the last layers' during the backward pass."""
+        return [self._all_reduce(tensor) for tensor in reversed(tensors)][::-1]
+
+    def _all_reduce(self, tensor: tf.Tensor) -> tf.Tensor:
         if self._team.num_replicas == 1:
-            return tensors
-        replica = tf.distribute.get_replica_context()
-        # A strategy may pack the tensors of one call together, which takes one type.
-        totals = {
-            dtype: iter(replica.all_reduce("SUM", [t for t in tensors if t.dtype == dtype]))
-            for dtype in dict.fromkeys(tensor.dtype for tensor in tensors)
-        }
-        return [next(totals[tensor.dtype]) for tensor in tensors]
+            return tensor
+        return tf.distribute.get_replica_context().all_reduce("SUM", tensor)
 
     def _update(
         self, gradients: Sequence[Tensors], means: tf.Tensor, rate: tf.Tensor, unscale: tf.Tensor

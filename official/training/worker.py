@@ -49,7 +49,7 @@ def work(
         screen.muted = not team.is_chief
         job = Job(task_class, settings, given, layout, team, threads)
         try:
-            return job.run(screen, carried)
+            return job.run(screen, carried) | {"model_dir": str(job.folder)}
         except Stopped as stop:
             again = [*command, *([] if settings.model_dir else ["--model_dir", str(job.folder)])]
             stop.args = (f"{stop} To go on:\n  {shlex.join(again)}",)

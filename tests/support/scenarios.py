@@ -42,6 +42,7 @@ class Series:
             observed |= importlib.import_module(module).observe(self)
         if self.team.is_chief:
             (self.folder / "observed.json").write_text(json.dumps(observed))
+        return {}
 
     def job(self, model, folder, *arguments):
         from official.training.job import Job

@@ -1,0 +1,1 @@
+"""Training speed across models, strategies and worker counts, beside the peers."""

@@ -1,0 +1,116 @@
+"""What is measured: each case is one trainer on one workload in one layout."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Iterator, Sequence
+from typing import Literal, Self
+
+VARIABLE = "BENCHMARK_CASE"  # Holds the case of a measured process, as JSON.
+STRATEGIES = ("one_device", "mirrored", "multi_worker_mirrored", "horovod")
+OURS = "samestep"
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    model: str
+    batch_size: int
+    flags: str = ""
+    peers: tuple[str, ...] = ("pytorch",)
+
+
+WORKLOADS = {
+    "mnist": Workload("mnist", 128, peers=("keras", "pytorch")),
+    "resnet20": Workload("resnet", 128, peers=("keras", "pytorch")),
+    "resnet50": Workload("resnet", 16, "--resnet_size 50 --bn_group_size 8", ("garden", "pytorch")),
+    "unet": Workload("unet", 8),
+    "detr": Workload("detr", 2, "--image_size 320 --noaugment --lr_schedule constant"),
+}
+# For each peer: the module that it needs, and the strategies that it has. PyTorch's second is DDP.
+PEERS = {
+    "keras": ("keras", ("one_device", "mirrored")),
+    "tf_keras": ("tf_keras", ("multi_worker_mirrored", "horovod")),
+    "garden": ("orbit", ("one_device",)),
+    "pytorch": ("torch", ("one_device", "multi_worker_mirrored")),
+}
+
+Variant = Literal["", "oneDNN off", "oneDNN on", "deterministic", "real files", "alone", "weak"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """`alone` is one replica on the hardware that it would have as one of `replicas`."""
+
+    workload: str
+    trainer: str
+    strategy: str
+    replicas: int
+    variant: Variant = ""
+    on_gpu: bool = False
+    data_dir: str = ""
+    flags: str = ""  # More flags for our trainer.
+
+    @classmethod
+    def of_this_process(cls) -> Self:
+        return cls(**json.loads(os.environ[VARIABLE]))
+
+    @property
+    def batch_size(self) -> int:
+        return WORKLOADS[self.workload].batch_size * (
+            self.replicas if self.variant == "weak" else 1
+        )
+
+    @property
+    def processes(self) -> int:
+        return self.replicas if self.strategy in ("multi_worker_mirrored", "horovod") else 1
+
+    @property
+    def layout(self) -> str:
+        if self.variant == "alone":
+            return f"one of {self.replicas}, alone"
+        is_ddp = self.trainer == "pytorch" and self.replicas > 1
+        name = "DDP" if is_ddp else self.strategy.replace("_mirrored", "").replace("_", " ")
+        return f"{name}, {self.replicas}" if self.replicas > 1 else name
+
+    def __str__(self) -> str:
+        variant = "" if self.variant == "alone" else self.variant
+        return " / ".join(
+            filter(None, [self.workload, self.trainer, self.layout, variant, self.flags])
+        )
+
+
+def matrix(
+    workload: str,
+    strategies: Sequence[str],
+    workers: Sequence[int],
+    peers: Sequence[str],
+    extras: Sequence[str],
+    flags: Sequence[str],
+    on_gpu: bool,
+    data_dir: str | None,
+) -> Iterator[Case]:
+    """Yields a workload's cases. Those that are compared with each other are neighbours."""
+    for strategy in strategies:
+        for replicas in [1] if strategy == "one_device" else workers:
+            ours = Case(workload, OURS, strategy, replicas, on_gpu=on_gpu)
+            yield ours
+            if strategy == "one_device" and data_dir:
+                yield dataclasses.replace(ours, variant="real files", data_dir=data_dir)
+            if "deterministic" in extras:
+                yield dataclasses.replace(ours, variant="deterministic")
+            yield from (dataclasses.replace(ours, flags=more) for more in flags)
+            if "weak" in extras and replicas > 1:
+                yield dataclasses.replace(ours, variant="weak")
+            for peer in peers:
+                if peer.removeprefix("tf_") in WORKLOADS[workload].peers:
+                    yield from _of_peer(peer, ours)
+    if {"strong", "weak"} & set(extras):
+        for replicas in workers:
+            yield Case(workload, OURS, "one_device", replicas, "alone", on_gpu)
+
+
+def _of_peer(peer: str, ours: Case) -> Iterator[Case]:
+    plain = peer == "pytorch" or ours.on_gpu
+    variants: list[Variant] = [""] if plain else ["oneDNN off", "oneDNN on"]
+    for variant in variants if ours.strategy in PEERS[peer][1] else ():
+        yield dataclasses.replace(ours, trainer=peer, variant=variant)

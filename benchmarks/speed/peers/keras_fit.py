@@ -1,0 +1,119 @@
+"""Keras's `fit`: Keras 3 in one process, and tf_keras in several, where Keras 3's fails."""
+
+import os
+import sys
+from typing import Any
+
+from official.distribute import launcher
+from official.distribute.cluster import LAUNCHER_VARIABLE
+from official.distribute.layout import Layout
+
+from ..cases import Case
+from ..stopwatch import Stopwatch
+
+
+def mnist(keras: Any) -> Any:
+    layers = keras.layers
+    return keras.Sequential(
+        [
+            keras.Input([28, 28, 1]),
+            layers.Conv2D(32, 5, padding="same", activation="relu"),
+            layers.MaxPooling2D(),
+            layers.Conv2D(64, 5, padding="same", activation="relu"),
+            layers.MaxPooling2D(),
+            layers.Flatten(),
+            layers.Dense(1024, activation="relu"),
+            layers.Dropout(0.4),
+            layers.Dense(10),
+        ]
+    )
+
+
+def resnet20(keras: Any) -> Any:
+    import tensorflow as tf
+
+    layers = keras.layers
+
+    def conv_norm(x: Any, width: int, stride: int = 1) -> Any:
+        decay = keras.regularizers.L2(5e-5)
+        x = layers.Conv2D(width, 3, stride, "same", use_bias=False, kernel_regularizer=decay)(x)
+        return layers.BatchNormalization(momentum=0.9)(x)
+
+    def widen(x: Any) -> Any:
+        return tf.pad(x, [[0, 0], [0, 0], [0, 0], [x.shape[-1] // 2] * 2])
+
+    images = keras.Input([32, 32, 3])
+    x = layers.ReLU()(conv_norm(images, 16))
+    for width in (16, 16, 16, 32, 32, 32, 64, 64, 64):
+        stride = width // x.shape[-1]
+        y = conv_norm(layers.ReLU()(conv_norm(x, width, stride)), width)
+        if stride == 2:
+            x = layers.Lambda(widen)(layers.MaxPooling2D(1, 2)(x))
+        x = layers.ReLU()(x + y)
+    return keras.Model(images, layers.Dense(10)(layers.GlobalAveragePooling2D()(x)))
+
+
+def make_strategy(case: Case) -> Any:
+    import tensorflow as tf
+
+    if case.on_gpu and case.processes > 1:
+        from official.distribute.cluster import find_cluster
+
+        cluster = find_cluster()
+        assert cluster
+        gpu = tf.config.list_physical_devices("GPU")[cluster.local_index]
+        tf.config.set_visible_devices(gpu, "GPU")
+    if case.strategy == "multi_worker_mirrored":
+        return tf.distribute.MultiWorkerMirroredStrategy()
+    if case.strategy != "mirrored":
+        return tf.distribute.get_strategy()
+    if not case.on_gpu:
+        replicas = [tf.config.LogicalDeviceConfiguration()] * case.replicas
+        tf.config.set_logical_device_configuration(
+            tf.config.list_physical_devices("CPU")[0], replicas
+        )
+    kind = "GPU" if case.on_gpu else "CPU"
+    return tf.distribute.MirroredStrategy([f"{kind}:{i}" for i in range(case.replicas)])
+
+
+def train(case: Case) -> None:
+    import tensorflow as tf
+
+    keras, strategy, batch_size = tf.keras, make_strategy(case), case.batch_size
+    is_chief, callbacks = True, []
+    with strategy.scope():
+        if case.workload == "mnist":
+            model, optimizer = mnist(keras), keras.optimizers.Adam(1e-4)
+        else:
+            model, optimizer = resnet20(keras), keras.optimizers.SGD(1e-4, momentum=0.9)
+        if case.strategy == "horovod":
+            import horovod.tensorflow.keras as hvd
+
+            hvd.init()
+            optimizer = hvd.DistributedOptimizer(optimizer)
+            callbacks.append(hvd.callbacks.BroadcastGlobalVariablesCallback(0))
+            is_chief, batch_size = hvd.rank() == 0, batch_size // hvd.size()
+        elif case.strategy == "multi_worker_mirrored":
+            is_chief = strategy.cluster_resolver.task_id == 0
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        model.compile(optimizer=optimizer, loss=loss, metrics=["accuracy"])
+    # As many examples as ours has, so that neither learns them by heart while it is timed.
+    images = tf.random.uniform([12_800, *model.input_shape[1:]])
+    examples = tf.data.Dataset.from_tensor_slices((images, tf.range(len(images)) % 10))
+    batches = examples.batch(batch_size, drop_remainder=True).cache().repeat().prefetch(2)
+    stopwatch = Stopwatch(is_chief)
+
+    class Tick(keras.callbacks.Callback):  # type: ignore[name-defined]
+        def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+            stopwatch.tick(case.batch_size)
+
+    model.fit(batches, steps_per_epoch=10**9, callbacks=[*callbacks, Tick()], verbose=0)
+
+
+if __name__ == "__main__":
+    this = Case.of_this_process()
+    if this.processes > 1 and LAUNCHER_VARIABLE not in os.environ:  # The same cores as ours get.
+        layout = Layout(this.strategy, None, workers_to_start=this.processes)
+        launcher.launch([sys.executable, *sys.orig_argv[1:]], layout, timeout=300)
+    else:
+        train(this)

@@ -1,0 +1,86 @@
+"""The result file: the machine, the versions, and every timing of every case."""
+
+import dataclasses
+import importlib.metadata
+import json
+import os
+import platform
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+from official import files
+from official.errors import UserError
+
+from .cases import Case
+
+FORMAT_VERSION = 1
+_PACKAGES = ("samestep", "tensorflow", "keras", "tf_keras", "horovod", "torch", "transformers")
+
+
+@dataclasses.dataclass
+class Results:
+    machine: dict[str, Any]
+    seconds: float  # The least that each trial is timed for.
+    import_seconds: list[float] = dataclasses.field(default_factory=list)
+    trials: dict[Case, list[dict[str, float]]] = dataclasses.field(default_factory=dict)
+
+    def values(self, case: Case, figure: str = "examples_per_second") -> list[float]:
+        return [trial[figure] for trial in self.trials.get(case, []) if figure in trial]
+
+    def median(self, case: Case, figure: str = "examples_per_second") -> float | None:
+        values = self.values(case, figure)
+        return statistics.median(values) if values else None
+
+    def add(self, case: Case, trial: dict[str, float]) -> None:
+        """The data's folder is kept by its last name, which means the same on another machine."""
+        case = dataclasses.replace(case, data_dir=Path(case.data_dir).name)
+        self.trials.setdefault(case, []).append({k: float(f"{v:.5g}") for k, v in trial.items()})
+
+    def write(self, path: Path) -> None:
+        """One case a line."""
+        head = {"format_version": FORMAT_VERSION, **vars(self), "trials": None}
+        cases = [json.dumps({"case": vars(c), "trials": t}) for c, t in self.trials.items()]
+        text = json.dumps(head).removesuffix("null}") + "[\n" + ",\n".join(cases) + "\n]}\n"
+        files.write_bytes(path, text.encode())
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            stored = json.loads(path.read_bytes())
+            if stored.pop("format_version") > FORMAT_VERSION:
+                raise UserError(f"{path} has a newer format. Upgrade Samestep.")
+            stored["trials"] = {Case(**row["case"]): row["trials"] for row in stored["trials"]}
+            return cls(**stored)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise UserError(f"{path} is not a result file of this benchmark: {error}") from None
+
+
+def describe_machine() -> dict[str, Any]:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    cpu = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
+    installed = {d.name.replace("-", "_"): d.version for d in importlib.metadata.distributions()}
+    return {
+        "date": time.strftime("%Y-%m-%d"),
+        "cpu": cpu.get("model name", platform.machine()),
+        "vectors": [flag for flag in ("avx2", "avx512f") if flag in cpu.get("flags", "").split()],
+        "cores": len(os.sched_getaffinity(0)),
+        "gigabytes": round(psutil.virtual_memory().total / 2**30),
+        "gpus": gpu_names(),
+        "versions": {"python": sys.version.split()[0]}
+        | {name: installed[name] for name in _PACKAGES if name in installed},
+    }
+
+
+def gpu_names() -> list[str]:
+    if not shutil.which("nvidia-smi") or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    done = subprocess.run(query, capture_output=True, text=True)
+    return [] if done.returncode else done.stdout.splitlines()

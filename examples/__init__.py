@@ -1,0 +1,1 @@
+"""Models to read before you write your own."""

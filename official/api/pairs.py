@@ -1,0 +1,73 @@
+"""Sources of inputs `x` and targets `y`, from arrays or from files."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from official.datasets.source import ArraySource, Example, Source, digest
+from official.errors import UserError
+
+Pair = tuple[Any, Any]  # Inputs, or their files, and targets.
+Reader = Callable[[Path], Any]
+
+
+def source(pair: Pair, read: Reader | None) -> Source:
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise UserError("Give data as a pair, (inputs, targets), with a row for each example.")
+    inputs, targets = pair
+    if read:
+        return _Files(list(map(Path, inputs)), _numbers(targets, "The targets"), read)
+    return ArraySource(x=_numbers(inputs, "The inputs"), y=_numbers(targets, "The targets"))
+
+
+def read_file(read: Reader, path: Path, shape: Sequence[int] | None = None) -> np.ndarray:
+    try:
+        array = _numbers(read(path), str(path))
+    except UserError:
+        raise
+    except Exception as error:  # The user's reader may raise anything.
+        raise UserError(f"{path} cannot be read: {error}") from None
+    if shape is not None and list(array.shape) != list(shape):
+        raise UserError(f"{path} has the shape {array.shape}, but others {tuple(shape)}.")
+    return array
+
+
+class _Files(Source):
+    """Reads each file when its example is due. All must give the shape of the first."""
+
+    def __init__(self, paths: Sequence[Path], targets: np.ndarray, read: Reader) -> None:
+        if len(paths) != len(targets) or not paths:
+            raise UserError(f"There are {len(paths)} files and {len(targets)} targets.")
+        self._paths, self._targets, self._read = paths, ArraySource(y=targets), read
+        self._first = read_file(read, paths[0])
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def example(self, index: tf.Tensor, key: tf.Tensor) -> Example:
+        def read(index: int) -> np.ndarray:
+            array = read_file(self._read, self._paths[index], self._first.shape)
+            return array.astype(self._first.dtype)
+
+        x = tf.numpy_function(read, [index], tf.as_dtype(self._first.dtype), stateful=False)
+        return {"x": tf.ensure_shape(x, self._first.shape), **self._targets.example(index, key)}
+
+    def fingerprint(self) -> str:
+        return digest([self._targets.fingerprint(), *map(os.path.basename, self._paths)])
+
+    def name(self, index: int) -> str:
+        return str(self._paths[index])
+
+
+def _numbers(values: Any, what: str) -> np.ndarray:
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise UserError(f"{what} must have one shape. Pad them, or write a Task.") from None
+    if array.dtype.kind not in "biuf":
+        raise UserError(f"{what} must be numbers, not {array.dtype}. For files, give `read`.")
+    return array.astype(np.float32) if array.dtype == np.float64 else array

@@ -1,0 +1,1 @@
+"""Runs any model in several layouts, and compares what each computed."""

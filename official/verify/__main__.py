@@ -1,0 +1,85 @@
+"""Shows that a model computes the same in every layout that this machine allows.
+
+It exits with 0 if so, with 1 after naming the first step and variable that differ, and with 2 if
+the command is wrong.
+"""
+
+import argparse
+import importlib.util
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from official.distribute import exits, launcher
+from official.errors import RunError, Stopped, UserError
+
+from .verifier import Verifier
+
+STRATEGIES = ("one_device", "mirrored", "multi_worker_mirrored", "horovod")
+_OUR_FLAGS = {
+    *("num_gpus", "ng", "num_workers", "distribution_strategy", "ds", "worker_hosts"),
+    *("mode", "model_dir", "max_train_steps"),
+}
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m official.verify", description=__doc__, allow_abbrev=False
+    )
+    add = parser.add_argument
+    add("--steps", type=int, default=6, help="how many steps to compare (default: 6)")
+    add("--replicas", default="2", help="the replica counts to try, such as 2,3 (default: 2)")
+    add("--strategies", default=",".join(STRATEGIES), help="default: %(default)s")
+    add("module", help="what follows `python -m`, such as official.mnist")
+    add("flags", nargs=argparse.REMAINDER, help="the model's own flags")
+    arguments = parser.parse_args()
+    counts = arguments.replicas.split(",")
+    arguments.strategies = list(filter(None, arguments.strategies.split(",")))
+    if arguments.steps < 2 or not all(count.isdecimal() and int(count) > 1 for count in counts):
+        raise UserError("--steps and each of --replicas must be a whole number, 2 or more.")
+    arguments.replicas = list(map(int, counts))
+    if unknown := set(arguments.strategies) - set(STRATEGIES):
+        raise UserError(f"--strategies has {unknown.pop()!r}. Use {','.join(STRATEGIES)}.")
+    given = {flag.lstrip("-").split("=")[0] for flag in arguments.flags if flag.startswith("-")}
+    if taken := sorted(given & _OUR_FLAGS):
+        raise UserError(f"The verifier chooses --{taken[0]} itself. Leave it out; see --help.")
+    return arguments
+
+
+def layouts(strategies: Sequence[str], replicas: Sequence[int]) -> dict[str, list[str]]:
+    """Names each layout's flags. A GPU never matches a CPU, so all take the same kind."""
+    if any(Path("/dev").glob("nvidia[0-9]*")) and launcher.count_gpus() < max(replicas):
+        print("There are too few GPUs for these layouts, so the CPU runs them.")
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    found = {"one_device": ["-ds", "one_device"]} if "one_device" in strategies else {}
+    for strategy in strategies:
+        if strategy == "horovod" and not importlib.util.find_spec("horovod"):
+            print("Horovod is not installed, so it is left out.")
+        elif strategy != "one_device":
+            flag = "--num_gpus" if strategy == "mirrored" else "--num_workers"
+            found |= {f"{strategy}, {n}": ["-ds", strategy, flag, str(n)] for n in replicas}
+    return found
+
+
+def main() -> int:
+    arguments = parse()
+    chosen = layouts(arguments.strategies, arguments.replicas)
+    with tempfile.TemporaryDirectory(prefix="samestep-verify-") as scratch:
+        verifier = Verifier(arguments.module, arguments.flags, arguments.steps, Path(scratch))
+        verifier.verify(chosen)
+    print("", *verifier.findings or ["Every layout computes the same."], sep="\n")
+    return int(bool(verifier.findings))
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(Stopped.status)
+    except RunError as error:
+        exits.announce(error)
+        sys.exit(error.status)

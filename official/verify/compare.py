@@ -1,0 +1,111 @@
+"""Compares a run with the reference, and says where they first differ and why they might."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from .runs import Run
+
+# What rounding may explain when the micro-batches change, in float32: for figures, and gradients.
+_ROUNDING, _GRADIENT_ROUNDING = 1e-4, 1e-2
+_LOOSER_IN_16_BITS = 30
+
+
+@dataclasses.dataclass(frozen=True)
+class Difference:
+    column: str  # examples, loss, metrics or weights
+    where: str
+    cause: str
+
+
+def exactly(reference: Run, other: Run) -> list[Difference]:
+    """The first difference of each kind, in the order in which they arose."""
+    found: dict[str, Difference] = {}
+    for number, ours in other.steps.items():
+        for difference in _of_step(number, reference.steps[number], ours):
+            found.setdefault(difference.column, difference)
+    if not other.status and (names := _unlike(reference.evaluation or {}, other.evaluation or {})):
+        cause = "Evaluation is random, or depends on an example's neighbours in the batch."
+        found.setdefault("metrics", Difference("metrics", f"the evaluation's {names[0]}", cause))
+    return list(found.values())
+
+
+def up_to_rounding(reference: Run, other: Run) -> list[Difference]:
+    """For a first step in other micro-batches, as other hardware would choose them."""
+    theirs, ours = reference.steps[1], other.steps[1]
+    found = [d for d in _of_step(1, theirs, ours) if d.column == "examples"]
+    slack = 1 if reference.facts["dtype"] == "fp32" else _LOOSER_IN_16_BITS
+    passes = other.num_micro_batches / reference.num_micro_batches
+    coupled = (
+        "An example's result depends on the others in its micro-batch: batch norm over a "
+        "replica's share, padding that is not masked, or randomness without the example's key."
+    )
+    for name, before in sorted(theirs["figures"].items(), key=lambda item: item[0] == "loss"):
+        after, column = ours["figures"][name], _column(name)
+        # Rounding may tip one example of a count.
+        tipped = 1.5 / len(ours["examples"]) if column == "metrics" else 1e-7
+        if math.isclose(before, after, rel_tol=slack * _ROUNDING, abs_tol=tipped):
+            continue
+        cause = coupled
+        if before and abs(after / before - passes) < abs(passes - 1) / 3:
+            cause = (
+                f"{name} is averaged per replica or micro-batch. Return sums from `forward`, and "
+                "what they are divided by from `normalizers`."
+            )
+        found.append(Difference(column, f"step 1: {name} is {after:.6g}, not {before:.6g}", cause))
+    if unlike := _unlike_gradient(reference, other, slack * _GRADIENT_ROUNDING):
+        found.append(Difference("weights", f"step 1: the gradient of {unlike}", coupled))
+    return found
+
+
+def _of_step(
+    number: int, theirs: Mapping[str, Any], ours: Mapping[str, Any]
+) -> Iterator[Difference]:
+    step = f"step {number}"
+    if [e["id"] for e in theirs["examples"]] != [e["id"] for e in ours["examples"]]:
+        cause = "`load_data` gives another number of examples in each process."
+        yield Difference("examples", f"{step}: other examples", cause)
+    for before, after in zip(theirs["examples"], ours["examples"], strict=False):
+        if names := _unlike(before, after):
+            cause = (
+                "Unkeyed augmentation. In a source, use stateless random ops with the example's "
+                "`key` as their seed."
+            )
+            yield Difference("examples", f"{step}: {names[0]!r} of example {after['id']}", cause)
+            break
+    unkeyed = (
+        "The model draws random numbers without the example's key, or keeps state outside its "
+        "weights. Use official.layers.keyed."
+    )
+    for name in _unlike(theirs["figures"], ours["figures"]):
+        values = f"{ours['figures'].get(name)}, not {theirs['figures'].get(name)}"
+        yield Difference(_column(name), f"{step}: {name} is {values}", unkeyed)
+    if names := _unlike(theirs["weights"], ours["weights"]):
+        cause = "A layer assigns to its own variables, or an op is not deterministic."
+        yield Difference("weights", f"{step}: the variable {names[0]}", cause)
+
+
+def _unlike(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> list[str]:
+    """Values are compared as text, so that NaN equals NaN."""
+    return [name for name in {**theirs, **ours} if repr(theirs.get(name)) != repr(ours.get(name))]
+
+
+def _column(figure: str) -> str:
+    return "loss" if figure == "loss" or figure.startswith("loss_") else "metrics"
+
+
+def _unlike_gradient(reference: Run, other: Run, tolerance: float) -> str | None:
+    theirs, ours = (
+        safetensors.numpy.load_file(run.folder / "audit_gradient.safetensors")
+        for run in (reference, other)
+    )
+    norms = {name: float(np.linalg.norm(gradient)) for name, gradient in theirs.items()}
+    floor = 1e-2 * math.hypot(*norms.values())  # A gradient that should be zero is all rounding.
+    for name in filter(norms.__contains__, reference.steps[1]["weights"]):
+        if np.linalg.norm(ours[name] - theirs[name]) > tolerance * max(norms[name], floor):
+            return str(name)
+    return None

@@ -1,0 +1,66 @@
+"""Runs a model's own command with `--audit`, and reads what it recorded."""
+
+import dataclasses
+import json
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from official.training.checkpoints import Checkpoints
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """A finished or failed command. `steps` go as far as it got."""
+
+    folder: Path
+    status: int
+    error: str
+    facts: dict[str, Any]
+    steps: dict[int, dict[str, Any]]
+    evaluation: dict[str, Any] | None
+
+    @property
+    def num_micro_batches(self) -> int:
+        """In the first step."""
+        return int(-(-len(self.steps[1]["examples"]) // self.facts["micro_batch_size"]))
+
+
+def run(module: str, flags: Sequence[str], folder: Path) -> Run:
+    command = [sys.executable, "-m", module, *flags, "--deterministic", "--audit"]
+    with subprocess.Popen(
+        [*command, "--model_dir", str(folder)],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+        errors="replace",
+    ) as process:
+        try:
+            errors = process.communicate()[1]
+        except BaseException:
+            process.kill()  # Its workers follow it.
+            raise
+    audit, results = folder / "audit.jsonl", folder / "results.json"
+    facts, *steps = map(json.loads, audit.read_text().splitlines() if audit.exists() else ["{}"])
+    evaluation = json.loads(results.read_text())["eval"] if results.exists() else None
+    by_number = {step["step"]: step for step in steps}
+    return Run(folder, process.returncode, _last_words(errors), facts, by_number, evaluation)
+
+
+def rewind(source: Run, step: int, folder: Path) -> None:
+    """Makes `folder` a copy of the run as it stood at `step`."""
+    Checkpoints(folder).folder.mkdir(parents=True)
+    shutil.copy(source.folder / "config.json", folder)
+    shutil.copy(Checkpoints(source.folder).path(step), Checkpoints(folder).folder)
+
+
+def _last_words(errors: str) -> str:
+    """Our own message if there is one, else the end of the traceback."""
+    lines = [line for line in errors.splitlines() if line.strip()]
+    starts = [i for i, line in enumerate(lines) if line.startswith("Error: ")]
+    ours = lines[starts[-1] :] if starts else lines
+    return "\n".join(ours[-12:]).removeprefix("Error: ")

@@ -1,0 +1,102 @@
+"""The runs that make a verification, and the table that reports them."""
+
+import itertools
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from official.errors import UserError
+
+from . import compare, runs
+from .compare import Difference
+from .runs import Run
+
+COLUMNS = ("examples", "loss", "metrics", "weights")
+
+
+class Verifier:
+    """Compares runs of `python -m module` with one on a single device, a printed row each."""
+
+    def __init__(self, module: str, flags: Sequence[str], steps: int, scratch: Path) -> None:
+        self._module, self._flags, self._steps = module, list(flags), steps
+        self._folders = (scratch / str(number) for number in itertools.count())
+        self.findings: list[str] = []
+        self._reference = self._run_reference()
+        if self._reference.num_micro_batches < 2:  # All replicas but one would be idle.
+            group = self._reference.facts["group_size"]
+            size = -(-len(self._reference.steps[1]["examples"]) // (3 * group)) * group
+            self._flags += ["--micro_batch_size", str(size)]
+            self._reference = self._run_reference()
+        if self._reference.num_micro_batches < 2:
+            raise UserError("A batch is one micro-batch, so none is shared. Raise --batch_size.")
+        self._hazards = self._reference.facts["hazards"]
+
+    def verify(self, layouts: Mapping[str, Sequence[str]]) -> None:
+        reference, facts = self._reference, self._reference.facts
+        print(
+            f"{self._module}: {len(reference.steps)} steps of {facts['batch_size']} examples in "
+            f"micro-batches of {facts['micro_batch_size']}, against one device\n"
+        )
+        _print_row("layout", ["examples", "loss", "metrics", "bits", "after a resume"])
+        self._verify_other_micro_batches(2 * facts["micro_batch_size"])
+        for name, flags in layouts.items():
+            whole = self._run(flags)
+            cells = self._judge(name, whole, compare.exactly(reference, whole))
+            if self._steps // 2 < len(reference.steps):
+                resumed = self._run(flags, after=self._steps // 2)
+                later = self._judge(
+                    f"{name}, resumed", resumed, compare.exactly(reference, resumed)
+                )
+                cells.append(next((cell for cell in later if cell != "same"), "same"))
+                shutil.rmtree(resumed.folder)
+            _print_row(name, cells)
+            shutil.rmtree(whole.folder, ignore_errors=True)
+
+    def _verify_other_micro_batches(self, size: int) -> None:
+        """`--deterministic` fixes the micro-batches, which hides a fault that depends on them."""
+        name = f"micro-batches of {size}"
+        run = self._run(["--micro_batch_size", str(size), "--max_train_steps", "1"])
+        differences = compare.up_to_rounding(self._reference, run) if run.steps else []
+        examples, *others = self._judge(name, run, differences)
+        _print_row(name, [examples, *(cell.replace("same", "close") for cell in others)])
+
+    def _judge(self, name: str, run: Run, differences: Sequence[Difference]) -> list[str]:
+        """Notes the first difference, and returns a cell for each column."""
+        columns = {difference.column for difference in differences}
+        if differences:
+            first = differences[0]
+            causes = (
+                self._hazards if self._hazards and first.column != "examples" else [first.cause]
+            )
+            variable = [d.where for d in differences[1:] if d.column == "weights"]
+            where = "; then at ".join([first.where, *variable])
+            self._note(f"{name}: differs first at {where}.", causes)
+        elif run.status:
+            self._note(f"{name}: failed with status {run.status}.\n{run.error}", self._hazards)
+        return ["DIFFERS" if c in columns else "FAILED" if run.status else "same" for c in COLUMNS]
+
+    def _note(self, finding: str, causes: Sequence[str]) -> None:
+        self.findings.append("\n  Likely cause: ".join([finding, *causes]))
+
+    def _run_reference(self) -> Run:
+        every = ["--checkpoint_every_steps", str(self._steps // 2)]
+        run = self._run([*every, "--keep_checkpoints", str(self._steps)])
+        if run.status:
+            raise UserError(f"{self._module} fails on one device:\n{run.error}")
+        if len(run.steps) <= self._steps // 2:
+            raise UserError(
+                f"{self._module} took {len(run.steps)} steps, not {self._steps}. It must start "
+                "with `cli.main` or `api.main`, and train for long enough; see --train_epochs."
+            )
+        return run
+
+    def _run(self, flags: Sequence[str], after: int = 0) -> Run:
+        folder = next(self._folders)
+        if after:
+            runs.rewind(self._reference, after, folder)
+        steps = ["--max_train_steps", str(self._steps)]
+        return runs.run(self._module, [*self._flags, *steps, *flags], folder)
+
+
+def _print_row(name: str, cells: Sequence[str]) -> None:
+    print(f"{name:<28}" + "".join(f"{cell:<10}" for cell in cells).rstrip(), flush=True)

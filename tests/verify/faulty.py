@@ -1,0 +1,54 @@
+"""A small regression with a planted fault: `python -m tests.verify.faulty --fault NAME`."""
+
+import dataclasses
+
+from official.training import cli
+from official.training.settings import Settings
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FaultySettings(Settings):
+    """Faulty"""
+
+    model = "faulty"
+    fault: str = ""
+    batch_size: int = 12
+
+
+def load_task():
+    import keras
+    import numpy as np
+    import tensorflow as tf
+
+    from official.datasets.source import ArraySource
+    from official.training.task import Data, Outputs, Task
+
+    class Faulty(Task):
+        @classmethod
+        def load_data(cls, settings, known):
+            x = np.random.RandomState(0).rand(60, 3).astype(np.float32)
+            source = ArraySource(x=x, y=x.sum(1))
+            if settings.fault != "augmentation":
+                return Data(source, source, "sums")
+            return Data(source.map(lambda e, _: e | {"x": e["x"] + tf.random.uniform([3])}), source)
+
+        def build_model(self):
+            planted = {
+                "dropout": keras.layers.Dropout(0.5),
+                "batch_norm": keras.layers.BatchNormalization(),
+                "own_norm": keras.layers.Lambda(lambda x: x - tf.reduce_mean(x, 0)),
+            }.get(self.settings.fault, keras.layers.Identity())
+            first, last = keras.layers.Dense(8, name="first"), keras.layers.Dense(1)
+            return keras.Sequential([keras.Input([3]), first, planted, last], name="net")
+
+        def forward(self, batch, training):
+            errors = tf.square(self.model(batch["x"], training=training)[:, 0] - batch["y"])
+            return Outputs(
+                {"l2": tf.reduce_mean(errors) if self.settings.fault == "mean" else errors}
+            )
+
+    return Faulty
+
+
+if __name__ == "__main__":
+    cli.main(FaultySettings, load_task)
