@@ -1,5 +1,7 @@
+import gc
 import os
 
+gc.set_threshold(100_000)  # As the command line does.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 

@@ -1,18 +1,25 @@
 """Measures training speed: `python -m benchmarks.speed`. docs/benchmarks.md has the method."""
 
 import argparse
+import contextlib
 import importlib.util
+import signal
 import subprocess
 import sys
 from pathlib import Path
+
+import psutil
 
 from official import files
 from official.errors import UserError
 
 from . import cases, report, trial
+from .cases import Case
 from .results import Results, describe_machine
 
 EXTRAS = ("strong", "weak", "deterministic")
+_AT_ONCE_ON_GPUS = 4
+_SPARE_BYTES = 2 * 2**30
 
 
 def parse() -> argparse.Namespace:
@@ -26,8 +33,9 @@ def parse() -> argparse.Namespace:
     add("--data", nargs="+", default=[], metavar="MODEL=FOLDER", help="also trains on real files")
     add("--flags", action="append", default=[], help="also tries these: --flags='--dtype bf16'")
     add("--garden_python", default=sys.executable, help="a Python that has tf-models-official")
-    add("--repeats", type=int, default=3)
-    add("--seconds", type=float, default=5, help="how long each trial is timed (default: 5)")
+    add("--repeats", type=int, default=10, help="how many turns each case gets (default: 10)")
+    add("--seconds", type=float, default=1, help="the least length of a turn (default: 1)")
+    add("--at_once", type=int, help="how many cases take turns (default: what fits; 4 on GPUs)")
     add("--out", type=Path, default=Path("runs/speed"), help="results there are added to")
     add("--compare", nargs=2, type=Path, metavar=("BEFORE", "AFTER"), help="two results.json")
     arguments = parser.parse_args()
@@ -48,8 +56,8 @@ def is_installed(name: str, module: str, python: str) -> bool:
     return not missing
 
 
-def measure(arguments: argparse.Namespace, results: Results) -> list[str]:
-    """Times every case once, then every case again, so that a slow spell hits all alike."""
+def choose(arguments: argparse.Namespace, on_gpu: bool) -> list[tuple[Case, str]]:
+    """Returns the cases that this machine can run, each with its Python."""
     pythons = {"garden": str(Path(arguments.garden_python).absolute())}
     peers = [
         peer
@@ -69,29 +77,43 @@ def measure(arguments: argparse.Namespace, results: Results) -> list[str]:
             peers,
             arguments.extras,
             arguments.flags,
-            on_gpu=bool(results.machine["gpus"]),
-            data_dir=arguments.data.get(model),
+            on_gpu,
+            arguments.data.get(model),
         )
     ]
-    failures = []
-    for repeat in range(arguments.repeats):
-        results.import_seconds.append(round(trial.bare_import_seconds(), 2))
-        for case in chosen[:: -1 if repeat % 2 else 1]:
+    return [(case, pythons.get(case.trainer, sys.executable)) for case in chosen]
+
+
+def measure(
+    waiting: list[tuple[Case, str]], arguments: argparse.Namespace, results: Results
+) -> bool:
+    """Takes the next cases of one workload, as many as fit, and returns whether all ran.
+
+    They are started one by one and then take turns, so that a slow spell hits all alike.
+    """
+    workload, trials, all_ran = waiting[0][0].workload, [], True
+    results.import_seconds.append(round(trial.bare_import_seconds(), 2))
+    at_once = arguments.at_once or (_AT_ONCE_ON_GPUS if results.machine["gpus"] else len(waiting))
+    with contextlib.ExitStack() as stack:
+        while waiting and waiting[0][0].workload == workload and len(trials) < at_once:
+            free = psutil.virtual_memory().available
+            trials.append(stack.enter_context(trial.Trial(*waiting.pop(0))))
+            print(f"Starting {trials[-1].case}", file=sys.stderr)
             try:
-                timing = trial.measure(
-                    case, arguments.seconds, pythons.get(case.trainer, sys.executable)
-                )
+                trials[-1].warm_up()
             except trial.TrialError as error:
                 print(error, file=sys.stderr)
-                failures.append(str(case))
-                chosen.remove(case)
-                continue
-            results.add(case, timing)
-            results.write(arguments.out / "results.json")
-            print(
-                f"{repeat + 1}. {case}: {timing['examples_per_second']:,.1f} a second", flush=True
-            )
-    return failures
+                trials.pop().close()
+                all_ran = False
+            left = psutil.virtual_memory().available
+            if left < max(2 * (free - left), _SPARE_BYTES):
+                break
+        for _ in range(arguments.repeats):
+            for each in trials:
+                results.add(each.case, each.turn(arguments.seconds))
+            trials.reverse()
+    results.write(arguments.out / "results.json")
+    return all_ran
 
 
 def main() -> None:
@@ -105,7 +127,9 @@ def main() -> None:
         if (earlier.machine, earlier.seconds) != (results.machine, results.seconds):
             raise UserError(f"{path} is of another day, machine or --seconds. Change --out.")
         results = earlier
-    failures = measure(arguments, results)
+    waiting, all_ran = choose(arguments, bool(results.machine["gpus"])), True
+    while waiting:
+        all_ran &= measure(waiting, arguments, results)
     if results.trials:
         text = report.markdown(results)
         files.write_bytes(arguments.out / "results.md", text.encode())
@@ -117,13 +141,16 @@ def main() -> None:
             plots.scaling(results, arguments.out / "scaling.png")
         else:
             print("Plots need matplotlib.", file=sys.stderr)
-    if failures:
-        sys.exit(f"These gave no timing: {'; '.join(failures)}")
+    if not all_ran:
+        sys.exit("Some cases gave no timing; see above.")
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that no trainer stays frozen.
     try:
         main()
+    except trial.TrialError as error:
+        sys.exit(str(error))
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(error.status)

@@ -9,6 +9,7 @@ from typing import Literal, Self
 VARIABLE = "BENCHMARK_CASE"  # Holds the case of a measured process, as JSON.
 STRATEGIES = ("one_device", "mirrored", "multi_worker_mirrored", "horovod")
 OURS = "samestep"
+FOREVER = 100_000  # In seconds, steps or epochs: what a trial never reaches.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Runs a model's own command, with clocks around its step, its reading and its all-reduce."""
 
-import collections
 import runpy
 import sys
 import time
@@ -8,7 +7,7 @@ from typing import Any
 
 from official.training import cli
 
-from .cases import WORKLOADS, Case
+from .cases import FOREVER, WORKLOADS, Case
 from .stopwatch import Stopwatch
 
 
@@ -19,14 +18,13 @@ def add_clocks() -> None:
     from official.training.loop import Loop
     from official.training.step import TrainStep
 
-    totals = collections.defaultdict[str, float](float, input_seconds=0, bytes_sent=0)
     read, train_step, exchange = ShareReader.read, Loop.train_step, TrainStep._exchange
     clocks: dict[str, Any] = {"bytes": 0}
 
     def timed_read(reader: ShareReader) -> Any:
         started = time.perf_counter()
         share = read(reader)
-        totals["input_seconds"] += time.perf_counter() - started
+        clocks["input"] += time.perf_counter() - started
         return share
 
     def timed_exchange(step: TrainStep, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
@@ -37,21 +35,22 @@ def add_clocks() -> None:
             with tf.control_dependencies(tensors):
                 started = tf.timestamp()
             with tf.control_dependencies(sums):
-                clocks["exchange"].assign_add(tf.timestamp() - started)
+                clocks["exchange"].assign(tf.timestamp() - started)
         return sums
-
-    def counters() -> dict[str, float]:
-        return {**totals, "communication_seconds": float(clocks["exchange"].numpy())}
 
     def timed_step(loop: Loop) -> None:
         if "stopwatch" not in clocks:
             with tf.device("CPU:0"):
                 clocks["exchange"] = tf.Variable(0, dtype=tf.float64)
-            clocks["stopwatch"] = Stopwatch(loop.team.is_chief, counters)
-        position = loop.progress.position
+            clocks["stopwatch"] = Stopwatch(loop.team.is_chief)
+        position, clocks["input"] = loop.progress.position, 0
         train_step(loop)
-        totals["bytes_sent"] += clocks["bytes"]
-        clocks["stopwatch"].tick(loop.progress.position - position)
+        clocks["stopwatch"].tick(
+            loop.progress.position - position,
+            input_seconds=clocks["input"],
+            communication_seconds=float(clocks["exchange"].numpy()),
+            bytes_sent=clocks["bytes"],
+        )
 
     for owner, name, timed in (
         (ShareReader, "read", timed_read),
@@ -62,14 +61,15 @@ def add_clocks() -> None:
 
 
 def flags_of(case: Case) -> list[str]:
-    never = 10**6  # Evaluating and saving are no part of a step.
+    # Evaluating and saving are no part of a step, and a frozen worker is not lost.
+    distant = ("train_epochs", "epochs_between_evals", "checkpoint_every_steps", "peer_timeout")
     flags = (
         f"{WORKLOADS[case.workload].flags} --batch_size {case.batch_size} --learning_rate 1e-4 "
-        f"--train_epochs {never} --epochs_between_evals {never} --checkpoint_every_steps {never} "
         f"--distribution_strategy {case.strategy} --num_workers {case.processes} "
         f"--num_gpus {case.replicas if case.strategy == 'mirrored' else int(case.on_gpu)} "
         f"{case.flags}"
     ).split()
+    flags += [f"--{name}={FOREVER}" for name in distant]
     flags += ["--deterministic"] * (case.variant == "deterministic")
     return [*flags, f"--data_dir={case.data_dir}" if case.data_dir else "--use_synthetic_data"]
 

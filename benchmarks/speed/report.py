@@ -17,7 +17,7 @@ def markdown(results: Results) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
     head = (
         f"# Training speed\n\n{', '.join([*hardware, *machine['gpus']])}; {machine['date']}. "
-        f"{versions}.\n\nEach trial is timed for at least {results.seconds:g} s. A bare `import "
+        f"{versions}.\n\nEach turn is timed for at least {results.seconds:g} s. A bare `import "
         f"tensorflow` takes {statistics.median(results.import_seconds):.1f} s."
     )
     sections = {
@@ -32,14 +32,14 @@ def markdown(results: Results) -> str:
 
 
 def comparison(before: Results, after: Results) -> str:
-    """A change counts only if the two sets of trials do not overlap."""
+    """A change counts only if the two sets of turns do not overlap."""
     rows = [["case", "before", "after", "ratio", "change"]]
     for case in dict.fromkeys([*before.trials, *after.trials]):
         old, new = before.values(case), after.values(case)
         verdict = "in one file only"
         if old and new:
             verdict = "faster" if min(new) > max(old) else "slower" if max(new) < min(old) else ""
-            verdict = verdict if min(len(old), len(new)) > 1 else "too few trials"
+            verdict = verdict if min(len(old), len(new)) > 1 else "too few turns"
         medians = before.median(case), after.median(case)
         rows.append([str(case), *map(_number, medians), _ratio(*medians[::-1]), verdict])
     unlike = [k for k, value in before.machine.items() if k != "date" and after.machine[k] != value]
@@ -68,7 +68,7 @@ def _speeds(results: Results) -> Iterator[Row]:
             f"{_number(min(values))} to {_number(max(values))}",
             _ratio(ours, results.median(case)),
             f"{results.median(case, 'first_step_seconds'):.1f}",
-            _number(results.median(case, "peak_megabytes")),
+            _number(max(results.values(case, "peak_megabytes"))),
         ]
 
 
@@ -76,15 +76,18 @@ def _shares(results: Results) -> Iterator[Row]:
     yield ["case", "step, ms", "input", "compute", "communication", "MB sent", "MB grown"]
     for case in results.trials:
         if case.trainer == OURS and case.variant in ("", "real files"):
-            step, waits, talks, sent, early, late = (
+            step, waits, talks, sent = (
                 results.median(case, figure) or 0.0
                 for figure in (
-                    *("step_seconds", "input_seconds", "communication_seconds", "bytes_sent"),
-                    *("megabytes_after_a_tenth", "megabytes_at_the_end"),
+                    "step_seconds",
+                    "input_seconds",
+                    "communication_seconds",
+                    "bytes_sent",
                 )
             )
+            grown = results.values(case, "megabytes_grown")[-1]
             shares = (f"{part / step:.0%}" for part in (waits, step - waits - talks, talks))
-            megabytes = f"{sent / 2**20:.1f}", f"{late - early:.0f}"
+            megabytes = f"{sent / 2**20:.1f}", f"{grown:.0f}"
             yield [str(case), _number(1000 * step), *shares, *megabytes]
 
 

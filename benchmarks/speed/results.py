@@ -27,7 +27,7 @@ _PACKAGES = ("samestep", "tensorflow", "keras", "tf_keras", "horovod", "torch", 
 @dataclasses.dataclass
 class Results:
     machine: dict[str, Any]
-    seconds: float  # The least that each trial is timed for.
+    seconds: float  # The least that each turn is timed for.
     import_seconds: list[float] = dataclasses.field(default_factory=list)
     trials: dict[Case, list[dict[str, float]]] = dataclasses.field(default_factory=dict)
 

@@ -33,6 +33,10 @@ class MnistSettings(Settings):
     def recipe_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         return {"data_dir": str(files.cache_folder() / "mnist")} if given.get("download") else {}
 
+    @property
+    def recipe_micro_batch_size(self) -> int:
+        return 64  # Each micro-batch costs several passes over the dense layer's 3 million weights.
+
     def check(self) -> None:
         super().check()
         if self.download and not self.data_dir:

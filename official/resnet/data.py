@@ -54,6 +54,8 @@ def prepare(pixels: tf.Tensor, settings: ResNetSettings) -> tf.Tensor:
     """Resizes a uint8 image, or a batch of them, by its shorter side and takes the centre."""
     size = settings.image_size
     shorter = int(size / CENTRE) if settings.augmentation == "resized_crop" else size
+    if pixels.shape[-3:-1].as_list() == [shorter, size] == [size, size]:
+        return _as_rgb(pixels, size)
     sides = tf.shape(pixels)[-3:-1]
 
     def resize_and_crop() -> tf.Tensor:

@@ -1,6 +1,8 @@
 """The command line of every model. TensorFlow is imported only once the flags are known good."""
 
+import atexit
 import contextlib
+import gc
 import os
 import shlex
 import signal
@@ -34,6 +36,10 @@ def main(
         program = ["python", *command[1 : len(command) - len(sys.argv) + 1]]
         print(flags.help_text(settings_class, shlex.join(program)))
         sys.exit(0)
+    # Importing and tracing make millions of objects that stay. Python would scan them again and
+    # again, and once more as it exits.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     launcher.follow_launcher()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -132,6 +138,8 @@ def _environment(settings: Settings, layout: Layout) -> dict[str, str]:
         ),
         "HOROVOD_STALL_CHECK_DISABLE": "1",
     }
+    if settings.profile_steps:
+        defaults["HOROVOD_TIMELINE"] = "DYNAMIC"
     if not settings.verbose:
         defaults |= {
             "TF_CPP_MIN_LOG_LEVEL": "3",

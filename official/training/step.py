@@ -131,16 +131,20 @@ class TrainStep:
             lambda batch: micro_batch(batch), jit_compile=self._settings.enable_xla, autograph=False
         )
         graph = graph.get_concrete_function(self._spec)
-        stride = self._plan.micro_batch_size
+        stride, rows = self._plan.micro_batch_size, tf.shape(share["id"])[0]
+
+        def zeros() -> Tensors:
+            return [tf.zeros(output.shape, output.dtype) for output in graph.structured_outputs]
+
+        if self._plan.num_micro_batches <= self._plan.num_replicas:
+            return list(tf.cond(rows > 0, lambda: graph(share), zeros))
 
         def add(start: tf.Tensor, totals: Tensors) -> tuple[tf.Tensor, Tensors]:
             terms = graph(take_rows(share, start, start + stride))
             return start + stride, [a + b for a, b in zip(totals, terms, strict=True)]
 
-        rows = tf.shape(share["id"])[0]
-        zeros = [tf.zeros(output.shape, output.dtype) for output in graph.structured_outputs]
         _, totals = tf.while_loop(
-            lambda start, _: start < rows, add, (0, zeros), parallel_iterations=self._side_by_side
+            lambda start, _: start < rows, add, (0, zeros()), parallel_iterations=self._side_by_side
         )
         return list(totals)
 

@@ -22,6 +22,7 @@ from .settings import UNetSettings
 log = logging.getLogger("official.unet")
 HELD_OUT = 0.2  # The last ones, since neighbouring slices and frames are nearly the same picture.
 _SAMPLES_OF_BRIGHTNESS = 32
+_BYTES_KEPT = 256 * 2**20  # Decoding a whole image for one crop is costly, so small sets are kept.
 
 Item = tuple[Page, Page]  # An image and its mask.
 
@@ -48,6 +49,8 @@ class PairedFiles(Source):
     def __init__(self, items: Sequence[Item], facts: Facts, root: Path) -> None:
         self._items, self._facts, self._root = items, facts, root
         self._coding = masks.Coding(**facts["coding"])
+        self._kept: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self._room = _BYTES_KEPT
 
     def __len__(self) -> int:
         return len(self._items)
@@ -68,10 +71,14 @@ class PairedFiles(Source):
         return str(self._items[index][0])
 
     def _read(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        if (index := int(index)) in self._kept:
+            return self._kept[index]
         image, mask = self._items[index]
         pixels = pictures.conform(pictures.read(image), self._facts, image)
         labels = self._coding.decode(masks.read(mask), mask)
         _check_sizes((image, mask), pixels.shape[:2], labels.shape)
+        if (size := pixels.nbytes + labels.nbytes) <= self._room:
+            self._kept[index], self._room = (pixels, labels), self._room - size
         return pixels, labels
 
 

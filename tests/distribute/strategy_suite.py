@@ -144,8 +144,9 @@ def datasets_of_unlike_lengths(strategy, wrap):
     return [step(batch) for batch in strategy.distribute_datasets_from_function(shard)]
 
 
-@case([13.0, 11.5, 11.0])
+@case([13.0, 11.5, 11.0], [13.0, 11.5, 12.0])
 def variable_aggregation(strategy, wrap):
+    """To TensorFlow, the first replica is each worker's own first."""
     kinds = [tf.VariableAggregation[name] for name in ("SUM", "MEAN", "ONLY_FIRST_REPLICA")]
     with strategy.scope():
         variables = [tf.Variable(10.0, aggregation=kind) for kind in kinds]

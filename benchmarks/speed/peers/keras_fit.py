@@ -8,7 +8,7 @@ from official.distribute import launcher
 from official.distribute.cluster import LAUNCHER_VARIABLE
 from official.distribute.layout import Layout
 
-from ..cases import Case
+from ..cases import FOREVER, Case
 from ..stopwatch import Stopwatch
 
 
@@ -64,6 +64,12 @@ def make_strategy(case: Case) -> Any:
         gpu = tf.config.list_physical_devices("GPU")[cluster.local_index]
         tf.config.set_visible_devices(gpu, "GPU")
     if case.strategy == "multi_worker_mirrored":
+        from tensorflow.python.distribute import collective_all_reduce_strategy
+        from tensorflow.python.eager import context
+
+        # Its health checks would take a worker that is frozen between its turns for dead.
+        collective_all_reduce_strategy.CollectiveAllReduceExtended._enable_check_health = False
+        context.context().configure_coordination_service(service_type="")
         return tf.distribute.MultiWorkerMirroredStrategy()
     if case.strategy != "mirrored":
         return tf.distribute.get_strategy()
@@ -114,6 +120,6 @@ if __name__ == "__main__":
     this = Case.of_this_process()
     if this.processes > 1 and LAUNCHER_VARIABLE not in os.environ:  # The same cores as ours get.
         layout = Layout(this.strategy, None, workers_to_start=this.processes)
-        launcher.launch([sys.executable, *sys.orig_argv[1:]], layout, timeout=300)
+        launcher.launch([sys.executable, *sys.orig_argv[1:]], layout, timeout=FOREVER)
     else:
         train(this)
