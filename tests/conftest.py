@@ -1,7 +1,6 @@
 import gc
 import os
 
-gc.set_threshold(100_000)  # As the command line does.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
@@ -12,6 +11,7 @@ import tensorflow as tf
 
 from tests.support import layouts
 
+gc.set_threshold(100_000)  # As the command line does.
 # Tests that run in this process share one TensorFlow, which can be set up only once.
 tf.config.set_visible_devices([], "GPU")
 tf.config.threading.set_intra_op_parallelism_threads(1)

@@ -29,9 +29,12 @@ def test_a_copy_imports_only_its_own_files(model, tmp_path, monkeypatch):
     )
 
 
-def test_a_copy_trains_on_two_workers_as_the_original_does_on_one(tmp_path):
+def test_a_copy_trains_under_the_profiler_on_two_ranks_as_the_original_does_alone(tmp_path):
+    processes.require_horovod()
     shutil.copytree(ROOT / "official/mnist", tmp_path / "digits")
     flags = "--deterministic --max_train_steps 3"
-    done = processes.finish(PYTHON, "-m digits --num_workers 2 --profile_steps 2,3", flags)
+    done = processes.finish(PYTHON, "-m digits -ds horovod -ng 2 --profile_steps 2,3", flags)
     assert done.status == 0, done.output
+    assert list(tmp_path.glob("runs/*/tensorboard/plugins/profile/*/*.xplane.pb"))
+    assert "ALLREDUCE" in next(tmp_path.glob("runs/*/timeline.json")).read_text()
     assert f"Weights {run('mnist', flags)['weights_sha256'][:16]}" in done.output

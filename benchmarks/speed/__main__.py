@@ -36,7 +36,7 @@ def parse() -> argparse.Namespace:
     add("--repeats", type=int, default=10, help="how many turns each case gets (default: 10)")
     add("--seconds", type=float, default=1, help="the least length of a turn (default: 1)")
     add("--at_once", type=int, help="how many cases take turns (default: what fits; 4 on GPUs)")
-    add("--out", type=Path, default=Path("runs/speed"), help="results there are added to")
+    add("--out", type=Path, default=Path("runs/speed"), help="other cases' results there stay")
     add("--compare", nargs=2, type=Path, metavar=("BEFORE", "AFTER"), help="two results.json")
     arguments = parser.parse_args()
     arguments.data = dict(entry.partition("=")[::2] for entry in arguments.data)
@@ -56,7 +56,7 @@ def is_installed(name: str, module: str, python: str) -> bool:
     return not missing
 
 
-def choose(arguments: argparse.Namespace, on_gpu: bool) -> list[tuple[Case, str]]:
+def choose(arguments: argparse.Namespace, gpus: int) -> list[tuple[Case, str]]:
     """Returns the cases that this machine can run, each with its Python."""
     pythons = {"garden": str(Path(arguments.garden_python).absolute())}
     peers = [
@@ -67,17 +67,20 @@ def choose(arguments: argparse.Namespace, on_gpu: bool) -> list[tuple[Case, str]
     strategies = [
         s for s in arguments.strategies if s != "horovod" or is_installed(s, s, sys.executable)
     ]
+    workers = [count for count in arguments.workers if count <= gpus or not gpus]
+    if workers != arguments.workers:
+        print(f"Leaving out layouts of more than this machine's {gpus} GPUs.", file=sys.stderr)
     chosen = [
         case
         for model in arguments.models
         for case in cases.matrix(
             model,
             strategies,
-            arguments.workers,
+            workers,
             peers,
             arguments.extras,
             arguments.flags,
-            on_gpu,
+            gpus > 0,
             arguments.data.get(model),
         )
     ]
@@ -91,13 +94,14 @@ def measure(
 
     They are started one by one and then take turns, so that a slow spell hits all alike.
     """
-    workload, trials, all_ran = waiting[0][0].workload, [], True
+    workload, trials, all_ran = waiting[0][0].workload, list[trial.Trial](), True
     results.import_seconds.append(round(trial.bare_import_seconds(), 2))
     at_once = arguments.at_once or (_AT_ONCE_ON_GPUS if results.machine["gpus"] else len(waiting))
     with contextlib.ExitStack() as stack:
         while waiting and waiting[0][0].workload == workload and len(trials) < at_once:
             free = psutil.virtual_memory().available
             trials.append(stack.enter_context(trial.Trial(*waiting.pop(0))))
+            results.forget(trials[-1].case)
             print(f"Starting {trials[-1].case}", file=sys.stderr)
             try:
                 trials[-1].warm_up()
@@ -127,7 +131,7 @@ def main() -> None:
         if (earlier.machine, earlier.seconds) != (results.machine, results.seconds):
             raise UserError(f"{path} is of another day, machine or --seconds. Change --out.")
         results = earlier
-    waiting, all_ran = choose(arguments, bool(results.machine["gpus"])), True
+    waiting, all_ran = choose(arguments, len(results.machine["gpus"])), True
     while waiting:
         all_ran &= measure(waiting, arguments, results)
     if results.trials:

@@ -30,7 +30,8 @@ def add_clocks() -> None:
     def timed_exchange(step: TrainStep, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         """From the last gradient to the last sum: the communication that nothing hides."""
         sums = exchange(step, tensors)
-        if step._team.num_replicas > 1 and not clocks["bytes"]:  # The first replica's graph.
+        # Only the first replica's graph is timed. TensorFlow has no clock under determinism.
+        if step._team.num_replicas > 1 and not (clocks["bytes"] or step._settings.deterministic):
             clocks["bytes"] = sum(t.shape.num_elements() * t.dtype.size for t in tensors[:-1])
             with tf.control_dependencies(tensors):
                 started = tf.timestamp()

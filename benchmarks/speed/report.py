@@ -58,7 +58,7 @@ def plain(case: Case) -> Case:
 
 
 def _speeds(results: Results) -> Iterator[Row]:
-    yield ["case", "median", "range", "plain samestep ÷ this", "first step, s", "peak MB"]
+    yield ["case", "median", "range", "plain samestep ÷ this", "first step, s", "peak host MB"]
     for case in results.trials:
         values, is_compared = results.values(case), case.variant not in ("alone", "weak")
         ours = results.median(plain(case)) if is_compared and case != plain(case) else None

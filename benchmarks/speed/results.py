@@ -39,9 +39,11 @@ class Results:
         return statistics.median(values) if values else None
 
     def add(self, case: Case, trial: dict[str, float]) -> None:
-        """The data's folder is kept by its last name, which means the same on another machine."""
-        case = dataclasses.replace(case, data_dir=Path(case.data_dir).name)
-        self.trials.setdefault(case, []).append({k: float(f"{v:.5g}") for k, v in trial.items()})
+        rounded = {name: float(f"{value:.5g}") for name, value in trial.items()}
+        self.trials.setdefault(_portable(case), []).append(rounded)
+
+    def forget(self, case: Case) -> None:
+        self.trials.pop(_portable(case), None)
 
     def write(self, path: Path) -> None:
         """One case a line."""
@@ -60,6 +62,11 @@ class Results:
             return cls(**stored)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{path} is not a result file of this benchmark: {error}") from None
+
+
+def _portable(case: Case) -> Case:
+    """The data's folder is kept by its last name, which means the same on another machine."""
+    return dataclasses.replace(case, data_dir=Path(case.data_dir).name)
 
 
 def describe_machine() -> dict[str, Any]:

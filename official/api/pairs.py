@@ -24,16 +24,24 @@ def source(pair: Pair, read: Reader | None) -> Source:
     return ArraySource(x=_numbers(inputs, "The inputs"), y=_numbers(targets, "The targets"))
 
 
-def read_file(read: Reader, path: Path, shape: Sequence[int] | None = None) -> np.ndarray:
+def read_file(read: Reader, path: Path, like: tf.TensorSpec | None = None) -> np.ndarray:
     try:
         array = _numbers(read(path), str(path))
     except UserError:
         raise
     except Exception as error:  # The user's reader may raise anything.
         raise UserError(f"{path} cannot be read: {error}") from None
-    if shape is not None and list(array.shape) != list(shape):
-        raise UserError(f"{path} has the shape {array.shape}, but others {tuple(shape)}.")
-    return array
+    if like is None:
+        return array
+    if array.shape != like.shape:
+        raise UserError(f"{path} has the shape {array.shape}, but others {like.shape}.")
+    converted = array.astype(like.dtype.name)
+    if not np.array_equal(array, converted, equal_nan=True):
+        raise UserError(
+            f"{path} has {array.dtype} values that do not fit the {like.dtype.name} of the first "
+            "file. Make `read` return one type."
+        )
+    return converted
 
 
 class _Files(Source):
@@ -43,17 +51,17 @@ class _Files(Source):
         if len(paths) != len(targets) or not paths:
             raise UserError(f"There are {len(paths)} files and {len(targets)} targets.")
         self._paths, self._targets, self._read = paths, ArraySource(y=targets), read
-        self._first = read_file(read, paths[0])
+        first = read_file(read, paths[0])
+        self._first = tf.TensorSpec(first.shape, first.dtype)
 
     def __len__(self) -> int:
         return len(self._paths)
 
     def example(self, index: tf.Tensor, key: tf.Tensor) -> Example:
         def read(index: int) -> np.ndarray:
-            array = read_file(self._read, self._paths[index], self._first.shape)
-            return array.astype(self._first.dtype)
+            return read_file(self._read, self._paths[index], self._first)
 
-        x = tf.numpy_function(read, [index], tf.as_dtype(self._first.dtype), stateful=False)
+        x = tf.numpy_function(read, [index], self._first.dtype, stateful=False)
         return {"x": tf.ensure_shape(x, self._first.shape), **self._targets.example(index, key)}
 
     def fingerprint(self) -> str:

@@ -25,6 +25,7 @@ def supervised(
     eval: pairs.Pair | None = None,
     *,
     metrics: Mapping[str, Score] | None = None,
+    monitor: str = "loss",
     read: pairs.Reader | None = None,
     batch_norm: bool = False,
     name: str = "supervised",
@@ -37,17 +38,18 @@ def supervised(
             each example. They are averaged for each example, and then over the global batch.
         train: Inputs and targets, as arrays with a row for each example.
         eval: The same, for evaluation.
-        metrics: Functions like `loss`. The first picks the best checkpoint, by its highest value.
+        metrics: Names, and functions like `loss`.
+        monitor: What picks the best checkpoint: the lowest loss, or a metric's highest value.
         read: Turns a file into an array. With it, the inputs are paths, read as they are needed.
         batch_norm: Set it if the model has `official.layers.batch_norm.BatchNorm`.
         name: What runs call this model.
     """
     build = _copier(model) if isinstance(model, keras.Model) else model
-    loss_of = keras.losses.get(loss)
-    loss_of = loss_of.call if isinstance(loss_of, keras.Loss) else loss_of  # Before its reduction.
-    scores = dict(metrics or {})
-    if not all(callable(s) and not isinstance(s, keras.Metric) for s in scores.values()):
-        raise UserError("A metric is a function, such as keras.metrics.binary_accuracy.")
+    is_built, loss_of, scores = isinstance(model, keras.Model), _unreduced(loss), metrics or {}
+    if not isinstance(scores, Mapping) or not all(map(_is_function, scores.values())):
+        raise UserError('Give metrics as functions by name: {"f": keras.metrics.binary_accuracy}.')
+    if (watched := monitor) not in ("loss", *scores):
+        raise UserError(f"monitor is {monitor!r}. Use one of {['loss', *scores]}.")
 
     base: Any = BatchNormFlags if batch_norm else Settings
     kind: Any = dataclasses.dataclass(frozen=True, kw_only=True)(
@@ -55,7 +57,7 @@ def supervised(
     )
 
     class Supervised(Task[kind]):
-        monitor = next(iter(scores), "loss")
+        monitor = watched
         input_suffixes = tuple({Path(path).suffix.lower() for path in train[0]}) if read else ()
 
         @classmethod
@@ -73,8 +75,10 @@ def supervised(
             return dataclasses.replace(data, facts={"shape": list(x.shape), "dtype": x.dtype.name})
 
         def build_model(self) -> keras.Model:
+            if is_built and self.settings.dtype != "fp32":
+                raise UserError("A built model keeps its own dtype. Give `model` as a function.")
             network, facts = build(), self.data.facts
-            network(tf.zeros([1, *facts["shape"]], facts["dtype"]))  # Makes any missing weights.
+            _check_outputs(network, tf.zeros([1, *facts["shape"]], facts["dtype"]))
             return network
 
         def forward(self, batch: Batch, training: bool) -> Outputs:
@@ -91,7 +95,7 @@ def supervised(
             if read is None:
                 raise UserError("Prediction from files needs `read`. Give it to `supervised`.")
             facts = self.data.facts
-            x = pairs.read_file(read, file, facts["shape"]).astype(facts["dtype"])
+            x = pairs.read_file(read, file, tf.TensorSpec(facts["shape"], facts["dtype"]))
             yield {"outputs": self.serve_graph(x[None]).numpy()[0].tolist()}
 
         def endpoints(self) -> Mapping[str, Endpoint]:
@@ -99,6 +103,36 @@ def supervised(
             return {"serve": (lambda inputs: self.model(inputs), [spec])}
 
     return Supervised
+
+
+def _is_function(score: object) -> bool:
+    return callable(score) and not isinstance(score, keras.Metric | type)
+
+
+def _unreduced(loss: str | keras.Loss | Score) -> Score:
+    try:
+        found = keras.losses.get(loss)
+    except ValueError:
+        raise UserError(f"Keras has no loss {loss!r}. See keras.losses.") from None
+    if isinstance(found, keras.Loss) and found.reduction == "sum":
+        raise UserError('The loss is averaged over the global batch. Drop its reduction="sum".')
+    return found.call if isinstance(found, keras.Loss) else found
+
+
+def _check_outputs(network: keras.Model, inputs: tf.Tensor) -> None:
+    """Refuses what `fit` would put into the loss and we would not. Also makes missing weights."""
+    try:
+        outputs = network(inputs)
+    except ValueError as error:
+        raise UserError(f"The model does not take inputs of {inputs.shape[1:]}: {error}") from None
+    penalties = sum(weight.regularizer is not None for weight in network.trainable_weights)
+    for found, what in (
+        (tf.nest.is_nested(outputs), "several outputs"),
+        (getattr(outputs, "_keras_mask", None) is not None, "masked outputs"),
+        (len(network.losses) > penalties, "losses of its own, from add_loss"),
+    ):
+        if found:
+            raise UserError(f"The model has {what}. That needs a Task; see docs/own-model.md.")
 
 
 def _each(score: Score, targets: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
@@ -122,7 +156,8 @@ def _copier(model: keras.Model) -> Callable[[], keras.Model]:
     own = {name: kind for name, kind in classes.items() if not kind.__module__.startswith("keras.")}
 
     def build() -> keras.Model:
-        copy = keras.saving.deserialize_keras_object(stored, own)
+        # This is the caller's own model, and no file's, so its Lambda layers may run.
+        copy = keras.saving.deserialize_keras_object(stored, own, safe_mode=False)
         copy.set_weights(weights)
         return copy
 

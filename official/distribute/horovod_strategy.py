@@ -16,27 +16,24 @@ import horovod.tensorflow as hvd
 import tensorflow as tf
 from tensorflow.python.distribute import collective_all_reduce_strategy, device_util, values
 
+from official.distribute.cluster import Cluster
+from official.distribute.devices import claim_devices
+from official.distribute.layout import Layout
 from official.errors import UserError
 
 
 class HorovodStrategy(tf.distribute.Strategy):
-    """Runs one replica on `device` in each Horovod rank. Starts Horovod if need be."""
+    """Runs one replica on `device` in each Horovod rank. Starts Horovod if need be.
 
-    def __init__(self, device: str = "/device:CPU:0") -> None:
+    By default each rank takes a GPU of its own and hides the others, or else the CPU.
+    """
+
+    def __init__(self, device: str | None = None) -> None:
         hvd.init()
+        if device is None:
+            ranks = Cluster(local_index=hvd.local_rank(), local_size=hvd.local_size())
+            [device] = claim_devices(Layout("horovod", None, ranks))
         super().__init__(_Extended(self, device))
-
-    def run(self, *args: Any, **kwargs: Any) -> Any:
-        _refuse_keras_fit()
-        return super().run(*args, **kwargs)
-
-    def experimental_distribute_dataset(self, *args: Any, **kwargs: Any) -> Any:
-        _refuse_keras_fit()
-        return super().experimental_distribute_dataset(*args, **kwargs)
-
-    def reduce(self, *args: Any, **kwargs: Any) -> Any:
-        _refuse_keras_fit()
-        return super().reduce(*args, **kwargs)
 
     @contextlib.contextmanager
     def timeline(self, path: Path) -> Iterator[None]:
@@ -67,6 +64,14 @@ class _Extended(collective_all_reduce_strategy.CollectiveAllReduceExtended):
 
     def _use_merge_call(self) -> bool:
         return True
+
+    def _call_for_each_replica(self, *args: Any, **kwargs: Any) -> Any:
+        _refuse_keras_fit()
+        return super()._call_for_each_replica(*args, **kwargs)
+
+    def _experimental_distribute_dataset(self, *args: Any, **kwargs: Any) -> Any:
+        _refuse_keras_fit()
+        return super()._experimental_distribute_dataset(*args, **kwargs)
 
     def _get_variable_creator_initial_value(
         self, replica_id: int, device: str, primary_var: Any, **kwargs: Any

@@ -101,7 +101,10 @@ def _wait(
         for worker in workers:
             worker.terminate()
 
-    handlers = {n: signal.signal(n, pass_on) for n in (signal.SIGINT, signal.SIGTERM)}
+    gets_signals = threading.current_thread() is threading.main_thread()
+    handlers = {
+        n: signal.signal(n, pass_on) for n in (signal.SIGINT, signal.SIGTERM) if gets_signals
+    }
     failure, gives_up_at = None, float("inf")
     try:
         while True:

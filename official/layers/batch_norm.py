@@ -49,7 +49,8 @@ class BatchNorm(keras.layers.Layer):
         size, most = now.group_size, now.max_examples
         if size is None:
             raise ValueError(
-                "A model with BatchNorm needs settings that derive from BatchNormFlags."
+                "A model with BatchNorm needs settings that derive from BatchNormFlags, or "
+                "`batch_norm=True` in `api.supervised`."
             )
         if most is None or most <= size:
             return self._over_group(inputs)

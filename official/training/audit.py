@@ -50,11 +50,15 @@ class Audit:
                     "step": number,
                     "examples": examples,
                     "figures": console.scalars(figures.summarize(self._task, totals.figures)),
+                    "counts_only": all(
+                        (total % 1 == 0).all()
+                        for total in figures.section(totals.figures, "metric").values()
+                    ),
                     "weights": {name: _digest(w.numpy()) for name, w in weights.items()},
                 }
             )
             self._write()
-            if number == 1:
+            if number == 1 and totals.gradient_is_finite:
                 names = by_name(self._task.model.trainable_variables)
                 gradient = dict(zip(names, step.gradient(totals), strict=True))
                 content = safetensors.numpy.save(gradient)

@@ -22,6 +22,7 @@ from official.training.settings import Settings
 if TYPE_CHECKING:
     from official.training.task import Task
 
+READ_AT_IMPORT = {"TF_ENABLE_ONEDNN_OPTS": "1"}  # Our defaults that change TensorFlow's results.
 TaskLoader = Callable[[], "type[Task[Any]]"]
 
 
@@ -44,7 +45,13 @@ def main(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         given = flags.parse(settings_class, sys.argv[1:])
-        if results := run(settings_class, load_task, given, command, "tensorflow" in sys.modules):
+        if "tensorflow" in sys.modules and not os.environ.keys() >= READ_AT_IMPORT.keys():
+            # A one-file model has loaded it too early, and its bits would depend on who started it.
+            sys.stdout.flush()
+            os.execve(
+                sys.executable, command, {"TF_CPP_MIN_LOG_LEVEL": "3"} | READ_AT_IMPORT | os.environ
+            )
+        if results := run(settings_class, load_task, given, command):
             on_results(results)
     except KeyboardInterrupt:
         exits.abandon(Stopped("Stopped. The last finished checkpoint is whole."))
@@ -64,7 +71,7 @@ def run(
 ) -> dict[str, Any] | None:
     """Does what the `given` settings say. Local workers are started as `command`.
 
-    With `fresh`, even a lone worker is, because TensorFlow reads some settings only as it loads.
+    With `fresh`, even a lone worker is, so that this process's TensorFlow is left alone.
     """
     screen = Console()
     given = _with_absolute_paths(settings_class, given)
@@ -129,7 +136,7 @@ def _environment(settings: Settings, layout: Layout) -> dict[str, str]:
     """Defaults that TensorFlow and Horovod read when they load. The user's own values win."""
     timeout = settings.peer_timeout
     defaults = {
-        "TF_ENABLE_ONEDNN_OPTS": "1",
+        **READ_AT_IMPORT,
         "HOROVOD_CYCLE_TIME": "1",
         # Gloo's limit cannot name the peer, so it comes after the watchdog's. In an elastic job
         # it is how some ranks learn of a death, and a slow worker does not trip it.

@@ -25,7 +25,7 @@ HELP_FLAGS = frozenset({"-h", "-help", "--help", "--helpfull", "--helpshort"})
 def parse(settings: type[Settings], arguments: Sequence[str]) -> dict[str, Any]:
     """Returns the settings that `arguments` give, and no others."""
     values = flags.FlagValues()
-    kinds = {name: _kind(settings, name) for name in settings.about()}
+    kinds = {name: kind_of(settings, name) for name in settings.about()}
     for name, about in settings.about().items():
         kind, choices = kinds[name]
         define = _DEFINERS[str if choices else kind] if kind in _DEFINERS else flags.DEFINE_list
@@ -52,7 +52,7 @@ def help_text(settings: type[Settings], program: str) -> str:
     for title, names in groups(settings).items():
         lines += ["", title]
         for name in names:
-            about, (kind, choices) = settings.about()[name], _kind(settings, name)
+            about, (kind, choices) = settings.about()[name], kind_of(settings, name)
             head = f"--[no]{name}" if kind is bool else f"--{name}"
             head += f", -{about.short}" if about.short else ""
             head += f" {{{','.join(map(str, choices))}}}" if choices else ""
@@ -83,7 +83,7 @@ def show(value: Any) -> str:
     return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _kind(settings: type[Settings], name: str) -> tuple[Any, tuple[Any, ...]]:
+def kind_of(settings: type[Settings], name: str) -> tuple[Any, tuple[Any, ...]]:
     """The type of a field without its `None`, and its choices if it is a `Literal`."""
     kind = typing.get_type_hints(settings)[name]
     if typing.get_origin(kind) in (typing.Union, types.UnionType):

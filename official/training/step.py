@@ -16,6 +16,7 @@ from official.datasets.order import Plan
 from official.datasets.pipeline import add_rows, take_rows
 from official.datasets.source import Batch
 from official.distribute.team import Team
+from official.errors import UserError
 from official.layers import context
 from official.training import figures, sums
 from official.training.buffers import Buffers
@@ -120,7 +121,11 @@ class TrainStep:
         parts = self._task.normalizers(share)
         if not parts:
             return {}
-        values = tf.stack([tf.cast(part, tf.float64) for part in parts.values()])
+        if any(not part.shape.rank for part in parts.values()):
+            raise UserError("`normalizers` must give values for each example, not their sum.")
+        values = tf.stack(
+            [tf.reduce_sum(tf.cast(p, tf.float64), tf.range(1, tf.rank(p))) for p in parts.values()]
+        )
         total = self._all_reduce(tf.reduce_sum(tf.stack(sums.split(values)), axis=2))
         totals = tf.cast(sums.join(total[0], total[1]), tf.float32)
         return dict(zip(parts, tf.unstack(totals), strict=True))

@@ -38,7 +38,7 @@ class Data:
 
     def hold_out(self, ids: np.ndarray, how: str) -> "Data":
         """Splits data whose `train` and `eval` are the same examples, by the `ids` to evaluate."""
-        assert self.train and self.eval
+        assert self.train is not None and self.eval is not None
         train = self.train.select(np.delete(np.arange(len(self.train)), ids))
         how = f"no evaluation split, so {how} are held out"
         return dataclasses.replace(

@@ -43,6 +43,11 @@ def parse() -> argparse.Namespace:
     arguments.replicas = list(map(int, counts))
     if unknown := set(arguments.strategies) - set(STRATEGIES):
         raise UserError(f"--strategies has {unknown.pop()!r}. Use {','.join(STRATEGIES)}.")
+    if "horovod" in arguments.strategies and not importlib.util.find_spec("horovod"):
+        if tuple(arguments.strategies) != STRATEGIES:
+            raise UserError("Horovod is not installed. Build it with `make horovod`.")
+        print("Horovod is not installed, so it is left out.")
+        arguments.strategies.remove("horovod")
     given = {flag.lstrip("-").split("=")[0] for flag in arguments.flags if flag.startswith("-")}
     if taken := sorted(given & _OUR_FLAGS):
         raise UserError(f"The verifier chooses --{taken[0]} itself. Leave it out; see --help.")
@@ -56,9 +61,7 @@ def layouts(strategies: Sequence[str], replicas: Sequence[int]) -> dict[str, lis
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     found = {"one_device": ["-ds", "one_device"]} if "one_device" in strategies else {}
     for strategy in strategies:
-        if strategy == "horovod" and not importlib.util.find_spec("horovod"):
-            print("Horovod is not installed, so it is left out.")
-        elif strategy != "one_device":
+        if strategy != "one_device":
             flag = "--num_gpus" if strategy == "mirrored" else "--num_workers"
             found |= {f"{strategy}, {n}": ["-ds", strategy, flag, str(n)] for n in replicas}
     return found

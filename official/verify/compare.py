@@ -8,11 +8,17 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from official.training.console import scalars
+
 from .runs import Run
 
-# What rounding may explain when the micro-batches change, in float32: for figures, and gradients.
-_ROUNDING, _GRADIENT_ROUNDING = 1e-4, 1e-2
+# What rounding may explain when the micro-batches change, in float32.
+_ROUNDING, _METRIC_ROUNDING, _GRADIENT_ROUNDING = 1e-4, 1e-3, 1e-2
 _LOOSER_IN_16_BITS = 30
+_COUPLED = (
+    "An example's result depends on the others in its micro-batch: batch norm over a "
+    "replica's share, padding that is not masked, or randomness without the example's key."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +35,7 @@ def exactly(reference: Run, other: Run) -> list[Difference]:
         for difference in _of_step(number, reference.steps[number], ours):
             found.setdefault(difference.column, difference)
     if not other.status and (names := _unlike(reference.evaluation or {}, other.evaluation or {})):
-        cause = "Evaluation is random, or depends on an example's neighbours in the batch."
+        cause = "Evaluation is random, or the model keeps state outside its weights."
         found.setdefault("metrics", Difference("metrics", f"the evaluation's {names[0]}", cause))
     return list(found.values())
 
@@ -38,28 +44,44 @@ def up_to_rounding(reference: Run, other: Run) -> list[Difference]:
     """For a first step in other micro-batches, as other hardware would choose them."""
     theirs, ours = reference.steps[1], other.steps[1]
     found = [d for d in _of_step(1, theirs, ours) if d.column == "examples"]
-    slack = 1 if reference.facts["dtype"] == "fp32" else _LOOSER_IN_16_BITS
     passes = other.num_micro_batches / reference.num_micro_batches
-    coupled = (
-        "An example's result depends on the others in its micro-batch: batch norm over a "
-        "replica's share, padding that is not masked, or randomness without the example's key."
-    )
-    for name, before in sorted(theirs["figures"].items(), key=lambda item: item[0] == "loss"):
-        after, column = ours["figures"][name], _column(name)
+    found += _unlike_figures(reference, "step 1", theirs["figures"], ours["figures"], passes)
+    if unlike := _unlike_gradient(reference, other, _slack(reference) * _GRADIENT_ROUNDING):
+        found.append(Difference("weights", f"step 1: the gradient of {unlike}", _COUPLED))
+    return found
+
+
+def evaluations(reference: Run, other: Run) -> list[Difference]:
+    """For the same weights, evaluated in micro-batches of twice the size."""
+    theirs, ours = (scalars(run.evaluation or {}) for run in (reference, other))
+    return list(_unlike_figures(reference, "evaluation", theirs, ours, passes=0.5))
+
+
+def _unlike_figures(
+    reference: Run, when: str, theirs: Mapping[str, float], ours: Mapping[str, float], passes: float
+) -> Iterator[Difference]:
+    """`passes` is how many micro-batches ours had for each of theirs."""
+    for name in sorted(theirs.keys() & ours.keys(), key=lambda name: (name == "loss", name)):
+        before, after, column = theirs[name], ours[name], _column(name)
         # Rounding may tip one example of a count.
-        tipped = 1.5 / len(ours["examples"]) if column == "metrics" else 1e-7
-        if math.isclose(before, after, rel_tol=slack * _ROUNDING, abs_tol=tipped):
+        is_count = column == "metrics" and reference.steps[1]["counts_only"]
+        tipped = 1.5 / theirs["examples"] if is_count else 1e-7
+        rounding = _slack(reference) * (_ROUNDING if column == "loss" else _METRIC_ROUNDING)
+        if repr(before) == repr(after) or math.isclose(
+            before, after, rel_tol=rounding, abs_tol=tipped
+        ):
             continue
-        cause = coupled
+        cause = _COUPLED
         if before and abs(after / before - passes) < abs(passes - 1) / 3:
             cause = (
                 f"{name} is averaged per replica or micro-batch. Return sums from `forward`, and "
                 "what they are divided by from `normalizers`."
             )
-        found.append(Difference(column, f"step 1: {name} is {after:.6g}, not {before:.6g}", cause))
-    if unlike := _unlike_gradient(reference, other, slack * _GRADIENT_ROUNDING):
-        found.append(Difference("weights", f"step 1: the gradient of {unlike}", coupled))
-    return found
+        yield Difference(column, f"{when}: {name} is {after:.6g}, not {before:.6g}", cause)
+
+
+def _slack(reference: Run) -> float:
+    return 1 if reference.facts["dtype"] == "fp32" else _LOOSER_IN_16_BITS
 
 
 def _of_step(
@@ -99,10 +121,10 @@ def _column(figure: str) -> str:
 
 
 def _unlike_gradient(reference: Run, other: Run, tolerance: float) -> str | None:
-    theirs, ours = (
-        safetensors.numpy.load_file(run.folder / "audit_gradient.safetensors")
-        for run in (reference, other)
-    )
+    paths = [run.folder / "audit_gradient.safetensors" for run in (reference, other)]
+    if not all(path.exists() for path in paths):  # fp16 overflowed, and skipped the step.
+        return None
+    theirs, ours = map(safetensors.numpy.load_file, paths)
     norms = {name: float(np.linalg.norm(gradient)) for name, gradient in theirs.items()}
     floor = 1e-2 * math.hypot(*norms.values())  # A gradient that should be zero is all rounding.
     for name in filter(norms.__contains__, reference.steps[1]["weights"]):

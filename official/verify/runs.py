@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -9,7 +10,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from official.training import cli
 from official.training.checkpoints import Checkpoints
+
+# The first spares a one-file model a second start. TF32 would round more than the tolerances allow.
+_ENVIRONMENT = cli.READ_AT_IMPORT | {"NVIDIA_TF32_OVERRIDE": "0"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,25 +35,25 @@ class Run:
 
 
 def run(module: str, flags: Sequence[str], folder: Path) -> Run:
-    command = [sys.executable, "-m", module, *flags, "--deterministic", "--audit"]
-    with subprocess.Popen(
-        [*command, "--model_dir", str(folder)],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        text=True,
-        errors="replace",
-    ) as process:
-        try:
-            errors = process.communicate()[1]
-        except BaseException:
-            process.kill()  # Its workers follow it.
-            raise
+    status, errors = launch(module, [*flags, "--deterministic", "--audit", f"--model_dir={folder}"])
     audit, results = folder / "audit.jsonl", folder / "results.json"
     facts, *steps = map(json.loads, audit.read_text().splitlines() if audit.exists() else ["{}"])
     evaluation = json.loads(results.read_text())["eval"] if results.exists() else None
     by_number = {step["step"]: step for step in steps}
-    return Run(folder, process.returncode, _last_words(errors), facts, by_number, evaluation)
+    return Run(folder, status, _last_words(errors), facts, by_number, evaluation)
+
+
+def launch(module: str, flags: Sequence[str]) -> tuple[int, str]:
+    """Returns the command's status and its standard error."""
+    done = subprocess.run(
+        [sys.executable, "-m", module, *flags],
+        env=_ENVIRONMENT | os.environ,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    return done.returncode, done.stderr
 
 
 def rewind(source: Run, step: int, folder: Path) -> None:

@@ -57,6 +57,10 @@ class Verifier:
         name = f"micro-batches of {size}"
         run = self._run(["--micro_batch_size", str(size), "--max_train_steps", "1"])
         differences = compare.up_to_rounding(self._reference, run) if run.steps else []
+        if self._reference.evaluation and not run.status:
+            last = max(self._reference.steps)
+            run = self._run(["--micro_batch_size", str(size), "--mode", "eval"], after=last)
+            differences += compare.evaluations(self._reference, run)
         examples, *others = self._judge(name, run, differences)
         _print_row(name, [examples, *(cell.replace("same", "close") for cell in others)])
 

@@ -71,8 +71,8 @@ def test_files_train_predict_and_export(tmp_path):
     predictions = run_here(task, "--model_dir run --mode predict --inputs in")["predictions"]
     assert [p["outputs"][0] for p in predictions] == pytest.approx(expected)
     run_here(task, "--model_dir run --mode export --export_dir saved")
-    served = tf.saved_model.load("saved").serve(X.astype(np.float32))
-    assert served.numpy()[:, 0] == pytest.approx(expected)
+    saved = tf.saved_model.load("saved")
+    assert saved.serve(X.astype(np.float32)).numpy()[:, 0] == pytest.approx(expected)
     paths[1].write_text("1 2")
     with pytest.raises(UserError, match=r"1.txt has the shape \(2,\), but others \(1,\)"):
         run_here(task, ONE_STEP)
@@ -82,10 +82,27 @@ def test_mistakes_get_a_message():
     def batch_mean(targets, outputs):
         return tf.reduce_mean(targets - outputs)
 
+    class Penalized(keras.layers.Layer):
+        def call(self, x):
+            self.add_loss(tf.reduce_sum(x))
+            return x
+
+    def ending(layer):
+        return keras.Sequential([keras.Input([1]), layer])
+
+    masked = keras.layers.Embedding(4, 1, mask_zero=True)
     for task, message in (
         (api.supervised(line, batch_mean, (X, Y)), "batch_mean gives one number for a whole batch"),
         (api.supervised(line, "mse", (X, Y[:2])), "one row an example"),
         (api.supervised(line, "mse", (["a.png"] * 3, Y)), "For files, give `read`"),
+        (api.supervised(lambda: ending(masked), "mse", (X, Y)), "masked outputs"),
+        (api.supervised(lambda: ending(Penalized()), "mse", (X, Y)), "from add_loss"),
+        (
+            api.supervised(
+                line, "mse", ("12", [0, 0]), read=lambda p: [[1], [0.5]][int(p.name) - 1]
+            ),
+            "2 has float32 values that do not fit",
+        ),
     ):
         with pytest.raises(UserError, match=message):
             run_here(task, ONE_STEP)

@@ -106,6 +106,19 @@ def all_reduce_and_its_gradient(strategy, wrap):
     return wrap(lambda: strategy.run(step))()
 
 
+@case(3.0 * sum(range(20)))
+def steps_in_a_loop(strategy, wrap):
+    def steps():
+        total = 0.0
+        for count in tf.range(20.0):
+            total += strategy.reduce(
+                "SUM", strategy.run(lambda n: n * one_or_two(), (count,)), None
+            )
+        return total
+
+    return wrap(steps)()
+
+
 @case(3.0, 0.0)
 def a_sum_that_only_one_rank_uses(strategy, wrap):
     def step():

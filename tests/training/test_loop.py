@@ -160,3 +160,11 @@ def test_a_full_disk_loses_no_checkpoint():
         assert resumed["weights_sha256"] == run(squares(), TWELVE_STEPS)["weights_sha256"]
     finally:
         subprocess.run(["umount", "--lazy", "disk"], check=True, timeout=30)
+
+
+def test_a_normalizer_may_have_the_shape_of_its_losses():
+    """The slope is the sum of the values, 10, over the 4 that are not masked."""
+    rows = source(x=[[1, 2, 0], [3, 0, 0], [4, 0, 0]])
+    _, task = classes = toy(slope, rows, normalizers=lambda _, batch: {"toy": batch["x"] > 0})
+    run(classes)
+    assert float(task.last.model.w) == -2.5

@@ -43,8 +43,11 @@ def load_task():
 
         def forward(self, batch, training):
             errors = tf.square(self.model(batch["x"], training=training)[:, 0] - batch["y"])
+            fault, total = self.settings.fault, tf.reduce_sum(errors)
+            averages = fault == "mean" or (fault == "eval_mean" and not training)
+            metric = tf.reduce_mean(errors) if fault == "metric_mean" else total
             return Outputs(
-                {"l2": tf.reduce_mean(errors) if self.settings.fault == "mean" else errors}
+                {"l2": tf.reduce_mean(errors) if averages else total}, {"m": metric / 99}
             )
 
     return Faulty

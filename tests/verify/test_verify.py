@@ -2,8 +2,10 @@ import re
 
 import pytest
 
-from tests.support import ROOT, processes
+from official.verify.verifier import Verifier
+from tests.support import ROOT, processes, run
 from tests.support.processes import PYTHON
+from tests.verify import faulty
 
 VERIFY = (PYTHON, "-m official.verify")
 
@@ -20,28 +22,38 @@ def test_the_worked_example_passes_on_every_strategy():
 
 
 @pytest.mark.parametrize(
-    ("fault", "strategies", "finding"),
+    ("fault", "finding"),
     [
-        ("dropout", "one_device", r"resumed: differs first at step 4: loss.*\n.*\(Dropout\) draws"),
-        ("batch_norm", "", r"step 1: .* of net/first/kernel.*\n.*over a replica's share"),
-        ("own_norm", "", r"step 1: .* of net/first/kernel.*\n.*over a replica's share"),
-        ("mean", "", r"step 1: .*\n.*loss_l2 is averaged per replica"),
-        (
-            "augmentation",
-            "mirrored",
-            r"2: differs first at step 1: 'x' of .*\n.*Unkeyed augmentation",
-        ),
+        ("dropout", r"mirrored, 2: differs first at step 1: loss.*\n.*\(Dropout\) draws"),
+        ("batch_norm", r"step 1: .* of net/first/kernel.*\n.*over a replica's share"),
+        ("own_norm", r"step 1: .* of net/first/kernel.*\n.*over a replica's share"),
+        ("mean", r"step 1: .*\n.*loss_l2 is averaged per replica"),
+        ("augmentation", r"2: differs first at step 1: 'x' of .*\n.*Unkeyed augmentation"),
+        ("metric_mean", r"step 1: m is .*\n.*m is averaged per replica"),
+        ("eval_mean", r"at evaluation: .*\n.*loss_l2 is averaged per replica"),
+        ("none", "^$"),
     ],
 )
-def test_planted_faults_are_caught_and_explained(fault, strategies, finding):
-    # A batch of 12 is one micro-batch unless the verifier makes them smaller, as it must at first.
-    flags = "" if fault == "mean" else "--micro_batch_size 3"
-    done = processes.finish(
-        *VERIFY, f"--strategies={strategies} tests.verify.faulty --fault", fault, flags
-    )
+def test_planted_faults_are_caught_and_explained(fault, finding, tmp_path, monkeypatch):
+    def launch_here(module, flags):
+        try:
+            run((faulty.FaultySettings, faulty.load_task()), *flags)
+        except Exception as error:
+            return 1, str(error)
+        return 0, ""
+
+    monkeypatch.setattr("official.verify.runs.launch", launch_here)
+    # Its batch is one micro-batch, which the verifier must cut up.
+    verifier = Verifier("faulty", ["--fault", fault], 4, tmp_path)
+    verifier.verify({"mirrored, 2": ["--num_gpus", "2"]})
+    assert re.search(finding, "\n".join(verifier.findings)), verifier.findings
+
+
+def test_a_difference_ends_the_command_with_status_1():
+    flags = "--strategies= tests.verify.faulty --fault mean --micro_batch_size 3"
+    done = processes.finish(*VERIFY, flags)
     assert done.status == 1, done.output
-    assert "DIFFERS" in done.output
-    assert re.search(finding, done.output), done.output
+    assert re.search("micro-batches of 6 +same +DIFFERS", done.output)
 
 
 @pytest.mark.parametrize(

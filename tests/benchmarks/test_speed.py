@@ -1,0 +1,73 @@
+"""The harness's arithmetic, and that it runs. No test here depends on how fast anything is."""
+
+import dataclasses
+import json
+
+import pytest
+
+from benchmarks.speed import projection, report
+from benchmarks.speed.cases import OURS, Case
+from benchmarks.speed.results import Results
+from official.errors import UserError
+from tests.support import processes
+from tests.support.processes import PYTHON
+
+TWO = Case("mnist", OURS, "horovod", 2)
+MACHINE = {"cores": 2, "cpu": "x", "vectors": [], "gpus": [], "date": "d", "versions": {}}
+
+
+def results_of(speeds):
+    results = Results(MACHINE, 1, [2.0])
+    rest = {"step_seconds": 0.1, "first_step_seconds": 1, "peak_megabytes": 1, "megabytes_grown": 0}
+    parts = {"input_seconds": 0.01, "communication_seconds": 0.02, "bytes_sent": 2**20}
+    for case, values in speeds.items():
+        for value in values:
+            results.add(case, {"examples_per_second": value, **rest, **parts})
+    return results
+
+
+def test_ratios_shares_and_efficiency():
+    text = report.markdown(
+        results_of(
+            {
+                TWO: [150, 180, 900],
+                dataclasses.replace(TWO, trainer="tf_keras"): [120],
+                dataclasses.replace(TWO, variant="weak"): [190],
+                Case("mnist", OURS, "one_device", 2, "alone"): [100],
+            }
+        )
+    )
+    assert "| mnist / samestep / horovod, 2 | 180 | 150 to 900 |" in text
+    assert "| 120 | 120 to 120 | 1.50 |" in text
+    assert "| 100 | 10% | 70% | 20% | 1.0 |" in text
+    assert "| 90% | 95% |" in text
+
+
+def test_two_files_are_compared(tmp_path):
+    for name, values in {"a": [10, 12], "b": [13, 20], "c": [11, 22]}.items():
+        results_of({TWO: values}).write(tmp_path / name)
+    a, b, c = (Results.read(tmp_path / name) for name in "abc")
+    assert report.comparison(a, b).endswith("| 11 | 16.5 | 1.50 | faster |")
+    assert report.comparison(a, c).endswith("| 1.50 |  |")
+    (tmp_path / "a").write_text("[]")
+    with pytest.raises(UserError, match="not a result file"):
+        Results.read(tmp_path / "a")
+
+
+def test_the_fit_finds_a_known_network():
+    network = projection.fit([(2, 1e6, 2 * 0.001 + 0.002), (4, 4e6, 6 * 0.001 + 0.012)])
+    assert (network.latency, network.seconds_per_byte) == pytest.approx((0.001, 2e-9))
+    assert network.seconds(8, 8e6) == pytest.approx(14 * (0.001 + 0.002))
+
+
+def test_the_command_writes_its_files_and_leaves_no_process(tmp_path):
+    flags = "--models mnist --strategies mirrored --peers --extras --repeats 2 --seconds 0.1"
+    done = processes.finish(PYTHON, "-m benchmarks.speed", flags, "--out", tmp_path)
+    assert done.status == 0, done.output
+    [case] = json.loads((tmp_path / "results.json").read_text())["trials"]
+    assert [turn["bytes_sent"] for turn in case["trials"]] == pytest.approx(
+        [4 * 3_274_634] * 2, 1e-4
+    )
+    assert all(0 < t["communication_seconds"] < t["step_seconds"] for t in case["trials"])
+    assert (tmp_path / "speed.png").exists()
+    assert "mnist / samestep / mirrored, 2" in (tmp_path / "results.md").read_text()
