@@ -71,7 +71,7 @@ def supervised(
             assert data.train is not None
             if not len(data.train):
                 return data
-            x = data.train.example(tf.constant(0, tf.int64), tf.zeros([2], tf.int64))["x"]
+            x = data.train.peek(0)["x"]
             return dataclasses.replace(data, facts={"shape": list(x.shape), "dtype": x.dtype.name})
 
         def build_model(self) -> keras.Model:

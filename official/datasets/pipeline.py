@@ -4,13 +4,12 @@ A batch holds the source's fields, and `id` and `key` for each example. A field 
 padded with zeros, and comes with its true sizes as `<name>_shape`.
 """
 
-import os
-
 import numpy as np
 import tensorflow as tf
 
 from official.datasets import order
 from official.datasets.source import Batch, Example, Source
+from official.distribute.devices import allowed_cores
 from official.errors import UserError
 
 _MOST_PARALLEL_READS = 32
@@ -116,7 +115,7 @@ def add_rows(batch: Batch, count: tf.Tensor) -> Batch:
 def find_fault(source: Source, index: int) -> str | None:
     """Says why an example cannot be read. Outside `tf.data`, its reader's own error gets out."""
     try:
-        source.example(tf.constant(index, tf.int64), tf.zeros([2], tf.int64))
+        source.peek(index)
     except UserError as error:
         return str(error)
     except tf.errors.OpError as error:
@@ -126,8 +125,7 @@ def find_fault(source: Source, index: int) -> str | None:
 
 
 def parallel_reads() -> int | None:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores, _MOST_PARALLEL_READS) if cores and cores > 1 else None
+    return min(cores, _MOST_PARALLEL_READS) if (cores := allowed_cores()) > 1 else None
 
 
 def options() -> tf.data.Options:

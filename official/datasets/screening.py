@@ -14,7 +14,7 @@ def unreadable(source: Source, part: int, parts: int, tick: Callable[[], None]) 
 
     @tf.autograph.experimental.do_not_convert
     def load(index: tf.Tensor) -> tuple[tf.Tensor, object]:
-        return index, source.example(index, tf.zeros([2], tf.int64))
+        return index, source.peek(index)
 
     failed = np.zeros(len(source), bool)
     failed[part::parts] = True

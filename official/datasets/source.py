@@ -28,6 +28,10 @@ class Source(abc.ABC):
     def fingerprint(self) -> str:
         """A digest that tells this data from other data, wherever either is stored."""
 
+    def peek(self, index: int | tf.Tensor) -> Example:
+        """Reads one example with a fixed key, to look at and not to train on."""
+        return self.example(tf.convert_to_tensor(index, tf.int64), tf.zeros([2], tf.int64))
+
     def name(self, index: int) -> str:
         """What messages call an example."""
         return f"Example {index}"

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from official.errors import UserError
 from official.training.optional_flags import ImageFileFlags, PretrainedFlags
 from official.training.pretrained import Pretrained
-from official.training.settings import fixed_flag, flag
+from official.training.settings import OptimizerName, Schedule, fixed_flag, flag
 
 SCENES_RECIPE = {
     "detr_size": "small",
@@ -49,9 +49,9 @@ class DetrSettings(PretrainedFlags, ImageFileFlags):
 
     batch_size: int = 64
     train_epochs: int = 300
-    optimizer: Literal["sgd", "momentum", "adam", "adamw"] = "adamw"
+    optimizer: OptimizerName = "adamw"
     learning_rate: float = 1e-4
-    lr_schedule: Literal["constant", "cosine", "step"] = "step"
+    lr_schedule: Schedule = "step"
     lr_steps: tuple[float, ...] = (2 / 3,)
     weight_decay: float = 1e-4
     clip_norm: float = 0.1
@@ -59,12 +59,6 @@ class DetrSettings(PretrainedFlags, ImageFileFlags):
     @classmethod
     def recipe_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         if given.get("pretrained"):
-            if given.keys() >= {
-                "detr_size",
-                "num_queries",
-                "train_epochs",
-            }:  # A run's own settings.
-                return {}
             return _recipe_from(Pretrained.find(given["pretrained"], cls.model, "resnet"))
         own_data = ("data_dir", "train_annotations", "eval_annotations", "use_synthetic_data")
         return {} if any(map(given.get, own_data)) else SCENES_RECIPE

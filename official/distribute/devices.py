@@ -66,11 +66,13 @@ def uses_gpu(layout: Layout) -> bool:
     return layout.num_gpus != 0 and bool(tf.config.list_physical_devices("GPU"))
 
 
+def allowed_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def cores_of_worker(layout: Layout) -> int:
     """This worker's part of the host's cores, whether or not a launcher has pinned it to them."""
-    on_host = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else on_host
-    return max(1, min(allowed, on_host // layout.cluster.local_size))
+    return max(1, min(allowed_cores(), (os.cpu_count() or 1) // layout.cluster.local_size))
 
 
 def _has_nvidia_card() -> bool:

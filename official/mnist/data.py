@@ -5,13 +5,14 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from official.datasets import digits, download, folders, idx
+from official.datasets import digits, download, folders, idx, splits
 from official.datasets.source import ArraySource
 from official.errors import UserError
 from official.training.task import Data, Facts
 
 from .settings import MnistSettings
 
+HELD_OUT = 0.1
 SHA256 = {
     "train-images-idx3-ubyte.gz": (
         "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609"
@@ -29,9 +30,9 @@ SHA256 = {
 
 
 def load(settings: MnistSettings, known: Facts | None) -> Data:
-    description, splits = _read(settings)
-    classes = 1 + max(int(split.labels.max()) for split in splits.values())
-    images = next(iter(splits.values())).images
+    description, found = _find(settings)
+    classes = 1 + max(int(split.labels.max()) for split in found.values())
+    images = next(iter(found.values())).images
     shape, is_light = list(images.shape[1:]), bool(images[:, 0, 0].mean() > 127.5)
     names = [str(i) for i in range(classes)]
     facts = known or {"class_names": names, "image_shape": shape, "light_background": is_light}
@@ -40,8 +41,11 @@ def load(settings: MnistSettings, known: Facts | None) -> Data:
             f"The run takes images of {facts['image_shape']} in {len(facts['class_names'])} "
             f"classes, but {description} has {shape} in {classes}. Use a new --model_dir."
         )
-    sources = {name: ArraySource(image=s.images, label=s.labels) for name, s in splits.items()}
-    return Data(sources.get("train"), sources.get("eval"), description, facts)
+    sources = {name: ArraySource(image=s.images, label=s.labels) for name, s in found.items()}
+    if "eval" in sources:
+        return Data(sources.get("train"), sources["eval"], description, facts)
+    data = Data(sources["train"], sources["train"], description, facts)
+    return data.hold_out(*splits.at_random(found["train"].labels, HELD_OUT))
 
 
 def prepare(images: tf.Tensor, facts: Facts) -> tf.Tensor:
@@ -55,7 +59,7 @@ def prepare(images: tf.Tensor, facts: Facts) -> tf.Tensor:
     return tf.ensure_shape(tf.broadcast_to(images, [tf.shape(images)[0], *shape]), [None, *shape])
 
 
-def _read(settings: MnistSettings) -> tuple[str, dict[str, idx.Labelled]]:
+def _find(settings: MnistSettings) -> tuple[str, dict[str, idx.Labelled]]:
     if settings.use_synthetic_data:
         random = np.random.RandomState(0)
         images = random.randint(0, 256, (12_800, 28, 28, 1), np.uint8)
@@ -68,9 +72,9 @@ def _read(settings: MnistSettings) -> tuple[str, dict[str, idx.Labelled]]:
     if settings.download:
         for name, sha256 in SHA256.items():
             download.fetch(settings.download_url, name, sha256, folder)
-    if not (splits := idx.read_splits(folders.existing(folder))):
+    if not (found := idx.read_splits(folders.existing(folder))):
         raise UserError(
             f"{folder} has neither IDX files, such as train-images-idx3-ubyte.gz, nor mnist.npz. "
             "Check --data_dir, or fetch MNIST with --download."
         )
-    return str(folder), splits
+    return str(folder), found

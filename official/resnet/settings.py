@@ -7,7 +7,7 @@ from typing import Any, Literal
 from official.errors import UserError
 from official.training.optional_flags import BatchNormFlags, ImageFileFlags, PretrainedFlags
 from official.training.pretrained import Pretrained
-from official.training.settings import fixed_flag, flag
+from official.training.settings import OptimizerName, Schedule, fixed_flag, flag
 
 # For each ImageNet size: the blocks of each stage, and whether they are bottlenecks.
 IMAGENET_SIZES = {
@@ -42,7 +42,7 @@ DIGITS_RECIPE = {"train_epochs": 4, "lr_schedule": "cosine", "warmup_epochs": 0.
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags):
-    """ResNet (defaults are for CIFAR; ImageNet's sizes and --pretrained bring their own)"""
+    """ResNet (defaults are for CIFAR; the digits, ImageNet's sizes and --pretrained have others)"""
 
     model = "resnet"
 
@@ -54,20 +54,20 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags):
         "pad_crop", "pad_crop shifts by up to an eighth; resized_crop takes a random part."
     )
     min_crop_area: float = flag(0.08, "The least part that resized_crop takes.", least=0, below=1)
-    flip: bool = flag(True, "Mirrors half of the training images.")
+    flip: bool = flag(True, "Mirrors half of the training images, unless --augmentation is none.")
     label_smoothing: float = flag(0.0, "The weight that is spread evenly.", least=0, below=1)
 
     # He et al. 2016: 64,000 steps, with the rate divided by 10 at 32,000 and 48,000.
     train_epochs: int = 164
-    optimizer: Literal["sgd", "momentum", "adam", "adamw"] = "momentum"
+    optimizer: OptimizerName = "momentum"
     learning_rate: float = 0.1
-    lr_schedule: Literal["constant", "cosine", "step"] = "step"
+    lr_schedule: Schedule = "step"
     weight_decay: float = 1e-4
 
     @classmethod
     def recipe_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         inherited = {}
-        if given.get("pretrained") and not given.keys() >= {"resnet_size", "image_size"}:
+        if given.get("pretrained"):
             inherited = _architecture(Pretrained.find(given["pretrained"], cls.model))
         size = given.get("resnet_size", inherited.get("resnet_size", cls.resnet_size))
         recipe: dict[str, Any] = dict(IMAGENET_RECIPE) if size in IMAGENET_SIZES else {}

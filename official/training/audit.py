@@ -49,10 +49,10 @@ class Audit:
                 {
                     "step": number,
                     "examples": examples,
-                    "figures": console.scalars(figures.summarize(self._task, totals.figures)),
+                    "figures": console.scalars(figures.summarize(self._task, totals.sums)),
                     "counts_only": all(
                         (total % 1 == 0).all()
-                        for total in figures.section(totals.figures, "metric").values()
+                        for total in figures.section(totals.sums, "metric").values()
                     ),
                     "weights": {name: _digest(w.numpy()) for name, w in weights.items()},
                 }

@@ -70,9 +70,12 @@ def groups(settings: type[Settings]) -> dict[str, list[str]]:
     for base in reversed(settings.__mro__):
         if dataclasses.is_dataclass(base):
             for field in dataclasses.fields(base):
-                owners.setdefault(field.name, (base.__doc__ or "").splitlines()[0])
+                # Without a docstring, a dataclass has its signature there.
+                title = (base.__doc__ or "").splitlines()[0].partition(f"{base.__name__}(")[0]
+                owners.setdefault(field.name, title or base.__name__)
     titles = list(dict.fromkeys(owners.values()))
-    titles = titles[:3:-1] + titles[:4]  # The four shared groups come last.
+    shared = len(Settings.__bases__)  # These groups come last.
+    titles = titles[shared:][::-1] + titles[:shared]
     return {title: [name for name in owners if owners[name] == title] for title in titles}
 
 

@@ -40,16 +40,19 @@ class Job:
         given: Mapping[str, Any],
         layout: Layout,
         team: Team,
-        threads: tuning.Threads,
+        side_by_side: int,
     ) -> None:
-        self.task_class, self.layout, self.team, self.threads = task_class, layout, team, threads
+        self.task_class, self.layout, self.team = task_class, layout, team
+        self.side_by_side = side_by_side
         agreement.check_same(team, agreement.versions(), "Install the same versions everywhere.")
         name = team.on_chief(lambda: str(settings.model_dir or model_dir.new_name(settings.model)))
         self.folder = Path(name)
         self.config = team.on_chief(lambda: model_dir.read_config(name, settings.model))
         self.settings = team.together(lambda: model_dir.resolve(type(settings), given, self.config))
         # Threads are already set by each worker's own idea of --deterministic.
-        shared = agreement.shared_flags(self.settings) | {"--deterministic": settings.deterministic}
+        mend = "Give it to every worker: only the chief can read it from the run."
+        agreement.check_same(team, {"--deterministic": settings.deterministic}, mend)
+        shared = agreement.shared_flags(self.settings)
         agreement.check_same(team, shared, "Give every worker the same flags.")
         self.skipped: list[str] = []
         self.plan = tuning.make_plan(self.settings, team.num_replicas, team.device_type == "GPU")
@@ -176,7 +179,7 @@ class Job:
             f"{team.device_type} (workers x replicas); batch {settings.batch_size} in "
             f"micro-batches of {min(self.plan.micro_batch_size, settings.batch_size)}"
         )
-        tuning.warn_of_idle_replicas(self.plan)
+        tuning.warn_of_idle_replicas(self.plan, settings.group_size)
         for hazard in hazards.find(self.task.model):
             log.warning(f"Layouts will not agree. {hazard}")
         if progress.step:
@@ -194,7 +197,7 @@ class Job:
                 self.state,
                 team,
                 self.plan,
-                self.threads.side_by_side,
+                self.side_by_side,
                 self.folder,
                 self.is_saved,
             )
@@ -208,7 +211,7 @@ class Job:
     def eval(self) -> dict[str, Any]:
         source, team = self.task.data.eval, self.team
         assert source is not None
-        size, side_by_side = self.plan.micro_batch_size, self.threads.side_by_side
+        size, side_by_side = self.plan.micro_batch_size, self.side_by_side
         with console.progress_bar("Evaluating", len(source), shown=team.is_chief) as bar:
             result = Evaluator(self.task, source, team, size, side_by_side).run(bar.update)
         assert result is not None

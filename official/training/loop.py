@@ -1,6 +1,5 @@
 """The training loop. Every worker runs it, and takes every decision from global values."""
 
-import collections
 import contextlib
 import logging
 import time
@@ -66,7 +65,8 @@ class Loop:
         self.audit = Audit(task, team, plan, folder) if self.settings.audit else None
         self.saved_step = self.progress.step if is_saved else None
         self.window: dict[str, np.ndarray] = {}  # The sums since the last record.
-        self.timings = collections.Counter[str]()
+        self.is_compiled = False
+        self.timed_examples, self.timed_seconds = 0, 0.0
         self.stop_agreed = False
 
     def run(self) -> bool:
@@ -99,8 +99,7 @@ class Loop:
         started = time.perf_counter()
         size = min(settings.batch_size, self.epoch_size - progress.position % self.epoch_size)
         loss_scale = progress.loss_scale if settings.dtype == "fp16" else 1.0
-        compiling = not self.timings
-        with watchdog.patient() if compiling else contextlib.nullcontext():
+        with contextlib.nullcontext() if self.is_compiled else watchdog.patient():
             # A worker that cannot read still joins the step, to tell the others.
             try:
                 shares, fault = [reader.read() for reader in self.readers], None
@@ -126,12 +125,13 @@ class Loop:
             progress.adjust_loss_scale(overflowed=not totals.gradient_is_finite)
         progress.step += 1
         progress.position += size
-        self.note_speed(size, time.perf_counter() - started, compiling)
+        self.note_speed(size, time.perf_counter() - started)
+        self.is_compiled = True
         if self.audit:
             self.audit.record(progress.step, shares, totals, self.step)
         self.window = {
             name: self.window.get(name, 0) + v
-            for name, v in totals.figures.items()
+            for name, v in totals.sums.items()
             if not name.startswith("average/")
         }
         if not self.bar.disable:
@@ -140,7 +140,7 @@ class Loop:
 
     def check_finite(self, totals: Totals) -> None:
         """Ends the run on a loss or gradient that is not finite, unless a lower scale may help."""
-        losses = figures.section(totals.figures, "loss")
+        losses = figures.section(totals.sums, "loss")
         bad = [f"the loss term {term!r}" for term, total in losses.items() if np.isnan(total)]
         can_rescale = self.settings.dtype == "fp16" and self.progress.loss_scale > 1
         if not totals.gradient_is_finite and not can_rescale:
@@ -153,14 +153,12 @@ class Loop:
                 )
             )
 
-    def note_speed(self, examples: int, seconds: float, compiling: bool) -> None:
+    def note_speed(self, examples: int, seconds: float) -> None:
         """The first step counts only for as long as it is the only one."""
-        self.timings.update(
-            {"steps": 1} if compiling else {"examples": examples, "seconds": seconds}
-        )
-        self.progress.examples_per_second = (self.timings["examples"] or examples) / (
-            self.timings["seconds"] or seconds
-        )
+        if self.is_compiled:
+            examples = self.timed_examples = self.timed_examples + examples
+            seconds = self.timed_seconds = self.timed_seconds + seconds
+        self.progress.examples_per_second = examples / seconds
 
     def evaluation_is_scheduled(self) -> bool:
         epoch, offset = divmod(self.progress.position, self.epoch_size)

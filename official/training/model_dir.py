@@ -74,7 +74,7 @@ def resolve(kind: type[S], given: Mapping[str, Any], config: Config | None) -> S
         saved = {
             k: v for k, v in saved.items() if not about[k].is_path
         }  # They were of the old data.
-    settings = kind.create(saved | dict(given))
+    settings = kind.create(given, saved)
     if "lr_steps" in given and settings.lr_schedule != "step":
         raise UserError("--lr_steps needs --lr_schedule step. Give both or neither.")
     if given.get("enable_xla") and settings.mode != "train":

@@ -8,6 +8,8 @@ from typing import Any, ClassVar, Literal, Self, TypeVar
 from official.errors import UserError
 
 T = TypeVar("T")
+OptimizerName = Literal["sgd", "momentum", "adam", "adamw"]
+Schedule = Literal["constant", "cosine", "step"]
 
 
 class OnResume(enum.Enum):
@@ -105,11 +107,9 @@ class Recipe:
     )
     batch_size: int = flag(128, "The global batch, over all replicas.", short="bs", least=1)
     train_epochs: int = flag(10, "The length of the schedule.", short="te", least=1)
-    optimizer: Literal["sgd", "momentum", "adam", "adamw"] = fixed_flag(
-        "adam", "momentum is SGD with momentum 0.9."
-    )
+    optimizer: OptimizerName = fixed_flag("adam", "momentum is SGD with momentum 0.9.")
     learning_rate: float = flag(1e-3, "The peak of the schedule.", short="lr", least=0)
-    lr_schedule: Literal["constant", "cosine", "step"] = flag("cosine", "How the rate falls.")
+    lr_schedule: Schedule = flag("cosine", "How the rate falls.")
     lr_steps: tuple[float, ...] = flag(
         (0.5, 0.75), "The fractions of the schedule at which `step` divides the rate by 10."
     )
@@ -160,9 +160,9 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
     model: ClassVar[str]  # The name under which runs know their model.
 
     @classmethod
-    def create(cls, given: Mapping[str, Any]) -> Self:
-        """Returns checked settings: those `given`, and the recipe for the rest."""
-        values = cls.recipe_for(given) | dict(given)
+    def create(cls, given: Mapping[str, Any], saved: Mapping[str, Any] | None = None) -> Self:
+        """Returns checked settings: those `given`, and a run's or the recipe's for the rest."""
+        values = {**(saved or cls.recipe_for(given)), **given}
         values = {k: tuple(v) if isinstance(v, list) else v for k, v in values.items()}
         settings = cls(**values)
         settings.check()

@@ -31,7 +31,7 @@ class Totals:
     """The sums over one global batch."""
 
     gradients: Sequence[Tensors]  # A copy on each of this worker's replicas.
-    figures: Mapping[str, np.ndarray]
+    sums: Mapping[str, np.ndarray]  # Of loss terms, normalizers, metrics and moving averages.
     signals: np.ndarray  # How many replicas raised each of the loop's signals.
     gradient_is_finite: bool
 
@@ -62,7 +62,10 @@ class TrainStep:
     def sum(
         self, shares: Sequence[Batch], size: int, loss_scale: float, signals: Sequence[int]
     ) -> Totals:
-        """Sums gradients and figures over a global batch of `size`, of which `shares` are ours."""
+        """Sums gradients and figures over a global batch of `size`, of which `shares` are ours.
+
+        `signals` ride along, so that all learn what one has to say, such as that it must stop.
+        """
         gradients, vector, finite = self._sum_graph(
             list(shares), np.float32(size), np.float32(loss_scale), np.array(signals, np.int64)
         )
@@ -72,7 +75,7 @@ class TrainStep:
 
     def update(self, totals: Totals, rate: float, loss_scale: float) -> None:
         """Applies the global gradient, and moves the moving averages, on every replica alike."""
-        averages = figures.section(totals.figures, "average").values()
+        averages = figures.section(totals.sums, "average").values()
         means = np.concatenate([[], *(total[1:] / total[0] for total in averages)])
         unscale = 1 / (sums.SCALE if self._settings.deterministic else loss_scale)
         numbers = (tf.constant(value, tf.float32) for value in (means, rate, unscale))
@@ -161,16 +164,19 @@ class TrainStep:
         loss_scale: tf.Tensor,
         weight: tf.Tensor | float,
     ) -> Tensors:
-        """Returns this micro-batch's part of the global gradient, and its packed figures."""
+        """Returns this micro-batch's part of the global gradient, and its packed sums.
+
+        `weight` is 0 for rows that only stand in for an empty share.
+        """
         task, settings = self._task, self._settings
-        seen = context.Context(
+        for_layers = context.Context(
             batch["key"],
             settings.group_size,
             self._plan.micro_batch_size,
             settings.couples_whole_batch,
             weight,
         )
-        with context.using(seen), tf.GradientTape() as tape:
+        with context.using(for_layers), tf.GradientTape() as tape:
             outputs = task.forward(batch, training=True)
             parts = figures.sums_of(task, batch, outputs)
             objective = (weight * loss_scale) * sum(
@@ -182,13 +188,13 @@ class TrainStep:
             tf.zeros(v.shape) if g is None else tf.ensure_shape(tf.convert_to_tensor(g), v.shape)
             for g, v in zip(tape.gradient(objective, self._variables), self._variables, strict=True)
         ]
-        parts["misfits"] = tf.constant(False)
+        parts["misfits"] = tf.constant(False)  # Counts gradients too large for fixed point.
         if settings.deterministic:
             squared_norm = _squared_norm(gradients) / loss_scale**2
             parts["misfits"] = ~sums.gradient_fits(squared_norm, self._plan.num_micro_batches)
             gradients = [tf.cast(g * (sums.SCALE / loss_scale), tf.int64) for g in gradients]
-        self._averages = seen.averages
-        parts |= {f"average/{key}": total for key, total in seen.totals.items()}
+        self._averages = for_layers.averages
+        parts |= {f"average/{key}": total for key, total in for_layers.totals.items()}
         return [*gradients, self._ledger.pack(parts)]
 
     def _exchange(self, tensors: Tensors) -> Tensors:

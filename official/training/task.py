@@ -49,7 +49,7 @@ class Data:
         """The first examples to evaluate, for pictures."""
         if self.eval:
             for index in range(min(count, len(self.eval))):
-                yield self.eval.example(tf.constant(index, tf.int64), tf.zeros([2], tf.int64))
+                yield self.eval.peek(index)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Task(abc.ABC, Generic[S]):
 
     @abc.abstractmethod
     def forward(self, batch: Batch, training: bool) -> Outputs:
-        """Runs the model on a micro-batch, which is never padded with extra rows."""
+        """Runs the model on a micro-batch. It has at least one row, and no row needs masking."""
 
     def normalizers(self, batch: Batch) -> Mapping[str, tf.Tensor]:
         """For each example, its part of what a loss term is divided by, from the labels alone.

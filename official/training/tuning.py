@@ -1,7 +1,6 @@
 """Choices that follow the hardware: the micro-batch size, and how the cores are used."""
 
 import contextlib
-import dataclasses
 import logging
 import os
 
@@ -16,18 +15,12 @@ from official.training.settings import Settings
 log = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass(frozen=True)
-class Threads:
-    per_op: int  # 0 leaves it to TensorFlow.
-    side_by_side: int  # The micro-batches that one replica runs at once.
-
-
 def make_plan(settings: Settings, num_replicas: int, on_gpu: bool) -> Plan:
     """Chooses the micro-batch size, which changes speed, memory and rounding only."""
     batch, group = settings.batch_size, settings.group_size or 1
     share = -(-batch // num_replicas)
     if settings.couples_whole_batch:
-        if (settings.micro_batch_size or share) < share:
+        if (settings.micro_batch_size or share) < share and settings.mode == "train":
             raise UserError(
                 f"--sync_bn needs one forward pass a replica, of {share} examples, but "
                 f"--micro_batch_size is {settings.micro_batch_size}. Drop one."
@@ -42,21 +35,25 @@ def make_plan(settings: Settings, num_replicas: int, on_gpu: bool) -> Plan:
     return Plan(batch, -(-size // group) * group, num_replicas)
 
 
-def warn_of_idle_replicas(plan: Plan) -> None:
+def warn_of_idle_replicas(plan: Plan, group_size: int | None) -> None:
     if (idle := plan.num_replicas - plan.num_micro_batches) > 0:
+        limit = "bn_group_size" if plan.micro_batch_size == group_size else "micro_batch_size"
         log.warning(
             f"{idle} of {plan.num_replicas} replicas will be idle: a batch of {plan.batch_size} "
             f"has {plan.num_micro_batches} micro-batches of {plan.micro_batch_size}. "
-            "Raise --batch_size or lower --micro_batch_size."
+            f"Raise --batch_size or lower --{limit}."
         )
 
 
-def configure_tensorflow(settings: Settings, layout: Layout) -> Threads:
-    """Sets what must be set before the first op. The user's own thread counts win."""
+def configure_tensorflow(settings: Settings, layout: Layout) -> int:
+    """Sets what must be set before the first op. The user's own thread counts win.
+
+    Returns how many micro-batches a replica should run side by side.
+    """
     if settings.deterministic:
         tf.config.experimental.enable_op_determinism()
     if devices.uses_gpu(layout):
-        return Threads(per_op=0, side_by_side=1)
+        return 1
     cores, replicas = devices.cores_of_worker(layout), max(layout.num_gpus or 1, 1)
     plan = make_plan(settings, replicas * layout.cluster.size, on_gpu=False)
     ours = -(-plan.num_micro_batches // layout.cluster.size)
@@ -76,4 +73,4 @@ def configure_tensorflow(settings: Settings, layout: Layout) -> Threads:
             "--deterministic must fix TensorFlow's threads before its first op, but this program "
             "has run one. Make models and tensors inside the task."
         )
-    return Threads(per_op, -(-cores // replicas) if per_op == 1 else 1)
+    return -(-cores // replicas) if per_op == 1 else 1

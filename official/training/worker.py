@@ -35,7 +35,7 @@ def work(
 ) -> dict[str, Any]:
     """Returns the job's results. Raises a `RunError` only if no peer is left waiting."""
     watchdog = Watchdog(settings.peer_timeout)
-    threads = tuning.configure_tensorflow(settings, layout)
+    side_by_side = tuning.configure_tensorflow(settings, layout)
 
     def make_strategy() -> tf.distribute.Strategy:
         return distribution_utils.strategy_for(
@@ -47,7 +47,7 @@ def work(
     def do_job(team: Team) -> dict[str, Any]:
         nonlocal carried
         screen.muted = not team.is_chief
-        job = Job(task_class, settings, given, layout, team, threads)
+        job = Job(task_class, settings, given, layout, team, side_by_side)
         try:
             return job.run(screen, carried) | {"model_dir": str(job.folder)}
         except Stopped as stop:

@@ -28,7 +28,7 @@ Item = tuple[Page, Page]  # An image and its mask.
 
 
 def load(settings: UNetSettings, known: Facts | None) -> Data:
-    data = _from_files(settings, known) if settings.data_dir else _made_up(settings)
+    data = _find(settings, known)
     if known and any(known[k] != data.facts[k] for k in ("class_names", "channels", "dtype")):
         raise UserError(
             f"The run was made for other data than {data.description}. Give --data_dir."
@@ -82,7 +82,9 @@ class PairedFiles(Source):
         return pixels, labels
 
 
-def _from_files(settings: UNetSettings, known: Facts | None) -> Data:
+def _find(settings: UNetSettings, known: Facts | None) -> Data:
+    if not settings.data_dir:
+        return _made_up(settings)
     root = folders.existing(str(settings.data_dir))
     found = {
         use: [item for pair in listed for item in _pages_of(pair, settings)]

@@ -9,6 +9,7 @@ from PIL import Image
 from official.datasets import images
 from official.datasets.order import example_keys
 from official.detr import mask_head, model
+from official.detr.settings import DetrSettings
 from official.layers import context
 from tests.detr.scenarios import TINY
 from tests.detr.support import coco_content, write_coco
@@ -97,3 +98,9 @@ def test_masks_are_learned_predicted_and_exported(tmp_path):
     best = served["scores"][0].argmax()
     assert served["boxes"][0, best] == pytest.approx(found["detections"][0]["bbox"], abs=1e-3)
     assert served["category_ids"][0, best] == found["detections"][0]["category_id"]
+
+
+def test_flags_that_repeat_a_default_keep_the_fine_tuning_recipe(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "detr"}')
+    given = {"pretrained": str(tmp_path), "detr_size": "r50", "num_queries": 100, "train_epochs": 3}
+    assert DetrSettings.create(given).batch_size == 4

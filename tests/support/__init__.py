@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -13,12 +14,12 @@ from official.training.pretrained import Pretrained
 from official.training.settings import Settings
 
 ROOT = Path(__file__).parents[2]
-SHARED = ROOT.parent / "shared"
+SHARED = Path(os.environ.get("SAMESTEP_TEST_DATA") or ROOT.parent / "shared").absolute()
 
 
 def shared(path):
     if not (SHARED / path).exists():
-        pytest.skip(f"shared/{path} is not beside the checkout")
+        pytest.skip(f"{path} is not in the test data; see docs/architecture.md")
     return SHARED / path
 
 

@@ -29,10 +29,10 @@ class ScenarioSettings(Settings):
 
 
 class Series:
-    def __init__(self, task_class, settings, given, layout, team, threads):
+    def __init__(self, task_class, settings, given, layout, team, side_by_side):
         self.folder = Path(settings.model_dir)
         self.name = self.folder.name
-        self.layout, self.team, self.threads = layout, team, threads
+        self.layout, self.team, self.side_by_side = layout, team, side_by_side
         self.has_cases = self.name in layouts.WITH_CASES
         self.has_models = self.name in layouts.WITH_MODELS
 
@@ -49,7 +49,7 @@ class Series:
 
         kind, task = classes_of(model) if isinstance(model, str) else model
         given = flags.parse(kind, words(*arguments, "--model_dir", self.folder / folder))
-        job = Job(task, kind.create(given), given, self.layout, self.team, self.threads)
+        job = Job(task, kind.create(given), given, self.layout, self.team, self.side_by_side)
         return job.run(self.screen)
 
 
