@@ -1,24 +1,43 @@
 import re
+from pathlib import Path
 
 import pytest
 
+from examples import next_letter
 from official.verify.verifier import Verifier
-from tests.support import ROOT, processes, run
+from tests.support import processes, run
 from tests.support.processes import PYTHON
 from tests.verify import faulty
 
 VERIFY = (PYTHON, "-m official.verify")
 
 
-def test_the_worked_example_passes_on_every_strategy():
-    processes.require_horovod()
-    assert len((ROOT / "examples/next_letter.py").read_text().splitlines()) < 100
-    strategies = "--strategies mirrored,multi_worker_mirrored,horovod"
-    done = processes.finish(*VERIFY, strategies, "examples.next_letter --width 8", timeout=600)
-    assert done.status == 0, done.output
-    assert re.search(r"micro-batches of 64 +same( +close){3}\n", done.output)
-    for layout in ("mirrored", "multi_worker_mirrored", "horovod"):
-        assert re.search(rf"\n{layout}, 2( +same){{5}}\n", done.output)
+@pytest.fixture
+def verify_here(tmp_path, monkeypatch):
+    """Verifies two mirrored replicas in this process. `.ci/run` does all layouts by the command."""
+
+    def verify(classes, *flags):
+        def launch(module, flags):
+            try:
+                run(classes, *flags)
+            except Exception as error:
+                return 1, str(error)
+            return 0, ""
+
+        monkeypatch.setattr("official.verify.runs.launch", launch)
+        verifier = Verifier("model", flags, 4, tmp_path)
+        verifier.verify({"mirrored, 2": ["--num_gpus", "2"]})
+        return "\n".join(verifier.findings)
+
+    return verify
+
+
+def test_the_worked_example_passes(verify_here, capsys):
+    assert len(Path(next_letter.__file__).read_text().splitlines()) < 100
+    assert not verify_here((next_letter.LetterSettings, next_letter.LetterTask), "--width", "8")
+    table = capsys.readouterr().out
+    assert re.search(r"\nmicro-batches of 64 +same( +close){3}\n", table)
+    assert re.search(r"\nmirrored, 2( +same){5}\n", table)
 
 
 @pytest.mark.parametrize(
@@ -31,22 +50,12 @@ def test_the_worked_example_passes_on_every_strategy():
         ("augmentation", r"2: differs first at step 1: 'x' of .*\n.*Unkeyed augmentation"),
         ("metric_mean", r"step 1: m is .*\n.*m is averaged per replica"),
         ("eval_mean", r"at evaluation: .*\n.*loss_l2 is averaged per replica"),
-        ("none", "^$"),
     ],
 )
-def test_planted_faults_are_caught_and_explained(fault, finding, tmp_path, monkeypatch):
-    def launch_here(module, flags):
-        try:
-            run((faulty.FaultySettings, faulty.load_task()), *flags)
-        except Exception as error:
-            return 1, str(error)
-        return 0, ""
-
-    monkeypatch.setattr("official.verify.runs.launch", launch_here)
+def test_planted_faults_are_caught_and_explained(fault, finding, verify_here):
     # Its batch is one micro-batch, which the verifier must cut up.
-    verifier = Verifier("faulty", ["--fault", fault], 4, tmp_path)
-    verifier.verify({"mirrored, 2": ["--num_gpus", "2"]})
-    assert re.search(finding, "\n".join(verifier.findings)), verifier.findings
+    findings = verify_here((faulty.FaultySettings, faulty.load_task()), "--fault", fault)
+    assert re.search(finding, findings), findings
 
 
 def test_a_difference_ends_the_command_with_status_1():
