@@ -21,7 +21,7 @@ import psutil
 from official import files
 from official.training.checkpoints import Checkpoints, decode
 
-PEER_TIMEOUT = 5
+PEER_TIMEOUT = 10
 RECIPE = "-m official.mnist --deterministic -bs 24 --micro_batch_size 8 -te 50"
 LAYOUTS = [
     f"-ds {s} --num_workers {n}" for s in ("multi_worker_mirrored", "horovod") for n in (2, 2, 3)

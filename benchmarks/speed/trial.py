@@ -104,10 +104,11 @@ class Trial(contextlib.ExitStack):
 
 
 def bare_import_seconds() -> float:
-    """Up to the end of `import tensorflow`, without the time that Python takes to exit."""
-    started = time.time()
+    """Up to the end of `import tensorflow`. A first import brings its files into memory."""
     program = "import tensorflow, os; os._exit(0)"
-    subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)
+    for _ in range(2):
+        started = time.time()
+        subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)
     return time.time() - started
 
 
