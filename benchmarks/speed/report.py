@@ -112,8 +112,9 @@ def _projection(results: Results) -> Iterator[Row]:
             if case == plain(case) and case.strategy == strategy
         }
         network = projection.fit([(c.replicas, v[0], v[1]) for c, v in observed.items()])
-        for case, (size, talks, step) in observed.items() if network else ():
-            assert network
+        if network is None:
+            continue
+        for case, (size, talks, step) in observed.items():
             compute = step - talks
             yield [
                 f"{case.workload} / {strategy}, {case.batch_size // case.replicas} examples each",

@@ -42,13 +42,10 @@ class Verifier:
         for name, flags in layouts.items():
             whole = self._run(flags)
             cells = self._judge(name, whole, compare.exactly(reference, whole))
-            if self._steps // 2 < len(reference.steps):
-                resumed = self._run(flags, after=self._steps // 2)
-                later = self._judge(
-                    f"{name}, resumed", resumed, compare.exactly(reference, resumed)
-                )
-                cells.append(next((cell for cell in later if cell != "same"), "same"))
-                shutil.rmtree(resumed.folder)
+            resumed = self._run(flags, after=self._steps // 2)
+            later = self._judge(f"{name}, resumed", resumed, compare.exactly(reference, resumed))
+            cells.append(next((cell for cell in later if cell != "same"), "same"))
+            shutil.rmtree(resumed.folder)
             _print_row(name, cells)
             shutil.rmtree(whole.folder, ignore_errors=True)
 
