@@ -25,6 +25,14 @@ class Buffers:
                 self._members.append(filling := [])
             filling.append(index)
 
+    def specs(self, dtype: tf.DType) -> list[tf.TensorSpec]:
+        """Those of the buffers that `fuse` returns."""
+        shapes = (
+            [sum(self._sizes[i] for i in members)] if len(members) > 1 else self._shapes[members[0]]
+            for members in self._members
+        )
+        return [tf.TensorSpec(shape, dtype) for shape in shapes]
+
     def fuse(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         return [
             tf.concat([tf.reshape(tensors[i], [-1]) for i in members], 0)

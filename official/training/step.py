@@ -5,6 +5,7 @@ worker takes the same decision from them in plain Python; the second applies the
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,12 +19,13 @@ from official.datasets.source import Batch
 from official.distribute.team import Team
 from official.errors import UserError
 from official.layers import context
-from official.training import figures, sums
+from official.training import figures, graphs, sums
 from official.training.buffers import Buffers
 from official.training.optimizer import Optimizer
 from official.training.task import Task
 
 Tensors = list[tf.Tensor]
+_SCALAR = tf.TensorSpec([], tf.float32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,10 +56,8 @@ class TrainStep:
         self._buffers = Buffers([v.shape for v in self._variables], fuse=team.num_replicas > 1)
         self._ledger = sums.Ledger()
         self._averages: dict[int, tuple[keras.Variable, float]] = {}
-        scalar, signals = tf.TensorSpec([], tf.float32), tf.TensorSpec([None], tf.int64)
-        signature = [[spec] * len(team.replica_ids), scalar, scalar, signals]
-        self._sum_graph = tf.function(self._sum_batch, input_signature=signature, autograph=False)
-        self._update_graph = tf.function(self._update, autograph=False)
+        # Two floats add up alike in either order, with any number of zeros. Three do not.
+        self._fixed_point = task.settings.deterministic and plan.num_micro_batches > 2
 
     def sum(
         self, shares: Sequence[Batch], size: int, loss_scale: float, signals: Sequence[int]
@@ -66,9 +66,9 @@ class TrainStep:
 
         `signals` ride along, so that all learn what one has to say, such as that it must stop.
         """
-        gradients, vector, finite = self._sum_graph(
-            list(shares), np.float32(size), np.float32(loss_scale), np.array(signals, np.int64)
-        )
+        numbers = (tf.constant(value, tf.float32) for value in (size, loss_scale))
+        raised = tf.constant(np.array(signals, np.int64))
+        gradients, vector, finite = self._sum_graph(shares, *numbers, raised)
         signal_counts, packed = np.split(vector.numpy(), [len(signals)])
         totals = self._ledger.unpack(packed)
         return Totals(gradients, totals, signal_counts, bool(finite) and not totals["misfits"])
@@ -77,14 +77,28 @@ class TrainStep:
         """Applies the global gradient, and moves the moving averages, on every replica alike."""
         averages = figures.section(totals.sums, "average").values()
         means = np.concatenate([[], *(total[1:] / total[0] for total in averages)])
-        unscale = 1 / (sums.SCALE if self._settings.deterministic else loss_scale)
+        unscale = 1 / (sums.SCALE if self._fixed_point else loss_scale)
         numbers = (tf.constant(value, tf.float32) for value in (means, rate, unscale))
         self._update_graph(totals.gradients, *numbers)
 
     def gradient(self, totals: Totals) -> list[np.ndarray]:
         """The global gradient of each trainable variable, times any loss scale."""
-        scale = sums.SCALE if self._settings.deterministic else 1
+        scale = sums.SCALE if self._fixed_point else 1
         return [np.asarray(g.numpy() / scale) for g in self._buffers.split(totals.gradients[0])]
+
+    @functools.cached_property
+    def _sum_graph(self) -> Callable[..., tuple[list[Tensors], tf.Tensor, tf.Tensor]]:
+        shares, signals = (
+            [self._spec] * len(self._team.replica_ids),
+            tf.TensorSpec([None], tf.int64),
+        )
+        return graphs.trace(self._sum_batch, shares, _SCALAR, _SCALAR, signals)
+
+    @functools.cached_property
+    def _update_graph(self) -> Callable[..., None]:
+        buffers = self._buffers.specs(tf.int64 if self._fixed_point else tf.float32)
+        gradients, means = [buffers] * len(self._team.replica_ids), tf.TensorSpec([None])
+        return graphs.trace(self._update, gradients, means, _SCALAR, _SCALAR)
 
     def _sum_batch(
         self, shares: Sequence[Batch], size: tf.Tensor, loss_scale: tf.Tensor, signals: tf.Tensor
@@ -115,8 +129,12 @@ class TrainStep:
         if self._settings.fp16_compression:
             buffers = [tf.cast(buffer, tf.float16) for buffer in buffers]
         *buffers, vector = self._exchange([*buffers, tf.concat([signals, vector], 0)])
-        if self._settings.deterministic:  # Each micro-batch was checked before it became integers.
+        if self._fixed_point:  # Each micro-batch was checked before it became integers.
             return buffers, vector, tf.constant(True)
+        if self._settings.deterministic:
+            # An idle replica's zeros turn -0 into 0, so every layout adds one. TensorFlow would
+            # optimize a constant away.
+            buffers = [buffer + (size - size) for buffer in buffers]
         buffers = [tf.cast(buffer, tf.float32) for buffer in buffers]
         return buffers, vector, tf.math.is_finite(_squared_norm(buffers))
 
@@ -189,7 +207,7 @@ class TrainStep:
             for g, v in zip(tape.gradient(objective, self._variables), self._variables, strict=True)
         ]
         parts["misfits"] = tf.constant(False)  # Counts gradients too large for fixed point.
-        if settings.deterministic:
+        if self._fixed_point:
             squared_norm = _squared_norm(gradients) / loss_scale**2
             parts["misfits"] = ~sums.gradient_fits(squared_norm, self._plan.num_micro_batches)
             gradients = [tf.cast(g * (sums.SCALE / loss_scale), tf.int64) for g in gradients]
@@ -210,7 +228,7 @@ class TrainStep:
         self, gradients: Sequence[Tensors], means: tf.Tensor, rate: tf.Tensor, unscale: tf.Tensor
     ) -> None:
         def on_replica(buffers: Tensors) -> None:
-            if self._settings.deterministic or self._settings.dtype == "fp16":
+            if self._fixed_point or self._settings.dtype == "fp16":
                 buffers = [tf.cast(buffer, tf.float32) * unscale for buffer in buffers]
             self._optimizer.apply(self._buffers.split(buffers))
 

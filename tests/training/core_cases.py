@@ -15,7 +15,7 @@ from tests.support.toy import Scalar, given_loss, regression, slope, source, toy
 
 def observe(series):
     cases = [visits, short_batch, means, dropout, penalty, clipping, normalizer, overflow]
-    cases += [unlike_starts, sparse]
+    cases += [unlike_starts, sparse, two_terms]
     return {case.__name__: case(series) for case in cases if series.has_cases}
 
 
@@ -143,6 +143,22 @@ def unlike_starts(series):
         results = series.job(classes, folder, "-te 2 --optimizer momentum --max_train_steps", step)
         seen += series.team.gather([results["step"], weight(classes)])
     return {"seen": seen, "strays": [path.name for path in series.folder.glob("nowhere*")]}
+
+
+def two_terms(series):
+    """Two micro-batches, whose gradients are: too small for fixed point, rounded, and both -0."""
+
+    def model():
+        vector = Scalar()
+        vector._tracker.unlock()
+        vector.v = vector.add_weight(shape=[3], initializer="zeros", name="v")
+        vector.v.assign([0.0, 0.0, -0.0])
+        return vector
+
+    rows = source(x=[[2.0**-60, 1, -0.0], [2.0**-60, 3 * 2.0**-24, -0.0]])
+    classes = toy(lambda model, batch: batch["x"][0] * model.v, rows, model=model)
+    series.job(classes, "two_terms", "-bs 2 --deterministic")
+    return [float(value).hex() for value in classes[1].last.model.v.numpy()]
 
 
 def sparse(series):

@@ -80,5 +80,9 @@ def test_weights_slots_and_step_come_from_the_chief(seen):
     assert seen["unlike_starts"]["strays"] == []
 
 
+def test_two_micro_batches_add_up_to_the_same_bits_without_fixed_point(seen):
+    assert seen["two_terms"] == [value.hex() for value in (-(2.0**-60), -0.5 - 2.0**-23, -0.0)]
+
+
 def test_sparse_and_missing_gradients(seen):
     assert seen["sparse"] == [5, 0.75, 1, 0.25, 1]

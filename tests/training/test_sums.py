@@ -37,5 +37,6 @@ def test_buffers_give_back_what_they_took():
     tensors = [tf.random.stateless_normal(shape, [1, 2]) for shape in shapes]
     buffers = Buffers(shapes, fuse=True)
     fused = buffers.fuse(tensors)
-    assert len(fused) == 2
+    assert [tuple(buffer.shape) for buffer in fused] == [(12,), (1024, 1024)]
+    assert list(map(tf.TensorSpec.from_tensor, fused)) == buffers.specs(tf.float32)
     assert all(map(np.array_equal, buffers.split(fused), tensors))
