@@ -54,6 +54,8 @@ def configure_tensorflow(settings: Settings, layout: Layout) -> int:
         tf.config.experimental.enable_op_determinism()
     if devices.uses_gpu(layout):
         return 1
+    if layout.cluster.size > 1:
+        _let_threads_finish_their_turns()
     cores, replicas = devices.cores_of_worker(layout), max(layout.num_gpus or 1, 1)
     plan = make_plan(settings, replicas * layout.cluster.size, on_gpu=False)
     ours = -(-plan.num_micro_batches // layout.cluster.size)
@@ -74,3 +76,13 @@ def configure_tensorflow(settings: Settings, layout: Layout) -> int:
             "has run one. Make models and tensors inside the task."
         )
     return -(-cores // replicas) if per_op == 1 else 1
+
+
+def _let_threads_finish_their_turns() -> None:
+    """Keeps a thread that wakes from taking a busy core, unless the user has chosen a policy.
+
+    Gloo's thread wakes every millisecond, and spins if it has displaced the holder of its lock.
+    """
+    with contextlib.suppress(AttributeError, OSError):  # Only Linux has it, and may forbid it.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
