@@ -1,5 +1,7 @@
 """The ways in which a run ends early. Each is shown as one message, with no traceback."""
 
+_ADVICE = " To go on"
+
 
 class RunError(Exception):
     """The run cannot go on: a peer is lost, or the loss is not finite."""
@@ -19,6 +21,15 @@ class Stopped(RunError):
     """A signal stopped the run, and the same command goes on with it."""
 
     status = 75  # EX_TEMPFAIL
+
+    def advise(self, how: str) -> None:
+        """Ends the message with how to go on, in place of any earlier advice."""
+        self.args = (f"{cause_of(self)}{_ADVICE}{how}",)
+
+
+def cause_of(error: RunError) -> str:
+    """The message without advice on going on. Errors pass between processes as text alone."""
+    return str(error).partition(_ADVICE)[0]
 
 
 def error_for(status: int, message: str) -> RunError:

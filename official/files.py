@@ -50,6 +50,12 @@ def write_json(path: Path, value: Any) -> None:
     write_bytes(path, json.dumps(value, indent=2).encode() + b"\n")
 
 
+def append_json(path: Path, value: Any) -> None:
+    """Adds a line. A crash may cut that one short, but no other."""
+    with writing(path), path.open("a") as file:
+        file.write(json.dumps(value) + "\n")
+
+
 def cache_folder() -> Path:
     """Where downloads and indexes are kept between runs."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "samestep"

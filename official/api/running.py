@@ -42,8 +42,8 @@ def run(task: type[Task[Any]], **settings: Any) -> dict[str, Any]:
         try:
             results = cli.run(kind, lambda: task, flags.parse(kind, arguments), command, fresh=True)
         except Stopped as stop:
-            again = f"To go on, call this again with model_dir={str(given.get('model_dir'))!r}."
-            raise Stopped(f"{str(stop).split(' To go on')[0]} {again}") from None
+            stop.advise(f", call this again with model_dir={str(given.get('model_dir'))!r}.")
+            raise
         written = Path(folder, "results.json")
         return results or (json.loads(written.read_text()) if written.exists() else {})
 

@@ -18,7 +18,7 @@ import psutil
 from official.distribute import exits
 from official.distribute.cluster import LAUNCHER_VARIABLE
 from official.distribute.layout import Layout
-from official.errors import RunError, Stopped, UserError, error_for
+from official.errors import RunError, Stopped, UserError, cause_of, error_for
 
 _GRACE_SECONDS = 3  # Once a worker has failed, the others get this long to leave by themselves.
 _COUNT_GPUS = "import tensorflow as tf; print(len(tf.config.list_physical_devices('GPU')))"
@@ -40,7 +40,7 @@ def launch(
         except RunError as error:
             if signals or isinstance(error, UserError):
                 raise
-            cause = str(error).split(" To go on")[0]
+            cause = cause_of(error)
             print(f"{cause} Restart {restart} of {max_restarts}.", file=sys.stderr, flush=True)
     return _launch_once(command, env, layout, timeout, signals)
 

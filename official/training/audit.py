@@ -26,18 +26,17 @@ class Audit:
 
     def __init__(self, task: Task[Any], team: Team, plan: Plan, folder: Path) -> None:
         self._task, self._team, self._folder = task, team, folder
-        self._lines = [
-            {
-                "format_version": FORMAT_VERSION,
-                "batch_size": plan.batch_size,
-                "micro_batch_size": plan.micro_batch_size,
-                "group_size": task.settings.group_size or 1,
-                "dtype": task.settings.dtype,
-                "hazards": hazards.find(task.model),
-            }
-        ]
+        self._path = folder / "audit.jsonl"
+        facts = {
+            "format_version": FORMAT_VERSION,
+            "batch_size": plan.batch_size,
+            "micro_batch_size": plan.micro_batch_size,
+            "group_size": task.settings.group_size or 1,
+            "dtype": task.settings.dtype,
+            "hazards": hazards.find(task.model),
+        }
         if team.is_chief:
-            self._write()
+            files.write_bytes(self._path, json.dumps(facts).encode() + b"\n")
 
     def record(self, number: int, shares: Sequence[Batch], totals: Totals, step: TrainStep) -> None:
         ours = [example for share in shares for example in _examples(share)]
@@ -45,7 +44,8 @@ class Audit:
 
         def write() -> None:
             weights = by_name(self._task.model.weights)
-            self._lines.append(
+            files.append_json(
+                self._path,
                 {
                     "step": number,
                     "examples": examples,
@@ -55,9 +55,8 @@ class Audit:
                         for total in figures.section(totals.sums, "metric").values()
                     ),
                     "weights": {name: _digest(w.numpy()) for name, w in weights.items()},
-                }
+                },
             )
-            self._write()
             if number == 1 and totals.gradient_is_finite:
                 names = by_name(self._task.model.trainable_variables)
                 gradient = dict(zip(names, step.gradient(totals), strict=True))
@@ -65,10 +64,6 @@ class Audit:
                 files.write_bytes(self._folder / "audit_gradient.safetensors", content)
 
         self._team.on_chief(write)
-
-    def _write(self) -> None:
-        text = "".join(json.dumps(line) + "\n" for line in self._lines)
-        files.write_bytes(self._folder / "audit.jsonl", text.encode())
 
 
 def _examples(share: Batch) -> Iterator[dict[str, Any]]:

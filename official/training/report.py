@@ -43,8 +43,7 @@ class History:
         if (split, step) in self._recorded:
             return
         scalars = console.scalars(figures)
-        with files.writing(self._path), self._path.open("a") as file:
-            file.write(json.dumps({"split": split, "step": step, **scalars}) + "\n")
+        files.append_json(self._path, {"split": split, "step": step, **scalars})
         values = [Summary.Value(tag=f"{split}/{k}", simple_value=v) for k, v in scalars.items()]
         self._add_event(step=step, summary=Summary(value=values))
 

@@ -52,7 +52,7 @@ def work(
             return job.run(screen, carried) | {"model_dir": str(job.folder)}
         except Stopped as stop:
             again = [*command, *([] if settings.model_dir else ["--model_dir", str(job.folder)])]
-            stop.args = (f"{stop} To go on:\n  {shlex.join(again)}",)
+            stop.advise(f":\n  {shlex.join(again)}")
             raise
         finally:
             carried = getattr(job, "state", carried)
