@@ -9,7 +9,9 @@ import keras
 import pytest
 import tensorflow as tf
 
-from tests.support import layouts
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support import layouts  # noqa: E402
 
 gc.set_threshold(100_000)  # As the command line does.
 # Tests that run in this process share one TensorFlow, which can be set up only once.

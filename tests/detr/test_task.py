@@ -20,10 +20,7 @@ from tests.support import hub_model, layouts, records, run, serving, shared
 def test_one_hash_with_empty_images_and_uneven_counts(observed, layout):
     ours, reference = observed(layout)["detr"], observed("one_device")["detr"]
     assert (ours["step"], ours["eval"]["examples"]) == (6, 3)
-    assert (ours["weights_sha256"], ours["eval"]) == (
-        reference["weights_sha256"],
-        reference["eval"],
-    )
+    layouts.assert_same_run(ours, reference)
 
 
 def test_padding_and_neighbours_change_nothing_even_with_dropout():

@@ -17,18 +17,14 @@ from tests.support import layouts, run
 def test_fifty_steps_give_one_hash_and_one_evaluation(observed, layout):
     ours, reference = observed(layout)["mnist"], observed("one_device")["mnist"]
     assert (ours["step"], ours["num_replicas"]) == (50, layouts.replicas(layout))
-    assert ours["weights_sha256"] == reference["weights_sha256"]
-    assert ours["eval"] == reference["eval"]
+    layouts.assert_same_run(ours, reference)
     assert ours["eval"]["accuracy"] > 0.3
 
 
 def test_a_run_stopped_mid_epoch_finishes_in_another_layout(observed):
     moved, reference = observed(layouts.FINISHES)["mnist_moved"], observed("one_device")["mnist"]
     assert observed(layouts.STOPS)["mnist_moved"]["step"] == 23
-    assert (moved["weights_sha256"], moved["eval"]) == (
-        reference["weights_sha256"],
-        reference["eval"],
-    )
+    layouts.assert_same_run(moved, reference)
 
 
 def test_another_seed_gives_another_hash(observed):

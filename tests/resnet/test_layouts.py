@@ -12,10 +12,7 @@ from tests.support import layouts
 def test_twenty_steps_give_one_hash_with_bad_files_left_out(observed, layout):
     ours, reference = observed(layout)["resnet"], observed("one_device")["resnet"]
     assert (ours["step"], ours["eval"]["examples"]) == (20, 6)
-    assert (ours["weights_sha256"], ours["eval"]) == (
-        reference["weights_sha256"],
-        reference["eval"],
-    )
+    layouts.assert_same_run(ours, reference)
     assert [Path(name).name for name in ours["skipped_files"]] == ["cut.jpg", "empty.png"]
 
 

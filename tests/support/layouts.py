@@ -34,6 +34,13 @@ def replicas(name):
     return ALL[name][0]
 
 
+def assert_same_run(ours, reference):
+    assert (ours["weights_sha256"], ours["eval"]) == (
+        reference["weights_sha256"],
+        reference["eval"],
+    )
+
+
 class Launches(ThreadPoolExecutor):
     """Runs the scenarios in one layout after another, in the background."""
 

@@ -18,10 +18,7 @@ from tests.unet.scenarios import TINY, write_pairs
 def test_one_hash_and_one_dice(observed, layout):
     ours, reference = observed(layout)["unet"], observed("one_device")["unet"]
     assert (ours["step"], ours["eval"]["examples"]) == (8, 2)
-    assert (ours["weights_sha256"], ours["eval"]) == (
-        reference["weights_sha256"],
-        reference["eval"],
-    )
+    layouts.assert_same_run(ours, reference)
 
 
 def test_the_papers_size():
