@@ -113,8 +113,9 @@ def measure(
             if left < max(2 * (free - left), _SPARE_BYTES):
                 break
         for _ in range(arguments.repeats):
+            this = {"round": results.next_round()}
             for each in trials:
-                results.add(each.case, each.turn(arguments.seconds))
+                results.add(each.case, each.turn(arguments.seconds) | this)
             trials.reverse()
     results.write(arguments.out / "results.json")
     return all_ran

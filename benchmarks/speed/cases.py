@@ -35,7 +35,10 @@ PEERS = {
     "pytorch": ("torch", ("one_device", "multi_worker_mirrored")),
 }
 
-Variant = Literal["", "oneDNN off", "oneDNN on", "deterministic", "real files", "alone", "weak"]
+OurVariant = Literal["", "deterministic", "real files", "alone", "weak"]
+# `pinned` gives each worker of a peer its own cores, as ours get. Its docs do not.
+PeerVariant = Literal["oneDNN off", "oneDNN on", "oneDNN off, pinned", "oneDNN on, pinned"]
+Variant = OurVariant | PeerVariant
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +75,16 @@ class Case:
         is_ddp = self.trainer == "pytorch" and self.replicas > 1
         name = "DDP" if is_ddp else self.strategy.replace("_mirrored", "").replace("_", " ")
         return f"{name}, {self.replicas}" if self.replicas > 1 else name
+
+    @property
+    def plain(self) -> Self:
+        """Our trainer in the same layout, on synthetic data with no further flag."""
+        return dataclasses.replace(self, trainer=OURS, variant="", data_dir="", flags="")
+
+    @property
+    def alone(self) -> Self:
+        """What scaling is measured against."""
+        return dataclasses.replace(self, strategy="one_device", variant="alone")
 
     def __str__(self) -> str:
         variant = "" if self.variant == "alone" else self.variant
@@ -113,5 +126,7 @@ def matrix(
 def _of_peer(peer: str, ours: Case) -> Iterator[Case]:
     plain = peer == "pytorch" or ours.on_gpu
     variants: list[Variant] = [""] if plain else ["oneDNN off", "oneDNN on"]
+    if not plain and ours.processes > 1:
+        variants.append("oneDNN on, pinned")
     for variant in variants if ours.strategy in PEERS[peer][1] else ():
         yield dataclasses.replace(ours, trainer=peer, variant=variant)

@@ -1,22 +1,25 @@
 """Results as pictures."""
 
-import dataclasses
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
 from .cases import OURS, Case
-from .report import plain
 from .results import Results
 
-_COLOURS = {OURS: "#0072b2", "oneDNN on": "#e69f00", "pytorch": "#cc79a7"}
+_COLOURS = {
+    OURS: "#0072b2",
+    "oneDNN on": "#e69f00",
+    "oneDNN on, pinned": "#d55e00",
+    "pytorch": "#cc79a7",
+}
 
 
 def speeds(results: Results, path: Path) -> None:
     """A panel for each workload, with a bar for each trainer and layout, and its range."""
     panels: dict[str, list[Case]] = {}
     for case in results.trials:
-        if case.trainer != OURS or case == plain(case):
+        if case.trainer != OURS or case == case.plain:
             panels.setdefault(case.workload, []).append(case)
     heights = [len(cases) + 1.5 for cases in panels.values()]
     figure = Figure((8, 0.22 * sum(heights) + 0.3 * len(panels)), layout="constrained")
@@ -39,11 +42,11 @@ def scaling(results: Results, path: Path) -> None:
     """Speed over that of one replica alone, against the number of replicas."""
     lines: dict[str, dict[str, list[tuple[int, float]]]] = {}
     for case in results.trials:
-        alone = results.median(dataclasses.replace(case, strategy="one_device", variant="alone"))
-        if alone and case.trainer == OURS and case.variant in ("", "weak") and not case.flags:
+        speed_up = results.speed_up(case)
+        if speed_up and case.trainer == OURS and case.variant in ("", "weak") and not case.flags:
             label = f"{case.strategy}, {case.variant or 'strong'}"
             points = lines.setdefault(case.workload, {}).setdefault(label, [(1, 1.0)])
-            points.append((case.replicas, (results.median(case) or 0) / alone))
+            points.append((case.replicas, speed_up))
     if not lines:
         return
     figure = Figure((4 * len(lines), 3.4), layout="constrained")

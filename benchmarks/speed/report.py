@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from . import projection
-from .cases import OURS, Case
+from .cases import OURS
 from .results import Results
 
 Row = Sequence[str]
@@ -52,21 +52,16 @@ def table(rows: Sequence[Row]) -> str:
     )
 
 
-def plain(case: Case) -> Case:
-    """Our trainer in the same layout, on synthetic data with no further flag."""
-    return dataclasses.replace(case, trainer=OURS, variant="", data_dir="", flags="")
-
-
 def _speeds(results: Results) -> Iterator[Row]:
     yield ["case", "median", "range", "plain samestep ÷ this", "first step, s", "peak host MB"]
     for case in results.trials:
         values, is_compared = results.values(case), case.variant not in ("alone", "weak")
-        ours = results.median(plain(case)) if is_compared and case != plain(case) else None
+        ratios = results.ratios(case.plain, case) if is_compared and case != case.plain else []
         yield [
             str(case),
             _number(results.median(case)),
             f"{_number(min(values))} to {_number(max(values))}",
-            _ratio(ours, results.median(case)),
+            _with_quartiles(ratios, ".2f"),
             f"{results.median(case, 'first_step_seconds'):.1f}",
             _number(max(results.values(case, "peak_megabytes"))),
         ]
@@ -85,19 +80,20 @@ def _shares(results: Results) -> Iterator[Row]:
                     "bytes_sent",
                 )
             )
-            grown = results.values(case, "megabytes_grown")[-1]
+            last = results.trials[case][-1]
+            grown = f"{last['megabytes_grown']:.0f}"
+            grown += f" in {last['steps']:,.0f} steps" if "steps" in last else ""
             shares = (f"{part / step:.0%}" for part in (waits, step - waits - talks, talks))
-            megabytes = f"{sent / 2**20:.1f}", f"{grown:.0f}"
-            yield [str(case), _number(1000 * step), *shares, *megabytes]
+            yield [str(case), _number(1000 * step), *shares, f"{sent / 2**20:.1f}", grown]
 
 
 def _scaling(results: Results) -> Iterator[Row]:
     yield ["case", "strong: one global batch", "weak: that batch each"]
     for case in results.trials:
-        alone = results.median(dataclasses.replace(case, strategy="one_device", variant="alone"))
-        if alone and case == plain(case):
-            speeds = map(results.median, [case, dataclasses.replace(case, variant="weak")])
-            yield [str(case), *(f"{s / alone / case.replicas:.0%}" if s else "" for s in speeds)]
+        if case == case.plain and case.alone in results.trials:
+            both = case, dataclasses.replace(case, variant="weak")
+            shares = ([r / case.replicas for r in results.ratios(c, case.alone)] for c in both)
+            yield [str(case), *(_with_quartiles(share, ".0%") for share in shares)]
 
 
 def _projection(results: Results) -> Iterator[Row]:
@@ -109,7 +105,7 @@ def _projection(results: Results) -> Iterator[Row]:
                 for figure in ("bytes_sent", "communication_seconds", "step_seconds")
             )
             for case in results.trials
-            if case == plain(case) and case.strategy == strategy
+            if case == case.plain and case.strategy == strategy
         }
         network = projection.fit([(c.replicas, v[0], v[1]) for c, v in observed.items()])
         if network is None:
@@ -129,6 +125,13 @@ def _projection(results: Results) -> Iterator[Row]:
 
 def _number(value: float | None) -> str:
     return "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _with_quartiles(values: Sequence[float], style: str) -> str:
+    if len(values) < 4:
+        return format(statistics.median(values), style) if values else ""
+    low, median, high = statistics.quantiles(values, method="inclusive")
+    return f"{median:{style}} ({low:{style}} to {high:{style}})"
 
 
 def _ratio(first: float | None, second: float | None) -> str:

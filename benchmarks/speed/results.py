@@ -20,7 +20,7 @@ from official.errors import UserError
 
 from .cases import Case
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _PACKAGES = ("samestep", "tensorflow", "keras", "tf_keras", "horovod", "torch", "transformers")
 
 
@@ -37,6 +37,28 @@ class Results:
     def median(self, case: Case, figure: str = "examples_per_second") -> float | None:
         values = self.values(case, figure)
         return statistics.median(values) if values else None
+
+    def ratios(self, first: Case, second: Case) -> list[float]:
+        """`first`'s speed over `second`'s in each round that both had, or else of their medians.
+
+        Turns of one round are seconds apart, so a slow spell of the machine mostly cancels.
+        """
+        ours, theirs = (
+            dict(zip(self.values(case, "round"), self.values(case), strict=False))
+            for case in (first, second)
+        )
+        if shared := ours.keys() & theirs.keys():
+            return sorted(ours[number] / theirs[number] for number in shared)
+        above, below = self.median(first), self.median(second)
+        return [above / below] if above and below else []
+
+    def speed_up(self, case: Case) -> float | None:
+        """Over one of its replicas alone."""
+        ratios = self.ratios(case, case.alone)
+        return statistics.median(ratios) if ratios else None
+
+    def next_round(self) -> float:
+        return 1 + max((n for case in self.trials for n in self.values(case, "round")), default=0)
 
     def add(self, case: Case, trial: dict[str, float]) -> None:
         rounded = {name: float(f"{value:.5g}") for name, value in trial.items()}
@@ -56,8 +78,11 @@ class Results:
     def read(cls, path: Path) -> Self:
         try:
             stored = json.loads(path.read_bytes())
-            if stored.pop("format_version") > FORMAT_VERSION:
+            if (version := stored.pop("format_version")) > FORMAT_VERSION:
                 raise UserError(f"{path} has a newer format. Upgrade Samestep.")
+            for case in (row["case"] for row in stored["trials"]):
+                if version == 1 and case["trainer"] == "tf_keras" and case["variant"]:
+                    case["variant"] += ", pinned"  # Format 1 has no other kind.
             stored["trials"] = {Case(**row["case"]): row["trials"] for row in stored["trials"]}
             return cls(**stored)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

@@ -72,6 +72,7 @@ class Trial(contextlib.ExitStack):
             **{k: statistics.mean(t[k] for t in ticks) for k in _OF_EACH_STEP if k in first},
             "first_step_seconds": self._ticks[0]["time"] - self._started,
             "peak_megabytes": sum(map(_peak_megabytes, self._family)),
+            "steps": len(self._ticks),
             "megabytes_grown": max(memory) - max(memory[: -(-len(memory) // 10)]),
         }
 
@@ -120,7 +121,7 @@ def _environment(case: Case) -> dict[str, str]:
         "TF_FORCE_GPU_ALLOW_GROWTH": "true",  # Frozen trainers share the GPUs.
     }
     if case.variant.startswith("oneDNN"):  # Which of the two TensorFlow ships depends on the CPU.
-        env["TF_ENABLE_ONEDNN_OPTS"] = str(int(case.variant == "oneDNN on"))
+        env["TF_ENABLE_ONEDNN_OPTS"] = str(int(case.variant.startswith("oneDNN on")))
     env |= {"TF_USE_LEGACY_KERAS": "1"} if case.trainer == "tf_keras" else {}
     return env if case.on_gpu else env | {"CUDA_VISIBLE_DEVICES": ""}
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from pathlib import Path
 
 import pytest
 
@@ -41,6 +42,23 @@ def test_ratios_shares_and_efficiency():
     assert "| 120 | 120 to 120 | 1.50 |" in text
     assert "| 100 | 10% | 70% | 20% | 1.0 |" in text
     assert "| 90% | 95% |" in text
+
+
+def test_a_ratio_compares_turns_of_the_same_round():
+    peer, results = dataclasses.replace(TWO, trainer="tf_keras"), results_of({})
+    for speeds in ((110, 100), (240, 200), (65, 50), (700, 500), (150, 100)):
+        this = results.next_round()
+        for case, speed in zip((TWO, peer), speeds, strict=True):
+            [turn] = results_of({case: [speed]}).trials[case]
+            results.add(case, turn | {"round": this})
+    assert "| 1.30 (1.20 to 1.40) |" in report.markdown(results)  # The medians would give 1.50.
+
+
+def test_a_file_of_format_1_opens_with_its_peers_marked_as_pinned():
+    results = Results.read(Path(__file__).with_name("format-1.json"))
+    row = "| mnist / tf_keras / horovod, 2 / oneDNN on, pinned | 1,157 | 958 to 1,404 | 1.24 |"
+    assert row in report.markdown(results)
+    assert len(results.trials) == 3
 
 
 def test_two_files_are_compared(tmp_path):

@@ -118,8 +118,10 @@ def train(case: Case) -> None:
 
 if __name__ == "__main__":
     this = Case.of_this_process()
-    if this.processes > 1 and LAUNCHER_VARIABLE not in os.environ:  # The same cores as ours get.
+    if this.processes > 1 and LAUNCHER_VARIABLE not in os.environ:
         layout = Layout(this.strategy, None, workers_to_start=this.processes)
         launcher.launch([sys.executable, *sys.orig_argv[1:]], layout, timeout=FOREVER)
     else:
+        if this.processes > 1 and not this.variant.endswith("pinned"):  # Undoes our launcher's.
+            os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
         train(this)
