@@ -56,6 +56,7 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags):
     min_crop_area: float = flag(0.08, "The least part that resized_crop takes.", least=0, below=1)
     flip: bool = flag(True, "Mirrors half of the training images, unless --augmentation is none.")
     label_smoothing: float = flag(0.0, "The weight that is spread evenly.", least=0, below=1)
+    freeze_bn: bool = flag(False, "Batch norm trains with its moving averages, and keeps them.")
 
     # He et al. 2016: 64,000 steps, with the rate divided by 10 at 32,000 and 48,000.
     train_epochs: int = 164
@@ -68,7 +69,10 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags):
     def recipe_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         inherited = {}
         if given.get("pretrained"):
-            inherited = _architecture(Pretrained.find(given["pretrained"], cls.model))
+            source = Pretrained.find(given["pretrained"], cls.model)
+            # A new data set's statistics spoil published features more than a few epochs mend.
+            freeze_bn = not (source.is_run or given.get("sync_bn"))
+            inherited = _architecture(source) | {"freeze_bn": freeze_bn}
         size = given.get("resnet_size", inherited.get("resnet_size", cls.resnet_size))
         recipe: dict[str, Any] = dict(IMAGENET_RECIPE) if size in IMAGENET_SIZES else {}
         if size == 110:
@@ -80,6 +84,13 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags):
     @property
     def recipe_micro_batch_size(self) -> int:
         return self.bn_group_size
+
+    def check(self) -> None:
+        super().check()
+        if self.freeze_bn and not self.pretrained:
+            raise UserError("--freeze_bn would keep statistics of no data. Give --pretrained.")
+        if self.freeze_bn and self.sync_bn:
+            raise UserError("--freeze_bn takes no statistics for --sync_bn. Add --nofreeze_bn.")
 
 
 def _architecture(source: Pretrained) -> dict[str, Any]:

@@ -40,7 +40,9 @@ class ResNetTask(Task[ResNetSettings]):
         if training and settings.augmentation != "none":
             shift = settings.image_size // 8 if settings.augmentation == "pad_crop" else 0
             images = augment.shift_and_flip(images, shift, settings.flip)
-        logits = self.model(tf.cast(images, tf.float32), training=training)
+        logits = self.model(
+            tf.cast(images, tf.float32), training=training and not settings.freeze_bn
+        )
         return classification.outputs(logits, batch["label"], settings.label_smoothing, top5=True)
 
     def rate_factor(self, variable: keras.Variable) -> float:

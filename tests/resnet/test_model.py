@@ -54,11 +54,26 @@ def test_a_run_is_fine_tuned_for_other_classes_and_exported(tmp_path):
     assert first["model/stem/norm/moving_mean"].any()
     assert second["model/head/bias"].shape == (3,)
     assert second["model/head/bias"].any()
+    run("resnet", "--data_dir two --model_dir third -te 1 --pretrained first --freeze_bn")
+    third = decode(Checkpoints(Path("third")).read())[0]
+    kept = {name for name in backbone if np.array_equal(first[name], third[name])}
+    assert kept == {name for name in backbone if "/moving_" in name}
     [found] = run("resnet", "--mode predict --inputs two/val/cat --model_dir second")["predictions"]
     run("resnet", "--mode export --export_dir saved --model_dir second")
     served = serving.serve("saved", images.read_rgb(found["file"])[None], tmp_path)
     assert served["probabilities"].max() == pytest.approx(found["top"][0]["probability"], abs=1e-5)
     assert served["label"][0].decode() == found["top"][0]["label"]
+
+
+def test_published_weights_keep_their_statistics_but_a_stored_run_keeps_its_recipe(tmp_path):
+    config = {"model_type": "resnet", "depths": [2, 2, 2, 2], "layer_type": "basic"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    given = {"pretrained": str(tmp_path)}
+    assert ResNetSettings.create(given).freeze_bn
+    assert not ResNetSettings.create(given | {"sync_bn": True}).freeze_bn
+    assert not ResNetSettings.create({}, saved=given | {"resnet_size": 18}).freeze_bn
+    with pytest.raises(UserError, match="takes no statistics"):
+        ResNetSettings.create(given | {"sync_bn": True, "freeze_bn": True})
 
 
 @pytest.mark.parametrize(
@@ -68,6 +83,7 @@ def test_a_run_is_fine_tuned_for_other_classes_and_exported(tmp_path):
         ("--sync_bn --micro_batch_size 8", "one forward pass"),
         ("--micro_batch_size 48", "would split"),
         ("--freeze_backbone", "Give --pretrained"),
+        ("--freeze_bn", "Give --pretrained"),
         ("--pretrained ./nowhere", "does not exist"),
         ("--resnet_size 21", "Use one of"),
         ("--data_dir .", "holds no labelled images"),
