@@ -37,7 +37,9 @@ PEERS = {
 
 OurVariant = Literal["", "deterministic", "real files", "alone", "weak"]
 # `pinned` gives each worker of a peer its own cores, as ours get. Its docs do not.
-PeerVariant = Literal["oneDNN off", "oneDNN on", "oneDNN off, pinned", "oneDNN on, pinned"]
+PeerVariant = Literal[
+    "pinned", "oneDNN off", "oneDNN on", "oneDNN off, pinned", "oneDNN on, pinned"
+]
 Variant = OurVariant | PeerVariant
 
 
@@ -104,9 +106,13 @@ def matrix(
     data_dir: str | None,
 ) -> Iterator[Case]:
     """Yields a workload's cases. Those that are compared with each other are neighbours."""
+    scales = bool({"strong", "weak"} & set(extras))
+    alone = {n: Case(workload, OURS, "one_device", n, "alone", on_gpu) for n in workers if scales}
     for strategy in strategies:
         for replicas in [1] if strategy == "one_device" else workers:
             ours = Case(workload, OURS, strategy, replicas, on_gpu=on_gpu)
+            if ours.processes > 1 and replicas in alone:
+                yield alone.pop(replicas)
             yield ours
             if strategy == "one_device" and data_dir:
                 yield dataclasses.replace(ours, variant="real files", data_dir=data_dir)
@@ -118,15 +124,13 @@ def matrix(
             for peer in peers:
                 if peer.removeprefix("tf_") in WORKLOADS[workload].peers:
                     yield from _of_peer(peer, ours)
-    if {"strong", "weak"} & set(extras):
-        for replicas in workers:
-            yield Case(workload, OURS, "one_device", replicas, "alone", on_gpu)
+    yield from alone.values()
 
 
 def _of_peer(peer: str, ours: Case) -> Iterator[Case]:
     plain = peer == "pytorch" or ours.on_gpu
     variants: list[Variant] = [""] if plain else ["oneDNN off", "oneDNN on"]
-    if not plain and ours.processes > 1:
-        variants.append("oneDNN on, pinned")
+    if ours.processes > 1 and len(os.sched_getaffinity(0)) % ours.processes == 0:
+        variants.append("pinned" if plain else "oneDNN on, pinned")
     for variant in variants if ours.strategy in PEERS[peer][1] else ():
         yield dataclasses.replace(ours, trainer=peer, variant=variant)

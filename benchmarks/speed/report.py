@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from . import projection
-from .cases import OURS
+from .cases import OURS, Case
 from .results import Results
 
 Row = Sequence[str]
@@ -18,7 +18,8 @@ def markdown(results: Results) -> str:
     head = (
         f"# Training speed\n\n{', '.join([*hardware, *machine['gpus']])}; {machine['date']}. "
         f"{versions}.\n\nEach turn is timed for at least {results.seconds:g} s. A bare `import "
-        f"tensorflow` takes {statistics.median(results.import_seconds):.1f} s."
+        f"tensorflow` takes {statistics.median(results.import_seconds):.1f} s. A ratio with "
+        "brackets is the median over the rounds that two cases shared, with its quartiles."
     )
     sections = {
         "Examples a second": _speeds(results),
@@ -50,6 +51,11 @@ def table(rows: Sequence[Row]) -> str:
     return "\n".join(
         f"| {' | '.join(row)} |" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]]
     )
+
+
+def plain(case: Case) -> Case:
+    """Another name for `Case.plain`."""
+    return case.plain
 
 
 def _speeds(results: Results) -> Iterator[Row]:

@@ -18,7 +18,7 @@ import psutil
 from official import files
 from official.errors import UserError
 
-from .cases import Case
+from .cases import OURS, Case
 
 FORMAT_VERSION = 2
 _PACKAGES = ("samestep", "tensorflow", "keras", "tf_keras", "horovod", "torch", "transformers")
@@ -81,8 +81,9 @@ class Results:
             if (version := stored.pop("format_version")) > FORMAT_VERSION:
                 raise UserError(f"{path} has a newer format. Upgrade Samestep.")
             for case in (row["case"] for row in stored["trials"]):
-                if version == 1 and case["trainer"] == "tf_keras" and case["variant"]:
-                    case["variant"] += ", pinned"  # Format 1 has no other kind.
+                if version == 1 and case["trainer"] != OURS and Case(**case).processes > 1:
+                    # Format 1 pinned every peer's workers, and did not say so.
+                    case["variant"] = f"{case['variant']}, pinned".removeprefix(", ")
             stored["trials"] = {Case(**row["case"]): row["trials"] for row in stored["trials"]}
             return cls(**stored)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

@@ -56,7 +56,10 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags):
     min_crop_area: float = flag(0.08, "The least part that resized_crop takes.", least=0, below=1)
     flip: bool = flag(True, "Mirrors half of the training images, unless --augmentation is none.")
     label_smoothing: float = flag(0.0, "The weight that is spread evenly.", least=0, below=1)
-    freeze_bn: bool = flag(False, "Batch norm trains with its moving averages, and keeps them.")
+    freeze_bn: bool = flag(
+        False,
+        "Trains with batch norm's moving averages, and keeps them. Published weights switch it on.",
+    )
 
     # He et al. 2016: 64,000 steps, with the rate divided by 10 at 32,000 and 48,000.
     train_epochs: int = 164
@@ -71,8 +74,8 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags):
         if given.get("pretrained"):
             source = Pretrained.find(given["pretrained"], cls.model)
             # A new data set's statistics spoil published features more than a few epochs mend.
-            freeze_bn = not (source.is_run or given.get("sync_bn"))
-            inherited = _architecture(source) | {"freeze_bn": freeze_bn}
+            freeze = source.config["settings"].get("freeze_bn", False) if source.is_run else True
+            inherited = _architecture(source) | {"freeze_bn": freeze and not given.get("sync_bn")}
         size = given.get("resnet_size", inherited.get("resnet_size", cls.resnet_size))
         recipe: dict[str, Any] = dict(IMAGENET_RECIPE) if size in IMAGENET_SIZES else {}
         if size == 110:
@@ -84,6 +87,10 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags):
     @property
     def recipe_micro_batch_size(self) -> int:
         return self.bn_group_size
+
+    @property
+    def group_size(self) -> int | None:
+        return None if self.freeze_bn else super().group_size
 
     def check(self) -> None:
         super().check()

@@ -33,6 +33,13 @@ def versions() -> dict[str, str]:
     }
 
 
+def changed_versions(before: Mapping[str, str]) -> list[str]:
+    now = versions()
+    return [
+        f"{name} {old} to {now[name]}" for name, old in before.items() if now.get(name, old) != old
+    ]
+
+
 def shared_flags(settings: Settings) -> dict[str, Any]:
     names = [n for n, about in settings.about().items() if not (about.is_path or n in _PER_HOST)]
     return {f"--{name}": getattr(settings, name) for name in names}

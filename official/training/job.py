@@ -187,6 +187,9 @@ class Job:
         if self.config:
             for name, before, after in model_dir.changes(settings, self.config):
                 log.info(f"--{name} changes from {before or 'none'} to {after or 'none'}.")
+            changed = agreement.changed_versions(self.config.get("versions", {}))
+            if changed and settings.deterministic:
+                log.warning(f"The bits may change with the versions: {', '.join(changed)}.")
             if self.config["data"]["eval"] != self.identity["eval"]:
                 log.info("The evaluation data has changed, so the best checkpoint is chosen anew.")
                 progress.scores, progress.best_score, progress.evaluated_step = [], None, None

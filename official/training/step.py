@@ -66,6 +66,10 @@ class TrainStep:
 
         `signals` ride along, so that all learn what one has to say, such as that it must stop.
         """
+        shares = [
+            {name: tf.convert_to_tensor(share[name], s.dtype) for name, s in self._spec.items()}
+            for share in shares
+        ]
         numbers = (tf.constant(value, tf.float32) for value in (size, loss_scale))
         raised = tf.constant(np.array(signals, np.int64))
         gradients, vector, finite = self._sum_graph(shares, *numbers, raised)
@@ -202,6 +206,8 @@ class TrainStep:
                 * tf.math.divide_no_nan(parts[f"loss/{term}"], normalizers.get(term, size))
                 for term in outputs.losses
             )
+        # `ensure_shape` also keeps TensorFlow from merging a gradient's own sums with those of
+        # the micro-batches, which would change their order.
         gradients = [
             tf.zeros(v.shape) if g is None else tf.ensure_shape(tf.convert_to_tensor(g), v.shape)
             for g, v in zip(tape.gradient(objective, self._variables), self._variables, strict=True)

@@ -58,6 +58,8 @@ def test_a_run_is_fine_tuned_for_other_classes_and_exported(tmp_path):
     third = decode(Checkpoints(Path("third")).read())[0]
     kept = {name for name in backbone if np.array_equal(first[name], third[name])}
     assert kept == {name for name in backbone if "/moving_" in name}
+    inherited = [ResNetSettings.create({"pretrained": r}).freeze_bn for r in ("first", "third")]
+    assert inherited == [False, True]
     [found] = run("resnet", "--mode predict --inputs two/val/cat --model_dir second")["predictions"]
     run("resnet", "--mode export --export_dir saved --model_dir second")
     served = serving.serve("saved", images.read_rgb(found["file"])[None], tmp_path)
@@ -69,7 +71,7 @@ def test_published_weights_keep_their_statistics_but_a_stored_run_keeps_its_reci
     config = {"model_type": "resnet", "depths": [2, 2, 2, 2], "layer_type": "basic"}
     (tmp_path / "config.json").write_text(json.dumps(config))
     given = {"pretrained": str(tmp_path)}
-    assert ResNetSettings.create(given).freeze_bn
+    assert ResNetSettings.create(given | {"micro_batch_size": 5}).freeze_bn  # It has no groups.
     assert not ResNetSettings.create(given | {"sync_bn": True}).freeze_bn
     assert not ResNetSettings.create({}, saved=given | {"resnet_size": 18}).freeze_bn
     with pytest.raises(UserError, match="takes no statistics"):

@@ -15,7 +15,7 @@ from tests.support.toy import Scalar, given_loss, regression, slope, source, toy
 
 def observe(series):
     cases = [visits, short_batch, means, dropout, penalty, clipping, normalizer, overflow]
-    cases += [unlike_starts, sparse, two_terms]
+    cases += [unlike_starts, sparse, two_terms, two_terms_at_length]
     return {case.__name__: case(series) for case in cases if series.has_cases}
 
 
@@ -159,6 +159,20 @@ def two_terms(series):
     classes = toy(lambda model, batch: batch["x"][0] * model.v, rows, model=model)
     series.job(classes, "two_terms", "-bs 2 --deterministic")
     return [float(value).hex() for value in classes[1].last.model.v.numpy()]
+
+
+def two_terms_at_length(series):
+    """With a weight that is used three times, clipping, fp16, and short last batches."""
+
+    def loss(model, batch):
+        x, w = batch["x"], model.w
+        return (
+            tf.sin(w * x) + tf.square(w - x) + tf.cast(tf.cast(w, tf.float16) / 7, tf.float32) * x
+        )
+
+    classes = toy(loss, source(x=np.random.RandomState(0).normal(size=43)))
+    flags = "--deterministic --micro_batch_size 2 -te 3 -lr 0.3 --clip_norm 1 --dtype fp16"
+    return series.job(classes, "two_terms_at_length", flags)["weights_sha256"], weight(classes)
 
 
 def sparse(series):

@@ -84,5 +84,10 @@ def test_two_micro_batches_add_up_to_the_same_bits_without_fixed_point(seen):
     assert seen["two_terms"] == [value.hex() for value in (-(2.0**-60), -0.5 - 2.0**-23, -0.0)]
 
 
+def test_two_micro_batches_give_one_hash_over_many_steps(seen, observed):
+    assert seen["two_terms_at_length"] == observed("one_device")["two_terms_at_length"]
+    assert seen["two_terms_at_length"][1] != 0
+
+
 def test_sparse_and_missing_gradients(seen):
     assert seen["sparse"] == [5, 0.75, 1, 0.25, 1]

@@ -13,7 +13,8 @@ from . import torch_models
 def train(rank: int, case: Case) -> None:
     cores = sorted(os.sched_getaffinity(0))
     each = max(len(cores) // case.replicas, 1)
-    os.sched_setaffinity(0, cores[rank * each : (rank + 1) * each] or cores)
+    if case.variant == "pinned":
+        os.sched_setaffinity(0, cores[rank * each : (rank + 1) * each])
     torch.set_num_threads(each)
     torch.backends.cudnn.benchmark = True
     device = torch.device(f"cuda:{rank}" if case.on_gpu else "cpu")
