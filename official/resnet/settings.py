@@ -51,7 +51,10 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags):
     )
     image_size: int = flag(32, "The side of the square that the model sees.", least=8)
     augmentation: Literal["pad_crop", "resized_crop", "none"] = flag(
-        "pad_crop", "pad_crop shifts by up to an eighth; resized_crop takes a random part."
+        "pad_crop", "pad_crop shifts the image; resized_crop takes a random part."
+    )
+    shift: int | None = flag(
+        None, "How many pixels pad_crop may shift. By default an eighth of the side.", least=0
     )
     min_crop_area: float = flag(0.08, "The least part that resized_crop takes.", least=0, below=1)
     flip: bool = flag(True, "Mirrors half of the training images, unless --augmentation is none.")
@@ -92,8 +95,16 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags):
     def group_size(self) -> int | None:
         return None if self.freeze_bn else super().group_size
 
+    @property
+    def largest_shift(self) -> int:
+        if self.augmentation != "pad_crop":
+            return 0
+        return self.image_size // 8 if self.shift is None else self.shift
+
     def check(self) -> None:
         super().check()
+        if self.largest_shift >= self.image_size:
+            raise UserError(f"--shift {self.shift} would leave nothing of the image. Lower it.")
         if self.freeze_bn and not self.pretrained:
             raise UserError("--freeze_bn would keep statistics of no data. Give --pretrained.")
         if self.freeze_bn and self.sync_bn:

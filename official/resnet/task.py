@@ -38,8 +38,7 @@ class ResNetTask(Task[ResNetSettings]):
     def forward(self, batch: Batch, training: bool) -> Outputs:
         settings, images = self.settings, batch["image"]
         if training and settings.augmentation != "none":
-            shift = settings.image_size // 8 if settings.augmentation == "pad_crop" else 0
-            images = augment.shift_and_flip(images, shift, settings.flip)
+            images = augment.shift_and_flip(images, settings.largest_shift, settings.flip)
         logits = self.model(
             tf.cast(images, tf.float32), training=training and not settings.freeze_bn
         )

@@ -20,6 +20,7 @@ def learning_rate(settings: Settings, start: float, end: float) -> float:
     decay = {
         "constant": 1.0,
         "cosine": (1 + math.cos(math.pi * done)) / 2,
+        "linear": 1 - done,
         "step": 0.1 ** sum(done >= fraction for fraction in settings.lr_steps),
     }[settings.lr_schedule]
     warmup = min(end / settings.warmup_epochs, 1) if settings.warmup_epochs else 1
@@ -79,7 +80,9 @@ class Optimizer:
         elif name == "adam":
             optimizer = _Adam(name=name)
         else:
-            optimizer = _SGD(momentum=0.9 if name == "momentum" else 0.0, name=name)
+            optimizer = _SGD(
+                momentum=0.0 if name == "sgd" else 0.9, nesterov=name == "nesterov", name=name
+            )
         optimizer.build(variables)
         return optimizer
 
@@ -120,4 +123,5 @@ class _SGD(_AlreadySummed, keras.optimizers.SGD):
             lr=rate,
             grad=gradient,
             momentum=self.momentum,
+            use_nesterov=self.nesterov,
         )

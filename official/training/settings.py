@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Literal, Self, TypeVar
 from official.errors import UserError
 
 T = TypeVar("T")
-OptimizerName = Literal["sgd", "momentum", "adam", "adamw"]
-Schedule = Literal["constant", "cosine", "step"]
+OptimizerName = Literal["sgd", "momentum", "nesterov", "adam", "adamw"]
+Schedule = Literal["constant", "cosine", "linear", "step"]
 
 
 class OnResume(enum.Enum):
@@ -107,7 +107,7 @@ class Recipe:
     )
     batch_size: int = flag(128, "The global batch, over all replicas.", short="bs", least=1)
     train_epochs: int = flag(10, "The length of the schedule.", short="te", least=1)
-    optimizer: OptimizerName = fixed_flag("adam", "momentum is SGD with momentum 0.9.")
+    optimizer: OptimizerName = fixed_flag("adam", "momentum and nesterov are SGD with 0.9.")
     learning_rate: float = flag(1e-3, "The peak of the schedule.", short="lr", least=0)
     lr_schedule: Schedule = flag("cosine", "How the rate falls.")
     lr_steps: tuple[float, ...] = flag(

@@ -85,6 +85,7 @@ def test_published_weights_keep_their_statistics_but_a_stored_run_keeps_its_reci
         ("--sync_bn --micro_batch_size 8", "one forward pass"),
         ("--micro_batch_size 48", "would split"),
         ("--freeze_backbone", "Give --pretrained"),
+        ("--shift 32", "nothing of the image"),
         ("--freeze_bn", "Give --pretrained"),
         ("--pretrained ./nowhere", "does not exist"),
         ("--resnet_size 21", "Use one of"),
@@ -99,6 +100,11 @@ def test_refusals(flags, message):
 def test_the_size_chooses_the_recipe_and_flags_win():
     settings = ResNetSettings.create({"resnet_size": 50, "data_dir": "x", "batch_size": 8})
     assert (settings.image_size, settings.train_epochs, settings.batch_size) == (224, 90, 8)
+
+
+def test_only_pad_crop_shifts():
+    flags = ({}, {"shift": 2}, {"shift": 0}, {"shift": 2, "augmentation": "resized_crop"})
+    assert [ResNetSettings.create(given).largest_shift for given in flags] == [4, 2, 0, 0]
 
 
 def test_sync_bn_with_an_idle_replica_takes_the_step_of_one_group(tmp_path):

@@ -5,6 +5,7 @@ import os
 import subprocess
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 
@@ -30,6 +31,7 @@ def overshooting():
     ("flags", "start", "rate"),
     [
         ({"lr_schedule": "cosine"}, 5, 0.5),
+        ({"lr_schedule": "linear"}, 8, 0.2),
         ({"lr_schedule": "step"}, 4.9, 1),
         ({"lr_schedule": "step"}, 5, 0.1),
         ({"lr_schedule": "step"}, 8, 0.01),
@@ -40,6 +42,23 @@ def test_schedules(flags, start, rate):
     assert learning_rate(
         ToySettings(train_epochs=10, **flags), start, start + 0.1
     ) == pytest.approx(rate)
+
+
+@pytest.mark.parametrize(
+    ("flags", "stock"),
+    [
+        ("momentum", lambda: keras.optimizers.SGD(0.1, 0.9)),
+        ("nesterov", lambda: keras.optimizers.SGD(0.1, 0.9, nesterov=True)),
+        ("adamw --weight_decay 0.5", lambda: keras.optimizers.AdamW(0.1, 0.5)),
+    ],
+)
+def test_fused_optimizers_take_the_steps_of_those_of_keras(flags, stock):
+    classes = toy(regression, source(x=[3]), decays=lambda *_: True)
+    run(classes, "-te 4 -lr 0.1 --optimizer", flags)
+    w, optimizer = keras.Variable(0.0), stock()
+    for _ in range(4):
+        optimizer.apply([w - 3], [w])
+    assert classes[1].last.model.w.numpy() == pytest.approx(w.numpy(), rel=1e-5)
 
 
 @pytest.mark.parametrize(("optimizer", "after"), [("sgd", 1.8), ("adamw", 1.8), ("adam", 1.0)])
