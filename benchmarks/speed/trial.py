@@ -76,6 +76,10 @@ class Trial(contextlib.ExitStack):
             "megabytes_grown": max(memory) - max(memory[: -(-len(memory) // 10)]),
         }
 
+    def megabytes(self, steps: int) -> list[float]:
+        """Takes `steps` more steps, and returns the chief's memory after each."""
+        return [tick["megabytes"] for tick in self._run(0, steps)[:steps]]
+
     def _run(self, seconds: float, steps: int) -> list[dict[str, float]]:
         """The step that was under way when the trainer froze only marks the start."""
         self._read()
