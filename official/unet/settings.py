@@ -54,7 +54,10 @@ class UNetSettings(ImageFileFlags):
 
     @property
     def recipe_micro_batch_size(self) -> int:
-        return max(1, 128**2 // self.crop_size**2)
+        # Each micro-batch centres all kernels, so larger ones are faster. But --deterministic has
+        # one size in every layout, and needs enough of them for many replicas.
+        side = 128 if self.deterministic else 256
+        return max(1, side**2 // self.crop_size**2)
 
     def check(self) -> None:
         super().check()
