@@ -79,11 +79,6 @@ class Case:
         return f"{name}, {self.replicas}" if self.replicas > 1 else name
 
     @property
-    def plain(self) -> Self:
-        """Our trainer in the same layout, on synthetic data with no further flag."""
-        return dataclasses.replace(self, trainer=OURS, variant="", data_dir="", flags="")
-
-    @property
     def alone(self) -> Self:
         """What scaling is measured against."""
         return dataclasses.replace(self, strategy="one_device", variant="alone")

@@ -5,6 +5,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from .cases import OURS, Case
+from .report import plain
 from .results import Results
 
 _COLOURS = {
@@ -19,7 +20,7 @@ def speeds(results: Results, path: Path) -> None:
     """A panel for each workload, with a bar for each trainer and layout, and its range."""
     panels: dict[str, list[Case]] = {}
     for case in results.trials:
-        if case.trainer != OURS or case == case.plain:
+        if case.trainer != OURS or case == plain(case):
             panels.setdefault(case.workload, []).append(case)
     heights = [len(cases) + 1.5 for cases in panels.values()]
     figure = Figure((8, 0.22 * sum(heights) + 0.3 * len(panels)), layout="constrained")

@@ -54,15 +54,15 @@ def table(rows: Sequence[Row]) -> str:
 
 
 def plain(case: Case) -> Case:
-    """Another name for `Case.plain`."""
-    return case.plain
+    """Our trainer in the same layout, on synthetic data with no further flag."""
+    return dataclasses.replace(case, trainer=OURS, variant="", data_dir="", flags="")
 
 
 def _speeds(results: Results) -> Iterator[Row]:
     yield ["case", "median", "range", "plain samestep ÷ this", "first step, s", "peak host MB"]
     for case in results.trials:
         values, is_compared = results.values(case), case.variant not in ("alone", "weak")
-        ratios = results.ratios(case.plain, case) if is_compared and case != case.plain else []
+        ratios = results.ratios(plain(case), case) if is_compared and case != plain(case) else []
         yield [
             str(case),
             _number(results.median(case)),
@@ -96,7 +96,7 @@ def _shares(results: Results) -> Iterator[Row]:
 def _scaling(results: Results) -> Iterator[Row]:
     yield ["case", "strong: one global batch", "weak: that batch each"]
     for case in results.trials:
-        if case == case.plain and case.alone in results.trials:
+        if case == plain(case) and case.alone in results.trials:
             both = case, dataclasses.replace(case, variant="weak")
             shares = ([r / case.replicas for r in results.ratios(c, case.alone)] for c in both)
             yield [str(case), *(_with_quartiles(share, ".0%") for share in shares)]
@@ -111,7 +111,7 @@ def _projection(results: Results) -> Iterator[Row]:
                 for figure in ("bytes_sent", "communication_seconds", "step_seconds")
             )
             for case in results.trials
-            if case == case.plain and case.strategy == strategy
+            if case == plain(case) and case.strategy == strategy
         }
         network = projection.fit([(c.replicas, v[0], v[1]) for c, v in observed.items()])
         if network is None:

@@ -48,7 +48,7 @@ class Results:
             for case in (first, second)
         )
         if shared := ours.keys() & theirs.keys():
-            return sorted(ours[number] / theirs[number] for number in shared)
+            return [ours[number] / theirs[number] for number in shared]
         above, below = self.median(first), self.median(second)
         return [above / below] if above and below else []
 

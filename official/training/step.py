@@ -92,10 +92,8 @@ class TrainStep:
 
     @functools.cached_property
     def _sum_graph(self) -> Callable[..., tuple[list[Tensors], tf.Tensor, tf.Tensor]]:
-        shares, signals = (
-            [self._spec] * len(self._team.replica_ids),
-            tf.TensorSpec([None], tf.int64),
-        )
+        shares = [self._spec] * len(self._team.replica_ids)
+        signals = tf.TensorSpec([None], tf.int64)
         return graphs.trace(self._sum_batch, shares, _SCALAR, _SCALAR, signals)
 
     @functools.cached_property
@@ -206,8 +204,6 @@ class TrainStep:
                 * tf.math.divide_no_nan(parts[f"loss/{term}"], normalizers.get(term, size))
                 for term in outputs.losses
             )
-        # `ensure_shape` also keeps TensorFlow from merging a gradient's own sums with those of
-        # the micro-batches, which would change their order.
         gradients = [
             tf.zeros(v.shape) if g is None else tf.ensure_shape(tf.convert_to_tensor(g), v.shape)
             for g, v in zip(tape.gradient(objective, self._variables), self._variables, strict=True)
