@@ -10,6 +10,7 @@ from official.datasets.order import Plan
 from official.distribute import devices
 from official.distribute.layout import Layout
 from official.errors import UserError
+from official.training import determinism
 from official.training.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ def configure_tensorflow(settings: Settings, layout: Layout) -> int:
     Returns how many micro-batches a replica should run side by side.
     """
     if settings.deterministic:
-        tf.config.experimental.enable_op_determinism()
+        determinism.enable()
     if devices.uses_gpu(layout):
         return 1
     if layout.cluster.size > 1:

@@ -15,7 +15,7 @@ from tests.support.toy import Scalar, given_loss, regression, slope, source, toy
 
 def observe(series):
     cases = [visits, short_batch, means, dropout, penalty, clipping, normalizer, overflow]
-    cases += [unlike_starts, sparse, two_terms, two_terms_at_length]
+    cases += [unlike_starts, sparse, two_terms, two_terms_at_length, three_terms]
     return {case.__name__: case(series) for case in cases if series.has_cases}
 
 
@@ -173,6 +173,31 @@ def two_terms_at_length(series):
     classes = toy(loss, source(x=np.random.RandomState(0).normal(size=43)))
     flags = "--deterministic --micro_batch_size 2 -te 3 -lr 0.3 --clip_norm 1 --dtype fp16"
     return series.job(classes, "two_terms_at_length", flags)["weights_sha256"], weight(classes)
+
+
+def three_terms(series):
+    """In order, (2**24 + 1) - 2**24 rounds to 0. The last term alone has a buffer that is free.
+
+    TensorFlow's AddN would start with that one, and give 1.
+    """
+
+    def sums(big, one):
+        plus = (big + one) + tf.floor(-big)
+        return {"add_n": tf.add_n([big, one, tf.math.ceil(-big)]), "plus": plus}
+
+    def in_source(example, key):
+        return example | {f"source_{k}": v for k, v in sums(example["big"], example["one"]).items()}
+
+    def in_model(_, batch):
+        big, one = (tf.reshape(batch[name], [8]) for name in ("big", "one"))
+        made = sums(big, one) | {k: batch[k] for k in ("source_add_n", "source_plus")}
+        return {name: tf.reduce_max(value) for name, value in made.items()}
+
+    rows = source(big=np.full((4, 8), 2**24), one=np.ones((4, 8))).map(in_source)
+    classes = toy(lambda model, _: model.w, rows, rows, metrics=in_model)
+    series.job(classes, "three_terms", "--deterministic")
+    seen = [{name: float(total) for name, total in sums.items()} for sums in classes[1].sums]
+    return seen if series.team.is_chief else None
 
 
 def sparse(series):

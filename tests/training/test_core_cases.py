@@ -89,5 +89,10 @@ def test_two_micro_batches_give_one_hash_over_many_steps(seen, observed):
     assert seen["two_terms_at_length"][1] != 0
 
 
+def test_three_terms_add_up_in_order_in_the_input_the_step_and_evaluation(seen):
+    in_order = dict.fromkeys(["add_n", "plus", "source_add_n", "source_plus"], 0)
+    assert seen["three_terms"] == [in_order, in_order]
+
+
 def test_sparse_and_missing_gradients(seen):
     assert seen["sparse"] == [5, 0.75, 1, 0.25, 1]

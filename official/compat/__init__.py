@@ -1,0 +1,87 @@
+"""Keeps the names of earlier releases working. Nothing here is needed to read the rest.
+
+Importing this package adds a finder to Python's import system, which does two things:
+
+- A module in `MOVED` can still be imported by its old path.
+- A module that has an adapter in `v0_2/` gets from it the names that it no longer has. If the
+  module itself is gone, the adapter stands for it.
+
+An adapter is imported only once one of its names is asked for.
+"""
+
+import importlib
+import pkgutil
+import sys
+from collections.abc import Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+from typing import Any
+
+from official.compat import v0_2
+
+MOVED = {
+    "official.datasets.idx": "official.datasets.formats.idx",
+    "official.datasets.records": "official.datasets.formats.records",
+    "official.detr.coco": "official.datasets.formats.coco",
+    "official.detr.locate": "official.datasets.formats.coco_folders",
+    "official.resnet.cifar": "official.datasets.formats.cifar",
+    "official.unet.class_list": "official.datasets.formats.class_list",
+    "official.unet.pairs": "official.datasets.formats.mask_pairs",
+    "official.unet.pictures": "official.datasets.formats.pages",
+}
+
+
+def _adapters() -> dict[str, str]:
+    """Returns, for each module of today or of 0.2.0 that has an adapter, the adapter's name."""
+    adapters = {}
+    for file in pkgutil.iter_modules(v0_2.__path__):
+        package, _, module = file.name.partition("_")
+        old_name = f"official.{package}.{module}"
+        adapters[MOVED.get(old_name, old_name)] = f"{v0_2.__name__}.{file.name}"
+    return adapters
+
+
+_ADAPTERS = _adapters()
+
+
+class _Alias(Loader):
+    """Makes a name stand for another module."""
+
+    def __init__(self, target: str) -> None:
+        self._target = target
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = importlib.import_module(self._target)
+
+
+class _WithOldNames(SourceFileLoader):
+    """Loads a module, and sends requests for names that it lacks on to its adapter."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        def old_name(name: str) -> Any:
+            if not name.startswith("_"):
+                adapter = importlib.import_module(_ADAPTERS[module.__name__])
+                if name in getattr(adapter, "__all__", ()):
+                    return getattr(adapter, name)
+            raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+
+        super().exec_module(module)
+        vars(module)["__getattr__"] = old_name
+
+
+class _Finder(MetaPathFinder):
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in MOVED and name not in _ADAPTERS:
+            return None
+        spec = PathFinder.find_spec(name, path)
+        if spec is None or spec.origin is None:
+            return ModuleSpec(name, _Alias(MOVED.get(name) or _ADAPTERS[name]))
+        if name in _ADAPTERS:
+            spec.loader = _WithOldNames(name, spec.origin)
+        return spec
+
+
+sys.meta_path.insert(0, _Finder())

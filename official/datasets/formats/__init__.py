@@ -1,0 +1,1 @@
+"""Readers of file formats, for any task. They know no model and no settings."""

@@ -1,0 +1,244 @@
+"""Every use of a private part of Keras or TensorFlow. Importing this checks that all still exist.
+
+Most of them would fail loudly once renamed. An override would not: it would just stop being
+called, and Keras would then multiply the gradient by the number of replicas.
+"""
+
+import operator
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import keras
+import tensorflow as tf
+from tensorflow.python.distribute import collective_all_reduce_strategy, device_util, values
+from tensorflow.python.eager import context
+from tensorflow.python.eager.polymorphic_function import concrete_function
+from tensorflow.python.ops import gen_math_ops
+
+from official.errors import UserError
+
+_HOOKS = {
+    keras: [
+        "Layer._flatten_layers",
+        "Optimizer._all_reduce_sum_gradients",
+        "optimizers.Adam._get_variable_index",
+    ],
+    tf: [
+        "distribute.CrossDeviceOps._all_reduce",
+        "distribute.CrossDeviceOps._gather_implementation",
+        "distribute.CrossDeviceOps._num_between_graph_workers",
+    ],
+    collective_all_reduce_strategy: [
+        "CollectiveAllReduceExtended._call_for_each_replica",
+        "CollectiveAllReduceExtended._enable_check_health",
+        "CollectiveAllReduceExtended._experimental_distribute_dataset",
+        "CollectiveAllReduceExtended._get_variable_creator_initial_value",
+        "CollectiveAllReduceExtended._initialize_local_devices",
+        "CollectiveAllReduceExtended._initialize_single_worker",
+        "CollectiveAllReduceExtended._use_merge_call",
+    ],
+    concrete_function: ["ConcreteFunction._call_flat"],
+    context: ["Context.configure_coordination_service"],
+    device_util: ["canonicalize"],
+    gen_math_ops: ["add_n"],
+    values: ["Mirrored"],
+}
+
+
+def check() -> None:
+    """Raises `UserError` if the installed Keras or TensorFlow lacks a hook."""
+    for module, paths in _HOOKS.items():
+        for path in paths:
+            try:
+                operator.attrgetter(path)(module)
+            except AttributeError:
+                raise UserError(
+                    f"Samestep needs {module.__name__}.{path}, which TensorFlow {tf.__version__} "
+                    f"with Keras {keras.__version__} lacks. Install the tested versions, with "
+                    "`pip install --constraint constraints.txt .` in a Samestep checkout."
+                ) from None
+
+
+check()
+
+
+# Keras's layers
+
+
+def all_layers(model: keras.Layer) -> list[keras.Layer]:
+    """The model itself, and its layers at any depth."""
+    return model._flatten_layers()
+
+
+def has_seed_generator(layer: keras.Layer) -> bool:
+    return bool(layer._seed_generators)
+
+
+def has_mask(outputs: Any) -> bool:
+    return getattr(outputs, "_keras_mask", None) is not None
+
+
+# Keras's optimizers
+
+
+class OptimizerWithoutAllReduce(keras.Optimizer):
+    """For gradients that are global sums already. Keras has no switch for its own all-reduce."""
+
+    def _all_reduce_sum_gradients(self, gradients_and_variables: Any) -> Any:
+        return gradients_and_variables
+
+
+def adam_slots(adam: keras.optimizers.Adam, variable: tf.Variable) -> tuple[Any, Any]:
+    """The first and the second moment of `variable`."""
+    index = adam._get_variable_index(variable)
+    return adam._momentums[index].value, adam._velocities[index].value
+
+
+def momentum_slot(sgd: keras.optimizers.SGD, variable: tf.Variable) -> Any:
+    return sgd.momentums[sgd._get_variable_index(variable)].value
+
+
+# TensorFlow's graphs
+
+stock_add_n: Callable[..., tf.Tensor] = gen_math_ops.add_n
+
+
+def replace_add_n(add_n: Callable[..., tf.Tensor]) -> None:
+    """Has `tf.add_n`, and TensorFlow's own sums of gradients, call `add_n(inputs, name)`."""
+    gen_math_ops.add_n = tf.raw_ops.AddN = add_n
+
+
+def call_unchecked(graph: Any, tensors: Sequence[tf.Tensor]) -> Any:
+    """Calls a concrete function without comparing `tensors` with its signature."""
+    return graph._call_flat(tensors, graph.captured_inputs)
+
+
+def always_run(result: tf.Tensor) -> tf.Tensor:
+    """Keeps the op that gives `result` from being pruned, even if nothing uses it."""
+    if not tf.executing_eagerly() and result.graph.experimental_acd_manager:
+        result.graph.experimental_acd_manager.run_independently(result.op)
+    return result
+
+
+# TensorFlow's strategies
+
+KERAS_TRAINER_MODULE = "keras.src.backend.tensorflow.trainer"
+
+
+def disable_coordination_service() -> None:
+    """That service aborts the process with a stack dump when it misses a peer."""
+    context.context().configure_coordination_service(service_type="")
+
+
+class ExtendedOnDevices(collective_all_reduce_strategy.CollectiveAllReduceExtended):
+    """The inside of a MultiWorkerMirroredStrategy that takes `devices`, and not all GPUs."""
+
+    _enable_check_health = False  # The watchdog does this, and can tell slow from dead.
+
+    def __init__(self, devices: list[str], *arguments: object) -> None:
+        self._chosen_devices = devices
+        super().__init__(*arguments)
+
+    def _initialize_local_devices(self, _: object, worker: str) -> tuple[tuple[str, ...], str]:
+        device_type = tf.DeviceSpec.from_string(self._chosen_devices[0]).device_type
+        return tuple(worker + device for device in self._chosen_devices), device_type
+
+
+class Collectives(Protocol):
+    """What another library must offer to carry a strategy with one replica in each process."""
+
+    def size(self) -> int: ...
+
+    def rank(self) -> int: ...
+
+    def all_reduce(self, op: tf.distribute.ReduceOp, local: Any) -> Any: ...
+
+    def all_gather(self, local: tf.Tensor, axis: int) -> tf.Tensor: ...
+
+    def broadcast(self, local: tf.Tensor) -> tf.Tensor:
+        """Returns the value that rank 0 has."""
+
+    def check_caller(self) -> None:
+        """Raises if the strategy is being used in a way that cannot work."""
+
+
+class ExtendedOnCollectives(collective_all_reduce_strategy.CollectiveAllReduceExtended):
+    """The inside of a MultiWorkerMirroredStrategy, with another library's collectives."""
+
+    _task_type = "worker"
+    _cluster_spec = None
+    # These are asked anew each time, because the ranks of an elastic job change.
+    _num_workers = property(lambda self: self._collectives.size())
+    _id_in_cluster = _task_id = property(lambda self: self._collectives.rank())
+    _is_chief = property(lambda self: self._collectives.rank() == 0)
+
+    def __init__(
+        self, strategy: tf.distribute.Strategy, device: str, collectives: Collectives
+    ) -> None:
+        self._collectives = collectives
+        # The parent's own set-up would start TensorFlow's collectives.
+        tf.compat.v1.distribute.StrategyExtended.__init__(self, strategy)
+        self._initialize_single_worker([device])
+        self._worker_device = device_util.canonicalize("/device:CPU:0")
+        self._cross_device_ops = self._host_cross_device_ops = _CrossDeviceOps(collectives)
+        self._communication_options = tf.distribute.experimental.CommunicationOptions()
+        self._cfer_fn_cache = weakref.WeakKeyDictionary[Any, Any]()
+        self.experimental_enable_get_next_as_optional = True
+
+    def _use_merge_call(self) -> bool:
+        return True
+
+    def _call_for_each_replica(self, *args: Any, **kwargs: Any) -> Any:
+        self._collectives.check_caller()
+        return super()._call_for_each_replica(*args, **kwargs)
+
+    def _experimental_distribute_dataset(self, *args: Any, **kwargs: Any) -> Any:
+        self._collectives.check_caller()
+        return super()._experimental_distribute_dataset(*args, **kwargs)
+
+    def _get_variable_creator_initial_value(
+        self, replica_id: int, device: str, primary_var: Any, **kwargs: Any
+    ) -> Callable[[], tf.Tensor]:
+        def from_rank_0() -> tf.Tensor:
+            with tf.device(device):
+                value = kwargs["initial_value"]
+                value = value() if callable(value) else value
+                value = getattr(value, "wrapped_value", value)  # If it comes from a checkpoint.
+                return self._collectives.broadcast(tf.convert_to_tensor(value, kwargs.get("dtype")))
+
+        return from_rank_0
+
+
+class _CrossDeviceOps(tf.distribute.CrossDeviceOps):
+    def __init__(self, collectives: Collectives) -> None:
+        super().__init__()
+        self._collectives = collectives
+
+    @property
+    def _num_between_graph_workers(self) -> int:
+        return self._collectives.size()
+
+    def reduce_implementation(self, op: Any, value: Any, destinations: Any, options: Any) -> Any:
+        return _deliver(lambda local: self._collectives.all_reduce(op, local), value, destinations)
+
+    def batch_reduce_implementation(
+        self, op: Any, pairs: Sequence[tuple[Any, Any]], options: Any
+    ) -> list[Any]:
+        return [self.reduce_implementation(op, *pair, options) for pair in pairs]
+
+    def _all_reduce(self, op: Any, value: Any, replica_id: int, options: Any) -> Any:
+        return tf.nest.map_structure(lambda local: self._collectives.all_reduce(op, local), value)
+
+    def _gather_implementation(self, value: Any, destinations: Any, axis: int, options: Any) -> Any:
+        return _deliver(lambda part: self._collectives.all_gather(part, axis), value, destinations)
+
+
+def _deliver(collective: Callable[[Any], Any], value: Any, destinations: Any) -> Any:
+    """Runs `collective` where this process's part of `value` is, and moves the result."""
+    [local] = value.values
+    with tf.device(local.device):
+        result = collective(local)
+    destination = getattr(destinations, "_primary", destinations)
+    with tf.device(destination if isinstance(destination, str) else destination.device):
+        return values.Mirrored([tf.identity(result)])
