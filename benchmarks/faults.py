@@ -19,7 +19,7 @@ from pathlib import Path
 import psutil
 
 from official import files
-from official.training.checkpoints import Checkpoints, decode
+from official.outputs.checkpoints import Checkpoints, decode
 
 PEER_TIMEOUT = 10
 RECIPE = "-m official.mnist --deterministic -bs 24 --micro_batch_size 8 -te 50"

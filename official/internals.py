@@ -115,7 +115,7 @@ def call_unchecked(graph: Any, tensors: Sequence[tf.Tensor]) -> Any:
 
 
 def always_run(result: tf.Tensor) -> tf.Tensor:
-    """Keeps the op that gives `result` from being pruned, even if nothing uses it."""
+    """Keeps a collective from being pruned on a rank that does not use it, while others wait."""
     if not tf.executing_eagerly() and result.graph.experimental_acd_manager:
         result.graph.experimental_acd_manager.run_independently(result.op)
     return result

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from official.training import flags
+from official.command import flags
 from official.training.settings import Settings
 from tests.support import ROOT
 

@@ -2,8 +2,8 @@ import kubernetes_validate
 import pytest
 import yaml
 
+from official.command import flags
 from official.resnet.settings import ResNetSettings
-from official.training import flags
 from tests.support import ROOT
 
 

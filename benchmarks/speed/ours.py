@@ -1,64 +1,57 @@
-"""Runs a model's own command, with clocks around its step, its reading and its all-reduce."""
+"""Runs a model's own command, with an observer that times its steps and its all-reduce."""
 
-import runpy
+import contextlib
+import importlib
 import sys
-import time
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from official.training import cli
+from official.command import cli
+from official.distribute.cluster import find_cluster
+from official.training.observer import Observer, StepReport
+from official.training.settings import Settings
 
 from .cases import FOREVER, WORKLOADS, Case
 from .stopwatch import Stopwatch
 
 
-def add_clocks() -> None:
-    import tensorflow as tf
+class Clocks(Observer):
+    """TensorFlow is imported late, once the command has set the process up."""
 
-    from official.datasets.pipeline import ShareReader
-    from official.training.loop import Loop
-    from official.training.step import TrainStep
+    def __init__(self, times_all_reduce: bool) -> None:
+        cluster = find_cluster()
+        self._stopwatch = Stopwatch(is_chief=cluster is None or cluster.index == 0)
+        self._times_all_reduce = times_all_reduce
+        self._bytes_sent = 0
+        self._all_reduce_seconds: Any = None
 
-    read, train_step, exchange = ShareReader.read, Loop.train_step, TrainStep._exchange
-    clocks: dict[str, Any] = {"bytes": 0}
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        import tensorflow as tf
 
-    def timed_read(reader: ShareReader) -> Any:
-        started = time.perf_counter()
-        share = read(reader)
-        clocks["input"] += time.perf_counter() - started
-        return share
+        with tf.device("CPU:0"):
+            self._all_reduce_seconds = tf.Variable(0, dtype=tf.float64)
+        yield
 
-    def timed_exchange(step: TrainStep, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+    def on_all_reduce(self, sent: Sequence[Any], received: Sequence[Any]) -> None:
         """From the last gradient to the last sum: the communication that nothing hides."""
-        sums = exchange(step, tensors)
-        # Only the first replica's graph is timed. TensorFlow has no clock under determinism.
-        if step._team.num_replicas > 1 and not (clocks["bytes"] or step._settings.deterministic):
-            clocks["bytes"] = sum(t.shape.num_elements() * t.dtype.size for t in tensors[:-1])
-            with tf.control_dependencies(tensors):
+        import tensorflow as tf
+
+        is_first_replica = not self._bytes_sent
+        if self._times_all_reduce and is_first_replica:
+            self._bytes_sent = sum(t.shape.num_elements() * t.dtype.size for t in sent)
+            with tf.control_dependencies(sent):
                 started = tf.timestamp()
-            with tf.control_dependencies(sums):
-                clocks["exchange"].assign(tf.timestamp() - started)
-        return sums
+            with tf.control_dependencies(received):
+                self._all_reduce_seconds.assign(tf.timestamp() - started)
 
-    def timed_step(loop: Loop) -> None:
-        if "stopwatch" not in clocks:
-            with tf.device("CPU:0"):
-                clocks["exchange"] = tf.Variable(0, dtype=tf.float64)
-            clocks["stopwatch"] = Stopwatch(loop.team.is_chief)
-        position, clocks["input"] = loop.progress.position, 0
-        train_step(loop)
-        clocks["stopwatch"].tick(
-            loop.progress.position - position,
-            input_seconds=clocks["input"],
-            communication_seconds=float(clocks["exchange"].numpy()),
-            bytes_sent=clocks["bytes"],
+    def after_step(self, report: StepReport) -> None:
+        self._stopwatch.tick(
+            int(report.sums.examples),
+            input_seconds=report.input_seconds,
+            communication_seconds=float(self._all_reduce_seconds.numpy()),
+            bytes_sent=self._bytes_sent,
         )
-
-    for owner, name, timed in (
-        (ShareReader, "read", timed_read),
-        (TrainStep, "_exchange", timed_exchange),
-        (Loop, "train_step", timed_step),
-    ):
-        setattr(owner, name, timed)
 
 
 def flags_of(case: Case) -> list[str]:
@@ -76,18 +69,18 @@ def flags_of(case: Case) -> list[str]:
 
 
 def main() -> None:
-    case, real_main = Case.of_this_process(), cli.main
-
-    def main_with_clocks(settings_class: Any, load_task: cli.TaskLoader) -> None:
-        def load() -> Any:
-            add_clocks()
-            return load_task()
-
-        real_main(settings_class, load)
-
-    cli.main = main_with_clocks  # type: ignore[assignment]
+    case = Case.of_this_process()
     sys.argv[1:] = flags_of(case)
-    runpy.run_module(f"official.{WORKLOADS[case.workload].model}", run_name="__main__")
+    command = importlib.import_module(f"official.{WORKLOADS[case.workload].model}.__main__")
+    [settings_class] = [
+        value
+        for value in vars(command).values()
+        if isinstance(value, type) and issubclass(value, Settings)
+    ]
+    # TensorFlow has no clock under determinism.
+    is_shared = case.strategy != "one_device"
+    clocks = Clocks(times_all_reduce=is_shared and "--deterministic" not in sys.argv)
+    cli.main(settings_class, command.load_task, observers=[clocks])
 
 
 if __name__ == "__main__":

@@ -9,8 +9,9 @@ from typing import Any, NoReturn
 
 import cloudpickle
 
+from official.command import cli, flags
 from official.errors import Stopped, UserError
-from official.training import cli, flags, model_dir
+from official.outputs import model_dir
 from official.training.settings import Settings
 from official.training.task import Task
 

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from official import internals
 from official.api import pairs
 from official.datasets.source import Batch
 from official.errors import UserError
@@ -128,7 +129,7 @@ def _check_outputs(network: keras.Model, inputs: tf.Tensor) -> None:
     penalties = sum(weight.regularizer is not None for weight in network.trainable_weights)
     for found, what in (
         (tf.nest.is_nested(outputs), "several outputs"),
-        (getattr(outputs, "_keras_mask", None) is not None, "masked outputs"),
+        (internals.has_mask(outputs), "masked outputs"),
         (len(network.losses) > penalties, "losses of its own, from add_loss"),
     ):
         if found:
@@ -152,7 +153,7 @@ def _copier(model: keras.Model) -> Callable[[], keras.Model]:
         raise UserError("The model has no weights yet. Give it a keras.Input, or call it once.")
     stored, weights = keras.saving.serialize_keras_object(model), model.get_weights()
     stored.pop("compile_config", None)
-    classes = {type(layer).__name__: type(layer) for layer in model._flatten_layers()}
+    classes = {type(layer).__name__: type(layer) for layer in internals.all_layers(model)}
     own = {name: kind for name, kind in classes.items() if not kind.__module__.startswith("keras.")}
 
     def build() -> keras.Model:

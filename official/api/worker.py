@@ -15,7 +15,7 @@ def main() -> None:
     folder = Path(sys.argv.pop(1))
     sys.path[:] = json.loads((folder / "path.json").read_text())
     from official import files
-    from official.training import cli
+    from official.command import cli
 
     def receive(name: str) -> Any:
         return pickle.loads((folder / f"{name}.pickle").read_bytes())

@@ -1,10 +1,11 @@
 """Keeps the names of earlier releases working. Nothing here is needed to read the rest.
 
-Importing this package adds a finder to Python's import system, which does two things:
+Importing this package adds a finder to Python's import system, which does three things:
 
 - A module in `MOVED` can still be imported by its old path.
 - A module that has an adapter in `v0_2/` gets from it the names that it no longer has. If the
   module itself is gone, the adapter stands for it.
+- Importing a model's layers also registers the names that they had in `.keras` files.
 
 An adapter is imported only once one of its names is asked for.
 """
@@ -26,6 +27,10 @@ MOVED = {
     "official.detr.coco": "official.datasets.formats.coco",
     "official.detr.locate": "official.datasets.formats.coco_folders",
     "official.resnet.cifar": "official.datasets.formats.cifar",
+    "official.training.checkpoints": "official.outputs.checkpoints",
+    "official.training.flags": "official.command.flags",
+    "official.training.tuning": "official.command.tuning",
+    "official.training.worker": "official.command.worker",
     "official.unet.class_list": "official.datasets.formats.class_list",
     "official.unet.pairs": "official.datasets.formats.mask_pairs",
     "official.unet.pictures": "official.datasets.formats.pages",
@@ -43,6 +48,7 @@ def _adapters() -> dict[str, str]:
 
 
 _ADAPTERS = _adapters()
+_WITH_KERAS_LAYERS = ("official.resnet.model", "official.unet.model")
 
 
 class _Alias(Loader):
@@ -67,20 +73,22 @@ class _WithOldNames(SourceFileLoader):
             raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
 
         super().exec_module(module)
-        vars(module)["__getattr__"] = old_name
+        if module.__name__ in _ADAPTERS:
+            vars(module)["__getattr__"] = old_name
+        if module.__name__ in _WITH_KERAS_LAYERS:
+            importlib.import_module("official.compat.keras_names").register()
 
 
 class _Finder(MetaPathFinder):
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in MOVED and name not in _ADAPTERS:
+        if not (name in MOVED or name in _ADAPTERS or name in _WITH_KERAS_LAYERS):
             return None
         spec = PathFinder.find_spec(name, path)
         if spec is None or spec.origin is None:
             return ModuleSpec(name, _Alias(MOVED.get(name) or _ADAPTERS[name]))
-        if name in _ADAPTERS:
-            spec.loader = _WithOldNames(name, spec.origin)
+        spec.loader = _WithOldNames(name, spec.origin)
         return spec
 
 

@@ -8,6 +8,8 @@ import dataclasses
 
 import numpy as np
 
+from official.arithmetic import ceil_div
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
@@ -19,14 +21,17 @@ class Plan:
 
     @property
     def num_micro_batches(self) -> int:
-        return -(-self.batch_size // self.micro_batch_size)
+        return ceil_div(self.batch_size, self.micro_batch_size)
 
     def share(self, replica: int, size: int | None = None) -> range:
         """The rows of a global batch that are `replica`'s; `size` is that of a short batch."""
-        each, extra = divmod(self.num_micro_batches, self.num_replicas)
-        first, last = (r * each + min(r, extra) for r in (replica, replica + 1))
         rows = range(self.batch_size if size is None else size)
-        return rows[first * self.micro_batch_size : last * self.micro_batch_size]
+        return rows[self._first_row(replica) : self._first_row(replica + 1)]
+
+    def _first_row(self, replica: int) -> int:
+        """Where the micro-batches do not divide evenly, the first replicas take one more."""
+        each, extra = divmod(self.num_micro_batches, self.num_replicas)
+        return (replica * each + min(replica, extra)) * self.micro_batch_size
 
 
 def example_keys(seed: int, epoch: int, ids: np.ndarray) -> np.ndarray:

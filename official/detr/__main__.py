@@ -1,6 +1,6 @@
 """Trains, evaluates, runs or exports DETR. See --help."""
 
-from official.training import cli
+from official.command import cli
 
 from .settings import DetrSettings
 

@@ -1,31 +1,18 @@
 """TensorFlow's MultiWorkerMirroredStrategy, on the devices that we choose.
 
 The stock class takes all GPUs or else one CPU, and aborts the process with a stack dump when it
-misses a peer. Neither can be changed through its public arguments, so this is the one file that
-reaches into its internals.
+misses a peer. Neither can be changed through its public arguments, so its inside
+is replaced.
 """
 
 import os
 import socket
 
 import tensorflow as tf
-from tensorflow.python.distribute import collective_all_reduce_strategy
-from tensorflow.python.eager import context
 
+from official import internals
 from official.distribute.cluster import Cluster, bypass_proxies, split_address
 from official.errors import UserError
-
-
-class _Extended(collective_all_reduce_strategy.CollectiveAllReduceExtended):
-    _enable_check_health = False  # The watchdog does this, and can tell slow from dead.
-
-    def __init__(self, devices: list[str], *arguments: object) -> None:
-        self._chosen_devices = devices
-        super().__init__(*arguments)
-
-    def _initialize_local_devices(self, _: object, worker: str) -> tuple[tuple[str, ...], str]:
-        kind = tf.DeviceSpec.from_string(self._chosen_devices[0]).device_type
-        return tuple(worker + device for device in self._chosen_devices), kind
 
 
 class MultiWorkerStrategy(tf.distribute.MultiWorkerMirroredStrategy):
@@ -35,12 +22,13 @@ class MultiWorkerStrategy(tf.distribute.MultiWorkerMirroredStrategy):
         if cluster.addresses:
             _check_port_is_free(cluster.addresses[cluster.index])
             bypass_proxies([split_address(address)[0] for address in cluster.addresses])
-            context.context().configure_coordination_service(service_type="")
+            internals.disable_coordination_service()
         algorithm = tf.distribute.experimental.CommunicationImplementation[
             (all_reduce_alg or "auto").upper()
         ]
         options = tf.distribute.experimental.CommunicationOptions(implementation=algorithm)
-        tf.distribute.Strategy.__init__(self, _Extended(devices, self, _resolver(cluster), options))
+        extended = internals.ExtendedOnDevices(devices, self, _resolver(cluster), options)
+        tf.distribute.Strategy.__init__(self, extended)
 
 
 def _resolver(cluster: Cluster) -> tf.distribute.cluster_resolver.ClusterResolver:

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from official.arithmetic import ceil_div
 from official.layers import context
 
 
@@ -55,7 +56,7 @@ class BatchNorm(keras.layers.Layer):
         if most is None or most <= size:
             return self._over_group(inputs)
         ends = tf.minimum(tf.range(0, most + size, size), tf.shape(inputs)[0])
-        groups = tf.split(inputs, ends[1:] - ends[:-1], num=-(-most // size))
+        groups = tf.split(inputs, ends[1:] - ends[:-1], num=ceil_div(most, size))
         return tf.ensure_shape(tf.concat([self._over_group(g) for g in groups], 0), inputs.shape)
 
     def _over_group(self, inputs: tf.Tensor) -> tf.Tensor:

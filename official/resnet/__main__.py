@@ -1,6 +1,6 @@
 """Trains, evaluates, runs or exports a ResNet. See --help."""
 
-from official.training import cli
+from official.command import cli
 
 from .settings import ResNetSettings
 

@@ -1,4 +1,4 @@
-"""The shared core: the task contract, the step, the loop, and what they read and write."""
+"""The task contract, and how a task is trained and evaluated."""
 
 from pathlib import Path
 

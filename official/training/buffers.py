@@ -22,7 +22,8 @@ class Buffers:
                 self._members.append([index])
                 continue
             if not filling or sum(self._sizes[i] for i in filling) >= _FULL:
-                self._members.append(filling := [])
+                filling = []
+                self._members.append(filling)
             filling.append(index)
 
     def specs(self, dtype: tf.DType) -> list[tf.TensorSpec]:

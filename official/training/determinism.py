@@ -7,24 +7,54 @@ gradient of a tensor with several consumers, and Grappler, which turns `a + b + 
 """
 
 import functools
+import logging
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from official import internals
+from official.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 def enable() -> None:
-    """Call it before TensorFlow's first op: `tf.data` keeps the options that it started with."""
+    """Call it before TensorFlow's first op, which fixes its threads and `tf.data`'s optimizer."""
+    try:
+        # An op's sums are split by its threads. On a GPU too, some ops run on the CPU.
+        tf.config.threading.set_intra_op_parallelism_threads(1)
+    except RuntimeError:
+        raise UserError(
+            "--deterministic must fix TensorFlow's threads before its first op, but this program "
+            "has run one. Make models and tensors inside the task."
+        ) from None
     tf.config.experimental.enable_op_determinism()
     tf.config.optimizer.set_experimental_options({"arithmetic_optimization": False})
     internals.replace_add_n(_add_in_order)
 
 
+def warn_of_unordered_sums(function: Any) -> None:
+    """Looks in a concrete function for sums that were traced elsewhere, as a SavedModel's are."""
+    for callee in function.graph.as_graph_def().library.function:
+        for node in callee.node_def:
+            if node.op == "AddN" and _order_matters(node.attr["N"].i, node.attr["T"].type):
+                log.warning(
+                    f"The bits may change from run to run. {callee.signature.name} was traced "
+                    f"before this run, and adds {node.attr['N'].i} floats with tf.add_n, whose "
+                    "order depends on timing. Build that part of the model in the task."
+                )
+                return
+
+
+def _order_matters(num_terms: int, dtype: Any) -> bool:
+    dtype = tf.as_dtype(dtype)
+    return num_terms > 2 and (dtype.is_floating or dtype.is_complex)
+
+
 def _add_in_order(inputs: Sequence[tf.Tensor], name: str | None = None) -> tf.Tensor:
     terms = [tf.convert_to_tensor(term) for term in inputs]
-    rounds = terms[0].dtype.is_floating or terms[0].dtype.is_complex
-    if len(terms) <= 2 or not rounds:
+    if not _order_matters(len(terms), terms[0].dtype):
         return internals.stock_add_n(terms, name=name)
     total = functools.reduce(tf.add, terms)
     for term in terms:

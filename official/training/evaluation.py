@@ -1,9 +1,9 @@
 """Exact evaluation: each example is scored once, by one replica, and only sums are combined."""
 
 import collections
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -13,54 +13,72 @@ from official.datasets.order import Plan
 from official.datasets.pipeline import ShareReader
 from official.datasets.source import Batch, Source
 from official.distribute.team import Team
-from official.training import figures, sums
+from official.training import metrics, summing
 from official.training.task import Task
 
-Scores = tuple[tf.Tensor, dict[str, tf.Tensor]]
+
+class _Scores(NamedTuple):
+    """What some examples add to an evaluation, as tensors or as arrays."""
+
+    ledger: Any  # int64 [n]: their packed sums.
+    records: dict[str, Any]  # [examples, ...]: `id`, and the task's own records.
 
 
-class Evaluator:
+class ExactEvaluator:
     """Scores `source` in micro-batches that are the same in every layout."""
 
     def __init__(
-        self, task: Task[Any], source: Source, team: Team, micro_batch_size: int, side_by_side: int
+        self,
+        task: Task[Any],
+        source: Source,
+        team: Team,
+        micro_batch_size: int,
+        parallel_micro_batches: int,
     ) -> None:
-        self._task, self._source, self._team = task, source, team
+        self._task = task
+        self._source = source
+        self._team = team
         size = task.eval_micro_batch_size or micro_batch_size
         self._plan = Plan(size * team.num_replicas, size, team.num_replicas)
-        self._threads = side_by_side * len(team.replica_ids)
-        self._ledger = sums.Ledger()
-        self._graphs: dict[str, Callable[[Batch], Scores]] = {}
+        self._threads = parallel_micro_batches * len(team.replica_ids)
+        self._ledger = summing.Ledger()
+        self._graphs: dict[str, Callable[[Batch], _Scores]] = {}
 
     def run(self, on_progress: Callable[[int], object] = lambda _: None) -> dict[str, Any] | None:
-        """Returns the global figures, or None if a stop was requested on the way."""
-        ours = self._team.together(lambda: self._score_our_part(on_progress), patient=False)
-        parts = [safetensors.numpy.load(part) for part in self._team.gather_bytes(ours)]
-        if not all(part.pop("finished") for part in parts):
+        """Returns the global metrics, or None if a stop was requested on the way."""
+        team = self._team
+        local = team.together(lambda: self._score_local(on_progress), patient=False)
+        if any(team.gather(local is None)):
             return None
-        parts = [part for part in parts if part]
-        totals = self._ledger.unpack(np.sum([part.pop("sums") for part in parts], axis=0))
-        by_id = np.argsort(np.concatenate([part["id"] for part in parts]))
-        records = {k: np.concatenate([part[k] for part in parts])[by_id] for k in parts[0]}
-        return self._team.on_chief(lambda: figures.summarize(self._task, totals, records))
+        assert local is not None
 
-    def _score_our_part(self, on_progress: Callable[[int], object]) -> bytes:
+        # A worker that had no example sends an empty ledger and no records.
+        ledgers = team.gather_bytes(local.ledger.tobytes())
+        ledger = sum(np.frombuffer(content, np.int64) for content in ledgers if content)
+        sums = self._ledger.unpack(np.asarray(ledger))
+
+        contents = team.gather_bytes(safetensors.numpy.save(local.records))
+        records = _concatenate(map(safetensors.numpy.load, contents))
+        by_id = np.argsort(records["id"])
+        records = {name: rows[by_id] for name, rows in records.items()}
+        return team.on_chief(lambda: metrics.summarize(self._task, sums, records))
+
+    def _score_local(self, on_progress: Callable[[int], object]) -> _Scores | None:
+        """Returns the scores of this worker's examples, or None if it must stop."""
         watchdog = self._team.watchdog
-        total, records = np.int64(0), collections.defaultdict(list)
-        for vector, rows in self._scores():
-            total = total + vector.numpy()
-            for name, values in rows.items():
-                records[name].append(values.numpy())
+        ledger = np.zeros(0, np.int64)
+        records: list[dict[str, np.ndarray]] = []
+        for scores in self._score_micro_batches():
+            ledger = ledger + scores.ledger.numpy() if records else scores.ledger.numpy()
+            records.append({name: rows.numpy() for name, rows in scores.records.items()})
             watchdog.tick()
-            on_progress(len(rows["id"]) * self._team.size)
+            on_progress(len(scores.records["id"]) * self._team.size)
             if watchdog.stop_requested:
-                return safetensors.numpy.save({"finished": np.array(False)})
-        part = {name: np.concatenate(rows) for name, rows in records.items()}
-        part |= {"sums": np.asarray(total)} if part else {}
-        return safetensors.numpy.save(part | {"finished": np.array(True)})
+                return None
+        return _Scores(ledger, _concatenate(records))
 
-    def _scores(self) -> Iterator[Scores]:
-        """Runs our micro-batches side by side. No collective is needed, so none can hang."""
+    def _score_micro_batches(self) -> Iterator[_Scores]:
+        """Runs this worker's in parallel. No collective is needed, so none can hang."""
         seed = self._task.settings.seed
         with self._team.watchdog.patient():
             readers = [
@@ -68,26 +86,34 @@ class Evaluator:
                 for replica in self._team.replica_ids
             ]
             graphs = [self._graph(device, readers[0].spec) for device in self._team.devices]
-        running: collections.deque[Future[Scores]] = collections.deque()
+        running: collections.deque[Future[_Scores]] = collections.deque()
         with ThreadPoolExecutor(self._threads) as pool:
             for _ in range(0, len(self._source), self._plan.batch_size):
                 for reader, graph in zip(readers, graphs, strict=True):
-                    if (batch := reader.read()) is not reader.empty:
+                    batch = reader.read()
+                    if batch is not reader.empty:
                         running.append(pool.submit(graph, batch))
                 while len(running) > self._threads:
                     yield running.popleft().result()
             yield from (future.result() for future in running)
 
-    def _graph(self, device: str, spec: dict[str, tf.TensorSpec]) -> Callable[[Batch], Scores]:
-        def score(batch: Batch) -> Scores:
+    def _graph(self, device: str, spec: dict[str, tf.TensorSpec]) -> Callable[[Batch], _Scores]:
+        def score(batch: Batch) -> _Scores:
             with tf.device(device):  # Under the scope, this picks the device's copy of the weights.
                 outputs = self._task.forward(batch, training=False)
-                vector = self._ledger.pack(figures.sums_of(self._task, batch, outputs))
-            return vector, {**outputs.records, "id": batch["id"]}
+                ledger = self._ledger.pack(metrics.sums_of(self._task, batch, outputs))
+            return _Scores(ledger, {**outputs.records, "id": batch["id"]})
 
         if device not in self._graphs:
             with self._team.strategy.scope():
-                self._graphs[device] = tf.function(score, autograph=False).get_concrete_function(
-                    spec
-                )
+                function = tf.function(score, autograph=False)
+                self._graphs[device] = function.get_concrete_function(spec)
         return self._graphs[device]
+
+
+def _concatenate(parts: Iterable[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    rows = collections.defaultdict(list)
+    for part in parts:
+        for name, values in part.items():
+            rows[name].append(values)
+    return {name: np.concatenate(values) for name, values in rows.items()}

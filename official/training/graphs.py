@@ -1,9 +1,11 @@
 """Graphs that are cheap to call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import tensorflow as tf
+
+from official import internals
 
 T = TypeVar("T")
 
@@ -20,4 +22,9 @@ def trace(function: Callable[..., T], *specs: Any) -> Callable[..., T]:
 
     flat.__name__ = function.__name__  # For profiles.
     graph = tf.function(flat, autograph=False).get_concrete_function(*tf.nest.flatten(specs))
-    return lambda *nests: graph._call_flat(tf.nest.flatten(nests), graph.captured_inputs)
+    return lambda *nests: internals.call_unchecked(graph, tf.nest.flatten(nests))
+
+
+def conform(values: Mapping[str, Any], specs: Mapping[str, tf.TensorSpec]) -> dict[str, tf.Tensor]:
+    """Returns just the fields of `specs`, as tensors. A traced graph does not check its inputs."""
+    return {name: tf.convert_to_tensor(values[name], spec.dtype) for name, spec in specs.items()}

@@ -1,33 +1,44 @@
 """The training loop. Every worker runs it, and takes every decision from global values."""
 
 import contextlib
+import functools
 import logging
 import time
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from official.datasets.order import Plan
 from official.datasets.pipeline import ShareReader
+from official.datasets.source import Batch
 from official.distribute.team import Team
 from official.errors import RunError, UserError, agreed
-from official.training import console, figures
-from official.training.audit import Audit
-from official.training.checkpoints import Checkpoints
-from official.training.evaluation import Evaluator
+from official.outputs.checkpoints import Checkpoints
+from official.training import stopping
+from official.training.evaluation import ExactEvaluator
+from official.training.observer import Observer, StepReport
 from official.training.optimizer import learning_rate
-from official.training.profiling import Profiler
-from official.training.report import History
 from official.training.state import State
-from official.training.step import Totals, TrainStep
+from official.training.step import BatchTotals, Step
 from official.training.task import Task
 
 log = logging.getLogger(__name__)
 
 
-class Loop:
-    """Trains `state` from where it stands."""
+class TrainingLoop:
+    """Trains `state` from where it stands.
+
+    Args:
+        task: The model, its data and its loss.
+        state: The weights, the optimizer and the progress, all of which the loop changes.
+        team: The workers, and this one's replicas.
+        plan: How a global batch is cut into micro-batches and shares.
+        parallel_micro_batches: How many micro-batches a replica may run at once.
+        checkpoints: Where the chief saves.
+        is_saved: Whether `state` is in a checkpoint already.
+        observers: They are told of each step and evaluation, in this order.
+    """
 
     def __init__(
         self,
@@ -35,13 +46,19 @@ class Loop:
         state: State,
         team: Team,
         plan: Plan,
-        side_by_side: int,
-        folder: Path,
+        parallel_micro_batches: int,
+        checkpoints: Checkpoints,
         is_saved: bool,
+        observers: Sequence[Observer] = (),
     ) -> None:
         assert task.data.train is not None and state.optimizer is not None
-        self.task, self.settings, self.team, self.state = task, task.settings, team, state
+        self.task = task
+        self.settings = task.settings
+        self.state = state
         self.progress = state.progress
+        self.team = team
+        self.checkpoints = checkpoints
+        self.observers = observers
         self.epoch_size = len(task.data.train)
         self.readers = [
             ShareReader(
@@ -55,39 +72,31 @@ class Loop:
             )
             for replica in team.replica_ids
         ]
-        self.step = TrainStep(task, state.optimizer, team, plan, self.readers[0].spec, side_by_side)
-        self.evaluator = task.data.eval and Evaluator(
-            task, task.data.eval, team, plan.micro_batch_size, side_by_side
-        )
-        self.checkpoints = Checkpoints(folder)
-        self.history = History(folder)
-        self.profiler = Profiler(self.settings.profile_steps, team, folder)
-        self.audit = Audit(task, team, plan, folder) if self.settings.audit else None
+        spec = self.readers[0].spec
+        self.step = Step(task, state.optimizer, team, plan, spec, parallel_micro_batches, observers)
+        self.evaluator = None
+        if task.data.eval:
+            self.evaluator = ExactEvaluator(
+                task, task.data.eval, team, plan.micro_batch_size, parallel_micro_batches
+            )
         self.saved_step = self.progress.step if is_saved else None
-        self.window: dict[str, np.ndarray] = {}  # The sums since the last record.
-        self.is_compiled = False
-        self.timed_examples, self.timed_seconds = 0, 0.0
         self.stop_agreed = False
+        self._speedometer = _Speedometer()
 
     def run(self) -> bool:
         """Trains to the end, and returns True; or saves and returns False when told to stop."""
-        settings, progress = self.settings, self.progress
-        self.team.on_chief(lambda: self.history.rewind(progress.step))
-        total = settings.train_epochs * self.epoch_size
-        self.bar = console.progress_bar("Training", total, progress.position, self.team.is_chief)
-        with self.bar, self.profiler:
+        with contextlib.ExitStack() as stack:
+            for observer in self.observers:
+                stack.enter_context(observer.watching())
             while not self.stop_agreed:
                 if self.evaluation_is_scheduled() or self.reason_to_end():
                     self.evaluate()
                     self.save()
-                elif progress.step and progress.step % settings.checkpoint_every_steps == 0:
+                elif self._save_is_scheduled():
                     self.save()
                 if self.stop_agreed or self.reason_to_end():
                     break
-                with self.profiler.step(progress.step + 1):
-                    self.train_step()
-                if progress.step % settings.log_every_steps == 0:
-                    self.record_training()
+                self.train_step()
                 self.team.between_steps()
             self.save()
         if not self.stop_agreed:
@@ -96,140 +105,129 @@ class Loop:
 
     def train_step(self) -> None:
         settings, progress, watchdog = self.settings, self.progress, self.team.watchdog
-        started = time.perf_counter()
-        size = min(settings.batch_size, self.epoch_size - progress.position % self.epoch_size)
+        for observer in self.observers:
+            observer.before_step(progress.step + 1)
+        left_in_epoch = self.epoch_size - progress.position % self.epoch_size
+        batch_size = min(settings.batch_size, left_in_epoch)
+        start_epoch = progress.position / self.epoch_size
+        end_epoch = (progress.position + batch_size) / self.epoch_size
+        rate = learning_rate(settings, start_epoch, end_epoch)
         loss_scale = progress.loss_scale if settings.dtype == "fp16" else 1.0
-        with contextlib.nullcontext() if self.is_compiled else watchdog.patient():
-            # A worker that cannot read still joins the step, to tell the others.
-            try:
-                shares, fault = [reader.read() for reader in self.readers], None
-            except UserError as error:
-                shares, fault = [reader.empty for reader in self.readers], error
+
+        # The first step traces and compiles, which may take long.
+        started = time.perf_counter()
+        with contextlib.nullcontext() if self._speedometer.steps else watchdog.patient():
+            shares, input_error = self._read_shares()
+            input_seconds = time.perf_counter() - started
+
+            # Sum over the global batch. Each worker also learns whether any must stop, or failed.
+            signals = [watchdog.stop_requested, input_error is not None]
             with watchdog.waiting():
-                signals = [watchdog.stop_requested, fault is not None]
-                totals = self.step.sum(shares, size, loss_scale, signals)
-            self.stop_agreed, any_fault = map(bool, totals.signals)
-            if any_fault:
+                totals = self.step.sum(shares, batch_size, loss_scale, signals)
+            stop_requests, input_errors = totals.signal_counts
+            self.stop_agreed = bool(stop_requests)
+            if input_errors:
                 if progress.step:
                     self.save()
-                self.team.share_error(fault)
-            self.check_finite(totals)
-            epochs = (
-                progress.position / self.epoch_size,
-                (progress.position + size) / self.epoch_size,
-            )
-            self.rate = learning_rate(settings, *epochs)
+                self.team.share_error(input_error)
+
+            self._check_finite(totals)
             if totals.gradient_is_finite:
-                self.step.update(totals, self.rate, loss_scale)
+                self.step.update(totals, rate, loss_scale)
+
         if settings.dtype == "fp16":
             progress.adjust_loss_scale(overflowed=not totals.gradient_is_finite)
         progress.step += 1
-        progress.position += size
-        self.note_speed(size, time.perf_counter() - started)
-        self.is_compiled = True
-        if self.audit:
-            self.audit.record(progress.step, shares, totals, self.step)
-        self.window = {
-            name: self.window.get(name, 0) + v
-            for name, v in totals.sums.items()
-            if not name.startswith("average/")
-        }
-        if not self.bar.disable:
-            self.bar.set_postfix_str(console.describe(self.window_figures()), refresh=False)
-            self.bar.update(size)
+        progress.position += batch_size
+        seconds = time.perf_counter() - started
+        progress.examples_per_second = self._speedometer.add(batch_size, seconds)
 
-    def check_finite(self, totals: Totals) -> None:
+        report = StepReport(
+            number=progress.step,
+            shares=shares,
+            sums=totals.sums,
+            learning_rate=rate,
+            was_applied=totals.gradient_is_finite,
+            input_seconds=input_seconds,
+            gradient=functools.partial(self.step.gradient, totals, loss_scale),
+        )
+        for observer in self.observers:
+            observer.after_step(report)
+
+    def _read_shares(self) -> tuple[list[Batch], UserError | None]:
+        """A worker that cannot read gets empty shares. It still joins the step, to tell all."""
+        try:
+            return [reader.read() for reader in self.readers], None
+        except UserError as error:
+            return [reader.empty for reader in self.readers], error
+
+    def _check_finite(self, totals: BatchTotals) -> None:
         """Ends the run on a loss or gradient that is not finite, unless a lower scale may help."""
-        losses = figures.section(totals.sums, "loss")
-        bad = [f"the loss term {term!r}" for term, total in losses.items() if np.isnan(total)]
-        can_rescale = self.settings.dtype == "fp16" and self.progress.loss_scale > 1
-        if not totals.gradient_is_finite and not can_rescale:
-            bad.append("the gradient")
-        if bad:
-            raise agreed(
-                RunError(
-                    f"At step {self.progress.step + 1}, {bad[0]} is not finite, or too large to "
-                    "sum. The step was not applied. Lower --learning_rate, or check the data."
-                )
+        losses = totals.sums.losses
+        culprits = [f"the loss term {term!r}" for term in losses if np.isnan(losses[term])]
+        can_lower_scale = self.settings.dtype == "fp16" and self.progress.loss_scale > 1
+        if not totals.gradient_is_finite and not can_lower_scale:
+            culprits.append("the gradient")
+        if culprits:
+            message = (
+                f"At step {self.progress.step + 1}, {culprits[0]} is not finite, or too large to "
+                "sum. The step was not applied. Lower --learning_rate, or check the data."
             )
+            raise agreed(RunError(message))
 
-    def note_speed(self, examples: int, seconds: float) -> None:
-        """The first step counts only for as long as it is the only one."""
-        if self.is_compiled:
-            examples = self.timed_examples = self.timed_examples + examples
-            seconds = self.timed_seconds = self.timed_seconds + seconds
-        self.progress.examples_per_second = examples / seconds
+    def evaluate(self) -> None:
+        progress = self.progress
+        for observer in self.observers:
+            observer.on_pause()
+        if self.evaluator is None or progress.evaluated_step == progress.step:
+            return
+        metrics = self.evaluator.run()
+        if metrics is None:
+            self.stop_agreed = True
+            return
+        score = stopping.score(self.task, metrics[self.task.monitor])
+        progress.add_evaluation(metrics, score, is_scheduled=self.evaluation_is_scheduled())
+        self.saved_step = None  # A checkpoint of this step lacks the evaluation.
+        for observer in self.observers:
+            observer.after_evaluation(metrics)
+
+    def save(self) -> None:
+        for observer in self.observers:
+            observer.on_pause()
+        if self.saved_step == self.progress.step:
+            return
+        self.state.check_agreement(self.team)
+        self.team.on_chief(self._write_checkpoint)
+        self.saved_step = self.progress.step
+
+    def _write_checkpoint(self) -> None:
+        keep, best_step = self.settings.keep_checkpoints, self.progress.best_step
+        self.checkpoints.save(self.progress.step, self.state.to_bytes(), keep, best_step)
 
     def evaluation_is_scheduled(self) -> bool:
         epoch, offset = divmod(self.progress.position, self.epoch_size)
         return epoch > 0 and offset == 0 and epoch % self.settings.epochs_between_evals == 0
 
+    def _save_is_scheduled(self) -> bool:
+        step = self.progress.step
+        return step > 0 and step % self.settings.checkpoint_every_steps == 0
+
     def reason_to_end(self) -> str | None:
-        settings, progress, monitor = self.settings, self.progress, self.task.monitor
-        if progress.position >= settings.train_epochs * self.epoch_size:
-            return f"Finished {settings.train_epochs} epochs at step {progress.step}."
-        if settings.max_train_steps is not None and progress.step >= settings.max_train_steps:
-            return f"Reached --max_train_steps at step {progress.step}."
-        if not progress.scores:
-            return None
-        threshold = settings.stop_threshold
-        if threshold is not None and progress.scores[-1] >= self.score(threshold):
-            return f"The {monitor} has reached --stop_threshold {threshold:g}."
-        since_best = len(progress.scores) - 1 - int(np.argmax(progress.scores))
-        if 0 < settings.early_stopping_patience <= since_best:
-            return f"Stopped early: no better {monitor} in {since_best} evaluations."
-        return None
+        return stopping.reason_to_end(self.task, self.progress, self.epoch_size)
 
-    def score(self, value: float) -> float:
-        """The monitored figure, turned so that higher is better."""
-        return -value if self.task.monitor == "loss" else value
 
-    def evaluate(self) -> None:
-        progress = self.progress
-        self.record_training()
-        if not self.evaluator or progress.evaluated_step == progress.step:
-            return
-        result = self.evaluator.run()
-        if result is None:
-            self.stop_agreed = True
-            return
-        progress.evaluated_step, progress.evaluation, self.saved_step = progress.step, result, None
-        score = self.score(result[self.task.monitor])
-        if self.evaluation_is_scheduled():  # Where a user happens to stop must not change the run.
-            progress.scores.append(score)
-        if progress.best_score is None or score > progress.best_score:
-            progress.best_score, progress.best_step = score, progress.step
-        self.record("eval", result, f"on {result['examples']:,} examples")
-        self.team.on_chief(lambda: self.history.show(progress.step, self.task.pictures()))
+class _Speedometer:
+    """Examples a second. The first step compiles, so it counts only while it is the only one."""
 
-    def window_figures(self) -> dict[str, Any]:
-        return figures.summarize(self.task, self.window)
+    def __init__(self) -> None:
+        self.steps = 0
+        self._examples = 0
+        self._seconds = 0.0
 
-    def record_training(self) -> None:
-        if self.window:
-            speed = f"at {self.progress.examples_per_second:,.1f} examples/s"
-            self.record("train", self.window_figures(), speed, learning_rate=self.rate)
-            self.window = {}
-
-    def record(self, split: str, result: dict[str, Any], remark: str, **more: float) -> None:
-        step, epoch = self.progress.step, self.progress.position / self.epoch_size
-        log.info(
-            f"step {step:<6} epoch {epoch:<6.2f} {split:<5}  {console.describe(result)}  {remark}"
-        )
-        self.team.on_chief(
-            lambda: self.history.record(split, step, result | {"epoch": epoch} | more)
-        )
-
-    def save(self) -> None:
-        progress = self.progress
-        self.record_training()
-        if self.saved_step == progress.step:
-            return
-        self.state.check_agreement(self.team)
-        keep = self.settings.keep_checkpoints
-        self.team.on_chief(
-            lambda: self.checkpoints.save(
-                progress.step, self.state.to_bytes(), keep, progress.best_step
-            )
-        )
-        self.saved_step = progress.step
+    def add(self, examples: int, seconds: float) -> float:
+        self.steps += 1
+        if self.steps == 1:
+            return examples / seconds
+        self._examples += examples
+        self._seconds += seconds
+        return self._examples / self._seconds

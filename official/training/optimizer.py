@@ -1,12 +1,14 @@
 """Turns the global gradient into an update: regularize once, clip, and apply a Keras optimizer."""
 
+import collections
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
+from official import internals
 from official.training.settings import Settings
 from official.training.task import Task
 
@@ -27,38 +29,45 @@ def learning_rate(settings: Settings, start: float, end: float) -> float:
     return settings.learning_rate * decay * warmup
 
 
+class _Group(NamedTuple):
+    """The variables that share a learning rate."""
+
+    rate_factor: float
+    indices: list[int]  # Among the model's trainable variables.
+    optimizer: keras.Optimizer
+
+
 class Optimizer:
     """A Keras optimizer for each group of variables that share a rate. Make it in the scope."""
 
     def __init__(self, task: Task[Any]) -> None:
-        self._task, self._settings = task, task.settings
-        self._trained = task.model.trainable_variables
-        factors = [task.rate_factor(variable) for variable in self._trained]
-        self._groups = []
-        for factor in dict.fromkeys(factors):
-            members = [i for i, own in enumerate(factors) if own == factor]
-            optimizer = self._build([self._trained[i] for i in members])
-            self._groups.append((factor, members, optimizer))
+        self._task = task
+        self._settings = task.settings
+        self._trainable = task.model.trainable_variables
+        indices_by_factor = collections.defaultdict(list)
+        for index, variable in enumerate(self._trainable):
+            indices_by_factor[task.rate_factor(variable)].append(index)
+        self._groups = [
+            _Group(factor, indices, self._build([self._trainable[i] for i in indices]))
+            for factor, indices in indices_by_factor.items()
+        ]
 
     @property
     def variables(self) -> list[keras.Variable]:
-        return [variable for *_, optimizer in self._groups for variable in optimizer.variables]
+        return [variable for group in self._groups for variable in group.optimizer.variables]
 
     def set_rate(self, rate: tf.Tensor) -> None:
-        for factor, _, optimizer in self._groups:
-            optimizer.learning_rate.value.assign(rate * factor)
+        for group in self._groups:
+            group.optimizer.learning_rate.value.assign(rate * group.rate_factor)
 
     def apply(self, gradients: Sequence[tf.Tensor]) -> None:
         """Updates one replica's variables from gradients that are already global sums."""
-        gradients = [self._regularize(g, v) for g, v in zip(gradients, self._trained, strict=True)]
+        pairs = zip(gradients, self._trainable, strict=True)
+        gradients = [self._regularize(gradient, variable) for gradient, variable in pairs]
         if self._settings.clip_norm:
-            # In float64, so that hosts that add in different orders still clip alike.
-            squares = [tf.nn.l2_loss(tf.cast(gradient, tf.float64)) for gradient in gradients]
-            norm = tf.cast(tf.sqrt(2 * tf.add_n(squares)), tf.float32)
-            factor = self._settings.clip_norm / tf.maximum(norm, self._settings.clip_norm)
-            gradients = [gradient * factor for gradient in gradients]
-        for _, members, optimizer in self._groups:
-            optimizer.apply([gradients[i] for i in members])
+            gradients = _clip_by_global_norm(gradients, self._settings.clip_norm)
+        for group in self._groups:
+            group.optimizer.apply([gradients[index] for index in group.indices])
 
     def _regularize(self, gradient: tf.Tensor, variable: keras.Variable) -> tf.Tensor:
         if variable.regularizer is not None:
@@ -87,22 +96,24 @@ class Optimizer:
         return optimizer
 
 
-class _AlreadySummed(keras.Optimizer):
-    """Keras sums gradients over replicas in `apply`, and has no switch for it."""
+def _clip_by_global_norm(gradients: Sequence[tf.Tensor], largest: float) -> list[tf.Tensor]:
+    # In float64, so that hosts that add in different orders still clip alike.
+    half_squares = [tf.nn.l2_loss(tf.cast(gradient, tf.float64)) for gradient in gradients]
+    norm = tf.cast(tf.sqrt(2 * tf.add_n(half_squares)), tf.float32)
+    factor = largest / tf.maximum(norm, largest)
+    return [gradient * factor for gradient in gradients]
 
-    def _all_reduce_sum_gradients(self, pairs: Any) -> Any:
-        return pairs
 
-
-class _Adam(_AlreadySummed, keras.optimizers.Adam):
+class _Adam(internals.OptimizerWithoutAllReduce, keras.optimizers.Adam):
     """Keras's formula in one op, which passes over the weights once and not ten times."""
 
     def update_step(self, gradient: tf.Tensor, variable: tf.Variable, rate: Any) -> None:
-        index, step = self._get_variable_index(variable), tf.cast(self.iterations + 1, tf.float32)
+        first_moment, second_moment = internals.adam_slots(self, variable)
+        step = tf.cast(self.iterations + 1, tf.float32)
         tf.raw_ops.ResourceApplyAdam(
             var=variable.handle,
-            m=self._momentums[index].value.handle,
-            v=self._velocities[index].value.handle,
+            m=first_moment.handle,
+            v=second_moment.handle,
             beta1_power=self.beta_1**step,
             beta2_power=self.beta_2**step,
             lr=rate,
@@ -113,13 +124,15 @@ class _Adam(_AlreadySummed, keras.optimizers.Adam):
         )
 
 
-class _SGD(_AlreadySummed, keras.optimizers.SGD):
+class _SGD(internals.OptimizerWithoutAllReduce, keras.optimizers.SGD):
+    """Keras's formula, with momentum in one op."""
+
     def update_step(self, gradient: tf.Tensor, variable: tf.Variable, rate: Any) -> None:
         if not self.momentum:
             return super().update_step(gradient, variable, rate)
         tf.raw_ops.ResourceApplyKerasMomentum(
             var=variable.handle,
-            accum=self.momentums[self._get_variable_index(variable)].value.handle,
+            accum=internals.momentum_slot(self, variable).handle,
             lr=rate,
             grad=gradient,
             momentum=self.momentum,

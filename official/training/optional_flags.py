@@ -5,6 +5,8 @@ import dataclasses
 from official.errors import UserError
 from official.training.settings import Settings, fixed_flag, flag
 
+__all__ = ["BatchNormFlags", "ImageFileFlags", "PretrainedFlags"]
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BatchNormFlags(Settings):
@@ -58,7 +60,7 @@ class PretrainedFlags(Settings):
 class ImageFileFlags(Settings):
     """Image files"""
 
-    skip_bad_files: bool = flag(False, "Reads all files at the start, and leaves out bad ones.")
+    skip_bad_files: bool = flag(False, "Reads all files at the start, and skips bad ones.")
 
     @property
     def skips_bad_examples(self) -> bool:

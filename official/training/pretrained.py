@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,15 @@ import safetensors
 import safetensors.numpy
 
 from official.errors import UserError
-from official.training import checkpoints, model_dir
+from official.outputs import checkpoints
+from official.outputs import config as run_config
+from official.outputs.config import RunConfig
+from official.training.settings import Settings
 
+__all__ = ["Pretrained"]
+
+# A copy of a model may have any name. It is known by the flag for its size, which it keeps.
+_ARCHITECTURE_OF_FLAG = {"resnet_size": "resnet", "detr_size": "detr"}
 _TORCH_NAMES = {
     "kernel": "weight",
     "embeddings": "weight",
@@ -28,30 +35,44 @@ _TORCH_NAMES = {
 class Pretrained:
     """Weights, with the `config.json` of either a run or the transformers library."""
 
-    name: str
-    model: str
+    name: str  # As the user gave it.
+    model: str  # The architecture, such as "resnet".
     folder: Path
     config: dict[str, Any]
 
     @classmethod
     def find(cls, name: str, *models: str) -> "Pretrained":
-        """Finds weights, which must be those of one of `models`."""
+        """Finds weights, and downloads them if need be.
+
+        Args:
+            name: A Hugging Face name, a folder of that format, or a run's folder.
+            *models: The models whose weights will do. A renamed copy of one of our models takes
+                the weights of the original, and the other way round.
+        """
         folder = Path(name) if Path(name).exists() else _download(name)
         try:
             config = dict(json.loads((folder / "config.json").read_bytes()))
+            stored_model = config.get("model_type", config.get("model"))
+            candidates = [stored_model, *_architectures(config.get("settings", ()))]
         except (OSError, ValueError, TypeError):
             raise UserError(f"{name} has no readable config.json. Check --pretrained.") from None
-        if (model := config.get("model_type", config.get("model"))) not in models:
-            raise UserError(
-                f"{name} holds {model or 'another model'}, not {models[0]}. Check --pretrained."
-            )
-        if "format_version" in config and not model_dir.read_config(folder, model):
+        wanted = [*models, *_architectures_of_models(models)]
+        model = next((candidate for candidate in candidates if candidate in wanted), None)
+        if model is None:
+            held = stored_model or "another model"
+            raise UserError(f"{name} holds {held}, not {models[0]}. Check --pretrained.")
+        if "format_version" in config and not run_config.read(folder, str(stored_model)):
             raise UserError(f"{name} has no checkpoint. Give --pretrained a run that has trained.")
         return cls(name, model, folder, config)
 
     @property
     def is_run(self) -> bool:
         return "format_version" in self.config
+
+    @property
+    def run(self) -> RunConfig | None:
+        """The settings and the facts of the run that made these weights, if it was one of ours."""
+        return RunConfig.from_json(self.config) if self.is_run else None
 
     def labels(self) -> list[str]:
         """The class names of a transformers config."""
@@ -63,7 +84,10 @@ class Pretrained:
     ) -> dict[str, np.ndarray]:
         """Returns, in Keras's layout, an array for each of these variable paths that has one.
 
-        `their_name` turns the path of a layer into the name of its module in transformers.
+        Args:
+            paths: The Keras paths of the variables that are wanted.
+            their_name: Turns the path of a layer into the name of its module in transformers.
+            which: A run's "last" or "best" checkpoint.
         """
         if self.is_run:
             stored, _ = checkpoints.decode(checkpoints.Checkpoints(self.folder).read(which))
@@ -77,15 +101,15 @@ class Pretrained:
                 f"{self.name} needs a whole model.safetensors of fp32 or fp16 weights ({error}). "
                 "PyTorch's pickles are not read."
             ) from None
-        found = {}
+        arrays = {}
         for path in paths:
             layer, _, kind = path.rpartition("/")
             array = stored.get(f"{their_name(layer)}.{_TORCH_NAMES.get(kind, kind)}")
             if array is not None:
                 if kind == "kernel":  # From [out, in, ...] to [..., in, out].
                     array = array.transpose(*range(2, array.ndim), 1, 0)
-                found[path] = array.astype(np.float32)
-        return found
+                arrays[path] = array.astype(np.float32)
+        return arrays
 
     def assign(self, variables: Iterable[Any], arrays: Mapping[str, np.ndarray]) -> None:
         """Gives each Keras variable its array. None may be missing, or of another shape."""
@@ -97,6 +121,20 @@ class Pretrained:
                     f"{variable.path}. Drop the flags that change the model's size."
                 )
             variable.assign(array)
+
+
+def _architectures(flags: Iterable[str]) -> list[str]:
+    return [_ARCHITECTURE_OF_FLAG[flag] for flag in flags if flag in _ARCHITECTURE_OF_FLAG]
+
+
+def _architectures_of_models(models: Container[object]) -> Iterator[str]:
+    """Goes by the flags of the settings classes that have these model names."""
+    classes = Settings.__subclasses__()
+    while classes:
+        settings_class = classes.pop()
+        classes += settings_class.__subclasses__()
+        if getattr(settings_class, "model", None) in models:
+            yield from _architectures(settings_class.about())
 
 
 def _download(name: str) -> Path:

@@ -6,6 +6,9 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from official.errors import UserError
+from official.training import recipes
+
+__all__ = ["OptimizerName", "Schedule", "Settings", "command_flag", "fixed_flag", "flag"]
 
 T = TypeVar("T")
 OptimizerName = Literal["sgd", "momentum", "nesterov", "adam", "adamw"]
@@ -33,17 +36,24 @@ class About:
 
 
 def flag(default: T, help: str, **about: Any) -> T:
-    """A setting that a run remembers, and that may change when it resumes."""
+    """A setting that a run remembers, and that may change when it resumes.
+
+    Args:
+        default: Its value where neither a flag, the run nor `recipe_for` gives one.
+        help: What `--help` says of it.
+        **about: Any of `least` and `below`, the bounds of a number; `short`, a second name; and
+            `is_path`, for a path, which is stored as an absolute one and may differ by host.
+    """
     return _field(default, About(help, OnResume.KEPT, **about))
 
 
 def fixed_flag(default: T, help: str, **about: Any) -> T:
-    """A setting that a run keeps for life, such as the size of its model."""
+    """A setting that a run keeps for life, such as the size of its model. See `flag`."""
     return _field(default, About(help, OnResume.FIXED, **about))
 
 
 def command_flag(default: T, help: str, **about: Any) -> T:
-    """A setting of one command, which the run does not remember."""
+    """A setting of one command, which the run does not remember. See `flag`."""
     return _field(default, About(help, OnResume.FORGOTTEN, **about))
 
 
@@ -71,7 +81,7 @@ class Hardware:
     all_reduce_alg: Literal["nccl", "hierarchical_copy", "ring"] | None = command_flag(
         None, "nccl or hierarchical_copy for mirrored; ring or nccl for multi_worker_mirrored."
     )
-    num_packs: int = command_flag(1, "Packs for mirrored's all-reduce; 0 is none.", least=0)
+    num_packs: int = command_flag(1, "Packs for mirrored's all-reduce; 0 packs nothing.", least=0)
     micro_batch_size: int | None = flag(
         None, "Examples in one forward pass. By default it follows the hardware.", least=1
     )
@@ -82,7 +92,7 @@ class Hardware:
         0, "How often the local launcher resumes the run after a worker is lost.", least=0
     )
     heartbeat_port: int = command_flag(
-        0, "The chief's port for heartbeats; 0 is any free one.", least=0, below=65536
+        0, "The chief's port for heartbeats; 0 picks a free one.", least=0, below=65536
     )
 
 
@@ -115,7 +125,9 @@ class Recipe:
     )
     warmup_epochs: float = flag(0.0, "Epochs over which the rate rises from zero.", least=0)
     weight_decay: float = flag(0.0, "On kernels: an L2 penalty, or decoupled for adamw.", least=0)
-    clip_norm: float = flag(0.0, "The largest norm of the global gradient; 0 is any.", least=0)
+    clip_norm: float = flag(
+        0.0, "The global gradient's largest norm; 0 turns clipping off.", least=0
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -128,7 +140,7 @@ class Run:
     data_dir: str | None = flag(None, "Your data. Without it, a small embedded set.", is_path=True)
     use_synthetic_data: bool = flag(False, "Uses random data in memory, to measure speed.")
     model_dir: str | None = command_flag(
-        None, "An existing run to go on with, or a new folder. By default a new one under runs/."
+        None, "An existing run to resume, or a new folder. By default a new one under runs/."
     )
     checkpoint: Literal["last", "best"] = command_flag(
         "last", "The weights for eval, predict and export."
@@ -140,10 +152,10 @@ class Run:
     )
     stop_threshold: float | None = flag(None, "Stops once the main metric reaches this value.")
     early_stopping_patience: int = flag(
-        0, "Stops after this many evaluations without a new best; 0 is never.", least=0
+        0, "Stops after this many evaluations without a new best; 0 turns that off.", least=0
     )
     epochs_between_evals: int = flag(1, "How often to evaluate.", least=1)
-    log_every_steps: int = flag(100, "How often to record training figures.", least=1)
+    log_every_steps: int = flag(100, "How often to record training metrics.", least=1)
     checkpoint_every_steps: int = flag(1000, "How often to save, besides evaluations.", least=1)
     keep_checkpoints: int = flag(2, "How many to keep, besides the best.", least=1)
     profile_steps: tuple[int, ...] = command_flag(
@@ -159,29 +171,48 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
 
     model: ClassVar[str]  # The name under which runs know their model.
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for base in cls.__bases__:
+            if issubclass(base, Settings):
+                recipes.ensure_dataclass(base)
+        recipes.declare_defaults(cls)
+
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        recipes.ensure_dataclass(cls)  # Only now is it known that no decorator will.
+        return super().__new__(cls)
+
     @classmethod
     def create(cls, given: Mapping[str, Any], saved: Mapping[str, Any] | None = None) -> Self:
         """Returns checked settings: those `given`, and a run's or the recipe's for the rest."""
-        values = {**(saved or cls.recipe_for(given)), **given}
-        values = {k: tuple(v) if isinstance(v, list) else v for k, v in values.items()}
+        defaults = saved or cls.recipe_for(given)
+        values: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value  # JSON has no tuples.
+            for name, value in {**defaults, **given}.items()
+        }
         settings = cls(**values)
         settings.check()
         return settings
 
     @classmethod
     def recipe_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Defaults that depend on other flags, such as the model's size."""
+        """Defaults for a new run that depend on other flags, such as the model's size.
+
+        Args:
+            given: The flags that the user gave, and no others. They win over the result.
+        """
         return {}
 
     @classmethod
     def about(cls) -> dict[str, About]:
         """Describes every field, also one whose default a subclass has replaced."""
-        found = {field.name: About("", OnResume.KEPT) for field in dataclasses.fields(cls)}
+        recipes.ensure_dataclass(cls)
+        abouts = {field.name: About("", OnResume.KEPT) for field in dataclasses.fields(cls)}
         for base in reversed(cls.__mro__):
             for field in vars(base).get("__dataclass_fields__", {}).values():
                 if "about" in field.metadata:
-                    found[field.name] = field.metadata["about"]
-        return found
+                    abouts[field.name] = field.metadata["about"]
+        return abouts
 
     @property
     def recipe_micro_batch_size(self) -> int:
@@ -233,6 +264,6 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
             if (self.mode == mode) != bool(getattr(self, name)):
                 raise UserError(f"--mode {mode} and --{name} go together. Give both or neither.")
         if self.mode == "train" and self.checkpoint == "best":
-            raise UserError("Training goes on from the last weights. Drop --checkpoint best.")
+            raise UserError("Training resumes from the last weights. Drop --checkpoint best.")
         if self.mode != "train" and not (self.model_dir or self.starts_pretrained):
             raise UserError(f"--mode {self.mode} needs weights. Name a run with --model_dir.")

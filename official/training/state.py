@@ -1,4 +1,4 @@
-"""All that a run needs in order to go on. None of it belongs to a replica, so any layout can."""
+"""All that a run needs in order to resume. None of it belongs to a replica, so any layout can."""
 
 import collections
 import dataclasses
@@ -11,7 +11,7 @@ import numpy as np
 
 from official.distribute.team import Team
 from official.errors import RunError, UserError, agreed
-from official.training import checkpoints
+from official.outputs import checkpoints
 from official.training.optimizer import Optimizer
 
 _STEPS_TO_GROW_SCALE = 2000
@@ -19,7 +19,7 @@ _STEPS_TO_GROW_SCALE = 2000
 
 @dataclasses.dataclass
 class Progress:
-    """Where a run stands."""
+    """Where a run stands. Checkpoints store these fields by name."""
 
     step: int = 0
     position: int = 0  # Examples trained on so far, over all epochs.
@@ -29,8 +29,24 @@ class Progress:
     best_score: float | None = None
     best_step: int | None = None
     evaluated_step: int | None = None
-    evaluation: dict[str, Any] | None = None  # The figures at `evaluated_step`.
+    evaluation: dict[str, Any] | None = None  # The metrics at `evaluated_step`.
     examples_per_second: float | None = None
+
+    def add_evaluation(self, metrics: dict[str, Any], score: float, is_scheduled: bool) -> None:
+        """Notes an evaluation of the current step. A higher `score` is better."""
+        self.evaluated_step = self.step
+        self.evaluation = metrics
+        if is_scheduled:  # Where a user happens to stop must not change the run.
+            self.scores.append(score)
+        if self.best_score is None or score > self.best_score:
+            self.best_score = score
+            self.best_step = self.step
+
+    def forget_scores(self) -> None:
+        """For when later evaluations cannot be compared with the earlier ones."""
+        self.scores = []
+        self.best_score = None
+        self.evaluated_step = None
 
     def adjust_loss_scale(self, overflowed: bool) -> None:
         self.steps_at_scale += 1
@@ -80,13 +96,13 @@ class State:
         if team.num_replicas == 1:
             return
         copies = [team.strategy.experimental_local_results(w.value) for w in self.model.weights]
-        ours = [_sha256(copy.numpy() for copy in replica) for replica in zip(*copies, strict=True)]
-        hashes = [sha for worker in team.gather(ours) for sha in worker]
-        if odd := [replica for replica, sha in enumerate(hashes) if sha != hashes[0]]:
+        local = [_sha256(copy.numpy() for copy in replica) for replica in zip(*copies, strict=True)]
+        hashes = [sha for worker in team.gather(local) for sha in worker]
+        if differing := [replica for replica, sha in enumerate(hashes) if sha != hashes[0]]:
             raise agreed(
                 RunError(
-                    f"At step {self.progress.step} the weights of replica {odd[0]} differ from "
-                    "those of replica 0, so they were not saved. Look for faulty hardware, "
+                    f"At step {self.progress.step} the weights of replica {differing[0]} differ "
+                    "from those of replica 0, so they were not saved. Look for faulty hardware, "
                     "unlike devices, or a layer that assigns to its own variables."
                 )
             )

@@ -1,45 +1,66 @@
-"""One training step: total the normalizers, accumulate micro-batches, all-reduce, update.
+"""One training step: total the normalizers, add up micro-batches, all-reduce, and update.
 
-The step is two graphs. The first ends with sums that are the same on every replica, so that every
-worker takes the same decision from them in plain Python; the second applies the update.
+The step is two graphs. `sum` ends with sums that are the same on every replica, so that every
+worker takes the same decision from them in plain Python. `update` then applies the gradient.
 """
 
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from official.datasets.order import Plan
-from official.datasets.pipeline import add_rows, take_rows
 from official.datasets.source import Batch
 from official.distribute.team import Team
 from official.errors import UserError
 from official.layers import context
-from official.training import figures, graphs, sums
+from official.training import accumulation, determinism, graphs, metrics, summing
+from official.training.accumulation import Terms
 from official.training.buffers import Buffers
+from official.training.metrics import Sums
+from official.training.moving_averages import MovingAverages
+from official.training.observer import Observer
 from official.training.optimizer import Optimizer
+from official.training.summing import Tensors
 from official.training.task import Task
 
-Tensors = list[tf.Tensor]
 _SCALAR = tf.TensorSpec([], tf.float32)
 
 
 @dataclasses.dataclass(frozen=True)
-class Totals:
-    """The sums over one global batch."""
+class BatchTotals:
+    """The sums over one global batch. They are the same on every worker."""
 
-    gradients: Sequence[Tensors]  # A copy on each of this worker's replicas.
-    sums: Mapping[str, np.ndarray]  # Of loss terms, normalizers, metrics and moving averages.
-    signals: np.ndarray  # How many replicas raised each of the loop's signals.
+    gradients: Sequence[Tensors]  # Fused and encoded; a copy on each of this worker's replicas.
     gradient_is_finite: bool
+    sums: Sums[np.ndarray]
+    moving_averages: list[np.ndarray]
+    signal_counts: np.ndarray  # How many replicas raised each signal.
 
 
-class TrainStep:
-    """The step of `task` for batches of `spec`, of which `side_by_side` may run at once."""
+class _Scaling(NamedTuple):
+    """What turns a micro-batch's sums into its part of the global loss. All are float32 []."""
+
+    normalizers: dict[str, tf.Tensor]  # Totals over the global batch, by loss term.
+    batch_size: tf.Tensor  # The normalizer of every other term.
+    loss_scale: tf.Tensor  # 1, but for fp16.
+
+
+class Step:
+    """The training step of a task, on this worker's replicas.
+
+    Args:
+        task: Gives the model and its loss.
+        optimizer: Applies the global gradient.
+        team: The replicas.
+        plan: How a global batch is cut into micro-batches and shares.
+        spec: The type and shape of each field of a share.
+        parallel_micro_batches: How many micro-batches a replica may run at once.
+        observers: They are shown the all-reduce while it is traced.
+    """
 
     def __init__(
         self,
@@ -48,200 +69,160 @@ class TrainStep:
         team: Team,
         plan: Plan,
         spec: Mapping[str, tf.TensorSpec],
-        side_by_side: int = 1,
+        parallel_micro_batches: int = 1,
+        observers: Sequence[Observer] = (),
     ) -> None:
-        self._task, self._settings, self._optimizer = task, task.settings, optimizer
-        self._team, self._plan, self._spec, self._side_by_side = team, plan, spec, side_by_side
+        self._task = task
+        self._settings = task.settings
+        self._optimizer = optimizer
+        self._team = team
+        self._plan = plan
+        self._spec = spec
+        self._parallel_micro_batches = parallel_micro_batches
+        self._observers = observers
         self._variables = [variable.value for variable in task.model.trainable_variables]
         self._buffers = Buffers([v.shape for v in self._variables], fuse=team.num_replicas > 1)
-        self._ledger = sums.Ledger()
-        self._averages: dict[int, tuple[keras.Variable, float]] = {}
-        # Two floats add up alike in either order, with any number of zeros. Three do not.
-        self._fixed_point = task.settings.deterministic and plan.num_micro_batches > 2
+        self._summing = summing.choose(task.settings, plan)
+        self._ledger = summing.Ledger()
+        self._moving_averages = MovingAverages()
 
     def sum(
-        self, shares: Sequence[Batch], size: int, loss_scale: float, signals: Sequence[int]
-    ) -> Totals:
-        """Sums gradients and figures over a global batch of `size`, of which `shares` are ours.
+        self, shares: Sequence[Batch], batch_size: int, loss_scale: float, signals: Sequence[int]
+    ) -> BatchTotals:
+        """Runs `_sum_on_replica` on every replica, and returns the global sums.
 
-        `signals` ride along, so that all learn what one has to say, such as that it must stop.
+        Args:
+            shares: For each of this worker's replicas, its rows of the global batch, if any.
+            batch_size: The examples in the global batch, which is short at the end of an epoch.
+            loss_scale: What the loss is multiplied by, so that fp16 gradients do not vanish.
+            signals: Flags that are summed too, so that all learn what one worker has to say.
         """
-        shares = [
-            {name: tf.convert_to_tensor(share[name], s.dtype) for name, s in self._spec.items()}
-            for share in shares
-        ]
-        numbers = (tf.constant(value, tf.float32) for value in (size, loss_scale))
-        raised = tf.constant(np.array(signals, np.int64))
-        gradients, vector, finite = self._sum_graph(shares, *numbers, raised)
-        signal_counts, packed = np.split(vector.numpy(), [len(signals)])
-        totals = self._ledger.unpack(packed)
-        return Totals(gradients, totals, signal_counts, bool(finite) and not totals["misfits"])
-
-    def update(self, totals: Totals, rate: float, loss_scale: float) -> None:
-        """Applies the global gradient, and moves the moving averages, on every replica alike."""
-        averages = figures.section(totals.sums, "average").values()
-        means = np.concatenate([[], *(total[1:] / total[0] for total in averages)])
-        unscale = 1 / (sums.SCALE if self._fixed_point else loss_scale)
-        numbers = (tf.constant(value, tf.float32) for value in (means, rate, unscale))
-        self._update_graph(totals.gradients, *numbers)
-
-    def gradient(self, totals: Totals) -> list[np.ndarray]:
-        """The global gradient of each trainable variable, times any loss scale."""
-        scale = sums.SCALE if self._fixed_point else 1
-        return [np.asarray(g.numpy() / scale) for g in self._buffers.split(totals.gradients[0])]
-
-    @functools.cached_property
-    def _sum_graph(self) -> Callable[..., tuple[list[Tensors], tf.Tensor, tf.Tensor]]:
-        shares = [self._spec] * len(self._team.replica_ids)
-        signals = tf.TensorSpec([None], tf.int64)
-        return graphs.trace(self._sum_batch, shares, _SCALAR, _SCALAR, signals)
-
-    @functools.cached_property
-    def _update_graph(self) -> Callable[..., None]:
-        buffers = self._buffers.specs(tf.int64 if self._fixed_point else tf.float32)
-        gradients, means = [buffers] * len(self._team.replica_ids), tf.TensorSpec([None])
-        return graphs.trace(self._update, gradients, means, _SCALAR, _SCALAR)
-
-    def _sum_batch(
-        self, shares: Sequence[Batch], size: tf.Tensor, loss_scale: tf.Tensor, signals: tf.Tensor
-    ) -> tuple[list[Tensors], tf.Tensor, tf.Tensor]:
-        results = self._team.run(self._sum_on_replica, shares, size, loss_scale, signals)
-        _, vector, finite = results[0]
-        return [buffers for buffers, _, _ in results], vector, finite
+        gradients, ledger, is_finite = self._sum_graph(
+            [graphs.conform(share, self._spec) for share in shares],
+            tf.constant(batch_size, tf.float32),
+            tf.constant(loss_scale, tf.float32),
+            tf.constant(np.array(signals, np.int64)),
+        )
+        signal_counts, ledger = np.split(ledger.numpy(), [len(signals)])
+        sums, moving_averages, overflows = self._ledger.unpack(ledger)
+        gradient_is_finite = bool(is_finite) and not overflows
+        return BatchTotals(gradients, gradient_is_finite, sums, moving_averages, signal_counts)
 
     def _sum_on_replica(
-        self, share: Batch, size: tf.Tensor, loss_scale: tf.Tensor, signals: tf.Tensor
-    ) -> tuple[Tensors, tf.Tensor, tf.Tensor]:
-        normalizers = self._total_normalizers(share)
+        self, share: Batch, batch_size: tf.Tensor, loss_scale: tf.Tensor, signals: tf.Tensor
+    ) -> Terms:
+        # Count over the global batch.
+        scaling = _Scaling(self._total_normalizers(share), batch_size, loss_scale)
 
-        def micro_batch(batch: Batch, weight: tf.Tensor | float = 1.0) -> Tensors:
-            return self._micro_batch(batch, normalizers, size, loss_scale, weight)
-
+        # Add up this replica's micro-batches.
         if self._settings.couples_whole_batch:
-            # The pass holds collectives, so every replica runs it just once. Kernels mishandle
-            # empty batches, so one that has no examples runs a row of zeros that weighs nothing.
-            has_rows = tf.minimum(tf.shape(share["id"])[0], 1)
-            *gradients, vector = micro_batch(
-                add_rows(share, 1 - has_rows), tf.cast(has_rows, tf.float32)
-            )
-            vector *= tf.cast(has_rows, tf.int64)
+            local = accumulation.in_one_pass(self._micro_batch, share, scaling)
         else:
-            *gradients, vector = self._accumulate(micro_batch, share)
-        buffers = self._buffers.fuse(gradients)
-        if self._settings.fp16_compression:
-            buffers = [tf.cast(buffer, tf.float16) for buffer in buffers]
-        *buffers, vector = self._exchange([*buffers, tf.concat([signals, vector], 0)])
-        if self._fixed_point:  # Each micro-batch was checked before it became integers.
-            return buffers, vector, tf.constant(True)
-        if self._settings.deterministic:
-            # An idle replica's zeros turn -0 into 0, so every layout adds one. TensorFlow would
-            # optimize a constant away.
-            buffers = [buffer + (size - size) for buffer in buffers]
-        buffers = [tf.cast(buffer, tf.float32) for buffer in buffers]
-        return buffers, vector, tf.math.is_finite(_squared_norm(buffers))
+            use_xla = self._settings.enable_xla
+            function = tf.function(self._micro_batch, jit_compile=use_xla, autograph=False)
+            graph = function.get_concrete_function(self._spec, scaling)
+            if self._settings.deterministic:
+                determinism.warn_of_unordered_sums(graph)
+            local = accumulation.accumulate(
+                graph, share, scaling, self._plan, self._parallel_micro_batches
+            )
+
+        # Add up the replicas.
+        return self._all_reduce(local, signals)
 
     def _total_normalizers(self, share: Batch) -> dict[str, tf.Tensor]:
         parts = self._task.normalizers(share)
-        if not parts:
-            return {}
         if any(not part.shape.rank for part in parts.values()):
             raise UserError("`normalizers` must give values for each example, not their sum.")
-        values = tf.stack(
-            [tf.reduce_sum(tf.cast(p, tf.float64), tf.range(1, tf.rank(p))) for p in parts.values()]
-        )
-        total = self._all_reduce(tf.reduce_sum(tf.stack(sums.split(values)), axis=2))
-        totals = tf.cast(sums.join(total[0], total[1]), tf.float32)
-        return dict(zip(parts, tf.unstack(totals), strict=True))
-
-    def _accumulate(self, micro_batch: Callable[[Batch], Tensors], share: Batch) -> Tensors:
-        """Adds up the share's micro-batches. A replica that has none gives zeros."""
-        graph = tf.function(
-            lambda batch: micro_batch(batch), jit_compile=self._settings.enable_xla, autograph=False
-        )
-        graph = graph.get_concrete_function(self._spec)
-        stride, rows = self._plan.micro_batch_size, tf.shape(share["id"])[0]
-
-        def zeros() -> Tensors:
-            return [tf.zeros(output.shape, output.dtype) for output in graph.structured_outputs]
-
-        if self._plan.num_micro_batches <= self._plan.num_replicas:
-            return list(tf.cond(rows > 0, lambda: graph(share), zeros))
-
-        def add(start: tf.Tensor, totals: Tensors) -> tuple[tf.Tensor, Tensors]:
-            terms = graph(take_rows(share, start, start + stride))
-            return start + stride, [a + b for a, b in zip(totals, terms, strict=True)]
-
-        _, totals = tf.while_loop(
-            lambda start, _: start < rows, add, (0, zeros()), parallel_iterations=self._side_by_side
-        )
-        return list(totals)
+        return summing.total_over_replicas(parts, self._team.num_replicas)
 
     def _micro_batch(
-        self,
-        batch: Batch,
-        normalizers: Mapping[str, tf.Tensor],
-        size: tf.Tensor,
-        loss_scale: tf.Tensor,
-        weight: tf.Tensor | float,
-    ) -> Tensors:
-        """Returns this micro-batch's part of the global gradient, and its packed sums.
-
-        `weight` is 0 for rows that only stand in for an empty share.
-        """
-        task, settings = self._task, self._settings
-        for_layers = context.Context(
-            batch["key"],
-            settings.group_size,
-            self._plan.micro_batch_size,
-            settings.couples_whole_batch,
-            weight,
+        self, batch: Batch, scaling: _Scaling, weight: tf.Tensor | float = 1.0
+    ) -> Terms:
+        """Runs the forward and the backward pass. `weight` is 0 for a row that only stands in."""
+        layer_context = context.Context(
+            keys=batch["key"],
+            group_size=self._settings.group_size,
+            max_examples=self._plan.micro_batch_size,
+            sync=self._settings.couples_whole_batch,
+            weight=weight,
         )
-        with context.using(for_layers), tf.GradientTape() as tape:
-            outputs = task.forward(batch, training=True)
-            parts = figures.sums_of(task, batch, outputs)
-            objective = (weight * loss_scale) * sum(
-                task.loss_weight(term)
-                * tf.math.divide_no_nan(parts[f"loss/{term}"], normalizers.get(term, size))
-                for term in outputs.losses
-            )
-        gradients = [
-            tf.zeros(v.shape) if g is None else tf.ensure_shape(tf.convert_to_tensor(g), v.shape)
-            for g, v in zip(tape.gradient(objective, self._variables), self._variables, strict=True)
-        ]
-        parts["misfits"] = tf.constant(False)  # Counts gradients too large for fixed point.
-        if self._fixed_point:
-            squared_norm = _squared_norm(gradients) / loss_scale**2
-            parts["misfits"] = ~sums.gradient_fits(squared_norm, self._plan.num_micro_batches)
-            gradients = [tf.cast(g * (sums.SCALE / loss_scale), tf.int64) for g in gradients]
-        self._averages = for_layers.averages
-        parts |= {f"average/{key}": total for key, total in for_layers.totals.items()}
-        return [*gradients, self._ledger.pack(parts)]
+        with context.using(layer_context), tf.GradientTape() as tape:
+            outputs = self._task.forward(batch, training=True)
+            sums = metrics.sums_of(self._task, batch, outputs)
+            loss = 0.0
+            for term, total in sums.losses.items():
+                normalizer = scaling.normalizers.get(term, scaling.batch_size)
+                loss += self._task.loss_weight(term) * tf.math.divide_no_nan(total, normalizer)
+            scaled_loss = (weight * scaling.loss_scale) * loss
+        gradients = tape.gradient(scaled_loss, self._variables)
+        gradients = [_dense(g, v) for g, v in zip(gradients, self._variables, strict=True)]
+        gradients, overflows = self._summing.encode(gradients, scaling.loss_scale)
+        moving_averages = self._moving_averages.collect(layer_context)
+        return Terms(gradients, self._ledger.pack((sums, moving_averages, overflows)))
 
-    def _exchange(self, tensors: Tensors) -> Tensors:
-        """Sends each as soon as it is ready, and so the last layers' during the backward pass."""
-        return [self._all_reduce(tensor) for tensor in reversed(tensors)][::-1]
+    def _all_reduce(self, local: Terms, signals: tf.Tensor) -> Terms:
+        """Returns the global sums: gradients as fused buffers, and signals before the ledger."""
+        num_replicas = self._team.num_replicas
+        ledger = summing.all_reduce(tf.concat([signals, local.ledger], axis=0), num_replicas)
+        buffers = self._buffers.fuse(local.gradients)
+        sent = [tf.cast(buffer, self._summing.sent_dtype) for buffer in buffers]
+        # The last layers' gradients are ready first, so they travel during the backward pass.
+        received = [summing.all_reduce(buffer, num_replicas) for buffer in reversed(sent)]
+        received.reverse()
+        for observer in self._observers:
+            observer.on_all_reduce(sent, received)
+        return Terms([tf.cast(buffer, self._summing.dtype) for buffer in received], ledger)
 
-    def _all_reduce(self, tensor: tf.Tensor) -> tf.Tensor:
-        if self._team.num_replicas == 1:
-            return tensor
-        return tf.distribute.get_replica_context().all_reduce("SUM", tensor)
+    def update(self, totals: BatchTotals, learning_rate: float, loss_scale: float) -> None:
+        """Applies the global gradient, and moves the moving averages, on every replica alike."""
+        self._update_graph(
+            totals.gradients,
+            tf.constant(MovingAverages.means(totals.moving_averages), tf.float32),
+            tf.constant(learning_rate, tf.float32),
+            tf.constant(loss_scale, tf.float32),
+        )
 
-    def _update(
-        self, gradients: Sequence[Tensors], means: tf.Tensor, rate: tf.Tensor, unscale: tf.Tensor
-    ) -> None:
-        def on_replica(buffers: Tensors) -> None:
-            if self._fixed_point or self._settings.dtype == "fp16":
-                buffers = [tf.cast(buffer, tf.float32) * unscale for buffer in buffers]
-            self._optimizer.apply(self._buffers.split(buffers))
+    def _update_on_replica(self, buffers: Tensors, loss_scale: tf.Tensor) -> None:
+        gradients = self._buffers.split(self._summing.decode(buffers, loss_scale))
+        self._optimizer.apply(gradients)
 
-        self._optimizer.set_rate(rate)
-        self._team.run(on_replica, gradients)
-        start = 0
-        for variable, momentum in self._averages.values():
-            mean = means[start : (start := start + int(np.prod(variable.shape)))]
-            mean = tf.reshape(mean, variable.shape)
-            variable.value.assign_sub((variable.value - mean) * (1 - momentum))
+    def gradient(self, totals: BatchTotals, loss_scale: float) -> list[np.ndarray]:
+        """The global gradient of each trainable variable, before weight decay and clipping."""
+        buffers = self._summing.decode(totals.gradients[0], tf.constant(loss_scale, tf.float32))
+        return [np.asarray(gradient) for gradient in self._buffers.split(buffers)]
+
+    # The two graphs, each traced when it is first needed.
+
+    @functools.cached_property
+    def _sum_graph(self) -> Callable[..., tuple[list[Tensors], tf.Tensor, tf.Tensor]]:
+        def sum_batch(shares: Sequence[Batch], *shared: tf.Tensor) -> tuple[Any, ...]:
+            replicas = self._team.run(self._sum_on_replica, shares, *shared)
+            first = replicas[0]  # All hold the same values.
+            with tf.device(self._team.devices[0]):
+                is_finite = self._summing.is_finite(first.gradients)
+            return [replica.gradients for replica in replicas], first.ledger, is_finite
+
+        shares = [self._spec] * len(self._team.replica_ids)
+        signals = tf.TensorSpec([None], tf.int64)
+        return graphs.trace(sum_batch, shares, _SCALAR, _SCALAR, signals)
+
+    @functools.cached_property
+    def _update_graph(self) -> Callable[..., None]:
+        def update(
+            gradients: Sequence[Tensors], means: tf.Tensor, rate: tf.Tensor, loss_scale: tf.Tensor
+        ) -> None:
+            self._optimizer.set_rate(rate)
+            self._team.run(self._update_on_replica, gradients, loss_scale)
+            self._moving_averages.update(means)
+
+        gradients = [self._buffers.specs(self._summing.dtype)] * len(self._team.replica_ids)
+        means = tf.TensorSpec([None], tf.float32)
+        return graphs.trace(update, gradients, means, _SCALAR, _SCALAR)
 
 
-def _squared_norm(tensors: Tensors) -> tf.Tensor:
-    return 2 * tf.add_n([tf.nn.l2_loss(tensor) for tensor in tensors])
+def _dense(gradient: tf.Tensor | tf.IndexedSlices | None, variable: tf.Variable) -> tf.Tensor:
+    """An embedding's gradient is sparse, and a variable that the loss does not use has none."""
+    if gradient is None:
+        return tf.zeros(variable.shape)
+    return tf.ensure_shape(tf.convert_to_tensor(gradient), variable.shape)

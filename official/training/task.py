@@ -17,6 +17,8 @@ from official.datasets.source import Batch, Example, Source
 from official.errors import UserError
 from official.training.settings import Settings
 
+__all__ = ["Data", "Endpoint", "Facts", "Outputs", "SavePicture", "Task"]
+
 S = TypeVar("S", bound=Settings)
 Facts = dict[str, Any]
 SavePicture = Callable[[Image.Image, str], str]  # From a picture and its name's end, to its path.

@@ -1,6 +1,6 @@
 """Trains, evaluates, runs or exports a U-Net. See --help."""
 
-from official.training import cli
+from official.command import cli
 
 from .settings import UNetSettings
 

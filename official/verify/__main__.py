@@ -15,6 +15,7 @@ from pathlib import Path
 
 from official.distribute import exits, launcher
 from official.errors import RunError, Stopped, UserError
+from official.version import version
 
 from .verifier import Verifier
 
@@ -30,6 +31,7 @@ def parse() -> argparse.Namespace:
         prog="python -m official.verify", description=__doc__, allow_abbrev=False
     )
     add = parser.add_argument
+    add("--version", action="version", version=f"Samestep {version()}")
     add("--steps", type=int, default=6, help="how many steps to compare (default: 6)")
     add("--replicas", default="2", help="the replica counts to try, such as 2,3 (default: 2)")
     add("--strategies", default=",".join(STRATEGIES), help="default: %(default)s")
@@ -73,6 +75,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory(prefix="samestep-verify-") as scratch:
         verifier = Verifier(arguments.module, arguments.flags, arguments.steps, Path(scratch))
         verifier.verify(chosen)
+        verifier.verify_threads()
     print("", *verifier.findings or ["Every layout computes the same."], sep="\n")
     return int(bool(verifier.findings))
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from official.training.console import scalars
+from official.outputs.console import scalars
 
 from .runs import Run
 

@@ -6,15 +6,16 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from official.training import cli
-from official.training.checkpoints import Checkpoints
+from official.arithmetic import ceil_div
+from official.command import process
+from official.outputs.checkpoints import Checkpoints
 
 # The first spares a one-file model a second start. TF32 would round more than the tolerances allow.
-_ENVIRONMENT = cli.READ_AT_IMPORT | {"NVIDIA_TF32_OVERRIDE": "0"}
+_ENVIRONMENT = process.READ_AT_IMPORT | {"NVIDIA_TF32_OVERRIDE": "0"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,11 +32,16 @@ class Run:
     @property
     def num_micro_batches(self) -> int:
         """In the first step."""
-        return int(-(-len(self.steps[1]["examples"]) // self.facts["micro_batch_size"]))
+        return ceil_div(len(self.steps[1]["examples"]), self.facts["micro_batch_size"])
 
 
-def run(module: str, flags: Sequence[str], folder: Path) -> Run:
-    status, errors = launch(module, [*flags, "--deterministic", "--audit", f"--model_dir={folder}"])
+def run(module: str, flags: Sequence[str], folder: Path, threads: int | None = None) -> Run:
+    """`threads` is how many ops TensorFlow may run at once; by default, one for each core."""
+    flags = [*flags, "--deterministic", "--audit", f"--model_dir={folder}"]
+    if threads is None:
+        status, errors = launch(module, flags)
+    else:
+        status, errors = launch(module, flags, {"TF_NUM_INTEROP_THREADS": str(threads)})
     audit, results = folder / "audit.jsonl", folder / "results.json"
     facts, *steps = map(json.loads, audit.read_text().splitlines() if audit.exists() else ["{}"])
     evaluation = json.loads(results.read_text())["eval"] if results.exists() else None
@@ -43,11 +49,13 @@ def run(module: str, flags: Sequence[str], folder: Path) -> Run:
     return Run(folder, status, _last_words(errors), facts, by_number, evaluation)
 
 
-def launch(module: str, flags: Sequence[str]) -> tuple[int, str]:
+def launch(
+    module: str, flags: Sequence[str], environment: Mapping[str, str] | None = None
+) -> tuple[int, str]:
     """Returns the command's status and its standard error."""
     done = subprocess.run(
         [sys.executable, "-m", module, *flags],
-        env=_ENVIRONMENT | os.environ,
+        env={**_ENVIRONMENT, **os.environ, **(environment or {})},
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,

@@ -1,10 +1,12 @@
 """The runs that make a verification, and the table that reports them."""
 
+import dataclasses
 import itertools
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from official.arithmetic import ceil_div, round_up
 from official.errors import UserError
 
 from . import compare, runs
@@ -12,6 +14,11 @@ from .compare import Difference
 from .runs import Run
 
 COLUMNS = ("examples", "loss", "metrics", "weights")
+_INTER_OP_THREADS = (1, 8)  # With one, ops run in a fixed order. With many, timing decides.
+_TIMING = (
+    "The result depends on the order in which ops run. Look for a Python function with state, an "
+    "op that draws without the example's key, or tf.add_n in a part that was loaded as a graph."
+)
 
 
 class Verifier:
@@ -23,8 +30,8 @@ class Verifier:
         self.findings: list[str] = []
         self._reference = self._run_reference()
         if self._reference.num_micro_batches < 2:  # All replicas but one would be idle.
-            group = self._reference.facts["group_size"]
-            size = -(-len(self._reference.steps[1]["examples"]) // (3 * group)) * group
+            third_of_batch = ceil_div(len(self._reference.steps[1]["examples"]), 3)
+            size = round_up(third_of_batch, self._reference.facts["group_size"])
             self._flags += ["--micro_batch_size", str(size)]
             self._reference = self._run_reference()
         if self._reference.num_micro_batches < 2:
@@ -48,6 +55,19 @@ class Verifier:
             shutil.rmtree(resumed.folder)
             _print_row(name, cells)
             shutil.rmtree(whole.folder, ignore_errors=True)
+
+    def verify_threads(self) -> None:
+        """Adds the row that repeats the run on one device with other counts of inter-op threads."""
+        cells = ["same"] * len(COLUMNS)
+        for threads in _INTER_OP_THREADS:
+            run = self._run([], threads=threads)
+            differences = compare.exactly(self._reference, run)
+            if not self.findings:  # Else the cause that is already found explains this too.
+                differences = [dataclasses.replace(d, cause=_TIMING) for d in differences]
+            judged = self._judge(f"inter-op threads {threads}", run, differences)
+            cells = [new if old == "same" else old for old, new in zip(cells, judged, strict=True)]
+            shutil.rmtree(run.folder, ignore_errors=True)
+        _print_row(f"inter-op threads {' and '.join(map(str, _INTER_OP_THREADS))}", cells)
 
     def _verify_other_micro_batches(self, size: int) -> None:
         """`--deterministic` fixes the micro-batches, which hides a fault that depends on them."""
@@ -91,12 +111,12 @@ class Verifier:
             )
         return run
 
-    def _run(self, flags: Sequence[str], after: int = 0) -> Run:
+    def _run(self, flags: Sequence[str], after: int = 0, threads: int | None = None) -> Run:
         folder = next(self._folders)
         if after:
             runs.rewind(self._reference, after, folder)
         steps = ["--max_train_steps", str(self._steps)]
-        return runs.run(self._module, [*self._flags, *steps, *flags], folder)
+        return runs.run(self._module, [*self._flags, *steps, *flags], folder, threads)
 
 
 def _print_row(name: str, cells: Sequence[str]) -> None:

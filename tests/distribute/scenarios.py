@@ -3,7 +3,7 @@
 import numpy as np
 
 from official.errors import RunError
-from official.training.checkpoints import Checkpoints
+from official.outputs.checkpoints import Checkpoints
 from tests.support import layouts
 from tests.support.toy import regression, source, toy
 

@@ -10,8 +10,8 @@ import keras
 import numpy as np
 import pytest
 
-from official.training import flags
-from official.training.checkpoints import Checkpoints, decode
+from official.command import flags
+from official.outputs.checkpoints import Checkpoints, decode
 from official.training.task import Data
 from tests.support import classes_of, records, run
 

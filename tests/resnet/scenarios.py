@@ -4,10 +4,10 @@ import dataclasses
 
 import keras
 import numpy as np
+from official.datasets.formats.labelled_images import recognise
 
 from official.errors import UserError
 from official.layers.batch_norm import BatchNorm
-from official.resnet.formats import recognise
 from official.training.optional_flags import BatchNormFlags
 from tests.datasets.writers import write_class_folders
 from tests.support.toy import ToySettings, source, toy

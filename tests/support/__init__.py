@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from official.command import cli, flags
 from official.errors import UserError
-from official.training import cli, flags
 from official.training.pretrained import Pretrained
 from official.training.settings import Settings
 

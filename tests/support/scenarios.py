@@ -5,12 +5,11 @@ While working on one model, SCENARIOS=resnet leaves out the others.
 """
 
 import importlib
-import json
 import os
 import re
-from pathlib import Path
 
-from official.training import cli, flags
+from official import files
+from official.command import cli, flags
 from official.training.settings import Settings
 from tests.support import classes_of, layouts, words
 
@@ -29,34 +28,35 @@ class ScenarioSettings(Settings):
 
 
 class Series:
-    def __init__(self, task_class, settings, given, layout, team, side_by_side):
-        self.folder = Path(settings.model_dir)
-        self.name = self.folder.name
-        self.layout, self.team, self.side_by_side = layout, team, side_by_side
+    def __init__(self, job, console):
+        self.folder, self.name, self.team = job.folder, job.folder.name, job.team
         self.has_cases = self.name in layouts.WITH_CASES
         self.has_models = self.name in layouts.WITH_MODELS
+        self._hardware = job.layout, job.team, job.parallel_micro_batches
+        self._console = console
 
-    def run(self, screen, carried):
-        self.screen, observed = screen, {"num_replicas": self.team.num_replicas}
+    def run(self):
+        observed = {"num_replicas": self.team.num_replicas}
         for module in filter(re.compile(os.environ.get("SCENARIOS", "")).search, MODULES):
             observed |= importlib.import_module(module).observe(self)
-        if self.team.is_chief:
-            (self.folder / "observed.json").write_text(json.dumps(observed))
+        self.team.on_chief(lambda: files.write_json(self.folder / "observed.json", observed))
         return {}
 
     def job(self, model, folder, *arguments):
-        from official.training.job import Job
+        from official.command import worker
 
         kind, task = classes_of(model) if isinstance(model, str) else model
         given = flags.parse(kind, words(*arguments, "--model_dir", self.folder / folder))
-        job = Job(task, kind.create(given), given, self.layout, self.team, self.side_by_side)
-        return job.run(self.screen)
+        job = worker.agree_on_job(task, kind.create(given), given, *self._hardware)
+        return worker.run_one_job(job, self._console, worker.Handover())
 
 
 def load_task():
-    from official.training import worker
+    from official.command import worker
 
-    worker.Job = Series
+    worker.run_one_job = worker.run_job
+    worker.run_job = lambda job, console, *_: Series(job, console).run()
+    return Series
 
 
 if __name__ == "__main__":

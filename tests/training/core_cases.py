@@ -6,8 +6,8 @@ import tensorflow as tf
 
 from official.datasets.source import ArraySource
 from official.layers.keyed import Dropout
-from official.training.checkpoints import Checkpoints, decode
-from official.training.evaluation import Evaluator
+from official.outputs.checkpoints import Checkpoints, decode
+from official.training.evaluation import ExactEvaluator
 from official.training.task import Outputs
 from tests.support import records
 from tests.support.toy import Scalar, given_loss, regression, slope, source, toy
@@ -68,7 +68,7 @@ def means(series):
         results = series.job(classes, f"means{micro}", "--micro_batch_size", micro)
         seen[micro] = [results["eval"], *logged(series, f"means{micro}")]
     seen["counts"] = [
-        Evaluator(classes[1].last, source(x=range(size)), series.team, 6, 1).run()
+        ExactEvaluator(classes[1].last, source(x=range(size)), series.team, 6, 1).run()
         for size in (1, 5, 6, 7, 13)
     ]
     if series.team.num_replicas == 2:
@@ -196,8 +196,7 @@ def three_terms(series):
     rows = source(big=np.full((4, 8), 2**24), one=np.ones((4, 8))).map(in_source)
     classes = toy(lambda model, _: model.w, rows, rows, metrics=in_model)
     series.job(classes, "three_terms", "--deterministic")
-    seen = [{name: float(total) for name, total in sums.items()} for sums in classes[1].sums]
-    return seen if series.team.is_chief else None
+    return [{name: float(total) for name, total in sums.items()} for sums in classes[1].sums]
 
 
 def sparse(series):

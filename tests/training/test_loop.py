@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from official.errors import RunError, UserError
-from official.training import checkpoints, model_dir
-from official.training.checkpoints import Checkpoints
+from official.outputs import checkpoints, model_dir
+from official.outputs.checkpoints import Checkpoints
 from official.training.optimizer import learning_rate
 from tests.distribute.scenarios import TWELVE_STEPS, squares
 from tests.support import records, run, snapshot

@@ -1,8 +1,9 @@
 """A small regression with a planted fault: `python -m tests.verify.faulty --fault NAME`."""
 
 import dataclasses
+import os
 
-from official.training import cli
+from official.command import cli
 from official.training.settings import Settings
 
 
@@ -44,6 +45,9 @@ def load_task():
         def forward(self, batch, training):
             errors = tf.square(self.model(batch["x"], training=training)[:, 0] - batch["y"])
             fault, total = self.settings.fault, tf.reduce_sum(errors)
+            if fault == "threads":  # It stands in for a race, which would not show every time.
+                total *= float(os.environ.get("TF_NUM_INTEROP_THREADS", 1))
+                errors = total
             averages = fault == "mean" or (fault == "eval_mean" and not training)
             metric = tf.reduce_mean(errors) if fault == "metric_mean" else total
             return Outputs(

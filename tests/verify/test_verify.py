@@ -63,6 +63,15 @@ def test_a_difference_ends_the_command_with_status_1():
     done = processes.finish(*VERIFY, flags)
     assert done.status == 1, done.output
     assert re.search("micro-batches of 6 +same +DIFFERS", done.output)
+    assert re.search("inter-op threads 1 and 8( +same){4}", done.output)
+
+
+def test_a_result_that_depends_on_the_threads_is_caught():
+    flags = "--strategies= tests.verify.faulty --fault threads --micro_batch_size 3"
+    done = processes.finish(*VERIFY, flags)
+    assert done.status == 1, done.output
+    assert re.search("inter-op threads 1 and 8 +same +DIFFERS", done.output)
+    assert re.search("threads 8: differs first at step 1.*\n.*order in which ops run", done.output)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from absl import flags
 
 from official.errors import UserError
+from official.training import recipes
 from official.training.settings import Settings
 
 _DEFINERS: dict[type, Any] = {
@@ -66,6 +67,7 @@ def help_text(settings: type[Settings], program: str) -> str:
 
 def groups(settings: type[Settings]) -> dict[str, list[str]]:
     """Sorts the flags by the first line of the docstring of the class that brings them in."""
+    recipes.ensure_dataclass(settings)
     owners: dict[str, str] = {}
     for base in reversed(settings.__mro__):
         if dataclasses.is_dataclass(base):

@@ -1,6 +1,5 @@
 """Checks at the start that all workers are about to do the same thing."""
 
-import importlib.metadata
 import platform
 from collections.abc import Mapping
 from typing import Any
@@ -13,18 +12,15 @@ import tensorflow as tf
 from official.distribute.team import Team
 from official.errors import UserError, agreed
 from official.training.settings import Settings
+from official.version import version
 
 # Like paths, these may differ from host to host. The data itself is compared.
 _PER_HOST = ("task_index", "model_dir", "pretrained", "verbose")
 
 
 def versions() -> dict[str, str]:
-    try:
-        own = importlib.metadata.version("samestep")
-    except importlib.metadata.PackageNotFoundError:
-        own = "checkout"
     return {
-        "samestep": own,
+        "samestep": version(),
         "python": ".".join(platform.python_version_tuple()[:2]),
         "tensorflow": tf.__version__,
         "keras": keras.__version__,
@@ -45,11 +41,11 @@ def shared_flags(settings: Settings) -> dict[str, Any]:
     return {f"--{name}": getattr(settings, name) for name in names}
 
 
-def check_same(team: Team, ours: Mapping[str, Any], mend: str) -> None:
+def check_same(team: Team, local: Mapping[str, Any], advice: str) -> None:
     """Names the first entry in which a worker differs from the chief, on every worker."""
-    chief, *others = team.gather(dict(ours))
+    chief, *others = team.gather(dict(local))
     for index, other in enumerate(others, start=1):
         for name in chief | other:
             if chief.get(name) != other.get(name):
                 values = f"worker 0 has {chief.get(name)}, and worker {index} has {other.get(name)}"
-                raise agreed(UserError(f"The workers differ in {name}: {values}. {mend}"))
+                raise agreed(UserError(f"The workers differ in {name}: {values}. {advice}"))

@@ -1,8 +1,7 @@
-"""Records a run's figures: in the log, `metrics.jsonl`, TensorBoard and `results.json`."""
+"""Records a run's metrics as they come, in `metrics.jsonl` and for TensorBoard."""
 
 import io
 import json
-import logging
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,10 +14,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from official import files
-from official.training import console
-
-FORMAT_VERSION = 1
-log = logging.getLogger(__name__)
+from official.outputs import console
 
 
 class History:
@@ -39,17 +35,18 @@ class History:
         # This tells TensorBoard, too, to forget the later steps.
         self._add_event(step=step + 1, session_log=SessionLog(status=SessionLog.START))
 
-    def record(self, split: str, step: int, figures: Mapping[str, Any]) -> None:
+    def record(self, split: str, step: int, metrics: Mapping[str, Any]) -> None:
         if (split, step) in self._recorded:
             return
-        scalars = console.scalars(figures)
+        scalars = console.scalars(metrics)
         files.append_json(self._path, {"split": split, "step": step, **scalars})
         values = [Summary.Value(tag=f"{split}/{k}", simple_value=v) for k, v in scalars.items()]
         self._add_event(step=step, summary=Summary(value=values))
 
     def show(self, step: int, pictures: Mapping[str, np.ndarray]) -> None:
         for name, pixels in pictures.items():
-            Image.fromarray(pixels).save(png := io.BytesIO(), "PNG")
+            png = io.BytesIO()
+            Image.fromarray(pixels).save(png, "PNG")
             height, width = pixels.shape[:2]
             image = Summary.Image(height=height, width=width, encoded_image_string=png.getvalue())
             self._add_event(
@@ -61,13 +58,6 @@ class History:
             self._events.parent.mkdir(exist_ok=True)
             with self._events.open("ab") as file:
                 RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
-
-
-def write_results(path: Path, results: Mapping[str, Any]) -> None:
-    files.write_json(path, {"format_version": FORMAT_VERSION, **results})
-    if per_class := (results["eval"] or {}).get("per_class"):
-        log.info(console.table(per_class))
-    log.info(f"Weights {results['weights_sha256'][:16]}; results are in {path}")
 
 
 def _step_of(line: bytes) -> float:

@@ -55,7 +55,7 @@ class Checkpoints:
     def save(self, step: int, content: bytes, keep: int, best_step: int | None) -> None:
         """Writes a checkpoint, and only then prunes all but the newest `keep` and the best."""
         files.write_bytes(self.path(step), content)
-        # Any later step is a damaged file that a resume passed over.
+        # Any later step is a damaged file that a resume skipped.
         kept = [s for s in self.steps() if s <= step][-keep:]
         for old in set(self.steps()) - {*kept, best_step}:
             self.path(old).unlink(missing_ok=True)

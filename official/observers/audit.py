@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +13,22 @@ from official import files
 from official.datasets.order import Plan
 from official.datasets.source import Batch
 from official.distribute.team import Team
-from official.training import console, figures, hazards
+from official.outputs import console
+from official.training import hazards, metrics
+from official.training.observer import Observer, StepReport
 from official.training.state import by_name
-from official.training.step import Totals, TrainStep
 from official.training.task import Task
 
 FORMAT_VERSION = 1
 
 
-class Audit:
+class Audit(Observer):
     """Writes `audit.jsonl`, a line a step after one of facts, and the first step's gradient."""
 
     def __init__(self, task: Task[Any], team: Team, plan: Plan, folder: Path) -> None:
-        self._task, self._team, self._folder = task, team, folder
+        self._task = task
+        self._team = team
+        self._folder = folder
         self._path = folder / "audit.jsonl"
         facts = {
             "format_version": FORMAT_VERSION,
@@ -38,32 +41,25 @@ class Audit:
         if team.is_chief:
             files.write_bytes(self._path, json.dumps(facts).encode() + b"\n")
 
-    def record(self, number: int, shares: Sequence[Batch], totals: Totals, step: TrainStep) -> None:
-        ours = [example for share in shares for example in _examples(share)]
-        examples = [example for part in self._team.gather(ours) for example in part]
+    def after_step(self, report: StepReport) -> None:
+        local = [example for share in report.shares for example in _examples(share)]
+        examples = [example for part in self._team.gather(local) for example in part]
+        self._team.on_chief(lambda: self._write(report, examples))
 
-        def write() -> None:
-            weights = by_name(self._task.model.weights)
-            files.append_json(
-                self._path,
-                {
-                    "step": number,
-                    "examples": examples,
-                    "figures": console.scalars(figures.summarize(self._task, totals.sums)),
-                    "counts_only": all(
-                        (total % 1 == 0).all()
-                        for total in figures.section(totals.sums, "metric").values()
-                    ),
-                    "weights": {name: _digest(w.numpy()) for name, w in weights.items()},
-                },
-            )
-            if number == 1 and totals.gradient_is_finite:
-                names = by_name(self._task.model.trainable_variables)
-                gradient = dict(zip(names, step.gradient(totals), strict=True))
-                content = safetensors.numpy.save(gradient)
-                files.write_bytes(self._folder / "audit_gradient.safetensors", content)
-
-        self._team.on_chief(write)
+    def _write(self, report: StepReport, examples: list[dict[str, Any]]) -> None:
+        model = self._task.model
+        line = {
+            "step": report.number,
+            "examples": examples,
+            "figures": console.scalars(metrics.summarize(self._task, report.sums)),
+            "counts_only": all((total % 1 == 0).all() for total in report.sums.metrics.values()),
+            "weights": {name: _digest(w.numpy()) for name, w in by_name(model.weights).items()},
+        }
+        files.append_json(self._path, line)
+        if report.number == 1 and report.was_applied:
+            names = by_name(model.trainable_variables)
+            content = safetensors.numpy.save(dict(zip(names, report.gradient(), strict=True)))
+            files.write_bytes(self._folder / "audit_gradient.safetensors", content)
 
 
 def _examples(share: Batch) -> Iterator[dict[str, Any]]:
@@ -72,8 +68,9 @@ def _examples(share: Batch) -> Iterator[dict[str, Any]]:
     for row, index in enumerate(arrays["id"]):
         fields = {}
         for name, array in arrays.items():
-            shape = arrays[f"{name}_shape"][row] if f"{name}_shape" in arrays else ()
-            fields[name] = _digest(array[(row, *map(slice, shape))])
+            true_shape = arrays[f"{name}_shape"][row] if f"{name}_shape" in arrays else ()
+            unpadded = [slice(size) for size in true_shape]
+            fields[name] = _digest(array[row, *unpadded])
         yield fields | {"id": int(index)}
 
 

@@ -6,6 +6,7 @@ import os
 
 import tensorflow as tf
 
+from official.arithmetic import ceil_div, round_up
 from official.datasets.order import Plan
 from official.distribute import devices
 from official.distribute.layout import Layout
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 def make_plan(settings: Settings, num_replicas: int, on_gpu: bool) -> Plan:
     """Chooses the micro-batch size, which changes speed, memory and rounding only."""
     batch, group = settings.batch_size, settings.group_size or 1
-    share = -(-batch // num_replicas)
+    share = ceil_div(batch, num_replicas)
     if settings.couples_whole_batch:
         if (settings.micro_batch_size or share) < share and settings.mode == "train":
             raise UserError(
@@ -29,11 +30,14 @@ def make_plan(settings: Settings, num_replicas: int, on_gpu: bool) -> Plan:
         return Plan(batch, share, num_replicas)
     if settings.micro_batch_size:
         return Plan(batch, settings.micro_batch_size, num_replicas)
-    size = settings.recipe_micro_batch_size
-    if not settings.deterministic:
-        # On a CPU, equal pieces of the share that are no larger than the recipe's.
-        size = share if on_gpu else -(-share // -(-share // size))
-    return Plan(batch, -(-size // group) * group, num_replicas)
+    if settings.deterministic:
+        size = settings.recipe_micro_batch_size
+    elif on_gpu:
+        size = share
+    else:  # Equal pieces of the share that are no larger than the recipe's.
+        passes = ceil_div(share, settings.recipe_micro_batch_size)
+        size = ceil_div(share, passes)
+    return Plan(batch, round_up(size, group), num_replicas)
 
 
 def warn_of_idle_replicas(plan: Plan, group_size: int | None) -> None:
@@ -49,7 +53,7 @@ def warn_of_idle_replicas(plan: Plan, group_size: int | None) -> None:
 def configure_tensorflow(settings: Settings, layout: Layout) -> int:
     """Sets what must be set before the first op. The user's own thread counts win.
 
-    Returns how many micro-batches a replica should run side by side.
+    Returns how many micro-batches a replica should run at once.
     """
     if settings.deterministic:
         determinism.enable()
@@ -57,26 +61,25 @@ def configure_tensorflow(settings: Settings, layout: Layout) -> int:
         return 1
     if layout.cluster.size > 1:
         _let_threads_finish_their_turns()
-    cores, replicas = devices.cores_of_worker(layout), max(layout.num_gpus or 1, 1)
-    plan = make_plan(settings, replicas * layout.cluster.size, on_gpu=False)
-    ours = -(-plan.num_micro_batches // layout.cluster.size)
-    # Whole micro-batches side by side beat threads within an op, while there are enough of them.
-    # A result depends on the threads within an op, so --deterministic always has one.
-    per_op = int(os.environ.get("TF_NUM_INTRAOP_THREADS", 1 if ours >= cores else cores))
-    if settings.deterministic:
-        per_op = 1
-    elif settings.mode in ("predict", "export"):
-        per_op = cores
-    with contextlib.suppress(RuntimeError):  # A script has run an op already; see below.
-        tf.config.threading.set_intra_op_parallelism_threads(per_op)
+    cores = devices.cores_of_worker(layout)
+    replicas = max(layout.num_gpus or 1, 1)
+    threads_per_op = _threads_per_op(settings, layout.cluster.size, replicas, cores)
+    with contextlib.suppress(RuntimeError):  # A script has run an op already.
+        tf.config.threading.set_intra_op_parallelism_threads(threads_per_op)
         if "TF_NUM_INTEROP_THREADS" not in os.environ:
             tf.config.threading.set_inter_op_parallelism_threads(cores)
-    if settings.deterministic and tf.config.threading.get_intra_op_parallelism_threads() != 1:
-        raise UserError(
-            "--deterministic must fix TensorFlow's threads before its first op, but this program "
-            "has run one. Make models and tensors inside the task."
-        )
-    return -(-cores // replicas) if per_op == 1 else 1
+    return ceil_div(cores, replicas) if threads_per_op == 1 else 1
+
+
+def _threads_per_op(settings: Settings, workers: int, replicas: int, cores: int) -> int:
+    """Whole micro-batches in parallel beat threads within an op, while there are enough of them."""
+    if settings.deterministic:
+        return 1
+    if settings.mode in ("predict", "export"):
+        return cores
+    plan = make_plan(settings, workers * replicas, on_gpu=False)
+    has_enough = ceil_div(plan.num_micro_batches, workers) >= cores
+    return int(os.environ.get("TF_NUM_INTRAOP_THREADS", 1 if has_enough else cores))
 
 
 def _let_threads_finish_their_turns() -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-_MOST_FIGURES = 8
+_MOST_METRICS = 8
 
 
 class Console(logging.Handler):
@@ -18,9 +18,20 @@ class Console(logging.Handler):
         super().__init__()
         self.muted = False
         self._held: list[str] | None = []
-        logger = logging.getLogger("official")
-        logger.handlers, logger.propagate = [self], False
-        logger.setLevel(logging.INFO)
+        self._take_over(logging.getLogger("official"))
+
+    def adopt(self, module: str) -> None:
+        """Also prints the log of the package that holds `module`, unless its owner handles that."""
+        package = module.rpartition(".")[0] or module
+        logger = logging.getLogger(package)
+        is_from_earlier_run = any(isinstance(handler, Console) for handler in logger.handlers)
+        if is_from_earlier_run or not logger.hasHandlers():
+            self._take_over(logger)
+
+    def _take_over(self, logger: logging.Logger) -> None:
+        logger.handlers = [self]
+        logger.propagate = False
+        logger.setLevel(logger.level or logging.INFO)
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno < logging.WARNING:
@@ -59,29 +70,32 @@ def progress_bar(label: str, total: int, start: int = 0, shown: bool = True) -> 
     )
 
 
-def scalars(figures: Mapping[str, Any]) -> dict[str, float]:
-    return {name: value for name, value in figures.items() if isinstance(value, int | float)}
+def scalars(metrics: Mapping[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in metrics.items() if isinstance(value, int | float)}
 
 
-def describe(figures: Mapping[str, Any]) -> str:
+def describe(metrics: Mapping[str, Any]) -> str:
     """The loss and the leading metrics on one line. The terms of the loss are in the files."""
     shown = [
         f"{name} {value:.4f}"
-        for name, value in scalars(figures).items()
+        for name, value in scalars(metrics).items()
         if name != "examples" and not name.startswith("loss_")
     ]
-    return "  ".join(shown[:_MOST_FIGURES])
+    return "  ".join(shown[:_MOST_METRICS])
 
 
 def table(rows: Mapping[str, Mapping[str, Any]]) -> str:
-    """Lays out figures for each class. A class with no figure is absent from the data."""
+    """Lays out metrics for each class. A class with no value is absent from the data."""
     columns = list(next(iter(rows.values()), {}))
     width = max(map(len, ["class", *rows]))
     lines = [["class".ljust(width), *(name.rjust(9) for name in columns)]]
     for label, row in rows.items():
-        cells = (
-            "absent" if v is None else f"{v:.4f}" if isinstance(v, float) else str(v)
-            for v in row.values()
-        )
+        cells = map(_cell, row.values())
         lines.append([label.ljust(width), *(cell.rjust(9) for cell in cells)])
     return "\n".join("  ".join(line) for line in lines)
+
+
+def _cell(value: Any) -> str:
+    if value is None:
+        return "absent"
+    return f"{value:.4f}" if isinstance(value, float) else str(value)

@@ -1,0 +1,1 @@
+"""From the command line to a prepared run, and a function for each mode."""

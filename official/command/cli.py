@@ -1,0 +1,160 @@
+"""The command line of every model. TensorFlow is imported only once the flags are known good."""
+
+import contextlib
+import os
+import shlex
+import signal
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from official.command import flags, process, resuming
+from official.distribute import exits, launcher
+from official.distribute.cluster import LAUNCHER_VARIABLE, Cluster, find_cluster
+from official.distribute.layout import Layout, check_all_reduce, choose_layout
+from official.errors import RunError, Stopped, UserError
+from official.outputs import config, model_dir
+from official.outputs.console import Console
+from official.training.observer import Observer
+from official.training.settings import Settings
+from official.version import version
+
+if TYPE_CHECKING:
+    from official.training.task import Task
+
+__all__ = ["main"]
+
+TaskLoader = Callable[[], "type[Task[Any]]"]
+
+
+def main(
+    settings_class: type[Settings],
+    load_task: TaskLoader,
+    on_results: Callable[[dict[str, Any]], object] = lambda results: None,
+    observers: Sequence[Observer] = (),
+) -> NoReturn:
+    """Runs the command in `sys.argv`, and exits.
+
+    Args:
+        settings_class: The model's flags.
+        load_task: Imports and returns the model's task class. It is called after the flags are
+            checked and the process is set up, so TensorFlow should first be imported there.
+        on_results: Called in each worker with what the command wrote, such as `results.json`.
+        observers: They watch the training loop in each worker. Their interface is internal.
+    """
+    command = [sys.executable, *sys.orig_argv[1:]]
+    arguments = sys.argv[1:]
+    if flags.HELP_FLAGS.intersection(arguments):
+        program = command[1 : len(command) - len(arguments)]  # Such as `-m official.mnist`.
+        print(flags.help_text(settings_class, shlex.join(["python", *program])))
+        sys.exit(0)
+    if "--version" in arguments and "version" not in settings_class.about():
+        print(f"Samestep {version()}")
+        sys.exit(0)
+    process.collect_garbage_rarely()
+    launcher.follow_launcher()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        given = flags.parse(settings_class, arguments)
+        process.restart_if_tensorflow_came_early(command)
+        if results := run(settings_class, load_task, given, command, observers=observers):
+            on_results(results)
+    except KeyboardInterrupt:
+        exits.abandon(Stopped("Stopped. The last finished checkpoint is whole."))
+    except RunError as error:
+        if not error.already_shown:
+            exits.announce(error)
+        sys.exit(error.status)
+    sys.exit(0)
+
+
+def run(
+    settings_class: type[Settings],
+    load_task: TaskLoader,
+    given: Mapping[str, Any],
+    command: list[str],
+    fresh: bool = False,
+    observers: Sequence[Observer] = (),
+) -> dict[str, Any] | None:
+    """Does what the flags say, here or in local workers. Returns the results of a job done here.
+
+    Args:
+        settings_class: The model's flags.
+        load_task: As for `main`.
+        given: The flags that the user gave, and no others.
+        command: What starts a local worker.
+        fresh: Starts even a lone worker anew, so that this process's TensorFlow is left alone.
+        observers: As for `main`.
+    """
+    console = Console()
+
+    # Decide who computes.
+    given = _with_absolute_paths(settings_class, given)
+    settings = _local_settings(settings_class, given)
+    layout = choose_layout(
+        settings.distribution_strategy,
+        settings.num_gpus,
+        settings.num_workers,
+        settings.worker_hosts,
+        settings.task_index,
+    )
+    check_all_reduce(layout.strategy, settings.all_reduce_alg, settings.num_packs)
+    if settings.mode in ("predict", "export"):  # These take one device, whatever trained them.
+        if layout.cluster.index:
+            return None
+        layout = Layout("one_device", 0 if settings.num_gpus == 0 else None)
+        given |= {"all_reduce_alg": None, "num_packs": 1}
+        settings = _local_settings(settings_class, given)
+
+    # Either start the workers,
+    wants_launcher = settings.max_restarts or (fresh and layout.cluster == Cluster())
+    if layout.workers_to_start or (wants_launcher and LAUNCHER_VARIABLE not in os.environ):
+        _launch(settings, layout, command)
+        return None
+
+    # or be one.
+    if layout.cluster.is_elastic and not settings.model_dir:
+        raise UserError("Elastic Horovod needs a --model_dir that every host shares. Give one.")
+    os.environ.update(process.environment(settings, layout))
+    console.adopt(settings_class.__module__)
+    with contextlib.nullcontext() if settings.verbose else process.loading_quietly():
+        task_class = load_task()
+        from official.command import worker
+    console.adopt(task_class.__module__)
+    return worker.work(task_class, settings, given, layout, console, command, observers)
+
+
+def _launch(settings: Settings, layout: Layout, command: list[str]) -> None:
+    if layout.cluster.size > 1:
+        raise UserError(
+            f"--max_restarts needs the local launcher, but {layout.cluster.origin} started "
+            "this worker. Let that restart the job."
+        )
+    if not settings.model_dir:  # Every start must find the same run.
+        command = [*command, "--model_dir", str(model_dir.new_name(settings.model))]
+    environment = process.environment(settings, layout)
+    launcher.launch(command, layout, settings.peer_timeout, settings.max_restarts, environment)
+
+
+def _with_absolute_paths(
+    settings_class: type[Settings], given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A run remembers its paths, and may be resumed from another folder."""
+    paths = {name for name, about in settings_class.about().items() if about.is_path}
+    if os.path.exists(given.get("pretrained") or ""):  # Else it is a Hugging Face name.
+        paths.add("pretrained")
+    absolute = {name: os.path.abspath(given[name]) for name in paths if given.get(name)}
+    return {**given, **absolute}
+
+
+def _local_settings(settings_class: type[Settings], given: Mapping[str, Any]) -> Settings:
+    """The settings as this host sees them. In a cluster the chief's folder has the last word."""
+    try:
+        run_config = config.read(given.get("model_dir"), settings_class.model)
+        return resuming.resolve(settings_class, given, run_config)
+    except UserError:
+        cluster = find_cluster(given.get("worker_hosts", ()), given.get("task_index"))
+        if cluster is None or cluster.size == 1:
+            raise
+        # The chief will tell all, so that none waits for it in vain.
+        return settings_class.create(given)

@@ -1,0 +1,72 @@
+"""What the workers of a command have agreed to do."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from official.command import agreement, resuming, tuning
+from official.datasets.order import Plan
+from official.distribute.layout import Layout
+from official.distribute.team import Team
+from official.outputs import config, model_dir
+from official.outputs.config import RunConfig
+from official.training.settings import Settings
+from official.training.task import Task
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """Only the chief reads and writes the run's folder; the others learn all from it."""
+
+    task_class: type[Task[Any]]
+    settings: Settings
+    folder: Path
+    config: RunConfig | None  # None until the folder holds trained weights.
+    layout: Layout
+    team: Team
+    plan: Plan
+    parallel_micro_batches: int
+
+
+def agree_on_job(
+    task_class: type[Task[Any]],
+    local_settings: Settings,
+    given: Mapping[str, Any],
+    layout: Layout,
+    team: Team,
+    parallel_micro_batches: int,
+) -> Job:
+    """Returns the job as the chief's folder defines it. Raises if the workers differ.
+
+    Args:
+        task_class: The model's task.
+        local_settings: The settings as this worker saw them before it heard from the chief.
+        given: The flags of this worker's command.
+        layout: The strategy and the cluster.
+        team: The workers.
+        parallel_micro_batches: How many micro-batches a replica may run at once.
+    """
+    agreement.check_same(team, agreement.versions(), "Install the same versions everywhere.")
+
+    model = local_settings.model
+    folder = team.on_chief(lambda: str(local_settings.model_dir or model_dir.new_name(model)))
+    stored = team.on_chief(lambda: _config_as_json(folder, model))
+    run_config = RunConfig.from_json(stored) if stored else None
+    settings = team.together(lambda: resuming.resolve(type(local_settings), given, run_config))
+
+    # Each worker has already set TensorFlow up by its own idea of --deterministic.
+    advice = "Give it to every worker: only the chief can read it from the run."
+    agreement.check_same(team, {"--deterministic": local_settings.deterministic}, advice)
+    advice = "Give every worker the same flags."
+    agreement.check_same(team, agreement.shared_flags(settings), advice)
+
+    plan = tuning.make_plan(settings, team.num_replicas, on_gpu=team.device_type == "GPU")
+    return Job(
+        task_class, settings, Path(folder), run_config, layout, team, plan, parallel_micro_batches
+    )
+
+
+def _config_as_json(folder: str, model: str) -> dict[str, Any] | None:
+    run_config = config.read(folder, model)
+    return run_config.to_json() if run_config else None

@@ -1,0 +1,99 @@
+"""Loads a job's data on every worker, and checks that it suits the run and the mode."""
+
+import dataclasses
+import logging
+
+import numpy as np
+
+from official.command import agreement
+from official.command.job import Job
+from official.datasets.pipeline import find_fault
+from official.datasets.screening import unreadable
+from official.datasets.source import Source
+from official.errors import UserError
+from official.outputs.config import DataIdentity
+from official.training.task import Data, Facts
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class LoadedData:
+    data: Data
+    identity: DataIdentity
+    skipped: list[str]  # The examples that could not be read, by name.
+
+
+def known_facts(job: Job) -> Facts | None:
+    """The facts of the weights that the job starts from, if the data must fit those."""
+    if job.config:
+        return job.config.data.facts
+    if job.settings.mode == "train":
+        return None
+    return job.team.on_chief(lambda: job.task_class.pretrained_facts(job.settings))
+
+
+def load_data(job: Job) -> LoadedData:
+    settings, team = job.settings, job.team
+    known = known_facts(job)
+    data = team.together(lambda: job.task_class.load_data(settings, known))
+
+    skipped: list[str] = []
+    if settings.skips_bad_examples:
+        train = skip_unreadable(job, data.train, skipped) if settings.mode == "train" else None
+        held_out = skip_unreadable(job, data.eval, skipped)
+        data = dataclasses.replace(data, train=train, eval=held_out)
+
+    # Data with no split of its own is evaluated whole, unless this run trained on a part of it.
+    is_own_data = job.config is not None and job.config.data.eval == _describe(data.eval)
+    if settings.mode == "eval" and data.unsplit and not is_own_data:
+        skipped = []
+        whole = skip_unreadable(job, data.unsplit, skipped)
+        data = dataclasses.replace(data, train=None, eval=whole, how_split="")
+
+    identity = team.together(lambda: _identify(data))
+    agreement.check_same(team, dataclasses.asdict(identity), "Give every worker the same data.")
+    _check_usable(job, data, identity)
+    return LoadedData(data, identity, skipped)
+
+
+def skip_unreadable(job: Job, source: Source | None, skipped: list[str]) -> Source | None:
+    """The workers share out the reading. All then skip the same examples, and list them."""
+    if not (source and job.settings.skips_bad_examples):
+        return source
+    team = job.team
+    local = team.together(lambda: unreadable(source, team.index, team.size, team.watchdog.tick))
+    bad = sorted(index for part in team.gather(local) for index in part)
+    if not bad:
+        return source
+    skipped += [source.name(index) for index in bad]
+    log.warning(f"Left out {len(bad)} of {len(source):,} examples. {find_fault(source, bad[0])}")
+    return source.select(np.delete(np.arange(len(source)), bad))
+
+
+def _check_usable(job: Job, data: Data, identity: DataIdentity) -> None:
+    settings = job.settings
+    trains = settings.mode == "train"
+    if trains and not data.train:
+        raise UserError(f"There are no training examples in {data.description}.")
+    if not trains and not data.eval:
+        raise UserError(f"There are no evaluation examples in {data.description}.")
+    stops_early = settings.stop_threshold is not None or settings.early_stopping_patience
+    if stops_early and not data.eval:
+        raise UserError(
+            f"Stopping early needs examples to evaluate, and {data.description} has none."
+        )
+    before = job.config.data.train if job.config else None
+    if trains and before and before != identity.train:
+        raise UserError(
+            f"This run trains on {before}, but the data is now {identity.train}, so it cannot "
+            "go on at the same example. Restore the data, or use a new --model_dir."
+        )
+
+
+def _identify(data: Data) -> DataIdentity:
+    return DataIdentity(_describe(data.train), _describe(data.eval), data.facts)
+
+
+def _describe(source: Source | None) -> str | None:
+    return f"{len(source):,} examples (digest {source.fingerprint()[:12]})" if source else None

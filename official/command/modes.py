@@ -1,0 +1,158 @@
+"""What each `--mode` does, once its job is prepared."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from official import files
+from official.command import agreement, resuming, tuning
+from official.command.job import Job
+from official.command.preparation import Prepared
+from official.datasets import folders
+from official.errors import Stopped, UserError, agreed
+from official.observers.standard import standard_observers
+from official.outputs import console, exports
+from official.outputs.checkpoints import Checkpoints
+from official.outputs.config import DataIdentity, RunConfig
+from official.outputs.results import Results
+from official.training import hazards
+from official.training.evaluation import ExactEvaluator
+from official.training.loop import TrainingLoop
+from official.training.observer import Observer
+from official.training.task import Task
+
+log = logging.getLogger(__name__)
+
+
+def train(job: Job, prepared: Prepared, observers: Sequence[Observer] = ()) -> Results:
+    """Trains and evaluates. `observers` watch the loop beside those that the flags ask for."""
+    team, task, state = job.team, prepared.task, prepared.state
+    _announce_training(job, prepared)
+    if job.config and job.config.data.eval != prepared.loaded.identity.eval:
+        log.info("The evaluation data has changed, so the best checkpoint is chosen anew.")
+        state.progress.forget_scores()
+    team.on_chief(lambda: write_config(job, prepared.loaded.identity))
+
+    def make_loop() -> TrainingLoop:
+        standard = standard_observers(task, state.progress, team, job.plan, job.folder)
+        return TrainingLoop(
+            task,
+            state,
+            team,
+            job.plan,
+            job.parallel_micro_batches,
+            Checkpoints(job.folder),
+            prepared.is_saved,
+            observers=[*observers, *standard],
+        )
+
+    loop = team.together(make_loop)
+    with team.watchdog.stopping_gracefully():
+        if not loop.run():
+            raise agreed(Stopped(f"Stopped and saved at step {state.progress.step}."))
+        team.on_chief(lambda: exports.write_weights(task.model, job.folder))
+        return write_results(job, prepared, "results.json", state.progress.evaluation)
+
+
+def evaluate(job: Job, prepared: Prepared) -> Results:
+    team, task = job.team, prepared.task
+    assert task.data.eval is not None
+    evaluator = ExactEvaluator(
+        task, task.data.eval, team, job.plan.micro_batch_size, job.parallel_micro_batches
+    )
+    with console.progress_bar("Evaluating", len(task.data.eval), shown=team.is_chief) as bar:
+        metrics = evaluator.run(on_progress=bar.update)
+    assert metrics is not None
+    log.info(f"eval  {console.describe(metrics)}  on {metrics['examples']:,} examples")
+    if not job.config:
+        team.on_chief(lambda: write_config(job, prepared.loaded.identity))
+    name = "results_best.json" if job.settings.checkpoint == "best" else "results.json"
+    return write_results(job, prepared, name, metrics)
+
+
+def predict(task: Task[Any], folder: Path) -> list[dict[str, Any]]:
+    """Writes `predictions.json` for the files of --inputs into `folder`, with any pictures."""
+    inputs = Path(task.settings.inputs)
+    predictions = []
+    for file in folders.input_files(inputs, task.input_suffixes):
+        name = file.relative_to(inputs) if inputs.is_dir() else file.name
+        save = functools.partial(_save_picture, folder / "predictions" / name)
+        try:
+            results = list(task.predict(file, save))
+        except UserError as error:
+            if not task.settings.skips_bad_examples:
+                raise
+            log.warning(f"Left out: {error}")
+            continue
+        for result in results:
+            log.info(f"{file}: {result.pop('summary', 'done')}")
+            predictions.append({"file": str(file), **result})
+    files.write_json(folder / "predictions.json", predictions)
+    log.info(f"Predictions are in {folder / 'predictions.json'}")
+    return predictions
+
+
+def export(task: Task[Any]) -> Path:
+    """Writes a SavedModel into --export_dir, and returns that folder."""
+    folder = Path(task.settings.export_dir)
+    exports.write_saved_model(task.model, task.endpoints(), folder)
+    log.info(f"The SavedModel is in {folder}")
+    return folder
+
+
+def write_config(job: Job, identity: DataIdentity) -> None:
+    settings = dataclasses.asdict(job.settings)
+    RunConfig(job.settings.model, settings, identity, agreement.versions()).write(job.folder)
+
+
+def write_results(
+    job: Job, prepared: Prepared, name: str, evaluation: dict[str, Any] | None
+) -> Results:
+    results = Results(
+        model=job.settings.model,
+        strategy=job.layout.strategy,
+        device=job.team.device_type,
+        num_replicas=job.team.num_replicas,
+        step=prepared.state.progress.step,
+        train_examples_per_second=prepared.state.progress.examples_per_second,
+        weights_sha256=prepared.state.weights_sha256(),
+        data=prepared.task.data.description,
+        skipped_files=prepared.loaded.skipped,
+        eval=evaluation,
+    )
+    job.team.on_chief(lambda: results.write(job.folder / name))
+    return results
+
+
+def _announce_training(job: Job, prepared: Prepared) -> None:
+    settings, team, model = job.settings, job.team, prepared.task.model
+    micro_batch_size = min(job.plan.micro_batch_size, settings.batch_size)
+    log.info(f"Model: {settings.model}, {model.count_params():,} weights, in {job.folder}")
+    log.info(
+        f"Layout: {job.layout.strategy}, {team.size} x {len(team.replica_ids)} {team.device_type} "
+        f"(workers x replicas); batch {settings.batch_size} in micro-batches of {micro_batch_size}"
+    )
+    tuning.warn_of_idle_replicas(job.plan, settings.group_size)
+    for hazard in hazards.find(model):
+        log.warning(f"Layouts will not agree. {hazard}")
+    if prepared.state.progress.step:
+        log.info(f"Resuming at step {prepared.state.progress.step}.")
+    for name, before, after in resuming.changes(settings, job.config):
+        log.info(f"--{name} changes from {before or 'none'} to {after or 'none'}.")
+    if job.config and settings.deterministic:
+        changed = agreement.changed_versions(job.config.versions)
+        if changed:
+            log.warning(f"The bits may change with the versions: {', '.join(changed)}.")
+
+
+def _save_picture(stem: Path, picture: Image.Image, ending: str) -> str:
+    """The input's whole name is kept, so that a.jpg and a.png get different pictures."""
+    path = stem.with_name(f"{stem.name}.{ending}")
+    with files.replacing(path) as partial:
+        picture.save(partial, quality=92)
+    return str(path.absolute())

@@ -1,0 +1,67 @@
+"""The settings of a command: its flags first, then those of the run it names, then the recipe."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from official.command.flags import show
+from official.errors import UserError
+from official.outputs.config import RunConfig
+from official.training.settings import OnResume, Settings
+
+S = TypeVar("S", bound=Settings)
+
+
+class Change(NamedTuple):
+    """A setting that differs from the run's, with both values as the command line writes them."""
+
+    name: str
+    before: str
+    after: str
+
+
+def resolve(settings_class: type[S], given: Mapping[str, Any], config: RunConfig | None) -> S:
+    """Returns checked settings. `given` are the flags, and `config` is the run's, if it exists."""
+    saved = _still_in_force(settings_class, given, config) if config else {}
+    settings = settings_class.create(given, saved)
+    if "lr_steps" in given and settings.lr_schedule != "step":
+        raise UserError("--lr_steps needs --lr_schedule step. Give both or neither.")
+    if given.get("enable_xla") and settings.mode != "train":
+        raise UserError("--enable_xla compiles training only. Leave it out.")
+    for name, before, after in changes(settings, config):
+        if settings.about()[name].on_resume is OnResume.FIXED:
+            raise UserError(
+                f"--{name} is {after or 'not set'}, but this run was made with "
+                f"{before or 'none'}, and that cannot change. Drop the flag, or use a new "
+                "--model_dir."
+            )
+    return settings
+
+
+def changes(settings: Settings, config: RunConfig | None) -> Iterator[Change]:
+    if config is None:
+        return
+    for name, before in _remembered(type(settings), config).items():
+        after = getattr(settings, name)
+        if before != (list(after) if isinstance(after, tuple) else after):
+            yield Change(name, show(before), show(after))
+
+
+def _remembered(settings_class: type[Settings], config: RunConfig) -> dict[str, Any]:
+    return {
+        name: config.settings[name]
+        for name, about in settings_class.about().items()
+        if name in config.settings and about.on_resume is not OnResume.FORGOTTEN
+    }
+
+
+def _still_in_force(
+    settings_class: type[Settings], given: Mapping[str, Any], config: RunConfig
+) -> dict[str, Any]:
+    """The run's settings, less those that named data which the flags replace."""
+    dropped = set()
+    if given.get("data_dir") or given.get("use_synthetic_data"):  # Either replaces the other.
+        dropped |= {"data_dir", "use_synthetic_data"}
+    if given.get("data_dir") not in (None, config.settings.get("data_dir")):
+        dropped |= {name for name, about in settings_class.about().items() if about.is_path}
+    remembered = _remembered(settings_class, config)
+    return {name: value for name, value in remembered.items() if name not in dropped}

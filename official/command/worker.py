@@ -1,0 +1,139 @@
+"""The life of one worker process: join the team, do the job, and leave without keeping anyone."""
+
+import dataclasses
+import shlex
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from official.command import modes, preparation, tuning
+from official.command.job import Job, agree_on_job
+from official.distribute import exits
+from official.distribute.assembly import assemble
+from official.distribute.layout import Layout
+from official.distribute.team import Team
+from official.distribute.watchdog import Watchdog
+from official.errors import RunError, Stopped
+from official.outputs.console import Console
+from official.training.observer import Observer
+from official.training.settings import Settings
+from official.training.state import State
+from official.training.task import Task
+from official.utils.misc.distribution_utils import get_distribution_strategy
+
+_SECONDS_FOR_A_VERDICT = 2
+
+
+@dataclasses.dataclass
+class Handover:
+    """What a worker takes from one elastic team to the next."""
+
+    state: State | None = None
+
+
+def work(
+    task_class: type[Task[Any]],
+    settings: Settings,
+    given: Mapping[str, Any],
+    layout: Layout,
+    screen: Console,
+    command: Sequence[str],
+    observers: Sequence[Observer] = (),
+) -> dict[str, Any]:
+    """Returns the job's results. Raises a `RunError` only if no peer is left waiting.
+
+    Args:
+        task_class: The model's task.
+        settings: The settings as this worker sees them, before it hears from the chief.
+        given: The flags of the command.
+        layout: The strategy and the cluster.
+        screen: Where the chief prints.
+        command: The command line, for the advice on how to resume.
+        observers: They watch the training loop.
+    """
+    parallel_micro_batches = tuning.configure_tensorflow(settings, layout)
+    handover = Handover()
+
+    def do_job(team: Team) -> dict[str, Any]:
+        screen.muted = not team.is_chief
+        job = agree_on_job(task_class, settings, given, layout, team, parallel_micro_batches)
+        try:
+            return run_job(job, screen, handover, observers) | {"model_dir": str(job.folder)}
+        except Stopped as stop:
+            again = command if settings.model_dir else [*command, "--model_dir", str(job.folder)]
+            stop.advise(f":\n  {shlex.join(again)}")
+            raise
+
+    return in_team(do_job, settings, layout)
+
+
+def run_job(
+    job: Job, console: Console, handover: Handover, observers: Sequence[Observer] = ()
+) -> dict[str, Any]:
+    """Prepares the job for its mode, does that, and returns what it wrote as JSON."""
+    match job.settings.mode:
+        case "train":
+            with preparation.with_data(job, console, handover.state) as prepared:
+                handover.state = prepared.state
+                return dataclasses.asdict(modes.train(job, prepared, observers))
+        case "eval":
+            with preparation.with_data(job, console) as prepared:
+                return dataclasses.asdict(modes.evaluate(job, prepared))
+        case "predict":
+            task = preparation.for_inference(job, console)
+            return {"predictions": modes.predict(task, job.folder)}
+        case "export":
+            task = preparation.for_inference(job, console)
+            return {"export_dir": str(modes.export(task))}
+
+
+def in_team(
+    do_job: Callable[[Team], dict[str, Any]], settings: Settings, layout: Layout
+) -> dict[str, Any]:
+    """Calls `do_job` with the team of `layout`, or with each in turn if that is elastic."""
+    watchdog = Watchdog(settings.peer_timeout)
+
+    def make_strategy() -> tf.distribute.Strategy:
+        return get_distribution_strategy(
+            layout.strategy,
+            layout.num_gpus,
+            settings.all_reduce_alg,
+            settings.num_packs,
+            cpu_fallback=settings.cpu_fallback,
+            cluster=layout.cluster,
+        )
+
+    if layout.cluster.is_elastic:
+        from official.distribute import elastic
+
+        return elastic.run(do_job, make_strategy(), watchdog)
+    try:
+        results = do_job(assemble(make_strategy, layout.cluster, watchdog, settings.heartbeat_port))
+    except BaseException as error:
+        if layout.cluster.size == 1:
+            raise
+        if not (isinstance(error, RunError) and error.on_every_worker):
+            watchdog.abort(_explain(error, layout))
+        # horovodrun and mpirun show all ranks on one terminal, and end them when one exits.
+        if layout.cluster.index == 0 or not layout.cluster.is_horovod:
+            exits.announce(error)
+        error.already_shown = True
+        watchdog.finish()
+        raise
+    watchdog.finish()
+    return results
+
+
+def _explain(error: BaseException, layout: Layout) -> RunError:
+    if isinstance(error, RunError):
+        return error
+    if isinstance(error, KeyboardInterrupt):
+        return Stopped("Stopped. The last finished checkpoint is whole.")
+    if isinstance(error, tf.errors.OpError):
+        # If a peer is lost, a collective fails first, but the watchdog knows which peer it was.
+        time.sleep(_SECONDS_FOR_A_VERDICT)
+    trace = "".join(traceback.format_exception(error))
+    return RunError(f"Worker {layout.cluster.index} failed:\n{trace}")

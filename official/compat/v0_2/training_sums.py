@@ -1,0 +1,15 @@
+"""`official.training.sums` is now part of `official.training.summing`."""
+
+from collections.abc import Mapping
+
+import tensorflow as tf
+
+from official.training import summing
+from official.training.summing import SCALE, gradient_fits, join, split
+
+__all__ = ["SCALE", "Ledger", "gradient_fits", "join", "split"]
+
+
+class Ledger(summing.Ledger):
+    def pack(self, figures: Mapping[str, tf.Tensor]) -> tf.Tensor:
+        return super().pack(dict(figures))

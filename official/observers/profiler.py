@@ -1,0 +1,55 @@
+"""`--profile_steps`: a TensorBoard profile of some steps, and the strategy's own timeline."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+import tensorflow as tf
+
+from official.distribute.team import Team
+from official.training.observer import Observer, StepReport
+
+log = logging.getLogger(__name__)
+
+
+class Profiler(Observer):
+    """Records the steps from `steps[0]` to `steps[-1]`, or until the loop ends."""
+
+    def __init__(self, steps: tuple[int, ...], team: Team, folder: Path) -> None:
+        self._steps = range(steps[0], steps[-1] + 1) if steps else range(0)
+        self._team = team
+        self._folder = folder
+        self._is_recording = False
+        self._recording = contextlib.ExitStack()
+        self._current_step = contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with self._recording, self._current_step:
+            yield
+
+    def before_step(self, number: int) -> None:
+        is_wanted = number in self._steps
+        if is_wanted != self._is_recording:
+            with self._team.watchdog.patient():
+                if is_wanted:
+                    self._start()
+                else:
+                    self._recording.close()
+            self._is_recording = is_wanted
+        if is_wanted:
+            # `_r=1` marks the event as a step, for TensorBoard.
+            trace = tf.profiler.experimental.Trace("train", step_num=number, _r=1)
+            self._current_step.enter_context(trace)
+
+    def after_step(self, report: StepReport) -> None:
+        self._current_step.close()
+
+    def _start(self) -> None:
+        if self._team.is_chief:
+            folder = self._folder / "tensorboard"
+            self._recording.callback(log.info, f"The profile is in {folder}")
+            self._recording.enter_context(tf.profiler.experimental.Profile(str(folder)))
+        if timeline := getattr(self._team.strategy, "timeline", None):  # Horovod has one.
+            self._recording.enter_context(timeline(self._folder / "timeline.json"))

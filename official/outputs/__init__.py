@@ -1,0 +1,1 @@
+"""What a run writes and prints. Nothing here knows of tasks or of training."""

@@ -1,0 +1,87 @@
+"""A run's `config.json`, from which a later command takes its settings and checks its data."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from official import files
+from official.errors import UserError
+from official.outputs.checkpoints import Checkpoints
+
+FORMAT_VERSION = 1
+_OTHER_OUTPUTS = ("checkpoints", "results.json", "metrics.jsonl", "model.weights.h5")
+_ADVICE = "Give --model_dir a new folder."
+
+
+@dataclasses.dataclass(frozen=True)
+class DataIdentity:
+    """What tells a run's data from other data."""
+
+    train: str | None  # A count and a digest, in words.
+    eval: str | None
+    facts: dict[str, Any]  # The task's own, such as the class names.
+
+
+@dataclasses.dataclass(frozen=True)
+class RunConfig:
+    """The content of `config.json`."""
+
+    model: str
+    settings: dict[str, Any]  # By flag. Tuples come back as lists.
+    data: DataIdentity
+    versions: dict[str, str]  # Of Samestep and its libraries.
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "RunConfig":
+        data = content["data"]
+        return cls(
+            model=content["model"],
+            settings=dict(content["settings"]),
+            data=DataIdentity(data["train"], data["eval"], data["facts"]),
+            versions=dict(content.get("versions", {})),
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+
+    def write(self, folder: Path) -> None:
+        files.write_json(folder / "config.json", self.to_json())
+
+
+def read(folder: str | Path | None, model: str) -> RunConfig | None:
+    """Returns the config of the run in `folder`, or None if it holds no trained weights yet.
+
+    Raises:
+        UserError: The folder holds something else than a run of `model`, or a damaged one.
+    """
+    if folder is None:
+        return None
+    folder = Path(folder)
+    if os.path.isfile(folder):
+        raise UserError(f"{folder} is a file. {_ADVICE}")
+    if not os.path.exists(folder / "config.json"):
+        for name in _OTHER_OUTPUTS:
+            if os.path.exists(folder / name):
+                raise UserError(f"{folder} holds {name}, but no run's config.json. {_ADVICE}")
+        return None
+    config = _parse(folder / "config.json")
+    if config.model != model:
+        raise UserError(f"{folder} holds a run of {config.model}, not of {model}. {_ADVICE}")
+    if Checkpoints(folder).steps():
+        return config
+    if (folder / "model.weights.h5").exists():
+        raise UserError(f"{folder} holds a finished run whose checkpoints are gone. {_ADVICE}")
+    return None
+
+
+def _parse(path: Path) -> RunConfig:
+    try:
+        content = dict(json.loads(path.read_bytes()))
+        version = int(content["format_version"])
+        if version > FORMAT_VERSION:
+            raise UserError(f"{path} has format {version}, which is newer. Upgrade Samestep.")
+        return RunConfig.from_json(content)
+    except (OSError, ValueError, KeyError, TypeError):
+        raise UserError(f"{path} is damaged, or is not the config of a run. {_ADVICE}") from None

@@ -1,0 +1,55 @@
+"""Adds up the micro-batches of one replica's share, inside a graph."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from official.datasets.order import Plan
+from official.datasets.pipeline import add_rows, take_rows
+from official.datasets.source import Batch
+
+
+class Terms(NamedTuple):
+    """What some micro-batches add to the sums of a step."""
+
+    gradients: list[tf.Tensor]  # One for each trainable variable, encoded for summing.
+    ledger: tf.Tensor  # int64 [n]: losses, metrics and moving averages, packed by a `Ledger`.
+
+
+def accumulate(
+    micro_batch: Any, share: Batch, scaling: Any, plan: Plan, parallel_micro_batches: int
+) -> Terms:
+    """Sums `micro_batch(rows, scaling)`, a concrete function. An empty share gives zeros."""
+    size = plan.micro_batch_size
+    rows = tf.shape(share["id"])[0]
+
+    def zeros() -> Terms:
+        outputs = micro_batch.structured_outputs
+        return tf.nest.map_structure(lambda output: tf.zeros(output.shape, output.dtype), outputs)
+
+    def add_next(start: tf.Tensor, totals: Terms) -> tuple[tf.Tensor, Terms]:
+        terms = micro_batch(take_rows(share, start, start + size), scaling)
+        return start + size, tf.nest.map_structure(tf.add, totals, terms)
+
+    if plan.num_micro_batches <= plan.num_replicas:  # No replica has more than one.
+        return tf.cond(rows > 0, lambda: micro_batch(share, scaling), zeros)
+    _, totals = tf.while_loop(
+        lambda start, _: start < rows,
+        add_next,
+        loop_vars=(0, zeros()),
+        parallel_iterations=parallel_micro_batches,
+    )
+    return totals
+
+
+def in_one_pass(micro_batch: Callable[..., Terms], share: Batch, scaling: Any) -> Terms:
+    """For a forward pass that holds collectives, which every replica must run exactly once.
+
+    Kernels mishandle empty batches, so a replica with no examples runs a row of zeros instead,
+    with a weight of 0.
+    """
+    has_rows = tf.minimum(tf.shape(share["id"])[0], 1)
+    batch = add_rows(share, 1 - has_rows)
+    terms = micro_batch(batch, scaling, weight=tf.cast(has_rows, tf.float32))
+    return terms._replace(ledger=terms.ledger * tf.cast(has_rows, tf.int64))

@@ -1,0 +1,168 @@
+"""Sums that do not depend on the order of their terms.
+
+Adding floats rounds, so (a + b) + c is not a + (b + c). Every layout groups the micro-batches in
+another way, and each all-reduce has an order of its own. Adding integers is exact in any order. So
+each micro-batch's result is rounded once to fixed point, a whole number of steps of 2**-40, and
+only such integers are added. The total is then the same on one device and on a thousand.
+
+Losses and metrics always take this way, in a `Ledger`. Gradients take it under --deterministic
+only, because 64 bits double the bytes that are sent.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from official.datasets.order import Plan
+from official.training.settings import Settings
+
+Tensors = list[tf.Tensor]
+
+SCALE = 2.0**40  # Fixed point has this many steps from 0 to 1.
+_LARGEST = 2.0**62  # A total stays well inside int64.
+_MOST_LEDGER_TERMS = 2**16
+
+
+@dataclasses.dataclass(frozen=True)
+class FixedPointSumming:
+    """Adds the gradients of `num_terms` micro-batches as int64, which is exact in any order."""
+
+    num_terms: int
+    dtype = tf.int64
+    sent_dtype = tf.int64
+
+    def encode(self, gradients: Tensors, loss_scale: tf.Tensor) -> tuple[Tensors, tf.Tensor]:
+        """Returns one micro-batch's terms, and whether they are NaN or too large to be added."""
+        squared_norm = _squared_norm(gradients) / loss_scale**2
+        overflows = ~gradient_fits(squared_norm, self.num_terms)
+        terms = [tf.cast(gradient * (SCALE / loss_scale), tf.int64) for gradient in gradients]
+        return terms, overflows
+
+    def is_finite(self, totals: Tensors) -> tf.Tensor:
+        return tf.constant(True)  # `encode` has checked each term.
+
+    def decode(self, totals: Tensors, loss_scale: tf.Tensor) -> Tensors:
+        return [tf.cast(total, tf.float32) * (1 / SCALE) for total in totals]
+
+
+@dataclasses.dataclass(frozen=True)
+class FloatSumming:
+    """Adds gradients as floats. With three or more terms, the rounding depends on the layout."""
+
+    sent_dtype: tf.DType
+    scales_loss: bool
+    deterministic: bool
+    dtype = tf.float32
+
+    def encode(self, gradients: Tensors, loss_scale: tf.Tensor) -> tuple[Tensors, tf.Tensor]:
+        return gradients, tf.constant(False)
+
+    def is_finite(self, totals: Tensors) -> tf.Tensor:
+        return tf.math.is_finite(_squared_norm(totals))
+
+    def decode(self, totals: Tensors, loss_scale: tf.Tensor) -> Tensors:
+        if self.deterministic:
+            # An idle replica's zeros turn -0 into 0, so every layout must add a zero. TensorFlow
+            # would optimize a constant away.
+            zero = loss_scale - loss_scale
+            totals = [total + zero for total in totals]
+        if self.scales_loss:
+            totals = [total * (1 / loss_scale) for total in totals]
+        return totals
+
+
+def choose(settings: Settings, plan: Plan) -> FixedPointSumming | FloatSumming:
+    """Two floats add up alike in either order, with any number of zeros. Three do not."""
+    if settings.deterministic and plan.num_micro_batches > 2:
+        return FixedPointSumming(plan.num_micro_batches)
+    return FloatSumming(
+        sent_dtype=tf.float16 if settings.fp16_compression else tf.float32,
+        scales_loss=settings.dtype == "fp16",
+        deterministic=settings.deterministic,
+    )
+
+
+class Ledger:
+    """Packs a nest of small tensors into one int64 vector. Such vectors add up exactly.
+
+    The vector has four sections: the whole parts of the floats, their fractions, a count of
+    overflows for each float, and the integers. `unpack` goes by the nest that was packed last.
+    """
+
+    def __init__(self) -> None:
+        self._specs: Any = None
+
+    def pack(self, nest: Any) -> tf.Tensor:
+        self._specs = tf.nest.map_structure(tf.TensorSpec.from_tensor, nest)
+        tensors = tf.nest.flatten(nest)
+        floats = tf.concat([_flat(t, tf.float64) for t in tensors if t.dtype.is_floating], axis=0)
+        integers = [tensor for tensor in tensors if not tensor.dtype.is_floating]
+        fits = tf.abs(floats) < _LARGEST / _MOST_LEDGER_TERMS
+        whole, fractions = split(tf.where(fits, floats, 0))
+        sections = [whole, fractions, ~fits, *integers]
+        return tf.concat([_flat(section, tf.int64) for section in sections], axis=0)
+
+    def unpack(self, vector: np.ndarray) -> Any:
+        """Returns the nest as NumPy arrays. A float that overflowed or was not finite is NaN."""
+        specs = tf.nest.flatten(self._specs)
+        count = sum(math.prod(spec.shape) for spec in specs if spec.dtype.is_floating)
+        whole, fractions, overflows, integers = np.split(vector, [count, 2 * count, 3 * count])
+        floats = np.where(overflows, np.nan, whole + fractions / SCALE)
+        arrays = []
+        for spec in specs:
+            shape = spec.shape.as_list()
+            size = math.prod(shape)
+            if spec.dtype.is_floating:
+                values, floats = floats[:size], floats[size:]
+            else:
+                values, integers = integers[:size], integers[size:]
+            arrays.append(values.reshape(shape))
+        return tf.nest.pack_sequence_as(self._specs, arrays)
+
+
+def total_over_replicas(parts: Mapping[str, tf.Tensor], num_replicas: int) -> dict[str, tf.Tensor]:
+    """Adds up tensors of [examples, ...] over the whole global batch, to a float32 scalar each."""
+    if not parts:
+        return {}
+    per_example = [
+        tf.reduce_sum(tf.cast(part, tf.float64), axis=tf.range(1, tf.rank(part)))
+        for part in parts.values()
+    ]
+    fixed_point = tf.stack(split(tf.stack(per_example)))  # [whole or fraction, parts, examples]
+    whole, fractions = tf.unstack(all_reduce(tf.reduce_sum(fixed_point, axis=2), num_replicas))
+    totals = tf.cast(join(whole, fractions), tf.float32)
+    return dict(zip(parts, tf.unstack(totals), strict=True))
+
+
+def all_reduce(tensor: tf.Tensor, num_replicas: int) -> tf.Tensor:
+    if num_replicas == 1:
+        return tensor
+    return tf.distribute.get_replica_context().all_reduce("SUM", tensor)
+
+
+def split(values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns the whole parts of floats, and their fractions in fixed point, both as int64."""
+    values = tf.cast(values, tf.float64)
+    whole = tf.floor(values)
+    return tf.cast(whole, tf.int64), tf.cast((values - whole) * SCALE, tf.int64)
+
+
+def join(whole: tf.Tensor, fractions: tf.Tensor) -> tf.Tensor:
+    return tf.cast(whole, tf.float64) + tf.cast(fractions, tf.float64) / SCALE
+
+
+def gradient_fits(squared_norm: tf.Tensor, num_terms: int) -> tf.Tensor:
+    """Whether `num_terms` gradients of this size can be added in fixed point. NaN cannot."""
+    return squared_norm < (_LARGEST / SCALE / num_terms) ** 2
+
+
+def _squared_norm(tensors: Tensors) -> tf.Tensor:
+    return 2 * tf.add_n([tf.nn.l2_loss(tensor) for tensor in tensors])
+
+
+def _flat(tensor: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    return tf.reshape(tf.cast(tensor, dtype), [-1])
