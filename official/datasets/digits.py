@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from official.datasets import idx
+from official.datasets.formats import idx
 
 DESCRIPTION = "the embedded digits (5,000 from MNIST)"
 

@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from official.datasets import digits, download, folders, idx, splits
+from official.datasets import digits, download, folders, splits
+from official.datasets.formats import idx
 from official.datasets.source import ArraySource
 from official.errors import UserError
 from official.training.task import Data, Facts

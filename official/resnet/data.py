@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from official.datasets import digits, folders, idx, resampling, splits
+from official.datasets import digits, folders, resampling, splits
+from official.datasets.formats import class_splits, idx, labelled_images
 from official.datasets.source import Example, Source, on_host
 from official.errors import UserError
 from official.training.task import Data, Facts
 
-from . import formats
 from .settings import IMAGENET_SIZES, ResNetSettings
 
 HELD_OUT = 0.1
@@ -92,24 +92,24 @@ def _as_rgb(pixels: tf.Tensor, size: int) -> tf.Tensor:
     return tf.ensure_shape(pixels, [*pixels.shape[:-3], size, size, 3])
 
 
-def _find(settings: ResNetSettings) -> tuple[str, formats.Splits]:
+def _find(settings: ResNetSettings) -> tuple[str, class_splits.Splits]:
     if settings.data_dir:
-        kind, found = formats.recognise(folders.existing(settings.data_dir))
+        kind, found = labelled_images.recognise(folders.existing(settings.data_dir))
         return f"{settings.data_dir} ({kind})", found
     if not settings.use_synthetic_data:
-        return digits.DESCRIPTION, formats.from_arrays(digits.read_splits())
+        return digits.DESCRIPTION, class_splits.from_arrays(digits.read_splits())
     classes, side = 1000 if settings.resnet_size in IMAGENET_SIZES else 10, settings.image_size
     pixels = np.random.RandomState(0).randint(0, 256, (256, side, side, 3), np.uint8)
     noise = idx.Labelled(pixels, np.arange(256, dtype=np.int32) % classes)
-    [split] = formats.from_arrays({"": noise}, [str(i) for i in range(classes)]).values()
+    [split] = class_splits.from_arrays({"": noise}, [str(i) for i in range(classes)]).values()
     uses = {"train": np.arange(12_800) % 256, "eval": np.arange(32)}
     return "synthetic noise", {
-        use: formats.Split(split.source.select(ids), split.labels[ids], split.names)
+        use: class_splits.Split(split.source.select(ids), split.labels[ids], split.names)
         for use, ids in uses.items()
     }
 
 
-def _numbered(split: formats.Split, names: Sequence[str], where: str) -> Source:
+def _numbered(split: class_splits.Split, names: Sequence[str], where: str) -> Source:
     """Gives each example the number that its class has in `names`."""
     if list(split.names.items()) == list(enumerate(names)):
         return split.source

@@ -4,7 +4,8 @@ import struct
 import numpy as np
 import pytest
 
-from official.datasets import digits, idx
+from official.datasets import digits
+from official.datasets.formats import idx
 from official.errors import UserError
 from tests.datasets.writers import write_idx_set
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from official.datasets import records
+from official.datasets.formats import records
 from official.errors import UserError
 from official.resnet import data
 from official.resnet.settings import ResNetSettings

@@ -1,0 +1,106 @@
+"""The splits that every reader of labelled images returns, made from arrays or from image files."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from official.datasets import folders, images
+from official.datasets.formats import idx
+from official.datasets.source import ArraySource, Example, Source, digest, on_host
+
+__all__ = ["ImageFiles", "Split", "Splits", "from_arrays", "from_files"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """The training or the evaluation part of a data set of labelled images.
+
+    Labels need not start at 0, and two splits may give one class different labels. It is the
+    name that identifies a class.
+    """
+
+    source: Source  # {"image": uint8 [height, width, 1 or 3], "label": int32 []}
+    labels: np.ndarray  # int32 [examples]: every label, known without decoding an image.
+    names: Mapping[int, str]  # The class name of each label, in the order of the labels.
+
+
+Splits = dict[str, Split]  # The keys are "train", "eval" or both.
+
+
+def from_arrays(arrays: Mapping[str, idx.Labelled], names: Sequence[str] = ()) -> Splits:
+    """Makes splits of images that are in memory.
+
+    Args:
+        arrays: The images and labels of each split.
+        names: The class names of the labels 0, 1, 2 and so on. By default they are the numbers.
+
+    Returns:
+        A split for each key of `arrays`.
+    """
+    if not arrays:
+        return {}
+    if not names:
+        largest_label = max(int(labelled.labels.max()) for labelled in arrays.values())
+        names = [str(label) for label in range(largest_label + 1)]
+    name_by_label = dict(enumerate(names))
+
+    splits = {}
+    for split_name, labelled in arrays.items():
+        source = ArraySource(image=labelled.images, label=labelled.labels)
+        splits[split_name] = Split(source, labelled.labels, name_by_label)
+    return splits
+
+
+def from_files(root: Path, paths_by_class: Mapping[str, Sequence[str]]) -> Split | None:
+    """Makes a split of image files.
+
+    Args:
+        root: A folder that all the paths start with.
+        paths_by_class: The image files of each class name. The classes that have any are
+            numbered from 0, in this order.
+
+    Returns:
+        The split, or None if there are no files.
+    """
+    class_names = [name for name, class_paths in paths_by_class.items() if class_paths]
+    if not class_names:
+        return None
+    paths = [path for name in class_names for path in paths_by_class[name]]
+    class_sizes = [len(paths_by_class[name]) for name in class_names]
+    labels = np.repeat(np.arange(len(class_names), dtype=np.int32), class_sizes)
+    return Split(ImageFiles(root, paths, labels), labels, names=dict(enumerate(class_names)))
+
+
+class ImageFiles(Source):
+    """Image files, read on demand: {"image": uint8 [height, width, 3], "label": int32 []}.
+
+    Args:
+        root: A folder that all the paths start with. The fingerprint leaves it out, so that the
+            data may move.
+        paths: The image files.
+        labels: int32 [files].
+    """
+
+    def __init__(self, root: Path, paths: Sequence[str], labels: np.ndarray) -> None:
+        root_length = len(str(root))
+        relative_paths = (folders.plain(path[root_length:]) for path in paths)
+        self._fingerprint = digest([digest(relative_paths), labels])
+        self._paths = on_host([os.fsencode(path) for path in paths])
+        self._labels = on_host(labels)
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def example(self, index: tf.Tensor, key: tf.Tensor) -> Example:
+        path = tf.gather(self._paths, index)
+        return {"image": images.load_rgb(path), "label": tf.gather(self._labels, index)}
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    def name(self, index: int) -> str:
+        return os.fsdecode(self._paths[index].numpy())
