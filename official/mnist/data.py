@@ -1,9 +1,9 @@
 """Finds the digits: embedded, downloaded, the user's own, or synthetic."""
 
+import dataclasses
 from pathlib import Path
 
 import numpy as np
-import tensorflow as tf
 
 from official.datasets import digits, download, folders, splits
 from official.datasets.formats import idx
@@ -11,9 +11,11 @@ from official.datasets.source import ArraySource
 from official.errors import UserError
 from official.training.task import Data, Facts
 
+from . import preprocessing
 from .settings import MnistSettings
 
-HELD_OUT = 0.1
+HELD_OUT = 0.1  # Without test files, this fraction of each class is held out for evaluation.
+# The files that --download fetches, and their checksums.
 SHA256 = {
     "train-images-idx3-ubyte.gz": (
         "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609"
@@ -30,52 +32,92 @@ SHA256 = {
 }
 
 
+@dataclasses.dataclass(frozen=True)
+class _Dataset:
+    description: str  # What messages call it.
+    splits: dict[str, idx.Labelled]  # "train", "eval" or both.
+
+
 def load(settings: MnistSettings, known: Facts | None) -> Data:
-    description, found = _find(settings)
-    classes = 1 + max(int(split.labels.max()) for split in found.values())
-    images = next(iter(found.values())).images
-    shape, is_light = list(images.shape[1:]), bool(images[:, 0, 0].mean() > 127.5)
-    names = [str(i) for i in range(classes)]
-    facts = known or {"class_names": names, "image_shape": shape, "light_background": is_light}
-    if classes > len(facts["class_names"]) or shape != facts["image_shape"]:
-        raise UserError(
-            f"The run takes images of {facts['image_shape']} in {len(facts['class_names'])} "
-            f"classes, but {description} has {shape} in {classes}. Use a new --model_dir."
-        )
-    sources = {name: ArraySource(image=s.images, label=s.labels) for name, s in found.items()}
+    """Loads the data that the settings name.
+
+    Args:
+        settings: The run's flags.
+        known: The facts of existing weights, which the data must fit. A new run has None.
+
+    Returns:
+        Sources of {"image": uint8 [height, width, channels], "label": int32 []}, and these facts:
+            "class_names": The name of each label, which is its number as a string.
+            "image_shape": [height, width, channels].
+            "light_background": Whether the images are dark on light. MNIST's are light on dark.
+    """
+    dataset = _read_dataset(settings)
+    facts = _facts_of(dataset)
+    if known:
+        _check_fit(facts, known, dataset.description)
+        facts = known
+
+    sources = {
+        split_name: ArraySource(image=split.images, label=split.labels)
+        for split_name, split in dataset.splits.items()
+    }
+    train_source = sources.get("train")
     if "eval" in sources:
-        return Data(sources.get("train"), sources["eval"], description, facts)
-    data = Data(sources["train"], sources["train"], description, facts)
-    return data.hold_out(*splits.at_random(found["train"].labels, HELD_OUT))
+        return Data(train_source, sources["eval"], dataset.description, facts)
+
+    unsplit = Data(train_source, train_source, dataset.description, facts)
+    held_out_ids, how_split = splits.at_random(dataset.splits["train"].labels, HELD_OUT)
+    return unsplit.hold_out(held_out_ids, how_split)
 
 
-def prepare(images: tf.Tensor, facts: Facts) -> tf.Tensor:
-    """Makes uint8 pictures look like the data: in size, in colour, and in their background."""
-    images, shape = tf.cast(images, tf.float32), facts["image_shape"]
-    if shape[2] == 1:
-        images = tf.reduce_mean(images, axis=3, keepdims=True)
-        corners = images[:, :1, :1] + images[:, :1, -1:] + images[:, -1:, :1] + images[:, -1:, -1:]
-        images = tf.where((corners / 4 > 127.5) == facts["light_background"], images, 255 - images)
-    images = tf.image.resize(images, shape[:2], antialias=True)
-    return tf.ensure_shape(tf.broadcast_to(images, [tf.shape(images)[0], *shape]), [None, *shape])
-
-
-def _find(settings: MnistSettings) -> tuple[str, dict[str, idx.Labelled]]:
+def _read_dataset(settings: MnistSettings) -> _Dataset:
     if settings.use_synthetic_data:
-        random = np.random.RandomState(0)
-        images = random.randint(0, 256, (12_800, 28, 28, 1), np.uint8)
-        labels = np.arange(len(images), dtype=np.int32) % 10
-        train, test = idx.Labelled(images, labels), idx.Labelled(images[:128], labels[:128])
-        return "synthetic noise", {"train": train, "eval": test}
+        return _synthetic_dataset()
     if not settings.data_dir:
-        return digits.DESCRIPTION, digits.read_splits()
+        return _Dataset(digits.DESCRIPTION, digits.read_splits())
+
     folder = Path(settings.data_dir)
     if settings.download:
-        for name, sha256 in SHA256.items():
-            download.fetch(settings.download_url, name, sha256, folder)
-    if not (found := idx.read_splits(folders.existing(folder))):
+        for file_name, sha256 in SHA256.items():
+            download.fetch(settings.download_url, file_name, sha256, folder)
+    dataset_splits = idx.read_splits(folders.existing(folder))
+    if not dataset_splits:
         raise UserError(
             f"{folder} has neither IDX files, such as train-images-idx3-ubyte.gz, nor mnist.npz. "
             "Check --data_dir, or fetch MNIST with --download."
         )
-    return str(folder), found
+    return _Dataset(str(folder), dataset_splits)
+
+
+def _synthetic_dataset() -> _Dataset:
+    """Noise in the shape of MNIST, for measuring speed."""
+    num_train = 12_800
+    num_eval = 128
+    random = np.random.RandomState(seed=0)
+    images = random.randint(0, 256, size=(num_train, 28, 28, 1), dtype=np.uint8)
+    labels = np.arange(num_train, dtype=np.int32) % 10
+    train = idx.Labelled(images, labels)
+    evaluation = idx.Labelled(images[:num_eval], labels[:num_eval])
+    return _Dataset("synthetic noise", {"train": train, "eval": evaluation})
+
+
+def _facts_of(dataset: _Dataset) -> Facts:
+    largest_label = max(int(split.labels.max()) for split in dataset.splits.values())
+    main_split = dataset.splits.get("train") or dataset.splits["eval"]
+    top_left_pixels = main_split.images[:, 0, 0]
+    return {
+        "class_names": [str(label) for label in range(largest_label + 1)],
+        "image_shape": list(main_split.images.shape[1:]),
+        "light_background": bool(top_left_pixels.mean() > preprocessing.MID_GREY),
+    }
+
+
+def _check_fit(data_facts: Facts, run_facts: Facts, description: str) -> None:
+    """Refuses data that the run's weights have the wrong shape for."""
+    data_shape, run_shape = data_facts["image_shape"], run_facts["image_shape"]
+    data_classes, run_classes = len(data_facts["class_names"]), len(run_facts["class_names"])
+    if data_shape != run_shape or data_classes > run_classes:
+        raise UserError(
+            f"The run takes images of {run_shape} in {run_classes} classes, but {description} "
+            f"has {data_shape} in {data_classes}. Use a new --model_dir."
+        )

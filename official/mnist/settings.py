@@ -18,26 +18,39 @@ MIRRORS = (
 class MnistSettings(Settings):
     """MNIST"""
 
-    model = "mnist"
+    model = "mnist"  # A run records this name, and only a model of that name may resume it.
 
+    # A run remembers a `flag` when it resumes. A `command_flag` holds for one command.
     dropout: float = flag(0.4, "The rate of dropout before the last layer.", least=0, below=1)
+    augment: bool = flag(True, "Augments training images. --noaugment overrides --shift.")
     shift: int = flag(2, "Moves training images by up to this many pixels.", least=0, below=28)
     download: bool = command_flag(False, "Fetches MNIST into --data_dir, or else the cache folder.")
     download_url: tuple[str, ...] = command_flag(MIRRORS, "The mirrors for --download.")
 
+    # These are new defaults for flags that every model has.
     train_epochs: int = 5
     learning_rate: float = 2e-3
     warmup_epochs: float = 0.2
 
     @classmethod
     def recipe_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        return {"data_dir": str(files.cache_folder() / "mnist")} if given.get("download") else {}
+        """Returns the defaults that depend on other flags.
+
+        Args:
+            given: The flags on the command line, by name. They override these defaults.
+        """
+        if given.get("download"):
+            return {"data_dir": str(files.cache_folder() / "mnist")}
+        return {}
 
     @property
     def recipe_micro_batch_size(self) -> int:
-        return 64  # Each micro-batch costs several passes over the dense layer's 3 million weights.
+        # Each micro-batch costs several passes over the dense layer's 3 million weights, so few
+        # large ones are faster than many small ones.
+        return 64
 
     def check(self) -> None:
         super().check()
+        # A new run gets a data_dir from `recipe_for`, so only a resumed one can lack it here.
         if self.download and not self.data_dir:
             raise UserError("This run trains on the embedded digits. Use a new --model_dir.")

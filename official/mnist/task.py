@@ -1,4 +1,4 @@
-"""Classifies digits."""
+"""Classifies digits: connects the data, the model and the loss to the shared training loop."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,12 +12,14 @@ from official.layers import augment
 from official.training import classification
 from official.training.task import Data, Endpoint, Facts, Outputs, SavePicture, Task
 
-from . import data, model
+from . import data, model, preprocessing
 from .settings import MnistSettings
 
 
 class MnistTask(Task[MnistSettings]):
-    monitor = "accuracy"
+    """Digit classification. `data.load` describes its examples and facts."""
+
+    monitor = "accuracy"  # This metric picks the best checkpoint.
 
     @classmethod
     def load_data(cls, settings: MnistSettings, known: Facts | None) -> Data:
@@ -25,22 +27,48 @@ class MnistTask(Task[MnistSettings]):
 
     def build_model(self) -> keras.Model:
         facts = self.data.facts
-        return model.build(facts["image_shape"], len(facts["class_names"]), self.settings.dropout)
+        return model.build(
+            shape=facts["image_shape"],
+            classes=len(facts["class_names"]),
+            dropout=self.settings.dropout,
+        )
 
     def forward(self, batch: Batch, training: bool) -> Outputs:
+        """Runs the model on a micro-batch.
+
+        Args:
+            batch: "image" is uint8 [examples, height, width, channels], and "label" is int32
+                [examples].
+            training: Whether augmentation and dropout apply.
+
+        Returns:
+            The "cross_entropy" of each example, and the number of correct ones as "accuracy".
+            The loop divides both by the size of the global batch.
+        """
+        settings = self.settings
         images = batch["image"]
-        if training and self.settings.shift:
-            images = augment.shift_and_flip(images, self.settings.shift, flip=False)
+        if training and settings.augment and settings.shift > 0:
+            images = augment.shift_and_flip(images, shift=settings.shift, flip=False)
         logits = self.model(tf.cast(images, tf.float32), training=training)
         return classification.outputs(logits, batch["label"])
 
     def serve(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
-        """Classifies uint8 [examples, height, width, 1 or 3], of any height and width."""
-        logits = self.model(data.prepare(images, self.data.facts))
+        """Classifies pictures. Both --mode predict and the exported model run this.
+
+        Args:
+            images: uint8 [examples, any height, any width, 1 or 3].
+
+        Returns:
+            "probabilities" [examples, classes], and the "index" [examples] and the name, as
+            "label" [examples], of the likeliest class.
+        """
+        pixels = preprocessing.prepare(images, self.data.facts)
+        logits = self.model(pixels)
         return classification.answer(logits, self.data.facts["class_names"])
 
     def predict(self, file: Path, save: SavePicture) -> Iterator[dict[str, Any]]:
         yield classification.predict(self, file)
 
     def endpoints(self) -> Mapping[str, Endpoint]:
-        return {"serve": (self.serve, [tf.TensorSpec([None] * 4, tf.uint8, "images")])}
+        images = tf.TensorSpec([None, None, None, None], tf.uint8, name="images")
+        return {"serve": (self.serve, [images])}

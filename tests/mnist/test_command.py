@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from official.datasets import digits
 from official.errors import UserError
 from official.mnist import model
+from official.mnist.settings import MnistSettings
 from tests.datasets.writers import write_idx_set
 from tests.support import processes, records, run, serving, snapshot
 from tests.support.processes import PYTHON
@@ -99,6 +100,22 @@ def test_other_arithmetic_takes_nearly_the_same_steps(flags, tmp_path):
     plain, other = (run("mnist", common, more) for more in ("", flags))
     assert other["eval"]["loss"] == pytest.approx(plain["eval"]["loss"], rel=5e-3)
     assert other["weights_sha256"] != plain["weights_sha256"] or flags == "--enable_xla"
+
+
+def test_noaugment_trains_as_no_shift_does(tmp_path):
+    write_idx_set(tmp_path / "data", size=8)
+
+    def first_loss(name, flags):
+        run("mnist", "--data_dir data -bs 8 --max_train_steps 1 --model_dir", name, flags)
+        return records(name, "train")[0]["loss"]
+
+    unshifted = first_loss("unshifted", "--shift 0")
+    assert first_loss("noaugment", "--shift 3 --noaugment") == unshifted
+    assert first_loss("augmented", "--shift 3") != unshifted
+
+
+def test_a_run_from_before_the_augment_flag_still_augments():
+    assert MnistSettings.create({}, saved={"shift": 2}).augment
 
 
 def test_help_is_grouped_and_needs_no_tensorflow():
