@@ -1,134 +1,158 @@
-"""Finds the images, numbers their classes, and brings each to the size that the model sees."""
+"""Finds the images, numbers their classes, and makes the training and evaluation sources."""
 
-import math
+import dataclasses
 import re
 from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from official.datasets import digits, folders, resampling, splits
-from official.datasets.formats import class_splits, idx, labelled_images
-from official.datasets.source import Example, Source, on_host
+from official.datasets import digits, folders, splits
+from official.datasets.formats import class_splits, labelled_images
+from official.datasets.formats.class_splits import Split, Splits
+from official.datasets.source import ArraySource, Example, Source, on_host
 from official.errors import UserError
 from official.training.task import Data, Facts
 
+from . import preprocessing
 from .settings import IMAGENET_SIZES, ResNetSettings
 
-HELD_OUT = 0.1
-CENTRE = 0.875  # After training on resized crops, evaluation takes this much of the shorter side.
+HELD_OUT = 0.1  # Without an evaluation split, this fraction of each class is held out.
+_IMAGENET_CLASSES = 1000
+
+
+@dataclasses.dataclass(frozen=True)
+class _Dataset:
+    description: str  # What messages call it.
+    splits: Splits  # "train", "eval" or both.
+
+    @property
+    def class_names(self) -> list[str]:
+        main_split = self.splits.get("train") or self.splits["eval"]
+        return list(main_split.names.values())
 
 
 def load(settings: ResNetSettings, known: Facts | None) -> Data:
-    description, found = _find(settings)
-    own_names = list(next(iter(found.values())).names.values())
-    names = known["class_names"] if known else own_names
-    if settings.mode == "train" and len(names) < 2:
-        raise UserError(f"{description} has only the class {names[0]}. Give it two or more.")
-    if len(own_names) == len(names) == 1000 and _are_imagenet_ids(own_names):
-        names = own_names  # The files have ids where the model has words, in the same order.
-    sources = {use: _numbered(split, names, description) for use, split in found.items()}
+    """Loads the data that the settings name.
 
-    def for_training(example: Example, key: tf.Tensor) -> Example:
-        if settings.augmentation != "resized_crop":
-            return for_evaluation(example, key)
-        return example | {"image": resized_crop(example["image"], key, settings)}
+    Args:
+        settings: The run's flags.
+        known: The facts of existing weights, whose classes must include the data's. A new run
+            has None.
 
-    def for_evaluation(example: Example, key: tf.Tensor) -> Example:
-        return example | {"image": prepare(example["image"], settings)}
-
-    data = Data(
-        sources["train"].map(for_training) if "train" in sources else None,
-        sources["eval" if "eval" in sources else "train"].map(for_evaluation),
-        f"{description}, {len(own_names)} classes",
-        known or {"class_names": names},
-    )
-    return (
-        data
-        if "eval" in sources
-        else data.hold_out(*splits.at_random(found["train"].labels, HELD_OUT))
-    )
-
-
-def prepare(pixels: tf.Tensor, settings: ResNetSettings) -> tf.Tensor:
-    """Resizes a uint8 image, or a batch of them, by its shorter side and takes the centre."""
-    size = settings.image_size
-    shorter = int(size / CENTRE) if settings.augmentation == "resized_crop" else size
-    if pixels.shape[-3:-1].as_list() == [shorter, size] == [size, size]:
-        return _as_rgb(pixels, size)
-    sides = tf.shape(pixels)[-3:-1]
-
-    def resize_and_crop() -> tf.Tensor:
-        resized = sides * shorter // tf.reduce_min(sides)
-        top, left = tf.unstack((resized - size) // 2)
-        return resampling.resize(pixels, resized, "bicubic")[
-            ..., top : top + size, left : left + size, :
-        ]
-
-    fits = tf.reduce_all(sides == size) & (shorter == size)
-    return _as_rgb(tf.cond(fits, lambda: pixels, resize_and_crop), size)
-
-
-def resized_crop(image: tf.Tensor, key: tf.Tensor, settings: ResNetSettings) -> tf.Tensor:
-    """Takes the first of ten random rectangles that fits, or else the whole image."""
-    area, aspect, top, left = tf.unstack(tf.random.stateless_uniform([4, 10], key))
-    sides = tf.cast(tf.shape(image)[:2], tf.float32)
-    area = tf.reduce_prod(sides) * (1 - area * (1 - settings.min_crop_area))
-    aspect = tf.exp((2 * aspect - 1) * math.log(4 / 3))
-    tries = tf.maximum(tf.round(tf.sqrt(tf.stack([area / aspect, area * aspect], 1))), 1)
-    tries = tf.concat([tries, [sides]], 0)
-    chosen = tries[tf.where(tf.reduce_all(tries <= sides, 1))[0, 0]]
-    corner = tf.cast(tf.stack([top[0], left[0]]) * (sides - chosen + 1), tf.int32)
-    crop = tf.image.crop_to_bounding_box(
-        image, *tf.unstack(corner), *tf.unstack(tf.cast(chosen, tf.int32))
-    )
-    resized = tf.image.resize(crop, [settings.image_size] * 2, antialias=True)
-    return _as_rgb(tf.saturate_cast(resized + 0.5, tf.uint8), settings.image_size)
-
-
-def _as_rgb(pixels: tf.Tensor, size: int) -> tf.Tensor:
-    if pixels.shape[-1] != 3:
-        pixels = tf.broadcast_to(pixels, tf.concat([tf.shape(pixels)[:-1], [3]], 0))
-    return tf.ensure_shape(pixels, [*pixels.shape[:-3], size, size, 3])
-
-
-def _find(settings: ResNetSettings) -> tuple[str, class_splits.Splits]:
-    if settings.data_dir:
-        kind, found = labelled_images.recognise(folders.existing(settings.data_dir))
-        return f"{settings.data_dir} ({kind})", found
-    if not settings.use_synthetic_data:
-        return digits.DESCRIPTION, class_splits.from_arrays(digits.read_splits())
-    classes, side = 1000 if settings.resnet_size in IMAGENET_SIZES else 10, settings.image_size
-    pixels = np.random.RandomState(0).randint(0, 256, (256, side, side, 3), np.uint8)
-    noise = idx.Labelled(pixels, np.arange(256, dtype=np.int32) % classes)
-    [split] = class_splits.from_arrays({"": noise}, [str(i) for i in range(classes)]).values()
-    uses = {"train": np.arange(12_800) % 256, "eval": np.arange(32)}
-    return "synthetic noise", {
-        use: class_splits.Split(split.source.select(ids), split.labels[ids], split.names)
-        for use, ids in uses.items()
+    Returns:
+        Sources of {"image": uint8 [image_size, image_size, 3], "label": int32 []}, and one fact:
+            "class_names": The name of each label.
+    """
+    dataset = _read_dataset(settings)
+    facts = known or {"class_names": dataset.class_names}
+    model_classes = facts["class_names"]
+    if settings.mode == "train" and len(model_classes) < 2:
+        raise UserError(
+            f"{dataset.description} has only the class {model_classes[0]}. Give it two or more."
+        )
+    if len(model_classes) == _IMAGENET_CLASSES and _are_imagenet_ids(dataset.class_names):
+        # Published weights name ImageNet's classes in words, and its files by ids. Both have the
+        # same order, so the ids can stand for the words.
+        model_classes = dataset.class_names
+    sources = {
+        split_name: _with_model_labels(split, model_classes, dataset.description)
+        for split_name, split in dataset.splits.items()
     }
 
+    train_source = None
+    if "train" in sources:
+        train_source = _training_crops(sources["train"], settings)
+    description = f"{dataset.description}, {len(dataset.class_names)} classes"
+    if "eval" in sources:
+        eval_source = _centre_crops(sources["eval"], settings)
+        return Data(train_source, eval_source, description, facts)
 
-def _numbered(split: class_splits.Split, names: Sequence[str], where: str) -> Source:
-    """Gives each example the number that its class has in `names`."""
-    if list(split.names.items()) == list(enumerate(names)):
+    eval_source = _centre_crops(sources["train"], settings)
+    unsplit = Data(train_source, eval_source, description, facts)
+    held_out_ids, how_split = splits.at_random(dataset.splits["train"].labels, HELD_OUT)
+    return unsplit.hold_out(held_out_ids, how_split)
+
+
+def _training_crops(source: Source, settings: ResNetSettings) -> Source:
+    """Only resized crops need the whole image. Shifts and flips follow in the task's `forward`."""
+    if settings.augment and settings.augmentation == "resized_crop":
+        return _random_crops(source, settings)
+    return _centre_crops(source, settings)
+
+
+def _random_crops(source: Source, settings: ResNetSettings) -> Source:
+    def crop(example: Example, key: tf.Tensor) -> Example:
+        image = preprocessing.resized_crop(example["image"], key, settings)
+        return {**example, "image": image}
+
+    return source.map(crop)
+
+
+def _centre_crops(source: Source, settings: ResNetSettings) -> Source:
+    def crop(example: Example, key: tf.Tensor) -> Example:
+        image = preprocessing.prepare(example["image"], settings)
+        return {**example, "image": image}
+
+    return source.map(crop)
+
+
+def _read_dataset(settings: ResNetSettings) -> _Dataset:
+    if settings.data_dir:
+        images = labelled_images.recognise(folders.existing(settings.data_dir))
+        return _Dataset(f"{settings.data_dir} ({images.format_name})", images.splits)
+    if settings.use_synthetic_data:
+        return _synthetic_dataset(settings)
+    return _Dataset(digits.DESCRIPTION, class_splits.from_arrays(digits.read_splits()))
+
+
+def _synthetic_dataset(settings: ResNetSettings) -> _Dataset:
+    """Noise for measuring speed. A few images are repeated, so that it takes little memory."""
+    num_images = 256
+    num_classes = _IMAGENET_CLASSES if settings.resnet_size in IMAGENET_SIZES else 10
+    shape = (num_images, settings.image_size, settings.image_size, 3)
+    images = np.random.RandomState(seed=0).randint(0, 256, size=shape, dtype=np.uint8)
+    labels = np.arange(num_images, dtype=np.int32) % num_classes
+    noise = ArraySource(image=images, label=labels)
+    name_by_label = {label: str(label) for label in range(num_classes)}
+
+    def repeated_to(num_examples: int) -> Split:
+        ids = np.arange(num_examples) % num_images
+        return Split(noise.select(ids), labels[ids], name_by_label)
+
+    return _Dataset("synthetic noise", {"train": repeated_to(12_800), "eval": repeated_to(32)})
+
+
+def _with_model_labels(split: Split, model_classes: Sequence[str], description: str) -> Source:
+    """Replaces each label with the index that its class name has in `model_classes`."""
+    if split.names == dict(enumerate(model_classes)):
         return split.source
-    number = {name: index for index, name in enumerate(names)}
-    table = np.zeros(max(split.names) + 1, np.int32)
+
+    model_label_by_name = {name: label for label, name in enumerate(model_classes)}
+    model_labels = np.zeros(max(split.names) + 1, np.int32)  # Indexed by the split's own labels.
     for label in np.unique(split.labels):
-        if split.names[label] not in number:
+        name = split.names[label]
+        if name not in model_label_by_name:
+            first_classes = ", ".join(model_classes[:3])
             raise UserError(
-                f"{where} has the class {split.names[label]!r}, which is not among the "
-                f"{len(names)} that the model learns ({', '.join(names[:3])}, ...). "
+                f"{description} has the class {name!r}, which is not among the "
+                f"{len(model_classes)} that the model learns ({first_classes}, ...). "
                 "Rename or remove it."
             )
-        table[label] = number[split.names[label]]
-    numbers = on_host(table)
-    return split.source.map(
-        lambda example, _: example | {"label": tf.gather(numbers, example["label"])}
-    )
+        model_labels[label] = model_label_by_name[name]
+    lookup_table = on_host(model_labels)
+
+    def relabel(example: Example, key: tf.Tensor) -> Example:
+        return {**example, "label": tf.gather(lookup_table, example["label"])}
+
+    return split.source.map(relabel)
 
 
-def _are_imagenet_ids(names: Sequence[str]) -> bool:
-    numbers = [[str(first + i) for i in range(len(names))] for first in (0, 1)]
-    return list(names) in numbers or all(re.fullmatch(r"n\d{8}", name) for name in names)
+def _are_imagenet_ids(names: list[str]) -> bool:
+    """Whether these are 1000 WordNet ids, such as n01440764, or 1000 numbers from 0 or from 1."""
+    if len(names) != _IMAGENET_CLASSES:
+        return False
+    are_wordnet_ids = all(re.fullmatch(r"n\d{8}", name) for name in names)
+    numbers_from_0 = [str(index) for index in range(_IMAGENET_CLASSES)]
+    numbers_from_1 = [str(index + 1) for index in range(_IMAGENET_CLASSES)]
+    return are_wordnet_ids or names in (numbers_from_0, numbers_from_1)

@@ -2,29 +2,38 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from official.errors import UserError
 from official.training.optional_flags import BatchNormFlags, ImageFileFlags, PretrainedFlags
 from official.training.pretrained import Pretrained
 from official.training.settings import OptimizerName, Schedule, fixed_flag, flag
 
-# For each ImageNet size: the blocks of each stage, and whether they are bottlenecks.
+
+class BlockLayout(NamedTuple):
+    """The blocks of an ImageNet network."""
+
+    depths: tuple[int, ...]  # The number of blocks in each stage.
+    bottleneck: bool  # Whether a block is 1x1, 3x3, 1x1, or else two 3x3 convolutions.
+
+
 IMAGENET_SIZES = {
-    18: ((2, 2, 2, 2), False),
-    34: ((3, 4, 6, 3), False),
-    50: ((3, 4, 6, 3), True),
-    101: ((3, 4, 23, 3), True),
-    152: ((3, 8, 36, 3), True),
+    18: BlockLayout(depths=(2, 2, 2, 2), bottleneck=False),
+    34: BlockLayout(depths=(3, 4, 6, 3), bottleneck=False),
+    50: BlockLayout(depths=(3, 4, 6, 3), bottleneck=True),
+    101: BlockLayout(depths=(3, 4, 23, 3), bottleneck=True),
+    152: BlockLayout(depths=(3, 8, 36, 3), bottleneck=True),
 }
-# Goyal et al. 2017, with the label smoothing of He et al. 2019.
+
+# A recipe replaces the defaults of some flags. `ResNetSettings.recipe_for` chooses which apply.
+# ImageNet's is that of Goyal et al. 2017, with the label smoothing of He et al. 2019.
 IMAGENET_RECIPE = {
     "image_size": 224,
     "augmentation": "resized_crop",
     "batch_size": 256,
     "train_epochs": 90,
     "warmup_epochs": 5.0,
-    "lr_steps": (30 / 90, 60 / 90, 80 / 90),
+    "lr_steps": (30 / 90, 60 / 90, 80 / 90),  # The rate drops at epochs 30, 60 and 80.
     "label_smoothing": 0.1,
 }
 FINE_TUNING_RECIPE = {
@@ -37,34 +46,51 @@ FINE_TUNING_RECIPE = {
     "weight_decay": 0.01,
     "min_crop_area": 0.5,
 }
-DIGITS_RECIPE = {"train_epochs": 4, "lr_schedule": "cosine", "warmup_epochs": 0.5, "flip": False}
+# This one is for the embedded digits, which a run without --data_dir trains on.
+DIGITS_RECIPE = {
+    "train_epochs": 4,
+    "lr_schedule": "cosine",
+    "warmup_epochs": 0.5,
+    "flip": False,  # A mirrored digit is not the same digit.
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags):
     """ResNet (defaults are for CIFAR; the digits, ImageNet's sizes and --pretrained have others)"""
 
-    model = "resnet"
+    model = "resnet"  # A run records this name, and only a model of that name may resume it.
 
+    # A run remembers all of these when it resumes. A `flag` may then change; a `fixed_flag` not.
     resnet_size: Literal[20, 32, 44, 56, 110, 18, 34, 50, 101, 152] = fixed_flag(
         20, "The first five are for CIFAR, the others for ImageNet (v1.5)."
     )
     image_size: int = flag(32, "The side of the square that the model sees.", least=8)
+    augment: bool = flag(
+        True,
+        "Augments training images. --noaugment overrides --augmentation, --shift and --flip, and "
+        "leaves evaluation as it is.",
+    )
     augmentation: Literal["pad_crop", "resized_crop", "none"] = flag(
         "pad_crop", "pad_crop shifts the image; resized_crop takes a random part."
     )
     shift: int | None = flag(
         None, "How many pixels pad_crop may shift. By default an eighth of the side.", least=0
     )
-    min_crop_area: float = flag(0.08, "The least part that resized_crop takes.", least=0, below=1)
+    min_crop_area: float = flag(
+        0.08, "The smallest fraction of the area that resized_crop takes.", least=0, below=1
+    )
     flip: bool = flag(True, "Mirrors half of the training images, unless --augmentation is none.")
-    label_smoothing: float = flag(0.0, "The weight that is spread evenly.", least=0, below=1)
+    label_smoothing: float = flag(
+        0.0, "The part of each target that is spread evenly over all classes.", least=0, below=1
+    )
     freeze_bn: bool = flag(
         False,
         "Trains with batch norm's moving averages, and keeps them. Published weights switch it on.",
     )
 
-    # He et al. 2016: 64,000 steps, with the rate divided by 10 at 32,000 and 48,000.
+    # These are new defaults for flags that every model has. They are the CIFAR recipe of He et al.
+    # 2016: 64,000 steps, with the rate divided by 10 at 32,000 and 48,000.
     train_epochs: int = 164
     optimizer: OptimizerName = "momentum"
     learning_rate: float = 0.1
@@ -73,19 +99,33 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags):
 
     @classmethod
     def recipe_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the defaults that depend on other flags.
+
+        Args:
+            given: The flags on the command line, by name. They override these defaults.
+        """
         inherited = {}
         if given.get("pretrained"):
-            source = Pretrained.find(given["pretrained"], cls.model)
-            # A new data set's statistics spoil published features more than a few epochs mend.
-            freeze = source.config["settings"].get("freeze_bn", False) if source.is_run else True
-            inherited = _architecture(source) | {"freeze_bn": freeze and not given.get("sync_bn")}
-        size = given.get("resnet_size", inherited.get("resnet_size", cls.resnet_size))
-        recipe: dict[str, Any] = dict(IMAGENET_RECIPE) if size in IMAGENET_SIZES else {}
-        if size == 110:
-            recipe["warmup_epochs"] = 1.0
-        if not (given.get("data_dir") or given.get("use_synthetic_data")):
-            recipe |= DIGITS_RECIPE
-        return recipe | (FINE_TUNING_RECIPE if given.get("pretrained") else {}) | inherited
+            pretrained = Pretrained.find(given["pretrained"], cls.model)
+            inherited = _inherited_settings(pretrained)
+            if given.get("sync_bn"):  # It asks for batch statistics, which freeze_bn would ignore.
+                inherited["freeze_bn"] = False
+        default_size = inherited.get("resnet_size", cls.resnet_size)
+        size = given.get("resnet_size", default_size)
+        uses_embedded_digits = not given.get("data_dir") and not given.get("use_synthetic_data")
+
+        # Each update overrides those before it.
+        recipe: dict[str, Any] = {}
+        if size in IMAGENET_SIZES:
+            recipe.update(IMAGENET_RECIPE)
+        if size == 110:  # He et al. found that this depth needs a warm-up to start converging.
+            recipe.update(warmup_epochs=1.0)
+        if uses_embedded_digits:
+            recipe.update(DIGITS_RECIPE)
+        if given.get("pretrained"):
+            recipe.update(FINE_TUNING_RECIPE)
+            recipe.update(inherited)
+        return recipe
 
     @property
     def recipe_micro_batch_size(self) -> int:
@@ -93,13 +133,17 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags):
 
     @property
     def group_size(self) -> int | None:
+        # Frozen batch norm takes no statistics, so no examples need to stay together.
         return None if self.freeze_bn else super().group_size
 
     @property
     def largest_shift(self) -> int:
+        """How many pixels augmentation may move an image, in each direction."""
         if self.augmentation != "pad_crop":
             return 0
-        return self.image_size // 8 if self.shift is None else self.shift
+        if self.shift is None:
+            return self.image_size // 8
+        return self.shift
 
     def check(self) -> None:
         super().check()
@@ -111,13 +155,35 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags):
             raise UserError("--freeze_bn takes no statistics for --sync_bn. Add --nofreeze_bn.")
 
 
-def _architecture(source: Pretrained) -> dict[str, Any]:
-    config = source.config
-    if source.is_run:
-        return {k: config["settings"][k] for k in ("resnet_size", "image_size", "augmentation")}
-    found = (tuple(config.get("depths", ())), config.get("layer_type") == "bottleneck")
-    is_v15 = not (config.get("downsample_in_first_stage") or config.get("downsample_in_bottleneck"))
-    for size, blocks in IMAGENET_SIZES.items():
-        if blocks == found and is_v15:
-            return {"resnet_size": size}
-    raise UserError(f"{source.name} is none of the ResNets v1.5 of sizes {list(IMAGENET_SIZES)}.")
+def _inherited_settings(pretrained: Pretrained) -> dict[str, Any]:
+    """Returns the defaults that a run takes over from the weights that it starts with."""
+    if not pretrained.is_run:
+        # Published features depend on their batch norm statistics. A new data set's statistics
+        # would harm them more than a few epochs can repair.
+        return {"resnet_size": _published_size(pretrained), "freeze_bn": True}
+
+    run_settings = pretrained.config["settings"]
+    return {
+        "resnet_size": run_settings["resnet_size"],
+        "image_size": run_settings["image_size"],
+        "augmentation": run_settings["augmentation"],
+        "freeze_bn": run_settings.get("freeze_bn", False),  # Older runs did not store it.
+    }
+
+
+def _published_size(pretrained: Pretrained) -> int:
+    """Returns the size whose layout the config of a transformers model describes."""
+    config = pretrained.config
+    layout = BlockLayout(
+        depths=tuple(config.get("depths", ())),
+        bottleneck=config.get("layer_type") == "bottleneck",
+    )
+    # Either of these options puts a stride where v1.5 has none.
+    stride_options = ("downsample_in_first_stage", "downsample_in_bottleneck")
+    has_other_strides = any(config.get(option) for option in stride_options)
+    for size, size_layout in IMAGENET_SIZES.items():
+        if layout == size_layout and not has_other_strides:
+            return size
+    raise UserError(
+        f"{pretrained.name} is none of the ResNets v1.5 of sizes {list(IMAGENET_SIZES)}."
+    )

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from official.datasets.formats import records
 from official.errors import UserError
-from official.resnet import data
+from official.resnet import data, preprocessing
 from official.resnet.settings import ResNetSettings
 from tests.datasets.writers import save, write_class_folders, write_idx_set
 
@@ -176,12 +176,32 @@ def test_idx_becomes_rgb(tmp_path):
     assert contents(load(tmp_path).train)[0] == (0, grey[0, ..., None].repeat(3, 2).tobytes())
 
 
+def test_noaugment_trains_on_the_centre_crops_that_evaluation_keeps(tmp_path):
+    for split in ("train", "val"):
+        for name, pixels in zip("abc", PIXELS, strict=True):
+            save(tmp_path / split / name / "0.png", pixels)
+    # At an image size of 28, evaluation takes the central 28 of 32 pixels, with no resizing.
+    centres = [(label, pixels[2:30, 2:30].tobytes()) for label, pixels in enumerate(PIXELS)]
+    flags = {"augmentation": "resized_crop", "image_size": 28}
+    augmented, plain = load(tmp_path, **flags), load(tmp_path, **flags, augment=False)
+    assert contents(plain.train) == centres
+    assert contents(plain.eval) == contents(augmented.eval) == centres
+    assert set(contents(augmented.train)).isdisjoint(centres)
+
+
 def test_resized_crops_follow_the_key():
     settings = ResNetSettings.create({"resnet_size": 18, "image_size": 8})
-    crops = [data.resized_crop(tf.constant(PIXELS[0]), [0, k], settings).numpy() for k in (1, 1, 2)]
+    crops = [
+        preprocessing.resized_crop(tf.constant(PIXELS[0]), [0, k], settings).numpy()
+        for k in (1, 1, 2)
+    ]
     assert np.array_equal(crops[0], crops[1])
     assert not np.array_equal(crops[0], crops[2])
-    assert data.resized_crop(tf.constant(PIXELS[0, :1]), [0, 0], settings).shape == (8, 8, 3)
+    assert preprocessing.resized_crop(tf.constant(PIXELS[0, :1]), [0, 0], settings).shape == (
+        8,
+        8,
+        3,
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,20 @@
+import importlib
 import json
+import shutil
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
-from official.training.checkpoints import Checkpoints, decode
 
 from official.datasets import images
 from official.errors import UserError
 from official.resnet import model
 from official.resnet.settings import ResNetSettings
+from official.training.checkpoints import Checkpoints, decode
+from official.unet import model as unet_model
 from tests.datasets.writers import write_class_folders
-from tests.support import hub_model, run, serving, shared
+from tests.support import ROOT, hub_model, records, run, serving, shared
 
 PUBLISHED = {20: 269_722, 32: 464_154, 44: 658_586, 56: 853_018, 110: 1_727_962}
 PUBLISHED |= {18: 11_689_512, 34: 21_797_672, 50: 25_557_032, 101: 44_549_160, 152: 60_192_808}
@@ -105,6 +109,40 @@ def test_the_size_chooses_the_recipe_and_flags_win():
 def test_only_pad_crop_shifts():
     flags = ({}, {"shift": 2}, {"shift": 0}, {"shift": 2, "augmentation": "resized_crop"})
     assert [ResNetSettings.create(given).largest_shift for given in flags] == [4, 2, 0, 0]
+
+
+def test_noaugment_trains_as_no_shift_and_no_flip_do(tmp_path):
+    write_class_folders(tmp_path / "data", train=2, val=1)
+    common = "--data_dir data --image_size 8 -bs 4 --max_train_steps 1"
+
+    def first_loss(name, flags):
+        run("resnet", common, "--model_dir", name, flags)
+        return records(name, "train")[0]["loss"]
+
+    neither = first_loss("neither", "--shift 0 --noflip")
+    assert first_loss("noaugment", "--shift 2 --noaugment") == neither
+    assert first_loss("augmented", "--shift 2") != neither
+
+
+def test_a_run_from_before_the_augment_flag_still_augments():
+    assert ResNetSettings.create({}, saved={"augmentation": "pad_crop"}).augment
+
+
+@pytest.mark.parametrize("size", [20, 18])
+def test_a_keras_file_loads_beside_other_layers_called_conv_norm(tmp_path, monkeypatch, size):
+    shutil.copytree(ROOT / "official/resnet", tmp_path / f"copy_of_resnet{size}")
+    monkeypatch.syspath_prepend(tmp_path)
+    copy = importlib.import_module(f"copy_of_resnet{size}.model")
+    assert keras.saving.get_registered_name(model.ConvNorm) == "official.resnet>ConvNorm"
+    assert keras.saving.get_registered_name(copy.ConvNorm) == f"copy_of_resnet{size}>ConvNorm"
+    assert keras.saving.get_registered_name(unet_model.ConvNorm) != "official.resnet>ConvNorm"
+
+    network = model.build(size, classes=3)
+    network.save("resnet.keras")
+    loaded = keras.saving.load_model("resnet.keras")
+    assert type(loaded.get_layer("stem")) is model.ConvNorm
+    pixels = np.random.RandomState(0).uniform(0, 255, (2, 16, 16, 3))
+    np.testing.assert_array_equal(loaded(pixels), network(pixels))
 
 
 def test_sync_bn_with_an_idle_replica_takes_the_step_of_one_group(tmp_path):
