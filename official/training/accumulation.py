@@ -10,6 +10,15 @@ from official.datasets.pipeline import add_rows, take_rows
 from official.datasets.source import Batch
 
 
+class Scaling(NamedTuple):
+    """What turns a micro-batch's sums into its part of the global loss. All are float32 []."""
+
+    normalizers: dict[str, tf.Tensor]  # Totals over the global batch, by loss term.
+    batch_size: tf.Tensor  # The normalizer of every other term.
+    loss_scale: tf.Tensor  # 1, except under fp16.
+    weight: tf.Tensor | float = 1.0  # 0 for a row that only stands in; see `in_one_pass`.
+
+
 class Terms(NamedTuple):
     """What some micro-batches add to the sums of a step."""
 
@@ -18,7 +27,7 @@ class Terms(NamedTuple):
 
 
 def accumulate(
-    micro_batch: Any, share: Batch, scaling: Any, plan: Plan, parallel_micro_batches: int
+    micro_batch: Any, share: Batch, scaling: Scaling, plan: Plan, parallel_micro_batches: int
 ) -> Terms:
     """Sums `micro_batch(rows, scaling)`, a concrete function. An empty share gives zeros."""
     size = plan.micro_batch_size
@@ -43,7 +52,9 @@ def accumulate(
     return totals
 
 
-def in_one_pass(micro_batch: Callable[..., Terms], share: Batch, scaling: Any) -> Terms:
+def in_one_pass(
+    micro_batch: Callable[[Batch, Scaling], Terms], share: Batch, scaling: Scaling
+) -> Terms:
     """For a forward pass that holds collectives, which every replica must run exactly once.
 
     Kernels mishandle empty batches, so a replica with no examples runs a row of zeros instead,
@@ -51,5 +62,5 @@ def in_one_pass(micro_batch: Callable[..., Terms], share: Batch, scaling: Any) -
     """
     has_rows = tf.minimum(tf.shape(share["id"])[0], 1)
     batch = add_rows(share, 1 - has_rows)
-    terms = micro_batch(batch, scaling, weight=tf.cast(has_rows, tf.float32))
+    terms = micro_batch(batch, scaling._replace(weight=tf.cast(has_rows, tf.float32)))
     return terms._replace(ledger=terms.ledger * tf.cast(has_rows, tf.int64))

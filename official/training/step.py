@@ -7,7 +7,7 @@ worker takes the same decision from them in plain Python. `update` then applies 
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -18,7 +18,7 @@ from official.distribute.team import Team
 from official.errors import UserError
 from official.layers import context
 from official.training import accumulation, determinism, graphs, metrics, summing
-from official.training.accumulation import Terms
+from official.training.accumulation import Scaling, Terms
 from official.training.buffers import Buffers
 from official.training.metrics import Sums
 from official.training.moving_averages import MovingAverages
@@ -39,14 +39,6 @@ class BatchTotals:
     sums: Sums[np.ndarray]
     moving_averages: list[np.ndarray]
     signal_counts: np.ndarray  # How many replicas raised each signal.
-
-
-class _Scaling(NamedTuple):
-    """What turns a micro-batch's sums into its part of the global loss. All are float32 []."""
-
-    normalizers: dict[str, tf.Tensor]  # Totals over the global batch, by loss term.
-    batch_size: tf.Tensor  # The normalizer of every other term.
-    loss_scale: tf.Tensor  # 1, but for fp16.
 
 
 class Step:
@@ -112,7 +104,7 @@ class Step:
         self, share: Batch, batch_size: tf.Tensor, loss_scale: tf.Tensor, signals: tf.Tensor
     ) -> Terms:
         # Count over the global batch.
-        scaling = _Scaling(self._total_normalizers(share), batch_size, loss_scale)
+        scaling = Scaling(self._total_normalizers(share), batch_size, loss_scale)
 
         # Add up this replica's micro-batches.
         if self._settings.couples_whole_batch:
@@ -136,16 +128,14 @@ class Step:
             raise UserError("`normalizers` must give values for each example, not their sum.")
         return summing.total_over_replicas(parts, self._team.num_replicas)
 
-    def _micro_batch(
-        self, batch: Batch, scaling: _Scaling, weight: tf.Tensor | float = 1.0
-    ) -> Terms:
-        """Runs the forward and the backward pass. `weight` is 0 for a row that only stands in."""
+    def _micro_batch(self, batch: Batch, scaling: Scaling) -> Terms:
+        """Runs the forward and the backward pass."""
         layer_context = context.Context(
             keys=batch["key"],
             group_size=self._settings.group_size,
             max_examples=self._plan.micro_batch_size,
             sync=self._settings.couples_whole_batch,
-            weight=weight,
+            weight=scaling.weight,
         )
         with context.using(layer_context), tf.GradientTape() as tape:
             outputs = self._task.forward(batch, training=True)
@@ -154,7 +144,7 @@ class Step:
             for term, total in sums.losses.items():
                 normalizer = scaling.normalizers.get(term, scaling.batch_size)
                 loss += self._task.loss_weight(term) * tf.math.divide_no_nan(total, normalizer)
-            scaled_loss = (weight * scaling.loss_scale) * loss
+            scaled_loss = (scaling.weight * scaling.loss_scale) * loss
         gradients = tape.gradient(scaled_loss, self._variables)
         gradients = [_dense(g, v) for g, v in zip(gradients, self._variables, strict=True)]
         gradients, overflows = self._summing.encode(gradients, scaling.loss_scale)
