@@ -1,4 +1,4 @@
-"""COCO's average precision, computed by pycocotools from the detections of all images."""
+"""COCO's average precision (AP), computed by pycocotools from the detections of all images."""
 
 import contextlib
 import io
@@ -9,7 +9,18 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from .coco import Picture
+from official.datasets.formats.objects import Picture
+
+_Entry = dict[str, Any]  # A true or a detected object, as an annotation in COCO's format.
+
+# Indices into the axes of pycocotools's table of precisions.
+_IOU_50 = 0  # Its IoU thresholds are 0.50, 0.55, ..., 0.95.
+_IOU_75 = 5
+_ALL_SIZES = 0
+_SMALL = 1
+_MEDIUM = 2
+_LARGE = 3
+_UP_TO_100_DETECTIONS = 2  # Its limits for an image are 1, 10 and 100.
 
 
 def summarize(
@@ -18,69 +29,116 @@ def summarize(
     class_names: Sequence[str],
     detections: Mapping[str, np.ndarray],
 ) -> dict[str, Any]:
-    """`detections` has a row an image: its index in `pictures`, and labels, scores and boxes."""
-    indices = detections["picture"].tolist()
-    truth = [
-        _entry(index, labels[thing.category], thing.box, thing.area, iscrowd=int(thing.is_crowd))
-        for index in indices
-        for thing in pictures[index].things
-    ]
-    rows = zip(
-        indices, *(detections[k].tolist() for k in ("labels", "boxes", "scores")), strict=True
+    """Scores the detected boxes against the annotations.
+
+    Args:
+        pictures: The ground truth. Only the pictures that `detections` names are scored.
+        labels: The class label for each category id in `pictures`.
+        class_names: The name of each label.
+        detections: A row for each evaluated image, under these keys:
+            "picture": [images], the image's index in `pictures`.
+            "labels" and "scores": [images, queries].
+            "boxes": [images, queries, 4], as x, y, width and height in pixels.
+
+    Returns:
+        "ap", "ap50" and "ap75" over all objects.
+        "ap_small", "ap_medium" and "ap_large", each None if no object has that size.
+        "per_class", with "ap" and "ap50" under the name of each class that has an object.
+    """
+    image_ids = detections["picture"].tolist()
+    precision = _precision_table(
+        true_entries=_true_entries(pictures, image_ids, labels),
+        detected_entries=_detected_entries(detections),
+        image_ids=image_ids,
+        num_classes=len(class_names),
     )
-    found = [
-        _entry(index, label, box, None, score=score)
-        for index, *columns in rows
-        for label, box, score in zip(*columns, strict=True)
-    ]
-    with contextlib.redirect_stdout(io.StringIO()):
-        sets = (_as_coco(entries, indices, len(class_names)) for entries in (truth, found))
-        evaluator = COCOeval(*sets, iouType="bbox")
-        evaluator.evaluate()
-        evaluator.accumulate()
-    # [IoU threshold, recall, class, size], at 100 detections an image; -1 where there is no truth.
-    precision = evaluator.eval["precision"][..., -1]
-    sizes = {
-        f"ap_{name}": _mean(precision[..., i + 1])
-        for i, name in enumerate(("small", "medium", "large"))
-    }
-    of_all = precision[..., 0]
+    any_size = precision[..., _ALL_SIZES]  # [IoU thresholds, recalls, classes]
+
+    per_class = {}
+    for label, name in enumerate(class_names):
+        class_precision = any_size[..., label]
+        class_ap = _mean(class_precision)
+        if class_ap is not None:
+            per_class[name] = {"ap": class_ap, "ap50": _mean(class_precision[_IOU_50])}
+
     return {
-        "ap": _mean(of_all) or 0.0,
-        "ap50": _mean(of_all[0]) or 0.0,
-        "ap75": _mean(of_all[5]) or 0.0,
-        **sizes,
-        "per_class": {
-            name: {"ap": _mean(of_all[..., label]), "ap50": _mean(of_all[0, :, label])}
-            for label, name in enumerate(class_names)
-            if _mean(of_all[..., label]) is not None
-        },
+        "ap": _mean(any_size) or 0.0,
+        "ap50": _mean(any_size[_IOU_50]) or 0.0,
+        "ap75": _mean(any_size[_IOU_75]) or 0.0,
+        "ap_small": _mean(precision[..., _SMALL]),
+        "ap_medium": _mean(precision[..., _MEDIUM]),
+        "ap_large": _mean(precision[..., _LARGE]),
+        "per_class": per_class,
     }
 
 
-def _entry(
-    image: int, label: int, box: Sequence[float], area: float | None, **more: float
-) -> dict[str, Any]:
+def _true_entries(
+    pictures: Sequence[Picture], image_ids: Sequence[int], labels: Mapping[int, int]
+) -> list[_Entry]:
+    entries = []
+    for image_id in image_ids:
+        for thing in pictures[image_id].things:
+            entry = _entry(image_id, labels[thing.category], thing.box, area=thing.area)
+            entry["iscrowd"] = int(thing.is_crowd)
+            entries.append(entry)
+    return entries
+
+
+def _detected_entries(detections: Mapping[str, np.ndarray]) -> list[_Entry]:
+    entries = []
+    for row, image_id in enumerate(detections["picture"].tolist()):
+        labels = detections["labels"][row].tolist()
+        boxes = detections["boxes"][row].tolist()
+        scores = detections["scores"][row].tolist()
+        for label, box, score in zip(labels, boxes, scores, strict=True):
+            entry = _entry(image_id, label, box)
+            entry["score"] = score
+            entries.append(entry)
+    return entries
+
+
+def _entry(image_id: int, label: int, box: Sequence[float], area: float | None = None) -> _Entry:
+    _, _, width, height = box
     return {
-        "image_id": image,
+        "image_id": image_id,
         "category_id": label,
         "bbox": list(box),
-        "area": area or box[2] * box[3],
-        **more,
+        "area": area or width * height,
     }
 
 
-def _as_coco(entries: Sequence[dict[str, Any]], images: Sequence[int], classes: int) -> COCO:
+def _precision_table(
+    true_entries: Sequence[_Entry],
+    detected_entries: Sequence[_Entry],
+    image_ids: Sequence[int],
+    num_classes: int,
+) -> np.ndarray:
+    """Returns [IoU thresholds, recalls, classes, object sizes], with -1 where no object exists."""
+    with contextlib.redirect_stdout(io.StringIO()):  # pycocotools prints its progress.
+        ground_truth = _as_coco(true_entries, image_ids, num_classes)
+        detected = _as_coco(detected_entries, image_ids, num_classes)
+        evaluator = COCOeval(ground_truth, detected, iouType="bbox")
+        evaluator.evaluate()
+        evaluator.accumulate()
+    return evaluator.eval["precision"][..., _UP_TO_100_DETECTIONS]
+
+
+def _as_coco(entries: Sequence[_Entry], image_ids: Sequence[int], num_classes: int) -> COCO:
+    # The ids start at 1, because pycocotools takes 0 for "not matched".
+    annotations = [{**entry, "id": number} for number, entry in enumerate(entries, start=1)]
     coco = COCO()
     coco.dataset = {
-        "images": [{"id": index} for index in images],
-        "categories": [{"id": label} for label in range(classes)],
-        # pycocotools takes the id 0 for "not matched".
-        "annotations": [entry | {"id": id} for id, entry in enumerate(entries, start=1)],
+        "images": [{"id": image_id} for image_id in image_ids],
+        "categories": [{"id": label} for label in range(num_classes)],
+        "annotations": annotations,
     }
     coco.createIndex()
     return coco
 
 
 def _mean(precision: np.ndarray) -> float | None:
-    return float(precision[precision >= 0].mean()) if (precision >= 0).any() else None
+    """Averages the precisions that are defined. Returns None if none is."""
+    defined = precision[precision >= 0]
+    if defined.size == 0:
+        return None
+    return float(defined.mean())

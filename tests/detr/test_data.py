@@ -8,7 +8,8 @@ from official.training.console import Console
 from PIL import Image
 from pycocotools import mask as rle
 
-from official.detr import average_precision, coco, data, transforms
+from official.datasets.formats import coco
+from official.detr import average_precision, data, transforms
 from official.detr.settings import DetrSettings
 from official.errors import UserError
 from tests.datasets.writers import save

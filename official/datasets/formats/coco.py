@@ -1,0 +1,194 @@
+"""Reads a COCO JSON file.
+
+Annotation tools bend the format, so numbers may be written as text, and whatever can be derived
+may be missing: an image's size, an annotation's id, or the box around a polygon.
+"""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from official.datasets import folders, text
+from official.datasets.formats.objects import Annotations, Box, Picture, Thing
+from official.errors import UserError
+
+__all__ = ["read"]
+
+_Entry = dict[str, Any]  # One item of the file's "categories", "images" or "annotations".
+_Polygon = list[float]  # x0, y0, x1, y1, ...
+_RunLengths = dict[str, Any]  # "size" is [height, width], and "counts" a list or compressed text.
+
+_MIN_POLYGON_COORDINATES = 6  # Fewer than three points enclose nothing.
+_MAX_COORDINATE = 1e6  # To draw a polygon, pycocotools takes memory in proportion to its outline.
+
+
+def read(path: Path, with_masks: bool = False) -> Annotations:
+    """Reads the annotations in a COCO file. It does not look for their images.
+
+    Args:
+        path: The JSON file.
+        with_masks: Whether to keep the segmentations, which take most of the memory.
+
+    Returns:
+        The file's pictures in its order, each with its objects.
+
+    Raises:
+        UserError: The file is not COCO, or has an entry that cannot be used.
+    """
+    content = text.read_json(path)
+    for key in ("images", "annotations"):
+        if not isinstance(content, dict) or not isinstance(content.get(key), list):
+            raise UserError(f'{path} is not a COCO file: it has no list of "{key}".')
+    category_names, pictures = _parse_entries(content, path, with_masks)
+
+    objects = [thing for picture in pictures for thing in picture.things]
+    if objects and all(thing.is_crowd for thing in objects):
+        raise UserError(
+            f"Every annotation in {path} has iscrowd 1, so nothing could be learned or scored. "
+            "Set it to 0 for single objects; some tools set it for every mask."
+        )
+
+    used_ids = sorted({thing.category for thing in objects})
+    # A file with no list of categories has only ids, which then serve as names.
+    categories = {id: category_names.get(id, str(id)) for id in used_ids}
+    return Annotations(origin=str(path), pictures=pictures, categories=categories)
+
+
+def _parse_entries(
+    content: dict[str, Any], path: Path, with_masks: bool
+) -> tuple[dict[int, str], list[Picture]]:
+    """Returns the names of the categories by id, and the pictures with their objects."""
+    category_names: dict[int, str] = {}
+    pictures_by_id: dict[int | str, Picture] = {}
+    entry: Any = None  # All three loops use this name, so that an error can quote the entry.
+    try:
+        for entry in content.get("categories") or []:
+            name = str(entry.get("name", entry["id"]))
+            category_names[_parse_integer(entry["id"])] = folders.plain(name).strip()
+
+        for entry in content["images"]:
+            picture = _parse_image(entry)
+            image_id = _parse_id(entry["id"])
+            if image_id in pictures_by_id:
+                raise ValueError("its id is another image's too")
+            pictures_by_id[image_id] = picture
+
+        for position, entry in enumerate(content["annotations"]):
+            thing = _parse_annotation(entry, position, with_masks)
+            image_id = _parse_id(entry["image_id"])
+            if image_id not in pictures_by_id:
+                raise ValueError("no image has its image_id")
+            if category_names and thing.category not in category_names:
+                raise ValueError("no category has its category_id")
+            pictures_by_id[image_id].things.append(thing)
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise UserError(
+            f"{path} has an entry that cannot be used, as {reason}: {str(entry)[:200]}"
+        ) from None
+    return category_names, list(pictures_by_id.values())
+
+
+def _parse_image(entry: _Entry) -> Picture:
+    height = _parse_integer(entry.get("height") or 0)
+    width = _parse_integer(entry.get("width") or 0)
+    size = (height, width) if height and width else None
+    return Picture(file_name=str(entry["file_name"]), size=size, things=[])
+
+
+def _parse_annotation(entry: _Entry, position: int, with_masks: bool) -> Thing:
+    has_box = bool(entry.get("bbox"))
+    segmentation = None
+    if with_masks or not has_box:
+        segmentation = _parse_segmentation(entry.get("segmentation"))
+
+    if has_box:
+        x, y, width, height = map(float, entry["bbox"])
+    elif isinstance(segmentation, list):
+        x, y, width, height = _box_around(segmentation)
+    else:
+        raise KeyError("bbox")
+    if not math.isfinite(x + y + width + height):
+        raise ValueError("its box is not finite")
+
+    area = float(entry.get("area") or 0)
+    return Thing(
+        id=_parse_id(entry.get("id", f"#{position}")),
+        category=_parse_integer(entry["category_id"]),
+        box=(x, y, width, height),
+        area=area or None,  # Some tools write 0 where they do not know the area.
+        is_crowd=_parse_boolean(entry.get("iscrowd") or 0),
+        segmentation=segmentation if with_masks else None,
+    )
+
+
+def _box_around(polygons: list[_Polygon]) -> Box:
+    points = np.concatenate(polygons).reshape(-1, 2)
+    left, top = points.min(axis=0).tolist()
+    right, bottom = points.max(axis=0).tolist()
+    return left, top, right - left, bottom - top
+
+
+def _parse_segmentation(value: Any) -> _RunLengths | list[_Polygon] | None:
+    """Returns None for a segmentation that is missing or encloses nothing."""
+    if isinstance(value, dict):
+        return _parse_run_lengths(value)
+    if not value:
+        return None
+    return _parse_polygons(value) or None
+
+
+def _parse_run_lengths(value: dict[str, Any]) -> _RunLengths:
+    size = [_parse_integer(side) for side in value["size"]]
+    counts = value["counts"]
+    is_compressed = isinstance(counts, str)
+    if not is_compressed:
+        counts = [_parse_integer(count) for count in counts]
+        if sum(counts) != math.prod(size) or min(counts) < 0:
+            raise ValueError("its run lengths do not add up to its size")
+    return {"size": size, "counts": counts}
+
+
+def _parse_polygons(value: list[Any]) -> list[_Polygon]:
+    if not isinstance(value[0], list):
+        value = [value]  # Some tools write a single polygon without the list around it.
+    polygons = []
+    for coordinates in value:
+        if len(coordinates) < _MIN_POLYGON_COORDINATES:
+            continue
+        polygon = [float(coordinate) for coordinate in coordinates]
+        if not all(abs(coordinate) < _MAX_COORDINATE for coordinate in polygon):
+            raise ValueError("its polygon lies far outside any image")
+        polygons.append(polygon)
+    return polygons
+
+
+def _parse_boolean(value: Any) -> bool:
+    """Takes true, false or an integer, also as text."""
+    word = str(value).strip().lower()
+    if word in ("true", "false"):
+        return word == "true"
+    return _parse_integer(word) != 0
+
+
+def _parse_integer(value: Any) -> int:
+    """Takes 1, 1.0, "1" or "1.0"."""
+    # Integers do not pass through a float, which would round long ids.
+    if isinstance(value, int):
+        return int(value)
+    if isinstance(value, str) and value.isdecimal():
+        return int(value)
+    number = float(value)
+    if not number.is_integer():
+        raise ValueError(f"{value!r} is not a whole number")
+    return int(number)
+
+
+def _parse_id(value: Any) -> int | str:
+    """Takes 1, 1.0 and "1" as the same id. Any other text is an id too."""
+    try:
+        return _parse_integer(value)
+    except ValueError:
+        return str(value)

@@ -1,0 +1,98 @@
+"""Makes a `Source` of images with annotated objects, whatever format they were read from."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from official.datasets.formats.objects import ImageLoader, Picture
+from official.datasets.source import Example, Source, digest, on_host
+
+__all__ = ["DetectionSource"]
+
+_UNKNOWN_SIZE = (0, 0)  # No image has this size, so an image that could not be measured fails.
+
+
+class DetectionSource(Source):
+    """Images with their objects. Crowds are left out of examples, and stay in `pictures`.
+
+    An example has:
+        "image": uint8 [height, width, 3].
+        "boxes": float32 [objects, 4], as left, top, right and bottom in pixels.
+        "labels": int32 [objects].
+        "masks": uint8 [objects, height, width] of zeros and ones, only with `masks`.
+        "picture": The example's index in `pictures`, by which evaluation finds its annotations.
+
+    Args:
+        pictures: The annotations of each image.
+        pixels: Loads the image of a picture, given its index.
+        labels: The class label for each category id.
+        masks: Whether examples have "masks".
+    """
+
+    def __init__(
+        self,
+        pictures: Sequence[Picture],
+        pixels: ImageLoader,
+        labels: Mapping[int, int],
+        masks: bool,
+    ) -> None:
+        self.pictures = pictures
+        self.labels = labels
+        self._load_image = pixels
+        self._with_masks = masks
+
+        # The objects of all pictures form one table. Picture i has rows starts[i] to starts[i + 1].
+        objects = []
+        row_starts = [0]
+        for picture in pictures:
+            objects += picture.single_objects()
+            row_starts.append(len(objects))
+        starts = np.array(row_starts, np.int64)
+
+        boxes = np.array([thing.box for thing in objects], np.float32).reshape(-1, 4)
+        top_left, box_sizes = np.split(boxes, 2, axis=1)
+        corners = np.hstack([top_left, top_left + box_sizes])
+        object_labels = np.array([labels[thing.category] for thing in objects], np.int32)
+        sizes = [picture.size or _UNKNOWN_SIZE for picture in pictures]
+        image_sizes = np.array(sizes, np.int32).reshape(-1, 2)
+
+        self._fingerprint = digest([starts, corners, object_labels, image_sizes])
+        self._starts = on_host(starts)
+        self._corners = on_host(corners)
+        self._object_labels = on_host(object_labels)
+        self._image_sizes = on_host(image_sizes)
+
+    def __len__(self) -> int:
+        return len(self.pictures)
+
+    def example(self, index: tf.Tensor, key: tf.Tensor) -> Example:
+        image = self._load_image(index)
+        rows = slice(self._starts[index], self._starts[index + 1])
+
+        has_annotated_size = tf.reduce_all(tf.shape(image)[:2] == self._image_sizes[index])
+        size_check = tf.Assert(has_annotated_size, ["its size is not the annotated one"])
+        with tf.control_dependencies([size_check]):
+            example = {
+                "image": tf.identity(image),
+                "boxes": self._corners[rows],
+                "labels": self._object_labels[rows],
+            }
+        if self._with_masks:
+            masks = tf.numpy_function(self._draw_masks, [index], tf.uint8, stateful=False)
+            example["masks"] = tf.ensure_shape(masks, [None, None, None])
+        example["picture"] = index
+        return example
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    def name(self, index: int) -> str:
+        return self.pictures[index].file_name
+
+    def _draw_masks(self, index: int) -> np.ndarray:
+        picture = self.pictures[index]
+        height, width = picture.size or _UNKNOWN_SIZE
+        masks = [thing.mask(height, width) for thing in picture.single_objects()]
+        # The reshape gives an image with no objects its three axes.
+        return np.array(masks, np.uint8).reshape(len(masks), height, width)

@@ -1,0 +1,168 @@
+"""Images with annotated objects: the records that a reader of any detection format returns."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from pycocotools import mask as rle
+
+from official.errors import UserError
+
+__all__ = [
+    "AnnotatedImages",
+    "Annotations",
+    "Box",
+    "DetectionSplits",
+    "ImageLoader",
+    "Picture",
+    "Thing",
+    "check_segmentations",
+    "clean_boxes",
+]
+
+log = logging.getLogger(__name__)
+
+# The x and y of the top left corner, the width and the height, in pixels.
+Box = tuple[float, float, float, float]
+# From the index of a picture to its pixels, as uint8 [height, width, 3]. It runs in `tf.data`.
+ImageLoader = Callable[[tf.Tensor], tf.Tensor]
+
+_MAX_IDS_IN_WARNING = 20
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Thing:
+    """One annotated object. COCO calls countable objects "things", and sky or grass "stuff"."""
+
+    id: int | str  # What messages call the annotation.
+    category: int  # The category's id in the annotation file, which is not yet a class label.
+    box: Box
+    area: float | None = None  # In pixels, if the file gives it.
+    is_crowd: bool = False  # One box around many objects. It is evaluated, but not trained on.
+    # None, a [height, width] array, polygons as [[x0, y0, x1, y1, ...], ...], or COCO's run-length
+    # encoding as {"size": [height, width], "counts": a list or a compressed string}.
+    segmentation: Any = None
+
+    def clipped(self, height: int, width: int) -> "Thing":
+        """Returns a copy whose box is cut to an image of this size."""
+        x, y, box_width, box_height = self.box
+        left = max(x, 0)
+        top = max(y, 0)
+        right = min(x + box_width, width)
+        bottom = min(y + box_height, height)
+        return dataclasses.replace(self, box=(left, top, right - left, bottom - top))
+
+    def mask(self, height: int, width: int) -> np.ndarray:
+        """Returns the segmentation as [height, width] zeros and ones, for an image of this size."""
+        segmentation = self.segmentation
+        if isinstance(segmentation, np.ndarray):
+            return segmentation
+        if isinstance(segmentation, list):
+            encoded_polygons = rle.frPyObjects(segmentation, height, width)
+            return rle.decode(rle.merge(encoded_polygons))
+
+        if segmentation["size"] != [height, width]:
+            raise UserError(f"The mask of annotation {self.id} is not the size of its image.")
+        is_compressed = isinstance(segmentation["counts"], str)
+        try:
+            if not is_compressed:
+                segmentation = rle.frPyObjects(segmentation, height, width)
+            return rle.decode(segmentation)
+        except ValueError:
+            raise UserError(
+                f"The mask of annotation {self.id} is damaged. Export it again."
+            ) from None
+
+
+@dataclasses.dataclass(slots=True)
+class Picture:
+    """One image's annotations, without its pixels."""
+
+    file_name: str  # As the annotation file has it, until the image is found. Then it is the path.
+    size: tuple[int, int] | None  # Height and width, if they are known.
+    things: list[Thing]
+
+    def single_objects(self) -> list[Thing]:
+        """Returns the objects to train on: all but the crowds."""
+        return [thing for thing in self.things if not thing.is_crowd]
+
+
+@dataclasses.dataclass(frozen=True)
+class Annotations:
+    """The annotations of one split."""
+
+    origin: str  # What messages call them, such as the path of their file.
+    pictures: list[Picture]
+    categories: dict[int, str]  # From id to name, for the categories that have an object.
+
+    def count_objects(self) -> int:
+        """Returns the number of boxes in all pictures, crowds included."""
+        return sum(len(picture.things) for picture in self.pictures)
+
+
+@dataclasses.dataclass(frozen=True)
+class AnnotatedImages:
+    """One split: its annotations, and a way to load the image of each of their pictures."""
+
+    annotations: Annotations
+    load_image: ImageLoader
+
+
+@dataclasses.dataclass(frozen=True)
+class DetectionSplits:
+    """A data set for detection. It has at least one of the two splits."""
+
+    description: str
+    train: AnnotatedImages | None
+    eval: AnnotatedImages | None
+
+    def all_annotations(self) -> list[Annotations]:
+        """Returns the annotations of each split that exists, the training split's first."""
+        return [split.annotations for split in (self.train, self.eval) if split is not None]
+
+
+def clean_boxes(annotations: Annotations) -> None:
+    """Clips boxes to their images, and removes those that then have no size, with a warning.
+
+    Args:
+        annotations: They are changed in place. Boxes in pictures of unknown size are not clipped.
+    """
+    skipped_ids = []
+    for picture in annotations.pictures:
+        kept = []
+        for thing in picture.things:
+            if picture.size is not None:
+                thing = thing.clipped(*picture.size)
+            _, _, width, height = thing.box
+            if width > 0 and height > 0:
+                kept.append(thing)
+            else:
+                skipped_ids.append(str(thing.id))
+        picture.things = kept
+
+    if skipped_ids:
+        listed_ids = ", ".join(skipped_ids[:_MAX_IDS_IN_WARNING])
+        if len(skipped_ids) > _MAX_IDS_IN_WARNING:
+            listed_ids += ", ..."
+        log.warning(
+            f"{annotations.origin}: skipped {len(skipped_ids)} boxes of no size, "
+            f"with ids {listed_ids}."
+        )
+
+
+def check_segmentations(annotations: Annotations) -> None:
+    """Raises a `UserError` unless every object to train on has a segmentation.
+
+    Args:
+        annotations: A split that was read with its masks.
+    """
+    for picture in annotations.pictures:
+        for thing in picture.single_objects():
+            if thing.segmentation is None:
+                raise UserError(
+                    f"Annotation {thing.id} in {annotations.origin} has no segmentation. "
+                    "Drop --masks."
+                )
