@@ -7,52 +7,108 @@ from keras import layers
 
 from official.layers.convolution import Conv2D
 
-from . import model
+from . import grids
+from .model import Features, Size
 from .transformer import Linear, attention_weights
 
-STRIDE = 4  # Of the masks, in the image.
-_GROUPS = 4
+STRIDE = 4  # A cell of a mask covers this many pixels each way, as in the backbone's first stage.
+
+_MIN_WIDTH = 16
+_NORM_GROUPS = 4
+_NORM_EPSILON = 1e-5
 
 
 class MaskHead(layers.Layer):
-    """Gives mask logits [pairs, height, width] for `pairs` of an image and one of its queries."""
+    """Predicts the masks of chosen queries, in the manner of a feature pyramid network.
 
-    def __init__(self, size: model.Size) -> None:
+    Args:
+        size: The dimensions of the DETR that it belongs to.
+    """
+
+    def __init__(self, size: Size) -> None:
         super().__init__(name="mask_head")
         self.size = size
-        self.q, self.k = Linear(size.width, name="q"), Linear(size.width, name="k")
-        widths = [max(size.width >> (level + 1), 16) for level in range(len(size.stages))]
-        self.first = _ConvGroupNorm(size.width, name="first")
-        self.refine = [_ConvGroupNorm(width, name=f"refine{i}") for i, width in enumerate(widths)]
-        self.adapt = [Conv2D(width, 1, name=f"adapt{i}") for i, width in enumerate(widths[:-1])]
-        self.last = Conv2D(1, 3, name="last", dtype="float32")
+        # These project the decoder's queries and the memory, for the attention between them.
+        self.q = Linear(size.width, name="q")
+        self.k = Linear(size.width, name="k")
 
-    def call(self, features: model.Features, pairs: tf.Tensor) -> tf.Tensor:
-        memory, images, stride = features.memory, pairs[:, 0], self.size.stride
-        weights = attention_weights(
-            self.q(features.queries[-1]), self.k(memory), features.valid, self.size.heads
-        )
-        # Scaled so that even attention is 1, whatever the size of the image.
-        weights *= tf.reduce_sum(tf.cast(features.valid, tf.float32), 1)[:, None, None, None]
-        maps = tf.cast(tf.gather_nd(tf.transpose(weights, [0, 2, 3, 1]), pairs), memory.dtype)
-        tokens = tf.concat([tf.gather(memory, images), maps], -1)
-        sizes, shape = tf.gather(features.sizes, images), tf.shape(features.stages[-1])
-        widths = model.cells(sizes, stride)[:, 1, None, None]
-        places = tf.range(shape[1])[:, None] * widths + tf.range(shape[2])
-        x = tf.gather(tokens, tf.minimum(places, tf.shape(tokens)[1] - 1), batch_dims=1)
-        x = tf.ensure_shape(x, [None, None, None, self.size.width + self.size.heads])
-        on_image = model.inside(x, sizes, stride)
-        x = self.refine[0](self.first(x * on_image, on_image), on_image)
-        for stage, adapt, refine in zip(
-            features.stages[-2::-1], self.adapt, self.refine[1:], strict=True
-        ):
-            finer, stride = tf.gather(adapt(stage), images), stride // 2
-            doubled = tf.repeat(tf.repeat(x, 2, 1), 2, 2)[
-                :, : tf.shape(finer)[1], : tf.shape(finer)[2]
-            ]
-            on_image = model.inside(finer, sizes, stride)
-            x = refine(tf.ensure_shape(finer + doubled, finer.shape) * on_image, on_image)
+        # There is a level for each stage of the backbone, coarsest first. Each halves the channels.
+        levels = range(len(size.stages))
+        widths = [max(size.width // 2 ** (level + 1), _MIN_WIDTH) for level in levels]
+        self.first = _ConvGroupNorm(size.width, name="first")
+        self.refine = [_ConvGroupNorm(widths[level], name=f"refine{level}") for level in levels]
+        # The lateral connections. Each gives a finer stage the channels of the level before it.
+        self.adapt = [
+            Conv2D(widths[level], kernel_size=1, name=f"adapt{level}") for level in levels[:-1]
+        ]
+        self.last = Conv2D(1, kernel_size=3, name="last", dtype="float32")
+
+    def call(self, features: Features, pairs: tf.Tensor) -> tf.Tensor:
+        """Predicts a mask for each pair of an image and one of its queries.
+
+        Args:
+            features: From the model's call on the batch.
+            pairs: int32 [pairs, 2], each the index of an image and the index of a query.
+
+        Returns:
+            float32 logits [pairs, height, width], at `STRIDE` in the padded batch.
+        """
+        image_indices = pairs[:, 0]
+        sizes = tf.gather(features.sizes, image_indices)
+        stride = self.size.stride
+
+        attention = self._attention_maps(features, pairs)
+        memory = tf.gather(features.memory, image_indices)
+        tokens = tf.concat([memory, attention], axis=-1)  # [pairs, tokens, width + heads]
+        x = self._as_grid(tokens, sizes, like=features.stages[-1])
+
+        on_image = grids.valid_cells(x, sizes, stride)
+        x = self.first(x * on_image, on_image)
+        x = self.refine[0](x, on_image)
+
+        finer_stages = reversed(features.stages[:-1])
+        for stage, adapt, refine in zip(finer_stages, self.adapt, self.refine[1:], strict=True):
+            stride //= 2
+            lateral = tf.gather(adapt(stage), image_indices)
+            x = lateral + _upsample(x, like=lateral)
+            x = tf.ensure_shape(x, lateral.shape)
+            on_image = grids.valid_cells(lateral, sizes, stride)
+            x = refine(x * on_image, on_image)
         return self.last(x)[..., 0]
+
+    def _attention_maps(self, features: Features, pairs: tf.Tensor) -> tf.Tensor:
+        """Returns how much each pair's query attends to each token, as [pairs, tokens, heads]."""
+        queries = self.q(features.queries[-1])  # Those of the decoder's last layer.
+        keys = self.k(features.memory)
+        weights = attention_weights(queries, keys, features.valid, self.size.heads)
+
+        # The weights are scaled so that uniform attention is 1, whatever the size of the image.
+        token_counts = tf.reduce_sum(tf.cast(features.valid, tf.float32), axis=1)
+        weights *= token_counts[:, None, None, None]
+
+        weights = tf.transpose(weights, [0, 2, 3, 1])  # [images, queries, tokens, heads]
+        return tf.cast(tf.gather_nd(weights, pairs), features.memory.dtype)
+
+    def _as_grid(self, tokens: tf.Tensor, sizes: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+        """Puts tokens back in rows, in a grid of the height and width of `like`."""
+        rows = tf.range(tf.shape(like)[1])[:, None]  # [height, 1]
+        columns = tf.range(tf.shape(like)[2])  # [width]
+        row_lengths = grids.unpadded_sizes(sizes, self.size.stride)[:, 1]  # [pairs]
+        token_indices = rows * row_lengths[:, None, None] + columns  # [pairs, height, width]
+
+        # The cells of the padding may take any token that exists, since the caller zeroes them.
+        last_token = tf.shape(tokens)[1] - 1
+        grid = tf.gather(tokens, tf.minimum(token_indices, last_token), batch_dims=1)
+        return tf.ensure_shape(grid, [None, None, None, self.size.width + self.size.heads])
+
+
+def _upsample(grid: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    """Doubles a grid's height and width. Where `like` has an odd side, the extra cell is cut."""
+    grid = tf.repeat(grid, 2, axis=1)
+    grid = tf.repeat(grid, 2, axis=2)
+    height = tf.shape(like)[1]
+    width = tf.shape(like)[2]
+    return grid[:, :height, :width]
 
 
 class _ConvGroupNorm(layers.Layer):
@@ -60,22 +116,34 @@ class _ConvGroupNorm(layers.Layer):
 
     def __init__(self, width: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.conv = Conv2D(width, 3, kernel_initializer="he_uniform", name="conv")
+        self.conv = Conv2D(width, kernel_size=3, kernel_initializer="he_uniform", name="conv")
 
     def build(self, x_shape: tuple[int | None, ...]) -> None:
         self.conv.build(x_shape)
-        self.gamma = self.add_weight([self.conv.filters], "ones", autocast=False, name="gamma")
-        self.beta = self.add_weight([self.conv.filters], "zeros", autocast=False, name="beta")
+        shape = [self.conv.filters]
+        # The norm is computed in float32, so mixed precision must not cast its weights.
+        self.gamma = self.add_weight(shape, initializer="ones", autocast=False, name="gamma")
+        self.beta = self.add_weight(shape, initializer="zeros", autocast=False, name="beta")
 
     def call(self, x: tf.Tensor, on_image: tf.Tensor) -> tf.Tensor:
-        y, weights = tf.cast(self.conv(x), tf.float32), tf.cast(on_image, tf.float32)
-        width = self.conv.filters
+        """Takes a grid, and its `grids.valid_cells`."""
+        y = tf.cast(self.conv(x), tf.float32)
+        on_image = tf.cast(on_image, tf.float32)
 
-        def group_mean(values: tf.Tensor) -> tf.Tensor:
-            means = tf.reduce_sum(values * weights, [1, 2]) / tf.reduce_sum(weights, [1, 2])
-            groups = tf.reduce_mean(tf.reshape(means, [-1, _GROUPS, width // _GROUPS]), 2)
-            return tf.reshape(tf.repeat(groups, width // _GROUPS, 1), [-1, 1, 1, width])
+        centred = y - self._group_mean(y, on_image)
+        variance = self._group_mean(tf.square(centred), on_image)
+        normalized = centred * tf.math.rsqrt(variance + _NORM_EPSILON)
+        y = tf.nn.relu(normalized * self.gamma + self.beta)
+        return tf.cast(y * on_image, x.dtype)
 
-        y -= group_mean(y)
-        y = y * tf.math.rsqrt(group_mean(tf.square(y)) + 1e-5) * self.gamma + self.beta
-        return tf.cast(tf.nn.relu(y) * weights, x.dtype)
+    def _group_mean(self, grid: tf.Tensor, on_image: tf.Tensor) -> tf.Tensor:
+        """Gives each channel the mean of its group over the image, as [pairs, 1, 1, channels]."""
+        channels = self.conv.filters
+        group_size = channels // _NORM_GROUPS
+        channel_sums = tf.reduce_sum(grid * on_image, axis=[1, 2])
+        channel_means = channel_sums / tf.reduce_sum(on_image, axis=[1, 2])
+
+        grouped = tf.reshape(channel_means, [-1, _NORM_GROUPS, group_size])
+        group_means = tf.reduce_mean(grouped, axis=2)
+        for_each_channel = tf.repeat(group_means, group_size, axis=1)
+        return tf.reshape(for_each_channel, [-1, 1, 1, channels])
