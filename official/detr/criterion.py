@@ -1,19 +1,22 @@
 """DETR's set loss. This file needs only TensorFlow, NumPy and SciPy, and may be copied alone.
 
-Each loss is a sum over images, divided by a normalizer that depends on the labels alone:
+Each term of the loss is a sum over images, divided by a normalizer that depends on the targets
+alone:
 
-    queries = match(logits, boxes, targets)
-    sums = box_and_class_losses(logits, boxes, targets, queries)
-    parts = normalizers(targets.counts, num_queries)
-    loss = sum(WEIGHTS[t] * divide_no_nan(total(sums[t]), total(parts[t])) for t in sums)
+    matches = match(logits, boxes, targets)
+    sums = box_and_class_losses(logits, boxes, targets, matches)
+    divisors = normalizers(targets.counts, num_queries)
+    loss = 0
+    for term in sums:
+        loss += WEIGHTS[term] * divide_no_nan(total(sums[term]), total(divisors[term]))
 
 where `total` adds over all images of the global batch. However the batch is split, the result is
 that of the whole. The original divides by each worker's own class weights, and clamps the count of
 boxes after dividing it by the number of workers, so its loss changes with that number.
 
-`logits` are [..., images, queries, classes + 1] with "no object" last, and `boxes` are
-[..., images, queries, 4] as centre x, centre y, width and height in fractions of the image. Leading
-axes, such as the decoder's layers, are matched independently and kept.
+Boxes are centre x, centre y, width and height, in fractions of the image. The last of the logits
+is for "no object". A "..." in a shape stands for any leading axes, such as the decoder's layers,
+which are matched independently and kept.
 """
 
 from typing import NamedTuple
@@ -22,36 +25,67 @@ import numpy as np
 import tensorflow as tf
 from scipy.optimize import linear_sum_assignment
 
+# The weight of each term. The first three also weigh the costs of the matching.
 WEIGHTS = {"class": 1.0, "l1": 5.0, "giou": 2.0, "mask_focal": 1.0, "mask_dice": 1.0}
+# Most queries match no object, so their share of the class loss is scaled down.
 NO_OBJECT_WEIGHT = 0.1
 UNMATCHED = -1
+
+_FOCAL_ALPHA = 0.25  # The weight of an object's pixels. The background's is 1 minus this.
 
 
 class Targets(NamedTuple):
     """The true objects, padded to the most that an image has."""
 
-    labels: tf.Tensor  # [images, objects]
-    boxes: tf.Tensor  # [images, objects, 4]
-    counts: tf.Tensor  # [images]
+    labels: tf.Tensor  # int32 [images, objects]
+    boxes: tf.Tensor  # float32 [images, objects, 4]
+    counts: tf.Tensor  # int32 [images]: how many of an image's objects are not padding.
 
 
 def normalizers(count: tf.Tensor, num_queries: int) -> dict[str, tf.Tensor]:
-    """Each image's part of each term's normalizer."""
-    matched = tf.cast(tf.minimum(count, num_queries), tf.float64)
-    class_weights = matched + NO_OBJECT_WEIGHT * (num_queries - matched)
-    return {term: class_weights if term == "class" else matched for term in WEIGHTS}
+    """Computes what each term is divided by.
+
+    Args:
+        count: [images], the number of true objects in each image.
+        num_queries: The number of predictions for an image.
+
+    Returns:
+        For each term in `WEIGHTS`, each image's part of its normalizer, as float64 [images].
+    """
+    num_matched = tf.cast(tf.minimum(count, num_queries), tf.float64)
+    num_unmatched = num_queries - num_matched
+    # The class term is a weighted mean over all queries. The others are means over matched ones.
+    divisors = dict.fromkeys(WEIGHTS, num_matched)
+    divisors["class"] = num_matched + NO_OBJECT_WEIGHT * num_unmatched
+    return divisors
 
 
 def match(logits: tf.Tensor, boxes: tf.Tensor, targets: Targets) -> tf.Tensor:
-    """Returns, for each query, its object in the cheapest assignment, or `UNMATCHED`."""
-    logits, boxes = tf.stop_gradient(logits), tf.stop_gradient(boxes)[..., None, :]
-    truth = tf.one_hot(targets.labels, logits.shape[-1])
-    true_boxes = targets.boxes[:, None]
+    """Assigns each true object to one query, at the lowest total cost (Hungarian matching).
+
+    Args:
+        logits: [..., images, queries, classes + 1].
+        boxes: [..., images, queries, 4].
+        targets: The true objects.
+
+    Returns:
+        int32 [..., images, queries]: the index of each query's object, or `UNMATCHED`.
+    """
+    logits = tf.stop_gradient(logits)
+    boxes = tf.stop_gradient(boxes)
+
+    # Every query is compared with every object, so each cost is [..., images, queries, objects].
+    probabilities = tf.nn.softmax(logits)
+    target_classes = tf.one_hot(targets.labels, depth=logits.shape[-1])
+    target_probability = tf.matmul(probabilities, target_classes, transpose_b=True)
+    query_boxes = boxes[..., None, :]  # [..., images, queries, 1, 4]
+    target_boxes = targets.boxes[:, None]  # [images, 1, objects, 4]
     costs = (
-        -WEIGHTS["class"] * tf.matmul(tf.nn.softmax(logits), truth, transpose_b=True)
-        + WEIGHTS["l1"] * tf.reduce_sum(tf.abs(boxes - true_boxes), -1)
-        - WEIGHTS["giou"] * generalized_iou(boxes, true_boxes)
+        -WEIGHTS["class"] * target_probability
+        + WEIGHTS["l1"] * _l1_distance(query_boxes, target_boxes)
+        - WEIGHTS["giou"] * generalized_iou(query_boxes, target_boxes)
     )
+
     matches = tf.numpy_function(_assign, [costs, targets.counts], tf.int32, stateful=False)
     return tf.ensure_shape(matches, logits.shape[:-1])
 
@@ -59,72 +93,158 @@ def match(logits: tf.Tensor, boxes: tf.Tensor, targets: Targets) -> tf.Tensor:
 def box_and_class_losses(
     logits: tf.Tensor, boxes: tf.Tensor, targets: Targets, matches: tf.Tensor
 ) -> dict[str, tf.Tensor]:
-    """Returns each term's sum for each image."""
-    no_object, matched = logits.shape[-1] - 1, matches != UNMATCHED
-    labels = _of_matches(targets.labels, matches, no_object)
-    true_boxes = _of_matches(targets.boxes, matches, 1)
-    cross_entropy = -tf.reduce_sum(
-        tf.nn.log_softmax(logits) * tf.one_hot(labels, no_object + 1), -1
-    )
-    for_each_query = {
-        "class": cross_entropy * tf.where(matched, 1.0, NO_OBJECT_WEIGHT),
-        "l1": tf.where(matched, tf.reduce_sum(tf.abs(boxes - true_boxes), -1), 0),
-        "giou": tf.where(matched, 1 - generalized_iou(boxes, true_boxes), 0),
+    """Scores each query against the object that it is matched with.
+
+    Args:
+        logits: [..., images, queries, classes + 1].
+        boxes: [..., images, queries, 4].
+        targets: The true objects.
+        matches: [..., images, queries], from `match`.
+
+    Returns:
+        "class", "l1" and "giou", each summed over the queries, as [..., images].
+    """
+    num_logits = logits.shape[-1]
+    no_object = num_logits - 1
+    is_matched = matches != UNMATCHED
+    target_labels = _gather_matched(targets.labels, matches, if_unmatched=no_object)
+    # Unmatched queries have no box loss. Their stand-in box has an area, so nothing divides by 0.
+    target_boxes = _gather_matched(targets.boxes, matches, if_unmatched=1)
+
+    log_probabilities = tf.nn.log_softmax(logits)
+    target_classes = tf.one_hot(target_labels, depth=num_logits)
+    cross_entropy = -tf.reduce_sum(log_probabilities * target_classes, axis=-1)
+
+    # Each of these is [..., images, queries].
+    class_loss = cross_entropy * tf.where(is_matched, 1.0, NO_OBJECT_WEIGHT)
+    l1_loss = tf.where(is_matched, _l1_distance(boxes, target_boxes), 0)
+    giou_loss = tf.where(is_matched, 1 - generalized_iou(boxes, target_boxes), 0)
+    return {
+        "class": tf.reduce_sum(class_loss, axis=-1),
+        "l1": tf.reduce_sum(l1_loss, axis=-1),
+        "giou": tf.reduce_sum(giou_loss, axis=-1),
     }
-    return {term: tf.reduce_sum(values, -1) for term, values in for_each_query.items()}
 
 
 def mask_losses(logits: tf.Tensor, masks: tf.Tensor, valid: tf.Tensor) -> dict[str, tf.Tensor]:
-    """Returns each term for each matched pair. All are [pairs, h, w], and `valid` is 0 or 1."""
+    """Scores the masks of matched pairs of a query and an object.
 
-    def total(values: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_sum(values * valid, [1, 2])
+    Args:
+        logits: [pairs, height, width], the queries' masks.
+        masks: [pairs, height, width], the objects' masks, between 0 and 1.
+        valid: [pairs, height, width], 1 on the image and 0 on its padding.
+
+    Returns:
+        "mask_focal" and "mask_dice", each as [pairs].
+    """
+
+    def sum_over_image(values: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(values * valid, axis=[1, 2])
 
     probabilities = tf.sigmoid(logits)
-    wrong = probabilities * (1 - masks) + (1 - probabilities) * masks
-    balance = 0.25 * masks + 0.75 * (1 - masks)
-    focal = balance * tf.square(wrong) * tf.nn.sigmoid_cross_entropy_with_logits(masks, logits)
-    return {
-        "mask_focal": total(focal) / tf.reduce_sum(valid, [1, 2]),
-        "mask_dice": 1
-        - (2 * total(probabilities * masks) + 1) / (total(probabilities + masks) + 1),
-    }
+
+    # The focal loss (Lin et al. 2017) with a gamma of 2, averaged over the image.
+    error_probability = probabilities * (1 - masks) + (1 - probabilities) * masks
+    alpha = _FOCAL_ALPHA * masks + (1 - _FOCAL_ALPHA) * (1 - masks)
+    pixel_weights = alpha * tf.square(error_probability)
+    cross_entropy = tf.nn.sigmoid_cross_entropy_with_logits(labels=masks, logits=logits)
+    focal_sum = sum_over_image(pixel_weights * cross_entropy)
+    focal_loss = focal_sum / tf.reduce_sum(valid, axis=[1, 2])
+
+    # The Dice loss. Adding 1 above and below defines it for empty masks.
+    overlap = sum_over_image(probabilities * masks)
+    total_area = sum_over_image(probabilities + masks)
+    dice_loss = 1 - (2 * overlap + 1) / (total_area + 1)
+
+    return {"mask_focal": focal_loss, "mask_dice": dice_loss}
 
 
 def cardinality_error(logits: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
-    """For each image, how far the number of predicted objects is from the true one."""
-    is_object = tf.argmax(logits, -1) != logits.shape[-1] - 1
-    return tf.abs(tf.math.count_nonzero(is_object, -1) - tf.cast(count, tf.int64))
+    """Measures how far the number of predicted objects is from the true one. It is not trained on.
+
+    Args:
+        logits: [..., images, queries, classes + 1].
+        count: [images], the number of true objects in each image.
+
+    Returns:
+        The absolute difference, as int64 [..., images].
+    """
+    no_object = logits.shape[-1] - 1
+    is_object = tf.argmax(logits, axis=-1) != no_object
+    predicted_count = tf.math.count_nonzero(is_object, axis=-1)
+    return tf.abs(predicted_count - tf.cast(count, tf.int64))
 
 
 def generalized_iou(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
-    """Of boxes that broadcast against each other (Rezatofighi et al. 2019)."""
-    (low1, high1), (low2, high2) = (
-        (box[..., :2] - box[..., 2:] / 2, box[..., :2] + box[..., 2:] / 2)
-        for box in (first, second)
-    )
-    overlap = _area(tf.maximum(tf.minimum(high1, high2) - tf.maximum(low1, low2), 0))
-    union = _area(first[..., 2:]) + _area(second[..., 2:]) - overlap
-    hull = _area(tf.maximum(high1, high2) - tf.minimum(low1, low2))
-    return overlap / union - (hull - union) / hull
+    """Computes the generalized intersection over union (Rezatofighi et al. 2019).
+
+    Args:
+        first: Boxes, as [..., 4].
+        second: Boxes that broadcast against `first`.
+
+    Returns:
+        A value for each pair, from -1 for boxes far apart to 1 for equal ones.
+    """
+    first_top_left, first_bottom_right = _corners(first)
+    second_top_left, second_bottom_right = _corners(second)
+
+    overlap_bottom_right = tf.minimum(first_bottom_right, second_bottom_right)
+    overlap_top_left = tf.maximum(first_top_left, second_top_left)
+    overlap = _area(tf.maximum(overlap_bottom_right - overlap_top_left, 0))
+    union = _area(_sides(first)) + _area(_sides(second)) - overlap
+
+    # The hull is the smallest box that encloses both.
+    hull_bottom_right = tf.maximum(first_bottom_right, second_bottom_right)
+    hull_top_left = tf.minimum(first_top_left, second_top_left)
+    hull = _area(hull_bottom_right - hull_top_left)
+
+    iou = overlap / union
+    return iou - (hull - union) / hull
+
+
+def _centre(boxes: tf.Tensor) -> tf.Tensor:
+    return boxes[..., :2]
+
+
+def _sides(boxes: tf.Tensor) -> tf.Tensor:
+    return boxes[..., 2:]
+
+
+def _corners(boxes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    top_left = _centre(boxes) - _sides(boxes) / 2
+    bottom_right = _centre(boxes) + _sides(boxes) / 2
+    return top_left, bottom_right
 
 
 def _area(sides: tf.Tensor) -> tf.Tensor:
     return sides[..., 0] * sides[..., 1]
 
 
-def _of_matches(values: tf.Tensor, matches: tf.Tensor, unmatched: int) -> tf.Tensor:
-    """Looks up each query's object. A row is put in front for `UNMATCHED`."""
-    padding = [[0, 0], [1, 0]] + [[0, 0]] * (len(values.shape) - 2)
-    images = tf.range(tf.shape(values)[0])[:, None] + tf.zeros_like(matches)
-    padded = tf.pad(values, padding, constant_values=unmatched)
-    return tf.gather_nd(padded, tf.stack([images, matches + 1], -1))
+def _l1_distance(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(tf.abs(first - second), axis=-1)
+
+
+def _gather_matched(values: tf.Tensor, matches: tf.Tensor, if_unmatched: int) -> tf.Tensor:
+    """Looks up the label or box of each query's object, in `values` of [images, objects, ...]."""
+    # A stand-in object is put first in each image, so that `UNMATCHED` + 1 is its index.
+    padding = [[0, 0] for _ in values.shape]
+    padding[1] = [1, 0]
+    padded_values = tf.pad(values, padding, constant_values=if_unmatched)
+    object_indices = matches + 1
+
+    num_images = tf.shape(values)[0]
+    image_indices = tf.broadcast_to(tf.range(num_images)[:, None], tf.shape(matches))
+    return tf.gather_nd(padded_values, tf.stack([image_indices, object_indices], axis=-1))
 
 
 def _assign(costs: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Solves each image's assignment. `costs` are [..., images, queries, objects]."""
+    # SciPy refuses costs that are not finite. They are hidden here, and show in the loss.
+    costs = np.nan_to_num(costs, nan=0, posinf=0, neginf=0)
     matches = np.full(costs.shape[:-1], UNMATCHED, np.int32)
-    costs = np.nan_to_num(costs, posinf=0, neginf=0)  # The loss will report what is not finite.
-    for index in np.ndindex(costs.shape[:-2]):
-        queries, objects = linear_sum_assignment(costs[index][:, : counts[index[-1]]])
+    for index in np.ndindex(costs.shape[:-2]):  # Such as (decoder layer, image).
+        image = index[-1]
+        costs_without_padding = costs[index][:, : counts[image]]
+        queries, objects = linear_sum_assignment(costs_without_padding)
         matches[index][queries] = objects
     return matches

@@ -1,4 +1,4 @@
-"""From the model's outputs to detections in the image's pixels, and pictures of them."""
+"""Turns the model's outputs into detections in the image's pixels, and draws them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,56 +11,113 @@ from pycocotools import mask as rle
 from official.training.drawing import PALETTE
 from official.training.task import Facts
 
+_MASK_THRESHOLD = 0.5
+_MASK_OPACITY = 110  # Out of 255.
+_DRAWING_SIZE = 384  # Smaller images are enlarged towards this, so that the labels can be read.
+
 
 def decode(logits: tf.Tensor, boxes: tf.Tensor, sizes: tf.Tensor) -> dict[str, tf.Tensor]:
-    """Gives every query its likeliest class, and its box as x, y, width and height."""
-    probabilities = tf.nn.softmax(logits)[..., :-1]
-    extent = tf.cast(sizes[:, None, ::-1], tf.float32)
-    sides = boxes[..., 2:] * extent
+    """Gives every query its likeliest class other than "no object", and its box in pixels.
+
+    Args:
+        logits: [images, queries, classes + 1], with "no object" last.
+        boxes: [images, queries, 4], as centre x, centre y, width and height in fractions.
+        sizes: [images, 2], the heights and widths to scale the boxes to.
+
+    Returns:
+        "scores": float32 [images, queries], the probability of the class.
+        "labels": int32 [images, queries].
+        "boxes": float32 [images, queries, 4], as left, top, width and height.
+    """
+    class_probabilities = tf.nn.softmax(logits)[..., :-1]
+    widths_and_heights = tf.cast(tf.reverse(sizes, axis=[1]), tf.float32)
+    scale = widths_and_heights[:, None]  # [images, 1, 2]
+    centres = boxes[..., :2] * scale
+    sides = boxes[..., 2:] * scale
+    top_left = centres - sides / 2
     return {
-        "scores": tf.reduce_max(probabilities, -1),
-        "labels": tf.argmax(probabilities, -1, tf.int32),
-        "boxes": tf.concat([boxes[..., :2] * extent - sides / 2, sides], -1),
+        "scores": tf.reduce_max(class_probabilities, axis=-1),
+        "labels": tf.argmax(class_probabilities, axis=-1, output_type=tf.int32),
+        "boxes": tf.concat([top_left, sides], axis=-1),
     }
 
 
-def listed(
-    found: Mapping[str, np.ndarray], size: Sequence[int], facts: Facts, threshold: float
+def as_coco_results(
+    decoded: Mapping[str, np.ndarray], image_size: Sequence[int], facts: Facts, threshold: float
 ) -> list[dict[str, Any]]:
-    """One image's detections, best first. A mask comes as COCO's run lengths."""
+    """Lists the confident detections of one image, as JSON.
+
+    Args:
+        decoded: One image's "scores", "labels" and "boxes" from `decode`. It may also have
+            "masks": probabilities as [queries, mask height, mask width].
+        image_size: The height and width of the image.
+        facts: The "category_ids" and "class_names" of the labels.
+        threshold: The lowest score to list.
+
+    Returns:
+        The detections, best first. Each has "category_id", "label" (the class name), "score" and
+        "bbox", and with masks a "segmentation" in COCO's run-length encoding.
+    """
+    scores = decoded["scores"]
+    best_first = np.argsort(-scores, kind="stable")
+    confident_queries = [query for query in best_first if scores[query] >= threshold]
+
     detections = []
-    for query in np.argsort(-found["scores"], kind="stable")[
-        : np.sum(found["scores"] >= threshold)
-    ]:
+    for query in confident_queries:
+        label = decoded["labels"][query]
         detection = {
-            "category_id": facts["category_ids"][found["labels"][query]],
-            "label": facts["class_names"][found["labels"][query]],
-            "score": float(found["scores"][query]),
-            "bbox": found["boxes"][query].tolist(),
+            "category_id": facts["category_ids"][label],
+            "label": facts["class_names"][label],
+            "score": float(scores[query]),
+            "bbox": decoded["boxes"][query].tolist(),
         }
-        if "masks" in found:
-            enlarged = Image.fromarray(found["masks"][query]).resize(
-                (size[1], size[0]), Image.Resampling.BILINEAR
-            )
-            runs = rle.encode(np.asfortranarray(np.asarray(enlarged) > 0.5, np.uint8))
-            detection["segmentation"] = {"size": runs["size"], "counts": runs["counts"].decode()}
+        if "masks" in decoded:
+            detection["segmentation"] = _encode_mask(decoded["masks"][query], image_size)
         detections.append(detection)
     return detections
 
 
 def draw(pixels: np.ndarray, detections: Sequence[Mapping[str, Any]]) -> Image.Image:
-    """Small images are enlarged, so that the labels can be read."""
-    zoom = max(1, 384 // max(pixels.shape[:2]))
-    picture = Image.fromarray(pixels.repeat(zoom, 0).repeat(zoom, 1))
-    pen, font = ImageDraw.Draw(picture), ImageFont.load_default(max(12, max(picture.size) // 50))
-    for detection in reversed(detections):
-        colour = tuple(PALETTE[detection["category_id"] % len(PALETTE)].tolist())
+    """Draws boxes, labels and masks on an image.
+
+    Args:
+        pixels: uint8 [height, width, 3].
+        detections: From `as_coco_results`.
+
+    Returns:
+        The drawing, which is enlarged if the image is small.
+    """
+    longer_side = max(pixels.shape[:2])
+    zoom = max(1, _DRAWING_SIZE // longer_side)
+    drawing = Image.fromarray(_enlarge(pixels, zoom))
+    pen = ImageDraw.Draw(drawing)
+    font = ImageFont.load_default(size=max(12, longer_side * zoom // 50))
+
+    for detection in reversed(detections):  # The best is drawn last, on top of the others.
+        colour_index = detection["category_id"] % len(PALETTE)
+        colour = tuple(PALETTE[colour_index].tolist())
         if "segmentation" in detection:
-            mask = rle.decode(detection["segmentation"]).repeat(zoom, 0).repeat(zoom, 1)
-            picture.paste(colour, mask=Image.fromarray(mask * 110))
-        x, y, width, height = (zoom * value for value in detection["bbox"])
-        pen.rectangle((x, y, x + width, y + height), outline=colour, width=2)
-        text, corner = f"{detection['label']} {detection['score']:.2f}", (max(x, 0), max(y, 0))
-        pen.rectangle(pen.textbbox(corner, text, font), fill=colour)
-        pen.text(corner, text, "black", font)
-    return picture
+            mask = _enlarge(rle.decode(detection["segmentation"]), zoom)
+            drawing.paste(colour, mask=Image.fromarray(mask * _MASK_OPACITY))
+
+        left, top, width, height = [zoom * value for value in detection["bbox"]]
+        pen.rectangle((left, top, left + width, top + height), outline=colour, width=2)
+
+        caption = f"{detection['label']} {detection['score']:.2f}"
+        caption_corner = (max(left, 0), max(top, 0))
+        pen.rectangle(pen.textbbox(caption_corner, caption, font=font), fill=colour)
+        pen.text(caption_corner, caption, fill="black", font=font)
+    return drawing
+
+
+def _encode_mask(probabilities: np.ndarray, image_size: Sequence[int]) -> dict[str, Any]:
+    """Enlarges a mask to the image, and returns it in COCO's compressed run-length encoding."""
+    height, width = image_size[0], image_size[1]
+    enlarged = Image.fromarray(probabilities).resize((width, height), Image.Resampling.BILINEAR)
+    mask = np.asarray(enlarged) > _MASK_THRESHOLD
+    encoded = rle.encode(np.asfortranarray(mask, np.uint8))
+    return {"size": encoded["size"], "counts": encoded["counts"].decode()}
+
+
+def _enlarge(pixels: np.ndarray, zoom: int) -> np.ndarray:
+    return pixels.repeat(zoom, axis=0).repeat(zoom, axis=1)

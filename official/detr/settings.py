@@ -9,6 +9,7 @@ from official.training.optional_flags import ImageFileFlags, PretrainedFlags
 from official.training.pretrained import Pretrained
 from official.training.settings import OptimizerName, Schedule, fixed_flag, flag
 
+# These replace the defaults on the embedded scenes, which a CPU learns in minutes.
 SCENES_RECIPE = {
     "detr_size": "small",
     "num_queries": 10,
@@ -21,6 +22,7 @@ SCENES_RECIPE = {
     "lr_schedule": "cosine",
     "warmup_epochs": 0.3,
 }
+# These replace the defaults when --pretrained is a whole DETR.
 FINE_TUNING_RECIPE = {
     "batch_size": 4,
     "train_epochs": 10,
@@ -28,6 +30,10 @@ FINE_TUNING_RECIPE = {
     "warmup_epochs": 0.3,
     "learning_rate": 2e-4,
 }
+
+_DATA_FLAGS = ("data_dir", "train_annotations", "eval_annotations", "use_synthetic_data")
+_INHERITED_FROM_RUN = ("detr_size", "num_queries", "image_size", "masks")
+_PIXELS_PER_MICRO_BATCH = 256 * 256
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,14 +64,18 @@ class DetrSettings(PretrainedFlags, ImageFileFlags):
 
     @classmethod
     def recipe_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the defaults that suit the flags that the user has `given`."""
         if given.get("pretrained"):
-            return _recipe_from(Pretrained.find(given["pretrained"], cls.model, "resnet"))
-        own_data = ("data_dir", "train_annotations", "eval_annotations", "use_synthetic_data")
-        return {} if any(map(given.get, own_data)) else SCENES_RECIPE
+            source = Pretrained.find(given["pretrained"], cls.model, "resnet")
+            return _recipe_for_pretrained(source)
+        if any(given.get(name) for name in _DATA_FLAGS):
+            return {}
+        return SCENES_RECIPE
 
     @property
     def recipe_micro_batch_size(self) -> int:
-        return max(1, 256**2 // self.image_size**2)
+        pixels_per_image = self.image_size**2
+        return max(1, _PIXELS_PER_MICRO_BATCH // pixels_per_image)
 
     def check(self) -> None:
         super().check()
@@ -77,14 +87,26 @@ class DetrSettings(PretrainedFlags, ImageFileFlags):
             raise UserError("--use_synthetic_data and annotations both name the data. Drop one.")
 
 
-def _recipe_from(source: Pretrained) -> dict[str, Any]:
-    if source.model == "resnet":  # Only the backbone, as in the paper.
-        return {}
+def _recipe_for_pretrained(source: Pretrained) -> dict[str, Any]:
+    if source.model == "resnet":
+        return {}  # The paper starts from a pretrained backbone too, so its recipe applies.
+
+    recipe: dict[str, Any] = dict(FINE_TUNING_RECIPE)
     if source.is_run:
-        inherited = ("detr_size", "num_queries", "image_size", "masks")
-        return FINE_TUNING_RECIPE | {name: source.config["settings"][name] for name in inherited}
-    config = source.config
-    plain = config.get("backbone", "resnet50") == "resnet50" and not config.get("dilation")
-    if not plain or (config.get("encoder_layers", 6), config.get("decoder_layers", 6)) != (6, 6):
+        for name in _INHERITED_FROM_RUN:
+            recipe[name] = source.config["settings"][name]
+    elif _is_detr_r50(source.config):
+        recipe["num_queries"] = source.config.get("num_queries", 100)
+    else:
         raise UserError(f"{source.name} is not DETR-R50, the one size that can be read from there.")
-    return FINE_TUNING_RECIPE | {"num_queries": config.get("num_queries", 100)}
+    return recipe
+
+
+def _is_detr_r50(config: Mapping[str, Any]) -> bool:
+    """Takes a config of the transformers library, where a missing key has DETR-R50's value."""
+    return (
+        config.get("backbone", "resnet50") == "resnet50"
+        and not config.get("dilation")
+        and config.get("encoder_layers", 6) == 6
+        and config.get("decoder_layers", 6) == 6
+    )

@@ -1,4 +1,16 @@
-"""Finds the objects in an image."""
+"""DETR's task: what it trains on, its loss and metrics, and how it predicts.
+
+A batch has these keys. Each is padded to the largest image or the most objects in the batch.
+
+    "image"          uint8 [images, height, width, 3], resized
+    "image_shape"    int32 [images, 3]: each image's shape without padding
+    "original_size"  int32 [images, 2]: its height and width before resizing
+    "picture"        int64 [images]: its index in the annotations
+    "count"          int32 [images]: its number of objects
+    "labels"         int32 [images, objects]
+    "boxes"          float32 [images, objects, 4]: centre x, centre y, width, height, as fractions
+    "masks"          float32 [images, objects, height / 4, width / 4], only with --masks
+"""
 
 import collections
 import logging
@@ -10,89 +22,135 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from official.datasets import images
+from official.datasets.images import read_rgb
 from official.datasets.source import Batch
 from official.errors import UserError
 from official.training.task import Data, Endpoint, Facts, Outputs, SavePicture, Task
 
-from . import average_precision, criterion, data, detections, mask_head, model, transforms, weights
+from . import (
+    average_precision,
+    criterion,
+    data,
+    detections,
+    grids,
+    mask_head,
+    model,
+    transforms,
+    weights,
+)
 from .settings import DetrSettings
 
-log = logging.getLogger("official.detr")
+log = logging.getLogger(__name__)
+
 NEW_HEAD_RATE_FACTOR = 10  # In fine-tuning, the class and mask heads have the most to learn.
-_SAMPLES = 3
+
+_BOX_AND_CLASS_TERMS = ("class", "l1", "giou")
+_MASK_TERMS = ("mask_focal", "mask_dice")
+_NUM_SAMPLE_PICTURES = 3
 
 
 class DetrTask(Task[DetrSettings]):
+    """Finds the objects in an image."""
+
     monitor = "ap"
-    eval_micro_batch_size = 1  # Padding would change nothing, but would be computed.
+    eval_micro_batch_size = 1  # Padding would change no result, but would take time to compute.
 
     @classmethod
     def load_data(cls, settings: DetrSettings, known: Facts | None) -> Data:
-        needs_theirs = settings.pretrained and not known
-        return data.load(
-            settings, known, weights.classes_of(weights.find(settings)) if needs_theirs else None
-        )
+        pretrained_classes = None
+        if settings.pretrained and not known:
+            pretrained_classes = weights.classes_of(weights.find(settings))
+        return data.load(settings, known, pretrained_classes)
 
     def build_model(self) -> keras.Model:
-        settings, size = self.settings, model.SIZES[self.settings.detr_size]
+        settings = self.settings
+        size = model.SIZES[settings.detr_size]
         head = mask_head.MaskHead(size) if settings.masks else None
         network = model.Detr(
-            size, len(self.data.facts["class_names"]), settings.num_queries, settings.dropout, head
+            size,
+            classes=len(self.data.facts["class_names"]),
+            num_queries=settings.num_queries,
+            dropout=settings.dropout,
+            mask_head=head,
         )
-        for layer in network.backbone.layers if settings.pretrained else ():
-            if settings.freeze_backbone or layer.name.startswith(("stem", "layer1")):
-                layer.trainable = False
+        if settings.pretrained:
+            for layer in network.backbone.layers:
+                # As in the original, a pretrained stem and first stage are never trained.
+                is_early_layer = layer.name.startswith(("stem", "layer1"))
+                if is_early_layer or settings.freeze_backbone:
+                    layer.trainable = False
         return network
 
     def forward(self, batch: Batch, training: bool) -> Outputs:
-        pixels, sizes = tf.cast(batch["image"], tf.float32), batch["image_shape"][:, :2]
+        pixels = tf.cast(batch["image"], tf.float32)
+        sizes = batch["image_shape"][:, :2]
+        # The first axis of the logits, boxes, matches and sums is the decoder's layers.
         logits, boxes, features = self.model(pixels, sizes, training=training)
         targets = criterion.Targets(batch["labels"], batch["boxes"], batch["count"])
         matches = criterion.match(logits, boxes, targets)
         sums = criterion.box_and_class_losses(logits, boxes, targets, matches)
-        # The earlier layers of the decoder give the auxiliary losses.
-        losses = {term: of_layers[-1] for term, of_layers in sums.items()}
-        losses |= {f"aux_{term}": of_layers[:-1] for term, of_layers in sums.items()}
-        metrics = {
-            "cardinality_error": tf.reduce_sum(
-                criterion.cardinality_error(logits[-1], batch["count"])
-            )
-        }
+
+        # The last layer gives the prediction, and the earlier ones give the auxiliary losses.
+        losses = {}
+        for term in _BOX_AND_CLASS_TERMS:
+            losses[term] = sums[term][-1]
+        for term in _BOX_AND_CLASS_TERMS:
+            losses[f"aux_{term}"] = sums[term][:-1]
+
+        cardinality_errors = criterion.cardinality_error(logits[-1], targets.counts)
+        metrics = {"cardinality_error": tf.reduce_sum(cardinality_errors)}
+
         if self.settings.masks:
-            of_masks = self.score_masks(features, matches[-1], batch)
-            losses, metrics = losses | dict(of_masks.losses), metrics | dict(of_masks.metrics)
-        found = detections.decode(logits[-1], boxes[-1], batch["original_size"])
-        return Outputs(losses, metrics, records=found | {"picture": batch["picture"]})
+            mask_outputs = self.score_masks(features, matches[-1], batch)
+            losses.update(mask_outputs.losses)
+            metrics.update(mask_outputs.metrics)
+
+        # AP is no sum over images, so `summarize` computes it from every image's detections.
+        records = detections.decode(logits[-1], boxes[-1], batch["original_size"])
+        records["picture"] = batch["picture"]
+        return Outputs(losses, metrics, records)
 
     def score_masks(self, features: model.Features, matches: tf.Tensor, batch: Batch) -> Outputs:
-        """Only matched queries have a true mask, so only theirs are computed."""
-        pairs = tf.cast(tf.where(matches != criterion.UNMATCHED), tf.int32)
-        # One pair is added and dropped: oneDNN gives an empty batch the wrong shape.
-        logits = self.model.mask_head(features, tf.pad(pairs, [[0, 1], [0, 0]]))[:-1]
-        true = tf.gather_nd(
-            batch["masks"], tf.stack([pairs[:, 0], tf.gather_nd(matches, pairs)], 1)
+        """Predicts and scores the masks of the matched queries. The others have no true mask.
+
+        Args:
+            features: From the model's call on the batch.
+            matches: [images, queries], those of the decoder's last layer.
+            batch: The batch, with "masks".
+
+        Returns:
+            The mask losses, and as metrics the sum of the masks' IoUs and the number of masks.
+        """
+        is_matched = matches != criterion.UNMATCHED
+        pairs = tf.cast(tf.where(is_matched), tf.int32)  # [pairs, 2]: an image and a query.
+        image_indices = pairs[:, 0]
+        object_indices = tf.gather_nd(matches, pairs)
+
+        # oneDNN gives an empty batch the wrong shape, so one pair is added and its mask dropped.
+        padded_pairs = tf.pad(pairs, [[0, 1], [0, 0]])
+        logits = self.model.mask_head(features, padded_pairs)[:-1]  # [pairs, height, width]
+
+        target_indices = tf.stack([image_indices, object_indices], axis=1)
+        target_masks = tf.gather_nd(batch["masks"], target_indices)
+        sizes = tf.gather(features.sizes, image_indices)
+        valid = grids.valid_cells(logits, sizes, mask_head.STRIDE)[..., 0]
+
+        ious = _mask_ious(logits, target_masks, valid)
+        return Outputs(
+            losses=criterion.mask_losses(logits, target_masks, valid),
+            metrics={"mask_iou": tf.reduce_sum(ious), "masks": tf.shape(pairs)[0]},
         )
-        valid = model.inside(logits, tf.gather(features.sizes, pairs[:, 0]), mask_head.STRIDE)[
-            ..., 0
-        ]
-        ours, theirs = (logits > 0) & (valid > 0), true >= 0.5
-        overlap, union = (
-            tf.math.count_nonzero(m, [1, 2], dtype=tf.float32)
-            for m in (ours & theirs, ours | theirs)
-        )
-        metrics = {
-            "mask_iou": tf.reduce_sum(tf.math.divide_no_nan(overlap, union)),
-            "masks": tf.shape(pairs)[0],
-        }
-        return Outputs(criterion.mask_losses(logits, true, valid), metrics)
 
     def normalizers(self, batch: Batch) -> Mapping[str, tf.Tensor]:
-        parts = criterion.normalizers(batch["count"], self.settings.num_queries)
-        of_boxes = {term: part for term, part in parts.items() if not term.startswith("mask")}
-        return (parts if self.settings.masks else of_boxes) | {
-            f"aux_{t}": part for t, part in of_boxes.items()
-        }
+        by_term = criterion.normalizers(batch["count"], self.settings.num_queries)
+        normalizers = {term: by_term[term] for term in _BOX_AND_CLASS_TERMS}
+        if self.settings.masks:
+            for term in _MASK_TERMS:
+                normalizers[term] = by_term[term]
+        # The auxiliary layers are summed and not averaged, so each counts as much as the last.
+        for term in _BOX_AND_CLASS_TERMS:
+            normalizers[f"aux_{term}"] = by_term[term]
+        return normalizers
 
     def loss_weight(self, term: str) -> float:
         return criterion.WEIGHTS[term.removeprefix("aux_")]
@@ -100,25 +158,31 @@ class DetrTask(Task[DetrSettings]):
     def summarize(
         self, metrics: Mapping[str, np.ndarray], examples: int, records: Mapping[str, np.ndarray]
     ) -> dict[str, Any]:
-        figures, truth = {}, self.data.extras
-        if records:
-            figures = average_precision.summarize(
-                truth.pictures, truth.labels, self.data.facts["class_names"], records
+        summary: dict[str, Any] = {}
+        if records:  # Only evaluation keeps them.
+            ground_truth = self.data.extras
+            summary = average_precision.summarize(
+                ground_truth.pictures, ground_truth.labels, self.data.facts["class_names"], records
             )
         if self.settings.masks:
-            figures["mask_iou"] = float(metrics["mask_iou"] / max(metrics["masks"], 1))
-        return figures | {"cardinality_error": float(metrics["cardinality_error"]) / examples}
+            num_masks = max(metrics["masks"], 1)
+            summary["mask_iou"] = float(metrics["mask_iou"] / num_masks)
+        summary["cardinality_error"] = float(metrics["cardinality_error"]) / examples
+        return summary
 
     def rate_factor(self, variable: keras.Variable) -> float:
         if not self.settings.pretrained:
             return 1
         if variable.path.startswith(("detr/class_", "mask_head/")):
             return NEW_HEAD_RATE_FACTOR
-        return 1 if variable.path.startswith("detr/") else self.settings.backbone_rate_factor
+        # The backbone is built before the model is called, so its paths lack the model's name.
+        is_backbone = not variable.path.startswith("detr/")
+        return self.settings.backbone_rate_factor if is_backbone else 1
 
     @classmethod
     def pretrained_facts(cls, settings: DetrSettings) -> Facts:
-        if (facts := weights.classes_of(weights.find(settings))) is None:
+        facts = weights.classes_of(weights.find(settings))
+        if facts is None:
             raise UserError(
                 f"{settings.pretrained} is only a backbone, and detects nothing before training."
             )
@@ -134,43 +198,89 @@ class DetrTask(Task[DetrSettings]):
             )
 
     def serve(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
-        """Gives every query's detection for uint8 [examples, height, width, 3] of any size."""
-        count, pixels = tf.shape(images)[0], transforms.resize(images, self.settings.image_size)
-        own_sizes, sizes = (tf.repeat(tf.shape(x)[None, 1:3], count, 0) for x in (images, pixels))
-        logits, boxes, features = self.model(tf.cast(pixels, tf.float32), sizes)
-        found = detections.decode(logits[-1], boxes[-1], own_sizes)
-        found["category_ids"] = tf.gather(
-            tf.constant(self.data.facts["category_ids"], tf.int64), found["labels"]
-        )
+        """Gives every query's detection, however low its score. This is the exported function.
+
+        Args:
+            images: uint8 [images, height, width, 3], of any size.
+
+        Returns:
+            "scores", "labels" and "category_ids": [images, queries].
+            "boxes": [images, queries, 4], as left, top, width and height in pixels of `images`.
+            "masks", only with --masks: probabilities as [images, queries, mask height, mask width].
+        """
+        resized = transforms.resize(images, self.settings.image_size)
+        pixels = tf.cast(resized, tf.float32)
+        logits, boxes, features = self.model(pixels, _sizes_of(resized))
+
+        outputs = detections.decode(logits[-1], boxes[-1], _sizes_of(images))
+        category_ids = tf.constant(self.data.facts["category_ids"], tf.int64)
+        outputs["category_ids"] = tf.gather(category_ids, outputs["labels"])
         if self.settings.masks:
-            masks = self.model.mask_head(
-                features, tf.cast(tf.where(found["labels"] >= 0), tf.int32)
-            )
-            found["masks"] = tf.sigmoid(
-                tf.reshape(masks, [count, -1, tf.shape(masks)[1], tf.shape(masks)[2]])
-            )
-        return found
+            outputs["masks"] = self._masks_of_all_queries(features)
+        return outputs
+
+    def _masks_of_all_queries(self, features: model.Features) -> tf.Tensor:
+        """Returns probabilities as [images, queries, mask height, mask width]."""
+        num_images = tf.shape(features.sizes)[0]
+        every_query = tf.ones([num_images, self.settings.num_queries], tf.bool)
+        pairs = tf.cast(tf.where(every_query), tf.int32)
+        logits = self.model.mask_head(features, pairs)  # [images * queries, height, width]
+
+        height = tf.shape(logits)[1]
+        width = tf.shape(logits)[2]
+        return tf.sigmoid(tf.reshape(logits, [num_images, -1, height, width]))
 
     def detect(self, pixels: np.ndarray) -> list[dict[str, Any]]:
-        found = {name: value[0].numpy() for name, value in self.serve_graph(pixels[None]).items()}
-        return detections.listed(
-            found, pixels.shape[:2], self.data.facts, self.settings.score_threshold
+        """Finds the objects in one image.
+
+        Args:
+            pixels: uint8 [height, width, 3].
+
+        Returns:
+            The detections that reach --score_threshold, from `detections.as_coco_results`.
+        """
+        outputs = self.serve_graph(pixels[None])
+        decoded = {name: values[0].numpy() for name, values in outputs.items()}
+        return detections.as_coco_results(
+            decoded,
+            image_size=pixels.shape[:2],
+            facts=self.data.facts,
+            threshold=self.settings.score_threshold,
         )
 
     def pictures(self) -> Mapping[str, np.ndarray]:
-        samples = (example["image"].numpy() for example in self.data.samples(_SAMPLES))
-        return {
-            f"samples/{i}": np.asarray(detections.draw(x, self.detect(x)))
-            for i, x in enumerate(samples)
-        }
+        drawings = {}
+        for index, example in enumerate(self.data.samples(_NUM_SAMPLE_PICTURES)):
+            pixels = example["image"].numpy()
+            drawing = detections.draw(pixels, self.detect(pixels))
+            drawings[f"samples/{index}"] = np.asarray(drawing)
+        return drawings
 
     def predict(self, file: Path, save: SavePicture) -> Iterator[dict[str, Any]]:
-        pixels = images.read_rgb(file)
-        found = self.detect(pixels)
-        picture = save(detections.draw(pixels, found), "boxes.jpg")
-        counts = collections.Counter(detection["label"] for detection in found)
-        summary = ", ".join(f"{count} {label}" for label, count in counts.items()) or "nothing"
-        yield {"detections": found, "picture": picture, "summary": summary}
+        pixels = read_rgb(file)
+        detected = self.detect(pixels)
+        drawing_path = save(detections.draw(pixels, detected), "boxes.jpg")
+
+        label_counts = collections.Counter(detection["label"] for detection in detected)
+        summary = ", ".join(f"{count} {label}" for label, count in label_counts.items())
+        yield {"detections": detected, "picture": drawing_path, "summary": summary or "nothing"}
 
     def endpoints(self) -> Mapping[str, Endpoint]:
-        return {"serve": (self.serve, [tf.TensorSpec([None, None, None, 3], tf.uint8, "images")])}
+        signature = [tf.TensorSpec([None, None, None, 3], tf.uint8, name="images")]
+        return {"serve": (self.serve, signature)}
+
+
+def _sizes_of(images: tf.Tensor) -> tf.Tensor:
+    """Returns the height and width of each image in a batch without padding, as [images, 2]."""
+    shape = tf.shape(images)
+    height_and_width = shape[1:3]
+    return tf.repeat(height_and_width[None], repeats=shape[0], axis=0)
+
+
+def _mask_ious(logits: tf.Tensor, target_masks: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
+    """Returns each pair's intersection over union. The arguments are [pairs, height, width]."""
+    predicted = (logits > 0) & (valid > 0)
+    target = target_masks >= 0.5
+    intersection = tf.math.count_nonzero(predicted & target, axis=[1, 2], dtype=tf.float32)
+    union = tf.math.count_nonzero(predicted | target, axis=[1, 2], dtype=tf.float32)
+    return tf.math.divide_no_nan(intersection, union)

@@ -4,58 +4,102 @@ import logging
 import re
 
 from official.errors import UserError
-from official.resnet.task import name_in_transformers as name_in_resnet
+from official.resnet.task import name_in_transformers as resnet_name_in_transformers
 from official.training.pretrained import Pretrained
 from official.training.task import Facts
 
 from .model import Detr
 from .settings import DetrSettings
 
-log = logging.getLogger("official.detr")
+log = logging.getLogger(__name__)
 
 
 def find(settings: DetrSettings) -> Pretrained:
+    """Finds the pretrained weights, and downloads them if need be.
+
+    Args:
+        settings: Settings in which `pretrained` is set.
+
+    Returns:
+        The weights of a DETR or of a ResNet.
+    """
     return Pretrained.find(str(settings.pretrained), settings.model, "resnet")
 
 
 def classes_of(source: Pretrained) -> Facts | None:
+    """Reads the classes that pretrained weights detect.
+
+    Args:
+        source: From `find`.
+
+    Returns:
+        Their "category_ids" and "class_names", or None for a ResNet, which detects nothing.
+    """
     if source.model == "resnet":
         return None
     if source.is_run:
         return source.config["data"]["facts"]
-    names = source.labels()  # A class's index is its COCO category id.
-    return {"category_ids": list(range(len(names))), "class_names": names}
+    # In the published models, the label of a class is its COCO category id.
+    class_names = source.labels()
+    return {"category_ids": list(range(len(class_names))), "class_names": class_names}
 
 
 def load(settings: DetrSettings, network: Detr, facts: Facts) -> None:
+    """Assigns the pretrained weights. Parts that they do not cover keep their random weights.
+
+    Args:
+        settings: Settings in which `pretrained` is set.
+        network: The model to assign to.
+        facts: The model's classes. The pretrained class head is loaded only if it has the same.
+    """
     source = find(settings)
     if source.model == "resnet":
-        weights = network.backbone.weights
-        source.assign(weights, source.arrays([w.path for w in weights], name_in_resnet))
-        return
-    arrays = source.arrays(
-        [weight.path for weight in network.weights], _name_in_transformers, settings.checkpoint
-    )
-    new = []
+        _load_backbone(source, network)
+    else:
+        _load_detector(source, network, facts, settings)
+
+
+def _load_backbone(source: Pretrained, network: Detr) -> None:
+    variables = network.backbone.weights
+    paths = [variable.path for variable in variables]
+    arrays = source.arrays(paths, resnet_name_in_transformers)
+    source.assign(variables, arrays)
+
+
+def _load_detector(source: Pretrained, network: Detr, facts: Facts, settings: DetrSettings) -> None:
+    paths = [variable.path for variable in network.weights]
+    arrays = source.arrays(paths, _name_in_transformers, which=settings.checkpoint)
+
+    new_variables = []
     if classes_of(source) != facts:
         log.warning(f"{source.name} has other categories, so a new class head learns these.")
-        new += network.class_head.weights
-    if network.mask_head is not None and network.mask_head.weights[0].path not in arrays:
+        new_variables += network.class_head.weights
+
+    mask_head = network.mask_head
+    if mask_head is not None and mask_head.weights[0].path not in arrays:
         if settings.mode != "train":
             raise UserError(
                 f"{source.name} has no mask head that can be read. Train one, or drop --masks."
             )
         log.warning(f"{source.name} has no mask head that can be read, so a new one is learned.")
-        new += network.mask_head.weights
-    fresh = {weight.path for weight in new}
-    source.assign([weight for weight in network.weights if weight.path not in fresh], arrays)
+        new_variables += mask_head.weights
+
+    new_paths = {variable.path for variable in new_variables}
+    loaded_variables = [variable for variable in network.weights if variable.path not in new_paths]
+    source.assign(loaded_variables, arrays)
 
 
-def _name_in_transformers(layer: str) -> str:
-    """Our layers have their names, but for the backbone's, where a convolution holds its norm."""
-    if layer.startswith("detr/"):
-        name = layer.removeprefix("detr/").replace("/", ".")
-        return name if name.startswith(("class_", "bbox_")) else f"model.{name}"
-    name = layer.replace("stem", "conv1").replace("shortcut/norm", "downsample.1")
-    name = re.sub(r"conv(\d)/norm", r"bn\1", name.replace("shortcut", "downsample.0"))
+def _name_in_transformers(layer_path: str) -> str:
+    """Returns the name that a layer has in the DETR of the transformers library."""
+    if layer_path.startswith("detr/"):
+        # The transformer and the heads have the same names there.
+        name = layer_path.removeprefix("detr/").replace("/", ".")
+        is_head = name.startswith(("class_", "bbox_"))
+        return name if is_head else f"model.{name}"
+
+    # The backbone has torchvision's names there, with each norm beside its convolution.
+    name = layer_path.replace("stem", "conv1")
+    name = name.replace("shortcut/norm", "downsample.1")
+    name = name.replace("shortcut", "downsample.0")
+    name = re.sub(r"conv(\d)/norm", r"bn\1", name)
     return f"model.backbone.conv_encoder.model.{name}"
