@@ -2,6 +2,8 @@
 
 from typing import Any, TypeVar
 
+__all__ = ["ceil_div", "round_up"]
+
 T = TypeVar("T", bound=Any)
 
 

@@ -1,5 +1,7 @@
 """The ways in which a run ends early. Each is shown as one message, with no traceback."""
 
+__all__ = ["RunError", "Stopped", "UserError"]
+
 _ADVICE = " To go on"
 
 
@@ -12,13 +14,13 @@ class RunError(Exception):
 
 
 class UserError(RunError):
-    """A flag, file or cluster is wrong. The message names the cause and the mend."""
+    """A flag, file or cluster is wrong. The message names the cause and the fix."""
 
     status = 2
 
 
 class Stopped(RunError):
-    """A signal stopped the run, and the same command goes on with it."""
+    """A signal stopped the run, and the same command resumes it."""
 
     status = 75  # EX_TEMPFAIL
 

@@ -9,6 +9,8 @@ from typing import Any
 
 from official.errors import UserError
 
+__all__ = ["cache_folder"]
+
 PARTIAL = ".partial-"
 
 

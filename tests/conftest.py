@@ -12,6 +12,7 @@ import tensorflow as tf
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import layouts  # noqa: E402
+from tests.support.release import extract  # noqa: E402
 
 gc.set_threshold(100_000)  # As the command line does.
 # Tests that run in this process share one TensorFlow, which can be set up only once.
@@ -64,3 +65,9 @@ def launches(request, tmp_path_factory):
 def observed(launches):
     """`observed(layout)` is what the scenarios saw in that layout. Each is launched only once."""
     return launches.observed
+
+
+@pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    """A folder that holds the package `official` of 0.2.0."""
+    return extract(tmp_path_factory.mktemp("release"))

@@ -1,16 +1,24 @@
 """A model folder, copied elsewhere under another name, is a model of its own."""
 
 import importlib
+import importlib.metadata
+import json
 import re
 import shutil
+import textwrap
+from pathlib import Path
+from unittest import mock
 
+import keras
 import pytest
 
+from official.errors import UserError
 from official.training.settings import Settings
-from tests.support import ROOT, processes, run
+from tests.support import ROOT, classes_of, processes, run
 from tests.support.processes import PYTHON
 
 MODELS = ["mnist", "resnet", "unet", "detr"]
+STORED = ROOT / "tests/released/0.2.0"
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -38,3 +46,66 @@ def test_a_copy_trains_under_the_profiler_on_two_ranks_as_the_original_does_alon
     assert list(tmp_path.glob("runs/*/tensorboard/plugins/profile/*/*.xplane.pb"))
     assert "ALLREDUCE" in next(tmp_path.glob("runs/*/timeline.json")).read_text()
     assert f"Weights {run('mnist', flags)['weights_sha256'][:16]}" in done.output
+
+
+@pytest.fixture(params=["today", "release"])
+def renamed(request, monkeypatch):
+    """`renamed(model)` gives the classes of a copy whose `model` is changed, as the manual says."""
+    origin = ROOT if request.param == "today" else request.getfixturevalue("release")
+
+    def copy(model):
+        name = f"{request.param}_{model}"
+        settings = shutil.copytree(origin / "official" / model, Path(name)) / "settings.py"
+        text = settings.read_text()
+        settings.write_text(text.replace(f'model = "{model}"', f'model = "my_{model}"'))
+        monkeypatch.syspath_prepend(Path.cwd())
+        main = importlib.import_module(f"{name}.__main__")
+        settings_class = getattr(main, classes_of(model)[0].__name__)
+        assert settings_class.model == f"my_{model}"
+        return settings_class, main.load_task()
+
+    with mock.patch.dict(keras.saving.get_custom_objects()):
+        yield copy
+
+
+def test_a_renamed_resnet_takes_the_weights_of_a_resnet_and_no_others(renamed):
+    classes, stored = renamed("resnet"), STORED / "resnet"
+    flags = ("--mode eval --data_dir", stored / "data", "--pretrained")
+    expected = json.loads((stored / "run/results.json").read_text())
+    assert run(classes, *flags, stored / "run")["weights_sha256"] == expected["weights_sha256"]
+    with pytest.raises(UserError, match="holds detr, not my_resnet"):
+        run(classes, *flags, STORED / "detr/run")
+    Path("published").mkdir()
+    published = {"model_type": "resnet", "depths": [2, 2, 2, 2], "layer_type": "basic"}
+    Path("published/config.json").write_text(json.dumps(published))
+    assert classes[0].create({"pretrained": "published"}).resnet_size == 18
+
+
+def test_a_renamed_detr_takes_the_weights_of_a_detr_or_of_a_renamed_resnet(renamed):
+    classes, stored = renamed("detr"), STORED / "detr"
+    results = run(
+        classes, "--mode eval --data_dir", stored / "data", "--pretrained", stored / "run"
+    )
+    expected = json.loads((stored / "run/results.json").read_text())
+    assert results["weights_sha256"] == expected["weights_sha256"]
+    config = shutil.copytree(STORED / "resnet/run", Path("backbone")) / "config.json"
+    config.write_text(config.read_text().replace('"model": "resnet"', '"model": "my_resnet"'))
+    assert classes[0].create({"pretrained": "backbone"}).batch_size == 64  # Not fine-tuning's 4.
+
+
+def test_a_copy_logs_as_the_models_do(tmp_path):
+    task = shutil.copytree(ROOT / "official/mnist", tmp_path / "digits") / "task.py"
+    speak = "import logging\nlog = logging.getLogger(__name__)\nlog.info('Noted.'); log.warning('Mind!')"
+    marker = "        return data.load(settings, known)"
+    task.write_text(
+        task.read_text().replace(marker, textwrap.indent(speak, " " * 8) + "\n" + marker)
+    )
+    done = processes.finish(PYTHON, "-m digits --num_workers 2 --max_train_steps 0")
+    assert done.status == 0, done.output
+    assert re.findall(".*(?:Noted|Mind).*", done.output) == ["Noted.", "Warning: Mind!"]
+
+
+@pytest.mark.parametrize("command", [*MODELS, "verify"])
+def test_version(command):
+    done = processes.finish(PYTHON, f"-m official.{command} --version")
+    assert (done.status, done.output) == (0, f"Samestep {importlib.metadata.version('samestep')}\n")

@@ -4,6 +4,8 @@ from pathlib import Path
 
 from official.datasets.formats import idx
 
+__all__ = ["read_splits"]
+
 DESCRIPTION = "the embedded digits (5,000 from MNIST)"
 
 

@@ -13,11 +13,20 @@ import filelock
 from official import files
 from official.errors import UserError
 
+__all__ = ["fetch"]
+
 log = logging.getLogger(__name__)
 
 
 def fetch(mirrors: Sequence[str], name: str, sha256: str, folder: Path) -> None:
-    """Puts the file `name` from the first mirror that has it whole into `folder`."""
+    """Downloads a file from the first mirror that has it whole, unless it is there already.
+
+    Args:
+        mirrors: The URLs of folders that hold it.
+        name: The file's name, there and here.
+        sha256: Its checksum, in hexadecimal.
+        folder: Where it goes.
+    """
     path = folder / name
     with files.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from official.errors import UserError
 
+__all__ = ["existing", "files_in", "folders_in", "images_below"]
+
 IMAGE_SUFFIXES = (
     ".jpg",
     ".jpeg",
@@ -26,6 +28,12 @@ _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir"}
 
 
 def existing(path: str | Path, flag: str = "--data_dir") -> Path:
+    """Returns `path`, or raises a `UserError` if there is nothing to be read there.
+
+    Args:
+        path: A file or a folder.
+        flag: The flag that named it, for the message.
+    """
     try:
         os.stat(path)
     except OSError as error:
@@ -40,10 +48,12 @@ def plain(name: str) -> str:
 
 
 def files_in(folder: Path) -> list[Path]:
+    """The files directly in `folder`, by name."""
     return [Path(entry.path) for entry in _entries(folder) if not entry.is_dir()]
 
 
 def folders_in(folder: Path) -> list[Path]:
+    """The folders directly in `folder`, by name."""
     return [Path(entry.path) for entry in _entries(folder) if entry.is_dir()]
 
 

@@ -13,6 +13,8 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from official.errors import UserError
 
+__all__ = ["decode_rgb", "load_rgb", "read", "read_rgb"]
+
 MAX_PIXELS = 100_000_000
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
 _ORIENTATION = 0x0112
@@ -36,10 +38,10 @@ def opened(file: File, page: int = 0, content: bytes | None = None) -> Iterator[
     except Image.DecompressionBombError:
         raise _too_large(name) from None
     except UnidentifiedImageError:
-        raise UserError(f"{name} is empty or not an image. Mend or remove it.") from None
+        raise UserError(f"{name} is empty or not an image. Fix or remove it.") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise UserError(f"{name} cannot be read ({reason}). Mend or remove it.") from None
+        raise UserError(f"{name} cannot be read ({reason}). Fix or remove it.") from None
 
 
 def check_size(name: str, height: int, width: int) -> None:
@@ -75,7 +77,12 @@ def read(file: File, page: int = 0, content: bytes | None = None) -> np.ndarray:
 
 
 def read_rgb(file: File, content: bytes | None = None) -> np.ndarray:
-    """Returns uint8 [height, width, 3]. The range of a 16-bit image is scaled, not clipped."""
+    """Returns uint8 [height, width, 3]. The range of a 16-bit image is scaled, not clipped.
+
+    Args:
+        file: The image's path, or what messages call it if `content` is given.
+        content: The file's bytes, if they are read already.
+    """
     pixels = read(file, content=content)
     if pixels.dtype == np.uint16:
         pixels = np.rint(pixels / 257).astype(np.uint8)
@@ -83,7 +90,11 @@ def read_rgb(file: File, content: bytes | None = None) -> np.ndarray:
 
 
 def load_rgb(path: tf.Tensor) -> tf.Tensor:
-    """`read_rgb` for `tf.data`."""
+    """`read_rgb` for `tf.data`.
+
+    Args:
+        path: A string tensor [].
+    """
     return decode_rgb(tf.io.read_file(path), path)
 
 

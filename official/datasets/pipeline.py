@@ -29,8 +29,12 @@ class ShareReader:
         position: int = 0,
         epochs: int = 1,
     ) -> None:
-        self._source, self._plan, self._replica = source, plan, replica
-        self._seed, self._shuffle, self._start = seed, shuffle, position
+        self._source = source
+        self._plan = plan
+        self._replica = replica
+        self._seed = seed
+        self._shuffle = shuffle
+        self._start = position
         self._position = position
         with tf.device("CPU:0"):
             dataset = tf.data.Dataset.range(position // len(source), epochs).flat_map(self._epoch)
@@ -65,9 +69,10 @@ class ShareReader:
 
     def _ids_and_keys(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         epoch = int(epoch)
-        ids = self._order(epoch)[max(self._start - epoch * len(self._source), 0) :]
+        already_trained = max(self._start - epoch * len(self._source), 0)
+        ids = self._order(epoch)[already_trained:]
         share = self._plan.share(self._replica)
-        rows = np.arange(len(ids)) % self._plan.batch_size
+        rows = np.arange(len(ids)) % self._plan.batch_size  # Each id's row in its global batch.
         ids = ids[(share.start <= rows) & (rows < share.stop)]
         return ids, order.example_keys(self._seed, epoch, ids)
 
@@ -97,8 +102,11 @@ def take_rows(batch: Batch, start: tf.Tensor | int, stop: tf.Tensor | int) -> Ba
     for name, value in rows.items():
         if f"{name}_shape" in rows:
             largest = tf.reduce_max(rows[f"{name}_shape"], axis=0)
-            ends = [largest[i] if size is None else None for i, size in enumerate(value.shape[1:])]
-            rows[name] = value[(slice(None), *map(slice, ends))]
+            trimmed = [
+                slice(largest[axis]) if size is None else slice(None)
+                for axis, size in enumerate(value.shape[1:])
+            ]
+            rows[name] = value[:, *trimmed]
     return rows
 
 

@@ -8,12 +8,20 @@ from typing import Literal
 
 import tensorflow as tf
 
+__all__ = ["resize"]
+
 Method = Literal["bilinear", "bicubic"]
 _BITS = 22  # Of Pillow's fixed-point weights.
 
 
 def resize(images: tf.Tensor, size: tf.Tensor, method: Method) -> tf.Tensor:
-    """Resizes uint8 [..., height, width, channels], with antialiasing."""
+    """Resizes uint8 [..., height, width, channels], with antialiasing.
+
+    Args:
+        images: One image, or a batch.
+        size: The new height and width.
+        method: "bilinear" or "bicubic".
+    """
     rank = images.shape.rank
     turn = [*range(rank - 3), rank - 2, rank - 3, rank - 1]
     for length in (size[1], size[0]):  # The width comes first, and is rounded to bytes.

@@ -6,6 +6,8 @@ import numpy as np
 
 from official.datasets import digits
 
+__all__ = ["Scenes", "compose"]
+
 DESCRIPTION = "scenes composed from the embedded digits"
 SIDE, MOST_DIGITS = 64, 3
 _INK = 64  # A pixel brighter than this belongs to its digit.
@@ -14,6 +16,8 @@ _TRIES = 6
 
 @dataclasses.dataclass(frozen=True)
 class Scenes:
+    """Grey images of one to three digits each, with all their annotations."""
+
     images: np.ndarray  # uint8 [scenes, SIDE, SIDE, 1]
     instances: np.ndarray  # uint8 [scenes, SIDE, SIDE]: 0 is background, i + 1 is the i-th digit.
     labels: np.ndarray  # [scenes, MOST_DIGITS], -1 where there is no digit.
@@ -21,7 +25,12 @@ class Scenes:
 
 
 def compose(split: str, count: int) -> Scenes:
-    """Scatters digits of the "train" or "eval" split, so that their boxes do not overlap."""
+    """Scatters digits of the "train" or "eval" split, so that their boxes do not overlap.
+
+    Args:
+        split: Whose digits to take.
+        count: How many scenes to make. The same count always gives the same scenes.
+    """
     source = digits.read_splits()[split]
     random = np.random.RandomState(0)  # The stream of this class never changes between versions.
     glyphs = [_trim(image[..., 0]) for image in source.images]

@@ -10,6 +10,8 @@ import tensorflow as tf
 
 from official.errors import UserError
 
+__all__ = ["ArraySource", "Batch", "Example", "Source", "digest", "on_host"]
+
 Example = dict[str, tf.Tensor]
 Batch = dict[str, tf.Tensor]
 
@@ -22,7 +24,12 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def example(self, index: tf.Tensor, key: tf.Tensor) -> Example:
-        """Reads one example, inside `tf.data`. `key` is the seed for any stateless random op."""
+        """Reads one example as a dict of tensors, inside `tf.data`.
+
+        Args:
+            index: int64 [], from 0 to below the length.
+            key: int64 [2], the seed for any stateless random op. It changes with each epoch.
+        """
 
     @abc.abstractmethod
     def fingerprint(self) -> str:
@@ -37,16 +44,28 @@ class Source(abc.ABC):
         return f"Example {index}"
 
     def map(self, transform: Callable[[Example, tf.Tensor], Example]) -> "Source":
-        """Returns a source of `transform(example, key)`."""
+        """Returns a source of transformed examples.
+
+        Args:
+            transform: From an example and its key to another example, inside `tf.data`.
+        """
         return _View(self, transform=transform)
 
     def select(self, indices: np.ndarray) -> "Source":
-        """Returns a source of only these examples."""
+        """Returns a source of only some examples.
+
+        Args:
+            indices: Which, in their new order.
+        """
         return _View(self, indices=np.asarray(indices, np.int64))
 
 
 class ArraySource(Source):
-    """Examples that are rows of arrays in memory: `ArraySource(image=images, label=labels)`."""
+    """Examples that are rows of arrays in memory: `ArraySource(image=images, label=labels)`.
+
+    Args:
+        **arrays: The fields of the examples, each as [examples, ...].
+    """
 
     def __init__(self, **arrays: np.ndarray) -> None:
         lengths = {name: len(array) for name, array in arrays.items()}
@@ -104,12 +123,22 @@ class _View(Source):
 
 
 def on_host(values: object, dtype: tf.DType | None = None) -> tf.Tensor:
-    """Makes a tensor that stays in the host's memory, where `tf.data` reads it."""
+    """Makes a tensor that stays in the host's memory, where `tf.data` reads it.
+
+    Args:
+        values: An array or a list, such as all file names.
+        dtype: By default, that of the values.
+    """
     with tf.init_scope(), tf.device("CPU:0"):
         return tf.constant(values, dtype)
 
 
 def digest(parts: Iterable[np.ndarray | str]) -> str:
+    """Returns a SHA-256 for `Source.fingerprint`.
+
+    Args:
+        parts: What tells the data from other data, such as relative file names and labels.
+    """
     sha = hashlib.sha256()
     for part in parts:
         if isinstance(part, str):

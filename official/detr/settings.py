@@ -92,9 +92,9 @@ def _recipe_for_pretrained(source: Pretrained) -> dict[str, Any]:
         return {}  # The paper starts from a pretrained backbone too, so its recipe applies.
 
     recipe: dict[str, Any] = dict(FINE_TUNING_RECIPE)
-    if source.is_run:
+    if source.run:
         for name in _INHERITED_FROM_RUN:
-            recipe[name] = source.config["settings"][name]
+            recipe[name] = source.run.settings[name]
     elif _is_detr_r50(source.config):
         recipe["num_queries"] = source.config.get("num_queries", 100)
     else:

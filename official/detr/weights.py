@@ -4,7 +4,7 @@ import logging
 import re
 
 from official.errors import UserError
-from official.resnet.task import name_in_transformers as resnet_name_in_transformers
+from official.resnet.weights import name_in_transformers as resnet_name_in_transformers
 from official.training.pretrained import Pretrained
 from official.training.task import Facts
 
@@ -37,8 +37,8 @@ def classes_of(source: Pretrained) -> Facts | None:
     """
     if source.model == "resnet":
         return None
-    if source.is_run:
-        return source.config["data"]["facts"]
+    if source.run:
+        return source.run.data.facts
     # In the published models, the label of a class is its COCO category id.
     class_names = source.labels()
     return {"category_ids": list(range(len(class_names))), "class_names": class_names}

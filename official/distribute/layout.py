@@ -73,8 +73,8 @@ def choose_layout(
 def check_all_reduce(strategy: str, algorithm: str | None, num_packs: int) -> None:
     known = ALL_REDUCE_ALGORITHMS.get(strategy, ())
     if algorithm is not None and algorithm not in known:
-        mend = f"Use {' or '.join(known)}." if known else "Leave it out."
-        raise UserError(f"--all_reduce_alg {algorithm} does not work with {strategy}. {mend}")
+        advice = f"Use {' or '.join(known)}." if known else "Leave it out."
+        raise UserError(f"--all_reduce_alg {algorithm} does not work with {strategy}. {advice}")
     if num_packs != 1 and strategy != "mirrored":
         raise UserError(f"--num_packs works with mirrored only, not {strategy}. Leave it out.")
 

@@ -4,9 +4,17 @@ import tensorflow as tf
 
 from official.layers import keyed
 
+__all__ = ["shift_and_flip"]
+
 
 def shift_and_flip(images: tf.Tensor, shift: int, flip: bool) -> tf.Tensor:
-    """Moves each image by up to `shift` pixels, filling with zeros, and mirrors half if `flip`."""
+    """Moves each image at random, filling with zeros, and may mirror it.
+
+    Args:
+        images: [examples, height, width, channels], inside a training step's `forward`.
+        shift: The largest move along each axis.
+        flip: Whether half of the images are mirrored left to right.
+    """
     _, height, width, _ = images.shape
     padded = tf.pad(images, [[0, 0], [shift, shift], [shift, shift], [0, 0]])
     top, left = tf.unstack(keyed.integers([2], 2 * shift + 1), axis=1)

@@ -8,6 +8,8 @@ import tensorflow as tf
 from official.arithmetic import ceil_div
 from official.layers import context
 
+__all__ = ["BatchNorm"]
+
 
 @keras.saving.register_keras_serializable("official")
 class BatchNorm(keras.layers.Layer):
@@ -16,6 +18,11 @@ class BatchNorm(keras.layers.Layer):
     A micro-batch holds whole groups, so this needs no communication. The step sums the groups'
     statistics with the gradients, and moves the averages once. When it is not trainable it uses
     those averages in training too.
+
+    Args:
+        momentum: The part of the moving averages that a step keeps.
+        epsilon: Added to the variance.
+        initial_scale: The first value of gamma.
     """
 
     def __init__(
@@ -44,19 +51,21 @@ class BatchNorm(keras.layers.Layer):
         if not (training and self.trainable):
             scale, offset = (tf.cast(part, inputs.dtype) for part in self.scale_and_offset())
             return inputs * scale + offset
-        now = context.current()
-        if now.sync:
+        current = context.current()
+        if current.sync:
             return self._over_all_replicas(inputs)
-        size, most = now.group_size, now.max_examples
-        if size is None:
+        group_size, max_examples = current.group_size, current.max_examples
+        if group_size is None:
             raise ValueError(
                 "A model with BatchNorm needs settings that derive from BatchNormFlags, or "
                 "`batch_norm=True` in `api.supervised`."
             )
-        if most is None or most <= size:
+        if max_examples is None or max_examples <= group_size:
             return self._over_group(inputs)
-        ends = tf.minimum(tf.range(0, most + size, size), tf.shape(inputs)[0])
-        groups = tf.split(inputs, ends[1:] - ends[:-1], num=ceil_div(most, size))
+        # A short micro-batch leaves its last groups short or empty.
+        num_groups = ceil_div(max_examples, group_size)
+        bounds = tf.minimum(tf.range(num_groups + 1) * group_size, tf.shape(inputs)[0])
+        groups = tf.split(inputs, bounds[1:] - bounds[:-1], num=num_groups)
         return tf.ensure_shape(tf.concat([self._over_group(g) for g in groups], 0), inputs.shape)
 
     def _over_group(self, inputs: tf.Tensor) -> tf.Tensor:
@@ -74,10 +83,10 @@ class BatchNorm(keras.layers.Layer):
         shifted = tf.cast(inputs, tf.float32) - self.moving_mean
         rows = tf.reshape(shifted, [-1, inputs.shape[-1]])
         count = tf.fill(rows.shape[1:], tf.cast(tf.shape(rows)[0], tf.float32))
-        ours = tf.stack([count, tf.reduce_sum(rows, 0), tf.reduce_sum(tf.square(rows), 0)])
-        ours *= context.current().weight
+        local = tf.stack([count, tf.reduce_sum(rows, 0), tf.reduce_sum(tf.square(rows), 0)])
+        local *= context.current().weight
         count, total, squares = tf.unstack(
-            tf.distribute.get_replica_context().all_reduce("SUM", ours)
+            tf.distribute.get_replica_context().all_reduce("SUM", local)
         )
         mean = total / count
         variance = tf.maximum(squares / count - tf.square(mean), 0)

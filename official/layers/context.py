@@ -9,6 +9,8 @@ from collections.abc import Iterator
 import keras
 import tensorflow as tf
 
+__all__ = ["Context", "current", "using"]
+
 
 @dataclasses.dataclass
 class Context:
@@ -40,6 +42,7 @@ _current: contextvars.ContextVar[Context] = contextvars.ContextVar("context")
 
 @contextlib.contextmanager
 def using(context: Context) -> Iterator[Context]:
+    """Makes `context` the current one. A loop of your own wraps its forward pass in this."""
     token = _current.set(context)
     try:
         yield context
@@ -48,6 +51,7 @@ def using(context: Context) -> Iterator[Context]:
 
 
 def current() -> Context:
+    """Returns the context of the forward pass that is being traced."""
     try:
         return _current.get()
     except LookupError:

@@ -11,6 +11,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+__all__ = ["Conv2D", "convolve"]
+
 
 def convolve(
     inputs: tf.Tensor,
@@ -19,11 +21,21 @@ def convolve(
     bias: tf.Tensor | None = None,
     activation: Callable[[tf.Tensor], tf.Tensor] | None = None,
 ) -> tf.Tensor:
-    """Pads half the odd-sized kernel on every side. TensorFlow fuses the bias and a ReLU."""
-    kernel, padding = tf.cast(kernel, inputs.dtype), "SAME"
+    """Convolves, after padding half the kernel on every side.
+
+    Args:
+        inputs: [examples, height, width, channels].
+        kernel: [size, size, channels, filters], of an odd size.
+        stride: The output's sides are the input's divided by this, rounded up.
+        bias: [filters]. TensorFlow fuses it with the convolution.
+        activation: Applied last. TensorFlow fuses a ReLU too.
+    """
+    kernel = tf.cast(kernel, inputs.dtype)
+    padding = "SAME"
     if stride > 1 and kernel.shape[0] > 1:  # Here "SAME" would pad one side more than the other.
         margin = [kernel.shape[0] // 2] * 2
-        inputs, padding = tf.pad(inputs, [[0, 0], margin, margin, [0, 0]]), "VALID"
+        inputs = tf.pad(inputs, [[0, 0], margin, margin, [0, 0]])
+        padding = "VALID"
     on_cpu = not tf.config.get_visible_devices("GPU")
     if on_cpu:
         volumes, kernel = tf.expand_dims(inputs, 1), tf.expand_dims(kernel, 0)
@@ -39,7 +51,13 @@ def convolve(
 
 @keras.saving.register_keras_serializable("official")
 class Conv2D(keras.layers.Conv2D):
-    """Keras's layer with `padding="same"`, and the same weights, computed by `convolve`."""
+    """Keras's layer with `padding="same"`, and the same weights, computed by `convolve`.
+
+    Args:
+        filters: The number of output channels.
+        kernel_size: The side of the kernel.
+        **kwargs: As for `keras.layers.Conv2D`.
+    """
 
     def __init__(self, filters: int, kernel_size: int, **kwargs: Any) -> None:
         super().__init__(filters, kernel_size, **{"padding": "same", **kwargs})

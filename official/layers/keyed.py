@@ -12,16 +12,22 @@ import tensorflow as tf
 
 from official.layers import context
 
+__all__ = ["Dropout", "bits", "integers", "uniform"]
+
 
 def bits(shape: Sequence[int | tf.Tensor]) -> tf.Tensor:
-    """Returns random uint32 words of shape [examples, *shape]. The high bits are the best."""
-    now = context.current()
-    now.draws += 1
-    first, second = tf.unstack(tf.cast(now.keys, tf.uint32), axis=1)
-    rows = _mix(_mix(first + now.draws) + second)
+    """Returns random uint32 words of shape [examples, *shape]. The high bits are the best.
+
+    Args:
+        shape: That of one example's numbers.
+    """
+    current = context.current()
+    current.draws += 1
+    first, second = tf.unstack(tf.cast(current.keys, tf.uint32), axis=1)
+    rows = _mix(_mix(first + current.draws) + second)
     if not shape:
         return rows
-    columns = _mix(_mix(_mix(second + now.draws) + first)[:, None] ^ _positions(shape[-1]))
+    columns = _mix(_mix(_mix(second + current.draws) + first)[:, None] ^ _positions(shape[-1]))
     for size in shape[:-1]:
         rows = _mix(rows[..., None] ^ _positions(size))
         columns = columns[:, None]
@@ -31,19 +37,34 @@ def bits(shape: Sequence[int | tf.Tensor]) -> tf.Tensor:
 
 
 def uniform(shape: Sequence[int | tf.Tensor] = (), low: float = 0, high: float = 1) -> tf.Tensor:
-    """Returns floats in [low, high) of shape [examples, *shape]."""
+    """Returns floats in [low, high) of shape [examples, *shape].
+
+    Args:
+        shape: That of one example's numbers.
+        low: The least value.
+        high: The bound above.
+    """
     fractions = tf.cast(tf.bitwise.right_shift(bits(shape), 8), tf.float32) / 2**24
     return low + fractions * (high - low)
 
 
 def integers(shape: Sequence[int | tf.Tensor], count: int) -> tf.Tensor:
-    """Returns whole numbers in [0, count) of shape [examples, *shape]."""
+    """Returns whole numbers in [0, count) of shape [examples, *shape].
+
+    Args:
+        shape: That of one example's numbers.
+        count: How many values there are to draw from.
+    """
     return tf.cast(tf.cast(bits(shape), tf.int64) * count // 2**32, tf.int32)
 
 
 @keras.saving.register_keras_serializable("official")
 class Dropout(keras.layers.Layer):
-    """Dropout whose mask depends on the example alone. The first axis must be the examples."""
+    """Dropout whose mask depends on the example alone. The first axis must be the examples.
+
+    Args:
+        rate: The fraction of the values that is dropped in training.
+    """
 
     def __init__(self, rate: float, **kwargs: Any) -> None:
         super().__init__(**kwargs)

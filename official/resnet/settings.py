@@ -157,12 +157,12 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags):
 
 def _inherited_settings(pretrained: Pretrained) -> dict[str, Any]:
     """Returns the defaults that a run takes over from the weights that it starts with."""
-    if not pretrained.is_run:
+    if pretrained.run is None:
         # Published features depend on their batch norm statistics. A new data set's statistics
         # would harm them more than a few epochs can repair.
         return {"resnet_size": _published_size(pretrained), "freeze_bn": True}
 
-    run_settings = pretrained.config["settings"]
+    run_settings = pretrained.run.settings
     return {
         "resnet_size": run_settings["resnet_size"],
         "image_size": run_settings["image_size"],

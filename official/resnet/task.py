@@ -72,8 +72,8 @@ class ResNetTask(Task[ResNetSettings]):
     @classmethod
     def pretrained_facts(cls, settings: ResNetSettings) -> Facts:
         pretrained = Pretrained.find(str(settings.pretrained), settings.model)
-        if pretrained.is_run:
-            return pretrained.config["data"]["facts"]
+        if pretrained.run:
+            return pretrained.run.data.facts
         return {"class_names": pretrained.labels()}
 
     def load_pretrained(self) -> None:

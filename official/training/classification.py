@@ -10,41 +10,64 @@ import tensorflow as tf
 from official.datasets import images
 from official.training.task import Outputs, Task
 
+__all__ = ["answer", "outputs", "predict"]
+
 TOP = 5
 
 
 def outputs(
     logits: tf.Tensor, labels: tf.Tensor, smoothing: float = 0, top5: bool = False
 ) -> Outputs:
-    """Cross-entropy for each example, and counts of right answers."""
-    logits, classes = tf.cast(logits, tf.float32), logits.shape[-1]
-    truth = tf.one_hot(labels, classes)
-    losses = tf.nn.softmax_cross_entropy_with_logits(
-        truth * (1 - smoothing) + smoothing / classes, logits
-    )
-    # A tie counts against the label, so that constant logits are never right.
-    true_logits = tf.reduce_sum(truth * logits, axis=1, keepdims=True)
-    places = tf.math.count_nonzero(~(logits < true_logits), axis=1)
-    metrics = {"accuracy": tf.math.count_nonzero(places == 1)}
+    """Returns each example's "cross_entropy", and the count of right answers as "accuracy".
+
+    Args:
+        logits: [examples, classes].
+        labels: Integers [examples].
+        smoothing: The part of each target that is spread evenly over all classes.
+        top5: Also counts "top5_accuracy".
+    """
+    logits = tf.cast(logits, tf.float32)
+    classes = logits.shape[-1]
+    one_hot = tf.one_hot(labels, classes)
+    targets = one_hot * (1 - smoothing) + smoothing / classes
+    losses = tf.nn.softmax_cross_entropy_with_logits(targets, logits)
+
+    # The label's rank is 1 if it is the likeliest class. Ties and NaN count against the label, so
+    # that constant logits are never right.
+    label_logits = tf.reduce_sum(one_hot * logits, axis=1, keepdims=True)
+    ranks = tf.math.count_nonzero(~(logits < label_logits), axis=1)
+    metrics = {"accuracy": tf.math.count_nonzero(ranks == 1)}
     if top5:
-        metrics["top5_accuracy"] = tf.math.count_nonzero(places <= TOP)
+        metrics["top5_accuracy"] = tf.math.count_nonzero(ranks <= TOP)
     return Outputs({"cross_entropy": losses}, metrics)
 
 
 def answer(logits: tf.Tensor, class_names: Sequence[str]) -> dict[str, tf.Tensor]:
-    """What a SavedModel returns."""
+    """Returns a SavedModel's "probabilities", and the likeliest class as "index" and "label".
+
+    Args:
+        logits: [examples, classes].
+        class_names: The name of each class.
+    """
     probabilities = tf.nn.softmax(tf.cast(logits, tf.float32))
     index = tf.argmax(probabilities, axis=1)
     return {"probabilities": probabilities, "index": index, "label": tf.gather(class_names, index)}
 
 
 def predict(task: Task[Any], file: Path) -> dict[str, Any]:
-    """Returns the likeliest classes of an image file."""
-    probabilities = task.serve_graph(images.read_rgb(file)[None])["probabilities"].numpy()[0]
+    """Returns the likeliest classes of an image file as "top", with a "summary" to print.
+
+    Args:
+        task: Its default endpoint returns `answer`, and its facts have "class_names".
+        file: An image.
+    """
+    image = images.read_rgb(file)
+    probabilities = task.serve_graph(image[None])["probabilities"].numpy()[0]
     names = task.data.facts["class_names"]
+    likeliest = np.argsort(-probabilities, kind="stable")[:TOP]
     top = [
         {"index": int(i), "label": names[i], "probability": float(probabilities[i])}
-        for i in np.argsort(-probabilities, kind="stable")[:TOP]
+        for i in likeliest
     ]
     summary = ", ".join(f"{entry['label']} ({entry['probability']:.1%})" for entry in top[:3])
     return {"top": top, "summary": summary}

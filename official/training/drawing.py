@@ -4,6 +4,8 @@ import colorsys
 
 import numpy as np
 
+__all__ = ["PALETTE"]
+
 # Hues that are a golden angle apart keep any two classes distinct.
 PALETTE = np.array(
     [

@@ -112,7 +112,12 @@ class Pretrained:
         return arrays
 
     def assign(self, variables: Iterable[Any], arrays: Mapping[str, np.ndarray]) -> None:
-        """Gives each Keras variable its array. None may be missing, or of another shape."""
+        """Gives each Keras variable its array. None may be missing, or of another shape.
+
+        Args:
+            variables: Those that are to be loaded.
+            arrays: What `arrays` returned.
+        """
         for variable in variables:
             array = arrays.get(variable.path)
             if array is None or array.shape != tuple(variable.shape):

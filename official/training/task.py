@@ -27,28 +27,50 @@ Endpoint = tuple[Callable[..., Any], list[tf.TensorSpec]]
 
 @dataclasses.dataclass(frozen=True)
 class Data:
-    """A task's examples, and the facts about them that its model is built from."""
+    """A task's examples, and the facts about them that its model is built from.
+
+    Args:
+        train: The examples to train on, already augmented.
+        eval: The examples to evaluate on.
+        description: What the first line of output calls the data.
+        facts: What the model must know of the data, such as the class names, as JSON. The run
+            stores them, so that predict and export need no data: there, only `facts` is set.
+        how_split: Set by `hold_out`: which examples are evaluated, in words.
+        unsplit: Set by `hold_out`: all examples, for weights that trained on none of them.
+        extras: Whatever else the task's own `summarize` needs. It is not stored.
+    """
 
     train: Source | None = None
     eval: Source | None = None
     description: str = ""
-    facts: Facts = dataclasses.field(default_factory=dict)  # JSON that the run keeps: class names.
-    # If `eval` was held out: how, and all the data, for weights that trained on none of it.
+    facts: Facts = dataclasses.field(default_factory=dict)
     how_split: str = ""
     unsplit: Source | None = None
-    extras: Any = None  # Whatever else the task's own evaluation needs.
+    extras: Any = None
 
     def hold_out(self, ids: np.ndarray, how: str) -> "Data":
-        """Splits data whose `train` and `eval` are the same examples, by the `ids` to evaluate."""
+        """Splits data whose `train` and `eval` are the same examples.
+
+        Args:
+            ids: The examples to evaluate on. All others are trained on.
+            how: Which those are in words, such as "the last 6 by name".
+        """
         assert self.train is not None and self.eval is not None
-        train = self.train.select(np.delete(np.arange(len(self.train)), ids))
-        how = f"no evaluation split, so {how} are held out"
+        train_ids = np.delete(np.arange(len(self.train)), ids)
         return dataclasses.replace(
-            self, train=train, eval=self.eval.select(ids), how_split=how, unsplit=self.eval
+            self,
+            train=self.train.select(train_ids),
+            eval=self.eval.select(ids),
+            how_split=f"no evaluation split, so {how} are held out",
+            unsplit=self.eval,
         )
 
     def samples(self, count: int) -> Iterator[Example]:
-        """The first examples to evaluate, for pictures."""
+        """Yields the first examples of `eval`, for pictures.
+
+        Args:
+            count: The most to yield.
+        """
         if self.eval:
             for index in range(min(count, len(self.eval))):
                 yield self.eval.peek(index)
@@ -56,15 +78,27 @@ class Data:
 
 @dataclasses.dataclass(frozen=True)
 class Outputs:
-    """What a micro-batch adds to the whole. Nothing here is averaged."""
+    """What a micro-batch adds to the whole. Nothing here is averaged.
 
-    losses: Mapping[str, tf.Tensor]  # For each term: its sum, or values that add up to it.
-    metrics: Mapping[str, tf.Tensor] = dataclasses.field(default_factory=dict)  # Sums, any shape.
-    records: Mapping[str, tf.Tensor] = dataclasses.field(default_factory=dict)  # A row an example.
+    Args:
+        losses: For each loss term, its sum over the micro-batch, or values that add up to that.
+        metrics: Sums over the micro-batch, each of a fixed shape, such as a confusion matrix.
+        records: Tensors of [examples, ...], for metrics that are no sums, such as AP. Evaluation
+            gathers them; training drops them.
+    """
+
+    losses: Mapping[str, tf.Tensor]
+    metrics: Mapping[str, tf.Tensor] = dataclasses.field(default_factory=dict)
+    records: Mapping[str, tf.Tensor] = dataclasses.field(default_factory=dict)
 
 
 class Task(abc.ABC, Generic[S]):
-    """A model, its data and its loss, written as if for one device and one batch."""
+    """A model, its data and its loss, written as if for one device and one batch.
+
+    Args:
+        settings: The run's flags, kept as `self.settings`.
+        data: What `load_data` returned, kept as `self.data`.
+    """
 
     # The metric that picks the best checkpoint. Higher is better, except for "loss".
     monitor: ClassVar[str] = "loss"
@@ -81,54 +115,99 @@ class Task(abc.ABC, Generic[S]):
     @classmethod
     @abc.abstractmethod
     def load_data(cls, settings: S, known: Facts | None) -> Data:
-        """Finds the data. `known` are the facts of existing weights, which it must fit."""
+        """Finds the data. Every worker calls this, and must find the same.
+
+        Args:
+            settings: The run's flags.
+            known: The facts of existing weights, which the data must fit. None for a new run.
+        """
 
     @abc.abstractmethod
     def build_model(self) -> keras.Model:
-        """Returns a model whose variables all exist."""
+        """Returns a model whose variables all exist. It is kept as `self.model`."""
 
     @abc.abstractmethod
     def forward(self, batch: Batch, training: bool) -> Outputs:
-        """Runs the model on a micro-batch. It has at least one row, and no row needs masking."""
+        """Runs the model on a micro-batch, in a graph.
+
+        Args:
+            batch: The source's fields as [examples, ...], with `id` [examples] and `key`
+                [examples, 2]. A field whose size varies is padded with zeros, and its true sizes
+                are in `NAME_shape` [examples, rank]. There is at least one row, and all are real.
+            training: Whether this is a training step, and not evaluation.
+        """
 
     def normalizers(self, batch: Batch) -> Mapping[str, tf.Tensor]:
-        """For each example, its part of what a loss term is divided by, from the labels alone.
+        """Returns, by loss term, each example's part of what the term is divided by.
 
-        A term that is left out is divided by the number of examples.
+        The parts are [examples, ...], and follow from the labels alone. A term that is left out is
+        divided by the number of examples.
+
+        Args:
+            batch: As for `forward`, but it may have no rows.
         """
         return {}
 
     def loss_weight(self, term: str) -> float:
+        """Returns what a term is multiplied by in the total loss, once it is normalized.
+
+        Args:
+            term: A key of `Outputs.losses`.
+        """
         return 1.0
 
     def summarize(
         self, metrics: Mapping[str, np.ndarray], examples: int, records: Mapping[str, np.ndarray]
     ) -> dict[str, Any]:
-        """Turns global sums into figures. `records` come after evaluation only, ordered by id."""
+        """Turns global sums into the metrics that are reported, as JSON.
+
+        Args:
+            metrics: The totals of `Outputs.metrics`.
+            examples: How many examples those cover.
+            records: After evaluation, `Outputs.records` and `id` of all examples, ordered by id.
+                In training it is empty.
+        """
         return {name: float(total) / examples for name, total in metrics.items()}
 
     def rate_factor(self, variable: keras.Variable) -> float:
-        """What the learning rate is multiplied by for this variable."""
+        """Returns what the learning rate is multiplied by for a variable.
+
+        Args:
+            variable: One of the model's trainable variables.
+        """
         return 1.0
 
     def decays(self, variable: keras.Variable) -> bool:
-        """Whether weight decay applies. Biases and the scales of norms are left out."""
+        """Returns whether weight decay applies. By default, biases and norms' scales are exempt.
+
+        Args:
+            variable: One of the model's trainable variables.
+        """
         return len(variable.shape) > 1
 
     @classmethod
     def pretrained_facts(cls, settings: S) -> Facts:
-        """The facts that come with pretrained weights, for using them without training."""
+        """Returns the facts that come with pretrained weights, for using them without training.
+
+        Args:
+            settings: The command's flags.
+        """
         return {}
 
     def load_pretrained(self) -> None:
         """Gives a new run its first weights, if the settings name any."""
 
     def pictures(self) -> Mapping[str, np.ndarray]:
-        """Sample pictures for TensorBoard, as uint8 RGB arrays."""
+        """Returns sample pictures for TensorBoard by name, as uint8 [height, width, 3]."""
         return {}
 
     def predict(self, file: Path, save: SavePicture) -> Iterator[dict[str, Any]]:
-        """Yields the results for a file, as JSON. A "summary" in one is printed, not stored."""
+        """Yields the results for a file, as JSON. A "summary" in one is printed, not stored.
+
+        Args:
+            file: One of the files of --inputs.
+            save: Stores a picture, as in `save(image, "mask.png")`, and returns its path.
+        """
         raise UserError(f"{self.settings.model} has no --mode predict.")
 
     @functools.cached_property
@@ -138,5 +217,5 @@ class Task(abc.ABC, Generic[S]):
         return tf.function(function, input_signature=signature, autograph=False)
 
     def endpoints(self) -> Mapping[str, Endpoint]:
-        """The functions of the SavedModel, with their signatures. The first is its default."""
+        """Returns the SavedModel's functions with their signatures. The first is its default."""
         raise UserError(f"{self.settings.model} has no --mode export.")

@@ -1,4 +1,8 @@
-"""Runs that 0.2.0 stored, and model folders that were copied from it, work with today's code."""
+"""Runs that 0.2.0 stored, and model folders that were copied from it, work with today's code.
+
+Never write the runs in `0.2.0/` anew. Each is `python -m official.MODEL` with the flags in
+`flags.txt`, stopped at step 2. `resumed.json` is what that release reached by resuming it.
+"""
 
 import importlib
 import json

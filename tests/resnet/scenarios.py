@@ -4,8 +4,8 @@ import dataclasses
 
 import keras
 import numpy as np
-from official.datasets.formats.labelled_images import recognise
 
+from official.datasets.formats.labelled_images import recognise
 from official.errors import UserError
 from official.layers.batch_norm import BatchNorm
 from official.training.optional_flags import BatchNormFlags

@@ -6,12 +6,12 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+from official.training.checkpoints import Checkpoints, decode
 
 from official.datasets import images
 from official.errors import UserError
 from official.resnet import model
 from official.resnet.settings import ResNetSettings
-from official.training.checkpoints import Checkpoints, decode
 from official.unet import model as unet_model
 from tests.datasets.writers import write_class_folders
 from tests.support import ROOT, hub_model, records, run, serving, shared

@@ -3,9 +3,11 @@
 import tensorflow as tf
 from tensorflow.python.eager import context
 
+from official import internals
 from tests.detr.scenarios import TINY
 from tests.detr.support import coco_content, write_coco
 from tests.support import run
+from tests.support.toy import slope, source, toy
 
 
 def float_sums(run_metadata):
@@ -27,3 +29,17 @@ def test_no_optimized_graph_of_detr_adds_three_floats_at_once(tmp_path):
     finally:
         context.disable_graph_collection()
     assert set(terms) == {2}
+
+
+def test_a_sum_that_was_traced_elsewhere_gets_a_warning(capsys):
+    @tf.function(input_signature=[tf.TensorSpec([None])])
+    def from_elsewhere(x):
+        return internals.stock_add_n([x, x * x, -x])
+
+    def loss(model, batch):
+        return from_elsewhere(batch["x"]) * model.w
+
+    run(toy(slope, source(x=[1])), "--deterministic")
+    assert "The bits may change" not in capsys.readouterr().err
+    run(toy(loss, source(x=[1])), "--deterministic")
+    assert "adds 3 floats with tf.add_n" in capsys.readouterr().err
