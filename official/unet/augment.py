@@ -1,68 +1,126 @@
-"""Cuts a randomly placed, turned, mirrored and warped square out of an image and its mask."""
+"""Cuts a randomly placed, rotated, mirrored and warped square out of an image and its mask.
+
+The geometric changes are applied to a grid of points, one for each pixel of the crop, which says
+where in the image that pixel comes from. So the image is interpolated only once, and the mask is
+sampled at the same points. Points are (y, x), in pixels of the image.
+"""
 
 import math
 
 import tensorflow as tf
 
+from official.datasets.formats.masks import IGNORED
 from official.datasets.source import Example
 
-from .scores import IGNORED
 from .settings import UNetSettings
 
 _WARP_SPACING = 32  # Pixels between the independent displacements of the elastic deformation.
 
 
 def crop(example: Example, key: tf.Tensor, settings: UNetSettings, fill: list[float]) -> Example:
-    """Both are sampled at the same points. Outside the image, it is `fill` and the mask ignored."""
-    placing, warping, lighting = tf.unstack(tf.random.experimental.stateless_split(key, 3))
-    image, mask = example["image"], example["mask"]
-    sides = tf.shape(mask)
-    points = _points(sides, placing, settings) + _warp(warping, settings)
+    """Makes one training example from a whole image.
+
+    Args:
+        example: "image" [height, width, channels] and "mask" [height, width].
+        key: The seed of all random choices, as integers [2].
+        settings: The crop's size and the strength of each augmentation.
+        fill: The mean of each channel. It fills the part of the crop that is outside the image,
+            and contrast is changed around it.
+
+    Returns:
+        "image" as float32 [crop_size, crop_size, channels], and "mask" [crop_size, crop_size],
+        which is `IGNORED` outside the image.
+    """
+    keys = tf.random.experimental.stateless_split(key, num=3)
+    grid_key, warp_key, intensity_key = tf.unstack(keys)
+
+    image_sides = tf.shape(example["mask"])
+    points = _random_grid(image_sides, grid_key, settings)  # [crop_size, crop_size, 2]
+    if settings.elastic:
+        points += _elastic_displacements(warp_key, settings)
+
+    # Labels must not be blended, so the mask takes the nearest pixel.
     nearest = tf.cast(tf.round(points), tf.int32)
-    inside = tf.reduce_all((nearest >= 0) & (nearest < sides), -1)
-    mask = tf.where(inside, _pick(mask, nearest), tf.constant(IGNORED, mask.dtype))
-    contrast, brightness = tf.unstack(
-        tf.random.stateless_uniform([2], lighting, -1, 1) * settings.intensity
-    )
-    pixels = (_bilinear(image, points) - fill) * (1 + contrast) + tf.constant(fill) * (
-        1 + brightness
-    )
-    return {"image": tf.where(inside[..., None], pixels, fill), "mask": mask}
+    is_inside = tf.reduce_all((nearest >= 0) & (nearest < image_sides), axis=-1)
+    mask = _gather_pixels(example["mask"], nearest)
+    mask = tf.where(is_inside, mask, tf.constant(IGNORED, mask.dtype))
+
+    image = _sample_bilinear(example["image"], points)
+    image = _jitter_intensity(image, intensity_key, strength=settings.intensity, mean=fill)
+    image = tf.where(is_inside[..., None], image, fill)
+    return {"image": image, "mask": mask}
 
 
-def _points(sides: tf.Tensor, key: tf.Tensor, settings: UNetSettings) -> tf.Tensor:
-    """Where in the image each pixel of the crop comes from, as [size, size, (y, x)]."""
+def _random_grid(image_sides: tf.Tensor, key: tf.Tensor, settings: UNetSettings) -> tf.Tensor:
+    """The points of a mirrored, rotated and shifted square, as [crop_size, crop_size, 2]."""
     size = settings.crop_size
-    place, mirror, turn = tf.unstack(tf.random.stateless_uniform([3, 2], key))
-    slack = tf.cast(sides - size, tf.float32)
-    corner = tf.minimum(slack, 0) + tf.floor(place * (tf.abs(slack) + 1))
-    may_mirror = tf.constant([settings.flip == "both", settings.flip != "none"])
-    signs = tf.where(may_mirror & (mirror < 0.5), -1.0, 1.0)
-    angle = (2 * turn[0] - 1) * math.radians(settings.rotation)
-    steps = tf.range(size, dtype=tf.float32) - (size - 1) / 2
-    y, x = signs[0] * steps[:, None], signs[1] * steps[None, :]
-    cos, sin = tf.cos(angle), tf.sin(angle)
-    return tf.stack([cos * y + sin * x, cos * x - sin * y], -1) + corner + (size - 1) / 2
+    draws = tf.random.stateless_uniform([3, 2], key)  # Each row has a draw for y and one for x.
+    position_draws, flip_draws, angle_draws = tf.unstack(draws)
+
+    # Start with each pixel's offset from the centre of the crop.
+    centre = (size - 1) / 2
+    offsets = tf.range(size, dtype=tf.float32) - centre
+
+    flips_vertically = settings.flip == "both"
+    flips_horizontally = settings.flip in ("horizontal", "both")
+    is_flipped = tf.constant([flips_vertically, flips_horizontally]) & (flip_draws < 0.5)
+    signs = tf.where(is_flipped, -1.0, 1.0)
+    y = signs[0] * offsets[:, None]
+    x = signs[1] * offsets[None, :]
+
+    angle = (2 * angle_draws[0] - 1) * math.radians(settings.rotation)
+    cos = tf.cos(angle)
+    sin = tf.sin(angle)
+    rotated = tf.stack([cos * y + sin * x, cos * x - sin * y], axis=-1)
+
+    # The slack is negative where the image is smaller than the crop. The crop then starts before
+    # the image, so that the image lies at a random place inside it.
+    slack = tf.cast(image_sides - size, tf.float32)
+    first_corner = tf.minimum(slack, 0)
+    num_corners = tf.abs(slack) + 1
+    corner = first_corner + tf.floor(position_draws * num_corners)
+    return rotated + corner + centre
 
 
-def _warp(key: tf.Tensor, settings: UNetSettings) -> tf.Tensor | float:
-    if not settings.elastic:
-        return 0.0
-    knots = settings.crop_size // _WARP_SPACING + 2
-    displacements = tf.random.stateless_normal([knots, knots, 2], key, stddev=settings.elastic)
-    return tf.image.resize(displacements, [settings.crop_size] * 2, "bicubic")
+def _elastic_displacements(key: tf.Tensor, settings: UNetSettings) -> tf.Tensor:
+    """A smooth random field [crop_size, crop_size, 2], interpolated from a coarse one."""
+    size = settings.crop_size
+    knots = size // _WARP_SPACING + 2
+    coarse = tf.random.stateless_normal([knots, knots, 2], key, stddev=settings.elastic)
+    return tf.image.resize(coarse, [size, size], method="bicubic")
 
 
-def _pick(array: tf.Tensor, points: tf.Tensor) -> tf.Tensor:
-    return tf.gather_nd(array, tf.clip_by_value(points, 0, tf.shape(array)[:2] - 1))
+def _jitter_intensity(
+    image: tf.Tensor, key: tf.Tensor, strength: float, mean: list[float]
+) -> tf.Tensor:
+    """Scales the contrast and the brightness, each by a factor within `strength` of one."""
+    changes = tf.random.stateless_uniform([2], key, minval=-1, maxval=1) * strength
+    contrast_change, brightness_change = tf.unstack(changes)
+    deviation = (image - mean) * (1 + contrast_change)
+    brightness = tf.constant(mean) * (1 + brightness_change)
+    return deviation + brightness
 
 
-def _bilinear(image: tf.Tensor, points: tf.Tensor) -> tf.Tensor:
-    corner = tf.cast(tf.floor(points), tf.int32)
-    down, right = tf.split(points - tf.floor(points), 2, -1)
-    a, b, c, d = (
-        tf.cast(_pick(image, corner + offset), tf.float32)
-        for offset in ([0, 0], [0, 1], [1, 0], [1, 1])
-    )
-    top, bottom = a + (b - a) * right, c + (d - c) * right
-    return top + (bottom - top) * down
+def _sample_bilinear(image: tf.Tensor, points: tf.Tensor) -> tf.Tensor:
+    """Interpolates an image at points [height, width, 2], to float32 [height, width, channels]."""
+    floored = tf.floor(points)
+    y_fraction, x_fraction = tf.split(points - floored, 2, axis=-1)
+    top_left_points = tf.cast(floored, tf.int32)
+
+    def neighbour(down: int, right: int) -> tf.Tensor:
+        pixels = _gather_pixels(image, top_left_points + tf.constant([down, right]))
+        return tf.cast(pixels, tf.float32)
+
+    top = _lerp(neighbour(down=0, right=0), neighbour(down=0, right=1), x_fraction)
+    bottom = _lerp(neighbour(down=1, right=0), neighbour(down=1, right=1), x_fraction)
+    return _lerp(top, bottom, y_fraction)
+
+
+def _lerp(start: tf.Tensor, end: tf.Tensor, fraction: tf.Tensor) -> tf.Tensor:
+    return start + (end - start) * fraction
+
+
+def _gather_pixels(array: tf.Tensor, points: tf.Tensor) -> tf.Tensor:
+    """The pixels at integer points. A point outside the array takes the nearest edge pixel."""
+    last_point = tf.shape(array)[:2] - 1
+    return tf.gather_nd(array, tf.clip_by_value(points, 0, last_point))

@@ -2,6 +2,9 @@
 
 Nothing in it looks further than `reach` pixels, so tiles that overlap by that much join without
 seams, and a crop is treated as the same part of a whole image would be.
+
+Checkpoints are keyed by the layers' names, and model.weights.h5 by their class names. Renaming
+either makes existing weights unreadable.
 """
 
 from typing import Any
@@ -12,71 +15,123 @@ from keras import layers
 
 from official.layers.convolution import Conv2D, convolve
 
+_NORM_EPSILON = 1e-5
+
 
 def build(channels: int, classes: int, depth: int = 4, base_filters: int = 64) -> keras.Model:
-    """Returns a model from images, whose sides are multiples of 2**depth, to logits."""
-    x = images = keras.Input([None, None, channels])
+    """Builds the network.
+
+    Args:
+        channels: The number of channels of an image.
+        classes: The number of classes.
+        depth: How often the encoder halves the image.
+        base_filters: The filters at full resolution. They double at each level below.
+
+    Returns:
+        A model from normalized images [images, height, width, channels], whose sides are
+        multiples of 2**depth, to float32 logits [images, height, width, classes].
+    """
+    filters = [base_filters * 2**level for level in range(depth + 1)]
+    images = keras.Input([None, None, channels])
+
+    x = images
     skips = []
     for level in range(depth):
-        skips.append(_two_convolutions(x, base_filters << level, f"down{level}"))
-        x = layers.MaxPooling2D()(skips[-1])
-    x = _two_convolutions(x, base_filters << depth, "bottom")
+        # The very first kernel is not centred, so that it sees absolute brightness.
+        x = _double_convolution(x, filters[level], name=f"down{level}", centre_first=level > 0)
+        skips.append(x)
+        x = layers.MaxPooling2D()(x)
+
+    x = _double_convolution(x, filters[depth], name="bottom")
+
     for level in reversed(range(depth)):
-        # A transposed 2x2 convolution: each pixel gives four.
-        x = Conv2D(4 * base_filters << level, 1, use_bias=False, name=f"up{level}.widen")(x)
-        x = _DepthToSpace()(x)
-        x = _two_convolutions(
-            layers.Concatenate()([skips[level], x]), base_filters << level, f"up{level}"
-        )
-    return keras.Model(images, Conv2D(classes, 1, name="head", dtype="float32")(x), name="unet")
+        x = _up_convolution(x, filters[level], name=f"up{level}")
+        x = layers.Concatenate()([skips[level], x])
+        x = _double_convolution(x, filters[level], name=f"up{level}")
+
+    logits = Conv2D(classes, kernel_size=1, name="head", dtype="float32")(x)
+    return keras.Model(images, logits, name="unet")
 
 
 def reach(depth: int) -> int:
-    """A bound on how far an input pixel affects the output, in whole cells of the lowest level."""
+    """Bounds how far an input pixel affects the output.
+
+    Args:
+        depth: As for `build`.
+
+    Returns:
+        A distance in pixels. It is a multiple of 2**depth, which is the side of one cell of the
+        lowest level.
+    """
+    # The convolutions of the encoder, the bottom and the decoder each reach at most two cells,
+    # and pooling reaches one more.
     return 7 * 2**depth
 
 
-def _two_convolutions(x: keras.KerasTensor, filters: int, name: str) -> keras.KerasTensor:
-    x = ConvNorm(filters, centred=name != "down0", name=f"{name}.conv1")(x)  # Brightness matters.
+def _double_convolution(
+    x: keras.KerasTensor, filters: int, name: str, centre_first: bool = True
+) -> keras.KerasTensor:
+    x = ConvNorm(filters, centred=centre_first, name=f"{name}.conv1")(x)
     return ConvNorm(filters, centred=True, name=f"{name}.conv2")(x)
+
+
+def _up_convolution(x: keras.KerasTensor, filters: int, name: str) -> keras.KerasTensor:
+    """A transposed 2x2 convolution of stride 2, which doubles the height and the width."""
+    # "widen" gives each pixel the channels of four, which are then laid out as a 2x2 block.
+    x = Conv2D(4 * filters, kernel_size=1, use_bias=False, name=f"{name}.widen")(x)
+    return _DepthToSpace()(x)
 
 
 @keras.saving.register_keras_serializable("official")
 class _DepthToSpace(layers.Layer):
+    """Doubles the height and the width, and leaves a quarter of the channels."""
+
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
-        return tf.nn.depth_to_space(inputs, 2)
+        return tf.nn.depth_to_space(inputs, block_size=2)
 
     def compute_output_shape(self, input_shape: tuple[int, ...]) -> tuple[int | None, ...]:
-        return (input_shape[0], None, None, input_shape[3] // 4)
+        num_images, _, _, channels = input_shape
+        return (num_images, None, None, channels // 4)
 
 
 @keras.saving.register_keras_serializable("official")
 class ConvNorm(layers.Layer):
     """A 3x3 convolution, a norm at each pixel (Karras et al. 2018), and ReLU.
 
-    A `centred` kernel sums to zero (Qiao et al. 2019). That keeps the mean of a channel from
-    drifting, which other norms do by averaging over the batch or the image.
+    Args:
+        filters: The number of output channels.
+        centred: Whether each filter is shifted to sum to zero (Qiao et al. 2019). That keeps the
+            mean of a channel from drifting, which other norms do by averaging over the batch or
+            the image.
     """
 
     def __init__(self, filters: int, centred: bool, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.filters, self.centred = filters, centred
+        self.filters = filters
+        self.centred = centred
 
     def build(self, input_shape: tuple[int | None, ...]) -> None:
+        input_channels = input_shape[-1]
         self.kernel = self.add_weight(
-            [3, 3, input_shape[-1], self.filters], "he_normal", name="kernel"
+            shape=[3, 3, input_channels, self.filters], initializer="he_normal", name="kernel"
         )
-        # With no bias at the start, the norm would blow up the noise of a flat region.
+        # The bias starts random. At zero, the norm would blow up the noise of a flat region.
         self.bias = self.add_weight(
-            [self.filters], keras.initializers.RandomNormal(stddev=0.3), name="bias"
+            shape=[self.filters],
+            initializer=keras.initializers.RandomNormal(stddev=0.3),
+            name="bias",
         )
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
-        kernel = (
-            self.kernel - tf.reduce_mean(self.kernel, [0, 1, 2]) if self.centred else self.kernel
-        )
-        x = tf.cast(convolve(inputs, kernel, bias=self.bias), tf.float32)  # Squares overflow fp16.
-        x *= tf.math.rsqrt(tf.reduce_mean(tf.square(x), -1, keepdims=True) + 1e-5)
+        kernel = self.kernel
+        if self.centred:
+            kernel = kernel - tf.reduce_mean(kernel, axis=[0, 1, 2])
+        x = convolve(inputs, kernel, bias=self.bias)
+
+        # The norm is computed in float32, because the squares would overflow float16.
+        x = tf.cast(x, tf.float32)
+        mean_square = tf.reduce_mean(tf.square(x), axis=-1, keepdims=True)
+        x = x * tf.math.rsqrt(mean_square + _NORM_EPSILON)
         return tf.nn.relu(tf.cast(x, inputs.dtype))
 
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:

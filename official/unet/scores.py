@@ -1,4 +1,8 @@
-"""The loss and the metrics of segmentation. All follow from sums over each image's pixels."""
+"""The loss and the metrics of segmentation. All follow from sums over each image's pixels.
+
+`tally` takes those sums, `outputs` turns them into a micro-batch's losses and metric sums, and
+`summarize` turns the metric sums of a whole data set into the numbers that are reported.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -6,105 +10,202 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from official.datasets.formats.masks import IGNORED
 from official.training.task import Outputs
-
-IGNORED = 255
 
 
 class Tally(NamedTuple):
-    """Sums for each image. Those of an image's tiles add up to the image's."""
+    """Sums over each image's valid pixels. Those of an image's tiles add up to the image's."""
 
-    cross_entropy: tf.Tensor  # [images], weighted by class.
-    overlap: tf.Tensor  # [images, classes]: the probability of a class on its own pixels,
-    mass: tf.Tensor  # and on all valid pixels.
-    confusion: tf.Tensor  # [images, true class, predicted class]
+    cross_entropy: tf.Tensor  # [images], with each pixel weighted by its true class.
+    overlap: tf.Tensor  # [images, classes]: a class's probability, summed over its true pixels.
+    mass: tf.Tensor  # [images, classes]: a class's probability, summed over all pixels.
+    confusion: tf.Tensor  # int64 [images, true class, predicted class]: counts of pixels.
 
     @classmethod
     def spec(cls, classes: int) -> "Tally":
-        each = tf.TensorSpec([1, classes])
-        return cls(tf.TensorSpec([1]), each, each, tf.TensorSpec([1, classes, classes], tf.int64))
+        """Describes the tally of a single image.
+
+        Args:
+            classes: The number of classes.
+
+        Returns:
+            A `tf.TensorSpec` in each field.
+        """
+        return cls(
+            cross_entropy=tf.TensorSpec([1]),
+            overlap=tf.TensorSpec([1, classes]),
+            mass=tf.TensorSpec([1, classes]),
+            confusion=tf.TensorSpec([1, classes, classes], tf.int64),
+        )
 
 
 def tally(logits: tf.Tensor, masks: tf.Tensor, weights: Sequence[float]) -> Tally:
-    """Takes logits [images, height, width, classes] and masks [images, height, width]."""
-    count, classes = tf.shape(masks)[0], len(weights)
-    labels = tf.reshape(tf.cast(masks, tf.int32), [count, -1])
-    logits = tf.reshape(logits, [count, -1, classes])
-    valid = labels != IGNORED
-    truth = tf.one_hot(labels, classes)  # All zeros where the label is ignored.
+    """Compares logits with the true classes.
+
+    Args:
+        logits: float32 [images, height, width, classes].
+        masks: [images, height, width], each pixel's class or `IGNORED`.
+        weights: Each class's weight in the cross-entropy.
+
+    Returns:
+        The sums for each image, to which ignored pixels add nothing.
+    """
+    num_classes = len(weights)
+    labels = _flat_labels(masks)  # [images, pixels]
+    num_images = tf.shape(labels)[0]
+    logits = tf.reshape(logits, [num_images, -1, num_classes])
+    is_valid = labels != IGNORED
+
+    # These are [images, pixels, classes]. `one_hot` and `probabilities` are 0 at ignored pixels.
+    one_hot = tf.one_hot(labels, num_classes)
     log_probabilities = tf.nn.log_softmax(logits)
-    probabilities = tf.exp(log_probabilities) * tf.cast(valid, tf.float32)[..., None]
-    cells = labels * classes + tf.argmax(logits, -1, tf.int32)
-    return Tally(
-        -tf.reduce_sum(tf.reduce_sum(truth * log_probabilities, 1) * weights, 1),
-        tf.reduce_sum(probabilities * truth, 1),
-        tf.reduce_sum(probabilities, 1),
-        tf.reshape(_histograms(cells, valid, classes**2), [-1, classes, classes]),
-    )
+    probabilities = tf.exp(log_probabilities) * tf.cast(is_valid, tf.float32)[..., None]
+
+    log_likelihoods = tf.reduce_sum(one_hot * log_probabilities, axis=1)  # [images, classes]
+    cross_entropy = -tf.reduce_sum(log_likelihoods * weights, axis=1)
+    overlap = tf.reduce_sum(probabilities * one_hot, axis=1)
+    mass = tf.reduce_sum(probabilities, axis=1)
+
+    # Each pixel falls into one cell of the confusion matrix, which is counted row after row.
+    predictions = tf.argmax(logits, axis=-1, output_type=tf.int32)
+    cells = labels * num_classes + predictions
+    cell_counts = _histograms(cells, is_valid, bins=num_classes**2)
+    confusion = tf.reshape(cell_counts, [-1, num_classes, num_classes])
+    return Tally(cross_entropy, overlap, mass, confusion)
 
 
 def normalizers(masks: tf.Tensor, weights: Sequence[float]) -> dict[str, tf.Tensor]:
-    """For each image: the summed weights of its valid pixels, and whether it has any."""
-    labels = tf.reshape(
-        tf.cast(masks, tf.int32), [tf.shape(masks)[0], tf.reduce_prod(tf.shape(masks)[1:])]
-    )
-    pixels = tf.cast(_histograms(labels, labels != IGNORED, len(weights)), tf.float64)
+    """Counts each image's part of what the losses are divided by.
+
+    Args:
+        masks: [images, height, width], each pixel's class or `IGNORED`.
+        weights: Each class's weight in the cross-entropy.
+
+    Returns:
+        "cross_entropy": [images], the summed class weights of the valid pixels.
+        "dice": [images], whether the image has any valid pixel.
+    """
+    labels = _flat_labels(masks)
+    is_valid = labels != IGNORED
+    class_pixels = _histograms(labels, is_valid, bins=len(weights))  # [images, classes]
+    class_pixels = tf.cast(class_pixels, tf.float64)
     return {
-        "cross_entropy": tf.reduce_sum(pixels * weights, 1),
-        "dice": tf.reduce_any(pixels > 0, 1),
+        "cross_entropy": tf.reduce_sum(class_pixels * weights, axis=1),
+        "dice": tf.reduce_any(class_pixels > 0, axis=1),
     }
 
 
 def outputs(sums: Tally) -> Outputs:
+    """Computes the losses and the metric sums of a micro-batch.
+
+    Args:
+        sums: The tally of whole images or crops. Dice is a ratio, so tiles must be added up first.
+
+    Returns:
+        The losses, each as [images]:
+            "cross_entropy": the weighted sum over the pixels.
+            "dice": one minus the soft Dice, averaged over the image's true classes.
+        The metrics, each summed over the images. A class is present in an image if it is in the
+        truth or in the prediction.
+            "confusion": [true class, predicted class].
+            "image_dice": an image's hard Dice, averaged over its present classes.
+            "images": how many images have a valid pixel.
+            "class_dice": [classes], each class's hard Dice in an image.
+            "class_images": [classes], in how many images each class is present.
+    """
+    # The counts of pixels and both kinds of Dice are [images, classes].
     confusion = tf.cast(sums.confusion, tf.float32)
-    true, predicted = tf.reduce_sum(confusion, 2), tf.reduce_sum(confusion, 1)
-    soft_dice = tf.math.divide_no_nan(2 * sums.overlap, sums.mass + true)
-    dice = tf.math.divide_no_nan(2 * tf.linalg.diag_part(confusion), true + predicted)
-    present = true + predicted > 0
-    return Outputs(
-        losses={"cross_entropy": sums.cross_entropy, "dice": _mean_where(1 - soft_dice, true > 0)},
-        metrics={
-            "confusion": tf.reduce_sum(sums.confusion, 0),
-            "image_dice": tf.reduce_sum(_mean_where(dice, present)),
-            "images": tf.math.count_nonzero(tf.reduce_any(present, 1)),
-            "class_dice": tf.reduce_sum(dice, 0),
-            "class_images": tf.math.count_nonzero(present, 0),
-        },
-    )
+    true_pixels = tf.reduce_sum(confusion, axis=2)
+    predicted_pixels = tf.reduce_sum(confusion, axis=1)
+    correct_pixels = tf.linalg.diag_part(confusion)
+    soft_dice = tf.math.divide_no_nan(2 * sums.overlap, sums.mass + true_pixels)
+    hard_dice = tf.math.divide_no_nan(2 * correct_pixels, true_pixels + predicted_pixels)
+    is_present = true_pixels + predicted_pixels > 0
+
+    losses = {
+        "cross_entropy": sums.cross_entropy,
+        "dice": _mean_over_classes(1 - soft_dice, where=true_pixels > 0),
+    }
+    metrics = {
+        "confusion": tf.reduce_sum(sums.confusion, axis=0),
+        "image_dice": tf.reduce_sum(_mean_over_classes(hard_dice, where=is_present)),
+        "images": tf.math.count_nonzero(tf.reduce_any(is_present, axis=1)),
+        "class_dice": tf.reduce_sum(hard_dice, axis=0),
+        "class_images": tf.math.count_nonzero(is_present, axis=0),
+    }
+    return Outputs(losses=losses, metrics=metrics)
 
 
 def summarize(metrics: Mapping[str, np.ndarray], class_names: Sequence[str]) -> dict[str, Any]:
-    """Means are over the classes that are in the truth or the prediction; others are absent."""
+    """Computes the metrics that are reported.
+
+    Args:
+        metrics: The metrics of `outputs`, summed over all micro-batches.
+        class_names: A name for each class.
+
+    Returns:
+        "dice", "mean_iou", "pixel_accuracy" and "per_image_dice". A class that is in neither the
+        truth nor the prediction is left out of these means.
+        "per_class": for each name, its "dice", "iou" and "per_image_dice", which are None for
+        such a class, and its number of true "pixels".
+    """
     confusion = metrics["confusion"]
-    hits, true = np.diag(confusion), confusion.sum(1)
-    sizes = true + confusion.sum(0)
-    present = sizes > 0
-    columns = {
-        "dice": 2 * hits / np.maximum(sizes, 1),
-        "iou": hits / np.maximum(sizes - hits, 1),
-        "per_image_dice": metrics["class_dice"] / np.maximum(metrics["class_images"], 1),
-    }
+    true_pixels = confusion.sum(axis=1)
+    predicted_pixels = confusion.sum(axis=0)
+    correct_pixels = np.diag(confusion)
+    union_pixels = true_pixels + predicted_pixels - correct_pixels
+    is_present = union_pixels > 0
+
+    dice = _ratio(2 * correct_pixels, true_pixels + predicted_pixels)
+    iou = _ratio(correct_pixels, union_pixels)
+    per_image_dice = _ratio(metrics["class_dice"], metrics["class_images"])
+
+    per_class = {}
+    for label, name in enumerate(class_names):
+        per_class[name] = {
+            "dice": float(dice[label]) if is_present[label] else None,
+            "iou": float(iou[label]) if is_present[label] else None,
+            "per_image_dice": float(per_image_dice[label]) if is_present[label] else None,
+            "pixels": int(true_pixels[label]),
+        }
     return {
-        "dice": float(columns["dice"].sum() / max(present.sum(), 1)),
-        "mean_iou": float(columns["iou"].sum() / max(present.sum(), 1)),
-        "pixel_accuracy": float(hits.sum() / max(true.sum(), 1)),
-        "per_image_dice": float(metrics["image_dice"] / max(metrics["images"], 1)),
-        "per_class": {
-            name: {k: float(column[i]) if present[i] else None for k, column in columns.items()}
-            | {"pixels": int(true[i])}
-            for i, name in enumerate(class_names)
-        },
+        "dice": float(_ratio(dice.sum(), is_present.sum())),
+        "mean_iou": float(_ratio(iou.sum(), is_present.sum())),
+        "pixel_accuracy": float(_ratio(correct_pixels.sum(), true_pixels.sum())),
+        "per_image_dice": float(_ratio(metrics["image_dice"], metrics["images"])),
+        "per_class": per_class,
     }
 
 
-def _histograms(values: tf.Tensor, counted: tf.Tensor, bins: int) -> tf.Tensor:
-    """Counts each row's values in int64. `bincount` has no deterministic kernel for GPUs."""
-    rows = tf.shape(values)[0]
-    segments = tf.where(counted, values + tf.range(rows)[:, None] * bins, -1)
-    counts = tf.math.unsorted_segment_sum(tf.ones_like(segments, tf.int64), segments, rows * bins)
-    return tf.reshape(counts, [rows, bins])
+def _ratio(total: np.ndarray, count: np.ndarray) -> np.ndarray:
+    """Divides by a count. Where nothing was counted the total is 0, and so is the result."""
+    return total / np.maximum(count, 1)
 
 
-def _mean_where(values: tf.Tensor, chosen: tf.Tensor) -> tf.Tensor:
-    chosen = tf.cast(chosen, tf.float32)
-    return tf.math.divide_no_nan(tf.reduce_sum(values * chosen, 1), tf.reduce_sum(chosen, 1))
+def _flat_labels(masks: tf.Tensor) -> tf.Tensor:
+    """Turns masks [images, height, width] into int32 [images, pixels]."""
+    shape = tf.shape(masks)
+    # The number of pixels is spelled out, since -1 cannot be inferred for a batch of no images.
+    num_pixels = tf.reduce_prod(shape[1:])
+    return tf.reshape(tf.cast(masks, tf.int32), [shape[0], num_pixels])
+
+
+def _histograms(values: tf.Tensor, is_counted: tf.Tensor, bins: int) -> tf.Tensor:
+    """Counts the values in each row of [images, pixels], as int64 [images, bins].
+
+    This is a segment sum, because `tf.math.bincount` has no deterministic kernel for GPUs.
+    """
+    num_images = tf.shape(values)[0]
+    first_segments = tf.range(num_images)[:, None] * bins  # Each image has segments of its own.
+    segments = tf.where(is_counted, first_segments + values, -1)  # The sum drops segment -1.
+    ones = tf.ones_like(segments, tf.int64)
+    counts = tf.math.unsorted_segment_sum(ones, segments, num_segments=num_images * bins)
+    return tf.reshape(counts, [num_images, bins])
+
+
+def _mean_over_classes(values: tf.Tensor, where: tf.Tensor) -> tf.Tensor:
+    """Averages the chosen entries in each row of [images, classes]. A row with none gives 0."""
+    is_chosen = tf.cast(where, tf.float32)
+    total = tf.reduce_sum(values * is_chosen, axis=1)
+    return tf.math.divide_no_nan(total, tf.reduce_sum(is_chosen, axis=1))

@@ -8,6 +8,7 @@ from official.errors import UserError
 from official.training.optional_flags import ImageFileFlags
 from official.training.settings import fixed_flag, flag
 
+# The defaults that differ for the embedded scenes, which are small. Digits must not be mirrored.
 SCENES_RECIPE = {
     "depth": 3,
     "crop_size": 64,
@@ -28,9 +29,9 @@ class UNetSettings(ImageFileFlags):
 
     depth: int = fixed_flag(4, "How often the image is halved.", least=1, below=8)
     base_filters: int = fixed_flag(16, "The first level's width; the paper has 64.", least=2)
-    num_classes: int | None = fixed_flag(None, "By default, from the masks.", least=2, below=256)
+    num_classes: int | None = fixed_flag(None, "By default, the masks decide.", least=2, below=256)
     ignore_label: int | None = fixed_flag(
-        None, "A mask value that counts nowhere; -1 is none. By default 255, if it is no class."
+        None, "The mask value to ignore; -1 ignores none. By default 255, unless that is a class."
     )
     class_weights: tuple[float, ...] = flag((), "A weight for each class in the cross-entropy.")
     dice_weight: float = flag(1.0, "The weight of the soft Dice loss.", least=0)
@@ -41,6 +42,7 @@ class UNetSettings(ImageFileFlags):
     intensity: float = flag(0.1, "The largest change of contrast and brightness.", least=0, below=1)
     tile_size: int = flag(768, "Larger images are evaluated in tiles of this side.", least=8)
 
+    # The U-Net's defaults for flags that all models have.
     batch_size: int = 4
     train_epochs: int = 200
     epochs_between_evals: int = 50
@@ -50,14 +52,17 @@ class UNetSettings(ImageFileFlags):
 
     @classmethod
     def recipe_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        return {} if given.get("data_dir") or given.get("use_synthetic_data") else SCENES_RECIPE
+        if given.get("data_dir") or given.get("use_synthetic_data"):
+            return {}
+        return SCENES_RECIPE
 
     @property
     def recipe_micro_batch_size(self) -> int:
-        # Each micro-batch centres all kernels, so larger ones are faster. But --deterministic has
-        # one size in every layout, and needs enough of them for many replicas.
-        side = 128 if self.deterministic else 256
-        return max(1, side**2 // self.crop_size**2)
+        # Every micro-batch centres all kernels anew, so larger micro-batches are faster. But
+        # --deterministic uses one size on any hardware, and needs enough of them for many replicas.
+        pixels_per_micro_batch = 128 * 128 if self.deterministic else 256 * 256
+        pixels_per_crop = self.crop_size**2
+        return max(1, pixels_per_micro_batch // pixels_per_crop)
 
     def check(self) -> None:
         super().check()

@@ -1,56 +1,118 @@
-"""Runs the network over an image of any size in overlapping tiles, with bounded memory."""
+"""Runs the network over an image of any size in tiles, with bounded memory.
+
+Each tile is computed with a margin of `model.reach` pixels around it, which is then cut off. So
+its logits are those that the whole image would give. Corners are (y, x), and sides are
+(height, width).
+"""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
+
+from official.arithmetic import ceil_div, round_up
 
 from . import model
 
 
+class _Grid(NamedTuple):
+    """How an image is cut. The tiles of the last row and column may be smaller than the others."""
+
+    tile_sides: tf.Tensor
+    rows: tf.Tensor
+    columns: tf.Tensor
+
+
 @dataclasses.dataclass(frozen=True)
 class Tiler:
-    """`logits_of` takes one [height, width, channels] window of any size."""
+    """Applies a U-Net to one image, a tile at a time.
+
+    Args:
+        logits_of: Turns [height, width, channels] of any size into [height, width, classes].
+        depth: The U-Net's depth, which decides the margin.
+        tile_size: A tile's side without the margin. It is rounded up to a multiple of 2**depth.
+    """
 
     logits_of: Callable[[tf.Tensor], tf.Tensor]
     depth: int
     tile_size: int
 
     def map(self, fn: Callable[[tf.Tensor, tf.Tensor], Any], image: tf.Tensor, spec: Any) -> Any:
-        """Stacks `fn(logits, corner)` over the tiles, row by row. `spec` describes its result."""
-        sides, reach = tf.shape(image)[:2], model.reach(self.depth)
-        tile, grid = self._cut(sides)
+        """Calls a function on the logits of each tile.
+
+        Args:
+            fn: Takes a tile's logits [height, width, classes], and its top left corner in the
+                image. It returns a tensor or a structure of tensors.
+            image: [height, width, channels].
+            spec: Describes what `fn` returns, as `fn_output_signature` does for `tf.map_fn`.
+
+        Returns:
+            The results of `fn`, stacked along a new first axis, row after row.
+        """
+        grid = self._grid(image)
+        margin = model.reach(self.depth)
 
         def on_tile(index: tf.Tensor) -> Any:
-            corner = tf.stack([index // grid[1], index % grid[1]]) * tile
-            start, stop = tf.maximum(corner - reach, 0), corner + tile + reach
-            logits = self.logits_of(window(image, start, stop - start))
-            return fn(window(logits, corner - start, tile), corner)
+            row = index // grid.columns
+            column = index % grid.columns
+            corner = tf.stack([row, column]) * grid.tile_sides
 
-        indices = tf.range(tf.reduce_prod(grid))
+            context_start = tf.maximum(corner - margin, 0)
+            context_stop = corner + grid.tile_sides + margin
+            context = window(image, corner=context_start, sides=context_stop - context_start)
+            context_logits = self.logits_of(context)
+
+            logits = window(context_logits, corner=corner - context_start, sides=grid.tile_sides)
+            return fn(logits, corner)
+
+        indices = tf.range(grid.rows * grid.columns)
         return tf.map_fn(on_tile, indices, parallel_iterations=1, fn_output_signature=spec)
 
     def labels(self, image: tf.Tensor) -> tf.Tensor:
-        """The likeliest class of each pixel, as uint8."""
-        sides = tf.shape(image)[:2]
-        tile, grid = self._cut(sides)
+        """Segments an image.
 
-        def label(logits: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
-            labels = tf.cast(tf.argmax(logits, -1, tf.int32), tf.uint8)
-            return tf.pad(labels, tf.stack([[0, 0], tile - tf.shape(labels)], 1))
+        Args:
+            image: [height, width, channels].
 
-        tiles = self.map(label, image, tf.TensorSpec([None, None], tf.uint8))
-        rows = tf.transpose(tf.reshape(tiles, tf.concat([grid, tile], 0)), [0, 2, 1, 3])
-        return window(tf.reshape(rows, grid * tile), [0, 0], sides)
+        Returns:
+            The likeliest class of each pixel, as uint8 [height, width].
+        """
+        grid = self._grid(image)
+        tile_height, tile_width = tf.unstack(grid.tile_sides)
 
-    def _cut(self, sides: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """The sides of a tile, on the grid of the poolings, and how many there are each way."""
-        cell = 2**self.depth
-        tile = tf.minimum(sides, -(-self.tile_size // cell) * cell)
-        return tile, -(-sides // tile)
+        def label_tile(logits: tf.Tensor, corner: tf.Tensor) -> tf.Tensor:
+            labels = tf.cast(tf.argmax(logits, axis=-1, output_type=tf.int32), tf.uint8)
+            # Tiles can be stacked only if they have one size, so those at the edges are padded.
+            missing_height, missing_width = tf.unstack(grid.tile_sides - tf.shape(labels))
+            return tf.pad(labels, [[0, missing_height], [0, missing_width]])
+
+        tiles = self.map(label_tile, image, spec=tf.TensorSpec([None, None], tf.uint8))
+        tiles = tf.reshape(tiles, [grid.rows, grid.columns, tile_height, tile_width])
+        tiles = tf.transpose(tiles, [0, 2, 1, 3])  # [rows, tile_height, columns, tile_width]
+        padded = tf.reshape(tiles, [grid.rows * tile_height, grid.columns * tile_width])
+        return window(padded, corner=[0, 0], sides=tf.shape(image)[:2])
+
+    def _grid(self, image: tf.Tensor) -> _Grid:
+        image_sides = tf.shape(image)[:2]
+        # Tiles start at multiples of 2**depth, so that they are pooled as the whole image would be.
+        full_side = round_up(self.tile_size, multiple=2**self.depth)
+        tile_sides = tf.minimum(image_sides, full_side)
+        rows, columns = tf.unstack(ceil_div(image_sides, tile_sides), num=2)
+        return _Grid(tile_sides, rows, columns)
 
 
 def window(array: tf.Tensor, corner: tf.Tensor, sides: tf.Tensor) -> tf.Tensor:
-    """A part of [height, width, ...], cut short where it passes the edge."""
-    return array[corner[0] : corner[0] + sides[0], corner[1] : corner[1] + sides[1]]
+    """Cuts a rectangle out of an image, a mask or logits.
+
+    Args:
+        array: [height, width, ...].
+        corner: The rectangle's top left corner.
+        sides: Its height and width.
+
+    Returns:
+        The rectangle, which is smaller than `sides` where it passes the array's edge.
+    """
+    top = corner[0]
+    left = corner[1]
+    return array[top : top + sides[0], left : left + sides[1]]

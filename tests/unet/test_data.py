@@ -6,8 +6,9 @@ import tensorflow as tf
 import tifffile
 from PIL import Image
 
+from official.datasets.formats import mask_survey, pages, paired_files
 from official.errors import UserError
-from official.unet import data, pictures
+from official.unet import data
 from official.unet.settings import UNetSettings
 from tests.datasets.writers import save
 from tests.support import shared
@@ -181,10 +182,27 @@ def test_float_masks_are_labels_in_every_file():
     assert np.array_equal(held_out(load())["mask"], MASK)
 
 
+def test_the_readers_work_without_the_unet():
+    write()
+    Path("classes.txt").write_text("sky\nroad\n")
+    splits = paired_files.find(Path("."))
+    facts = mask_survey.survey(splits, Path(".")).as_facts()
+    assert facts == {
+        "class_names": ["sky", "road"],
+        "coding": {"values": [0, 1], "ignored": 255},
+        "channels": 1,
+        "dtype": "uint8",
+        "mean": [3.5],
+        "std": [2.29],
+    }
+    source = paired_files.PairedFiles(splits["train"], facts, Path("."))
+    assert (len(source), source.peek(1)["mask"].numpy().tolist()) == (2, MASK.tolist())
+
+
 def test_a_tiff_cut_anywhere_is_named():
     tifffile.imwrite("a.tif", np.ones((9, 9, 3), np.uint16), photometric="rgb", compression="zlib")
     whole = Path("a.tif").read_bytes()
     for length in range(0, len(whole) - 1, 3):
         Path("a.tif").write_bytes(whole[:length])
         with pytest.raises(UserError, match=r"a\.tif"):
-            pictures.read(*pictures.pages("a.tif"))
+            pages.read(*pages.list_pages("a.tif"))
