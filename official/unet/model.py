@@ -82,7 +82,8 @@ def _up_convolution(x: keras.KerasTensor, filters: int, name: str) -> keras.Kera
     return _DepthToSpace()(x)
 
 
-@keras.saving.register_keras_serializable("official")
+# Layers are registered under this package's name, so that a copy's layers do not replace them.
+@keras.saving.register_keras_serializable(__package__)
 class _DepthToSpace(layers.Layer):
     """Doubles the height and the width, and leaves a quarter of the channels."""
 
@@ -94,7 +95,7 @@ class _DepthToSpace(layers.Layer):
         return (num_images, None, None, channels // 4)
 
 
-@keras.saving.register_keras_serializable("official")
+@keras.saving.register_keras_serializable(__package__)
 class ConvNorm(layers.Layer):
     """A 3x3 convolution, a norm at each pixel (Karras et al. 2018), and ReLU.
 

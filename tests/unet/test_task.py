@@ -1,6 +1,9 @@
+import importlib
 import json
+import shutil
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -10,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from official.unet import augment, model, tiles
 from official.unet.settings import UNetSettings
 from tests.datasets.writers import save
-from tests.support import layouts, records, run, serving
+from tests.support import ROOT, layouts, records, run, serving
 from tests.unet.scenarios import TINY, write_pairs
 
 
@@ -59,10 +62,26 @@ def test_image_and_mask_are_augmented_alike_and_labels_never_blend():
     assert not np.array_equal(crops[0]["mask"], crops[2]["mask"])
 
 
+def test_a_keras_file_loads_beside_resnet_and_a_copy(tmp_path, monkeypatch):
+    network = model.build(channels=1, classes=3, depth=1, base_filters=4)
+    network.save("unet.keras")
+    shutil.copytree(ROOT / "official/unet", tmp_path / "copied_unet")
+    monkeypatch.syspath_prepend(tmp_path)
+    copy = importlib.import_module("copied_unet.model")
+    importlib.import_module("official.resnet.model")
+
+    loaded = keras.saving.load_model("unet.keras")
+    image = tf.random.stateless_normal([1, 8, 6, 1], [0, 0])
+    assert type(loaded.get_layer("down0.conv1")) is model.ConvNorm
+    assert np.array_equal(loaded(image), network(image))
+    assert keras.saving.get_registered_name(model.ConvNorm) == "official.unet>ConvNorm"
+    assert keras.saving.get_registered_name(copy.ConvNorm) == "copied_unet>ConvNorm"
+
+
 def test_train_predict_and_export(tmp_path):
     write_pairs(tmp_path / "data")
-    flags = "-te 60 -lr 0.02 --rotation 0 --elastic 0 --epochs_between_evals 30"
-    results = run("unet", TINY, flags, "--data_dir data --model_dir run")
+    recipe = "-te 60 -lr 0.02 --rotation 0 --elastic 0 --epochs_between_evals 30"
+    results = run("unet", TINY, recipe, "--data_dir data --model_dir run")
     assert results["eval"]["dice"] > 0.8
     assert records("run", "eval")[-1]["dice"] == results["eval"]["dice"]
     assert "samples/0" in EventAccumulator("run/tensorboard").Reload().Tags()["images"]
