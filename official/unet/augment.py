@@ -5,6 +5,7 @@ where in the image that pixel comes from. So the image is interpolated only once
 sampled at the same points. Points are (y, x), in pixels of the image.
 """
 
+import dataclasses
 import math
 
 import tensorflow as tf
@@ -31,6 +32,8 @@ def crop(example: Example, key: tf.Tensor, settings: UNetSettings, fill: list[fl
         "image" as float32 [crop_size, crop_size, channels], and "mask" [crop_size, crop_size],
         which is `IGNORED` outside the image.
     """
+    if not settings.augment:
+        settings = dataclasses.replace(settings, flip="none", rotation=0, elastic=0, intensity=0)
     keys = tf.random.experimental.stateless_split(key, num=3)
     grid_key, warp_key, intensity_key = tf.unstack(keys)
 

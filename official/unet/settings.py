@@ -36,6 +36,11 @@ class UNetSettings(ImageFileFlags):
     class_weights: tuple[float, ...] = flag((), "A weight for each class in the cross-entropy.")
     dice_weight: float = flag(1.0, "The weight of the soft Dice loss.", least=0)
     crop_size: int = flag(128, "The side of the squares that training cuts out.", least=8)
+    augment: bool = flag(
+        True,
+        "Applies --flip, --rotation, --elastic and --intensity to the training crops. "
+        "--noaugment turns all four off; a crop's place stays random.",
+    )
     flip: Literal["none", "horizontal", "both"] = flag("horizontal", "How crops may be mirrored.")
     rotation: float = flag(10.0, "The largest rotation, in degrees.", least=0)
     elastic: float = flag(2.0, "The typical elastic displacement, in pixels.", least=0)

@@ -10,6 +10,7 @@ import tensorflow as tf
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from official.training import flags
 from official.unet import augment, model, tiles
 from official.unet.settings import UNetSettings
 from tests.datasets.writers import save
@@ -60,6 +61,46 @@ def test_image_and_mask_are_augmented_alike_and_labels_never_blend():
         assert np.mean(np.abs(image - mask)[mask != 255] < 1e-3) > 0.85  # All but the edges.
     assert np.array_equal(crops[0]["image"], crops[1]["image"])
     assert not np.array_equal(crops[0]["mask"], crops[2]["mask"])
+
+
+def crops_of_a_ramp(settings):
+    """Crops of a 40 x 50 image whose pixel at (y, x) is 50 y + x, and whose mask is that mod 7."""
+    ramp = np.arange(40 * 50).reshape(40, 50)
+    example = {
+        "image": tf.constant(ramp[..., None], tf.uint16),
+        "mask": tf.constant(ramp % 7, tf.uint8),
+    }
+    return [augment.crop(example, tf.constant([0, k]), settings, [1000.0]) for k in range(12)]
+
+
+def test_noaugment_cuts_plain_windows_at_random_places():
+    arguments = ["--noaugment", "--crop_size=8", "--flip=both", "--rotation=90", "--intensity=0.5"]
+    settings = UNetSettings.create({"data_dir": "any", **flags.parse(UNetSettings, arguments)})
+    corners = set()
+    for crop in crops_of_a_ramp(settings):
+        top, left = divmod(int(crop["image"][0, 0, 0]), 50)
+        window = 50 * np.arange(top, top + 8)[:, None] + np.arange(left, left + 8)
+        assert np.array_equal(crop["image"][..., 0], window)
+        assert np.array_equal(crop["mask"], window % 7)
+        corners.add((top, left))
+    assert len(corners) == 12
+
+
+@pytest.mark.parametrize(
+    "change", [{"flip": "both"}, {"rotation": 90}, {"elastic": 2}, {"intensity": 0.5}]
+)
+def test_each_augmentation_is_on_by_default_and_off_with_noaugment(change):
+    def images(**settings):
+        crops = crops_of_a_ramp(UNetSettings(crop_size=8, **settings))
+        return np.stack([crop["image"] for crop in crops])
+
+    nothing = {"flip": "none", "rotation": 0, "elastic": 0, "intensity": 0}
+    assert not np.array_equal(images(**nothing | change), images(**nothing))
+    assert np.array_equal(images(augment=False, **nothing | change), images(**nothing))
+
+
+def test_a_run_stored_without_the_flag_still_augments():
+    assert UNetSettings.create({}, saved={"depth": 2, "rotation": 10.0}).augment is True
 
 
 def test_a_keras_file_loads_beside_resnet_and_a_copy(tmp_path, monkeypatch):
