@@ -95,7 +95,8 @@ def test_a_renamed_detr_takes_the_weights_of_a_detr_or_of_a_renamed_resnet(renam
 
 def test_a_copy_logs_as_the_models_do(tmp_path):
     task = shutil.copytree(ROOT / "official/mnist", tmp_path / "digits") / "task.py"
-    speak = "import logging\nlog = logging.getLogger(__name__)\nlog.info('Noted.'); log.warning('Mind!')"
+    speak = "import logging\nlog = logging.getLogger(__name__)\n"
+    speak += "log.info('Noted.')\nlog.warning('Mind!')"
     marker = "        return data.load(settings, known)"
     task.write_text(
         task.read_text().replace(marker, textwrap.indent(speak, " " * 8) + "\n" + marker)

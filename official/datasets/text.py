@@ -1,13 +1,14 @@
 """Reads text files in the encodings and line ends that editors save them with."""
 
 import json
-import math
 from pathlib import Path
 from typing import Any
 
 import charset_normalizer
 
 from official.errors import UserError
+
+__all__ = ["read_json", "read_lines", "read_text"]
 
 MAX_BYTES = 1 << 31
 
@@ -23,13 +24,18 @@ _ENCODINGS = [
     "utf_32_be",
     "cp1252",
 ]
+# Of the encodings that fit, these are the likeliest. The library's own ranking goes by language,
+# of which a list of names has too little.
+_RANKS = {"ascii": 0, "utf_8": 0, "cp1252": 1}
 
 
 def read_text(path: Path) -> str:
     """Reads a file in UTF-8, UTF-16, UTF-32 or Windows-1252, and drops its BOM.
 
-    Without a BOM the encoding is a guess, which can be wrong for a few short names that are not
-    ASCII. A BOM settles it.
+    A file of a single short word is too little to tell UTF-16 without a BOM from Windows-1252.
+
+    Args:
+        path: A file of at most `MAX_BYTES`.
     """
     try:
         if path.stat().st_size > MAX_BYTES:
@@ -37,29 +43,39 @@ def read_text(path: Path) -> str:
         content = path.read_bytes()
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
-    match = charset_normalizer.from_bytes(
+    matches = charset_normalizer.from_bytes(
         content,
         cp_isolation=_ENCODINGS,
-        # Base64 and run-length strings look like noise in their true encoding. So the encodings
-        # are ranked by the start of the file alone, and none is ruled out for looking noisy.
+        # Base64 and run-length strings look like noise in their true encoding. So only the start
+        # of the file is judged, and only as much noise as zero bytes make rules an encoding out.
         steps=1,
-        chunk_size=32,
-        threshold=math.inf,
+        chunk_size=16,
+        threshold=3,
+        enable_fallback=False,
         preemptive_behaviour=False,  # An encoding that the text names may predate its last save.
-    ).best()
-    if match is None:
+    )
+    if not matches:
         raise UserError(
             f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252. Save it as UTF-8."
         )
-    return str(match)
+    return str(min(matches, key=lambda match: _RANKS.get(match.encoding, 2)))
 
 
 def read_lines(path: Path) -> list[str]:
-    """The lines that are not blank, without the space around them."""
+    """The lines that are not blank, without the space around them.
+
+    Args:
+        path: As for `read_text`.
+    """
     return [line.strip() for line in read_text(path).splitlines() if line.strip()]
 
 
 def read_json(path: Path) -> Any:
+    """Reads a JSON file.
+
+    Args:
+        path: As for `read_text`.
+    """
     try:
         return json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
