@@ -32,7 +32,7 @@ _RANKS = {"ascii": 0, "utf_8": 0, "cp1252": 1}
 def read_text(path: Path) -> str:
     """Reads a file in UTF-8, UTF-16, UTF-32 or Windows-1252, and drops its BOM.
 
-    A file of a single short word is too little to tell UTF-16 without a BOM from Windows-1252.
+    UTF-16 without a BOM needs more than three characters to show its byte order.
 
     Args:
         path: A file of at most `MAX_BYTES`.
@@ -54,11 +54,13 @@ def read_text(path: Path) -> str:
         enable_fallback=False,
         preemptive_behaviour=False,  # An encoding that the text names may predate its last save.
     )
-    if not matches:
+    fitting = [encoding for match in matches for encoding in match.could_be_from_charset]
+    if not fitting:
         raise UserError(
             f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252. Save it as UTF-8."
         )
-    return str(min(matches, key=lambda match: _RANKS.get(match.encoding, 2)))
+    likeliest = min(fitting, key=lambda encoding: _RANKS.get(encoding, 2))
+    return content.decode(likeliest).removeprefix("\ufeff")
 
 
 def read_lines(path: Path) -> list[str]:

@@ -98,6 +98,7 @@ def test_lists_in_other_languages_read_as_in_0_2(encoding):
         ("name,r,g,b\nфон,5,27,4\nкошка,117,146,108", "utf-8"),  # noqa: RUF001
         ("forêt\nété\nTür\n", "utf-8"),
         ("café\nœuf", "cp1252"),
+        ("Straße", "cp1252"),
     ],
 )
 def test_short_lists_that_look_like_another_encoding(content, encoding):
