@@ -4,8 +4,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 GPU := $(if $(wildcard /dev/nvidia[0-9]*),gpu)
 COMMA := ,
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: mnist setup horovod test lint
+.PHONY: mnist setup horovod test lint check
 
 mnist: setup
 	$(BIN)/python -m official.mnist --num_gpus 2 $(FLAGS)
@@ -18,19 +19,22 @@ horovod: setup
 test: $(VENV)/.dev $(VENV)/.horovod
 	$(BIN)/python -m pytest $(FLAGS)
 
+check: lint
+	$(BIN)/python -m pytest -m "not slow" $(FLAGS)
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-$(VENV)/.installed: pyproject.toml
+$(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".$(if $(GPU),[$(GPU)])"
+	$(INSTALL) ".$(if $(GPU),[$(GPU)])"
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.installed
-	$(BIN)/python -m pip install --quiet --editable ".[dev$(if $(GPU),$(COMMA)$(GPU))]"
+	$(INSTALL) ".[dev$(if $(GPU),$(COMMA)$(GPU))]"
 	@touch $@
 
 # Status 3 means that there is no compiler. Horovod's tests are then skipped, or fail in CI.

@@ -1,13 +1,18 @@
-"""The manual keeps up with the code. `python -m tests.test_docs` writes docs/flags.md anew."""
+"""The manual keeps up with the code. `python -m tests.test_docs` rewrites the generated pages."""
 
+import ast
 import importlib
+import inspect
+import pkgutil
 import re
+from pathlib import Path
 
 import pytest
 
 from official.command import flags
 from official.training.settings import Settings
-from tests.support import ROOT
+from tests.support import ROOT, processes, run
+from tests.support.processes import PYTHON
 
 HEAD = """# Flags
 
@@ -16,6 +21,20 @@ HEAD = """# Flags
 *kept* from the run unless you give it, *fixed* for the run's life, or *forgotten* after each
 command.
 """
+REFERENCE_HEAD = """# Reference
+
+These are the names to build on, and later releases keep them working. They are each module's
+`__all__`. Follow a link, or call `help`, for the arguments and shapes.
+[The task contract](task.md) shows how they fit together.
+"""
+SECTIONS = {
+    "Running": r"api|command|errors|utils",
+    "Tasks": r"training",
+    "Layers": r"layers",
+    "Data": r"datasets\.(?!formats)",
+    "File formats": r"datasets\.formats",
+    "Others": r"",
+}
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("official/*/README.md")]
 
 
@@ -47,8 +66,109 @@ def flag_reference():
     return "\n".join(lines)
 
 
-def test_the_flag_reference_is_current():
-    assert (ROOT / "docs/flags.md").read_text() == flag_reference()
+def describe_names(path):
+    """Yields a table row for each name in the `__all__` of a module."""
+    module = importlib.import_module(module_name(path))
+    for name in module.__all__:
+        value = getattr(module, name)
+        defined_by_us = getattr(value, "__module__", "").startswith("official")
+        if defined_by_us and (inspect.isfunction(value) or inspect.isclass(value)):
+            docstring = ast.get_docstring(ast.parse(inspect.getsource(value)).body[0])
+            assert docstring, f"{module.__name__}.{name} is public, and has no docstring"
+            yield f"| `{name}{arguments_of(value)}` | {docstring.splitlines()[0]} |"
+        else:
+            yield f"| `{name}` | {comment_on(name, path)} |"
+
+
+def arguments_of(value):
+    if not inspect.isfunction(value):
+        return ""
+    parameters = inspect.signature(value).parameters.values()
+    bare = [p.replace(annotation=p.empty, default=p.empty) for p in parameters if p.name[0] != "_"]
+    return str(inspect.Signature(bare))
+
+
+def comment_on(name, path):
+    """A type or a constant is described by a comment beside it or on the line above."""
+    pattern = rf"^(?:# (.*)\n)?{name}\b[^#\n]*(?:# (.*))?$"
+    above, beside = re.search(pattern, path.read_text(), re.MULTILINE).groups()
+    assert above or beside, f"{name} in {path} is public, and has no comment"
+    return beside or above
+
+
+def module_name(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+def name_reference():
+    public = [p for p in sorted(ROOT.glob("official/**/*.py")) if "\n__all__ = " in p.read_text()]
+    lines = [REFERENCE_HEAD]
+    by_title = {title: [] for title in SECTIONS}
+    for path in public:
+        if "compat" not in path.relative_to(ROOT).parts:
+            name = module_name(path).removeprefix("official.")
+            by_title[next(t for t, starts in SECTIONS.items() if re.match(starts, name))].append(
+                path
+            )
+    for title, paths in by_title.items():
+        lines += [f"## {title}", ""]
+        for path in paths:
+            lines += [f"### [`{module_name(path)}`](../{path.relative_to(ROOT)})", ""]
+            lines += ["| name | is |", "| --- | --- |", *describe_names(path), ""]
+    return "\n".join(lines)
+
+
+GENERATED = {"docs/flags.md": flag_reference, "docs/reference.md": name_reference}
+
+
+@pytest.mark.parametrize("page", GENERATED)
+def test_a_generated_page_is_current(page):
+    assert (ROOT / page).read_text() == GENERATED[page]()
+
+
+@pytest.mark.parametrize("template", ["mnist", "resnet", "unet", "detr", "../examples"])
+def test_a_template_uses_only_public_names(template):
+    used = set()
+    for path in (ROOT / "official" / template).glob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        imported = {
+            alias.asname or alias.name: f"{node.module}.{alias.name}"
+            for node in nodes
+            if isinstance(node, ast.ImportFrom) and str(node.module).startswith("official")
+            for alias in node.names
+        }
+        modules = {k: v for k, v in imported.items() if inspect.ismodule(pkgutil.resolve_name(v))}
+        used |= {v for k, v in imported.items() if k not in modules}
+        used |= {
+            f"{modules[node.value.id]}.{node.attr}"
+            for node in nodes
+            if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in modules
+        }
+    pairs = [name.rsplit(".", 1) for name in sorted(used)]
+    assert pairs
+    assert not [
+        p for p in pairs if p[1] not in getattr(importlib.import_module(p[0]), "__all__", ())
+    ]
+
+
+def examples(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples(page, "python")], ids=lambda page: page.name
+)
+def test_the_python_examples_run(page):
+    """They may use what the page's commands have made before them."""
+    before_them = page.read_text().partition("```python")[0]
+    for model, arguments in re.findall(
+        r"^python -m official\.(\w+) (.*)", before_them, re.MULTILINE
+    ):
+        run(model, arguments)
+    Path("example.py").write_text("\n".join(examples(page, "python")))
+    done = processes.finish(PYTHON, "example.py")
+    assert done.status == 0, done.output
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -62,4 +182,5 @@ def test_links_lead_somewhere(page):
 
 
 if __name__ == "__main__":
-    (ROOT / "docs/flags.md").write_text(flag_reference())
+    for page, generate in GENERATED.items():
+        (ROOT / page).write_text(generate())

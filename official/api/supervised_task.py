@@ -133,7 +133,7 @@ def _check_outputs(network: keras.Model, inputs: tf.Tensor) -> None:
         (len(network.losses) > penalties, "losses of its own, from add_loss"),
     ):
         if found:
-            raise UserError(f"The model has {what}. That needs a Task; see docs/own-model.md.")
+            raise UserError(f"The model has {what}. That needs a Task; see docs/task.md.")
 
 
 def _each(score: Score, targets: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from official.datasets.formats import idx
 
-__all__ = ["read_splits"]
+__all__ = ["DESCRIPTION", "read_splits"]
 
-DESCRIPTION = "the embedded digits (5,000 from MNIST)"
+DESCRIPTION = "the embedded digits (5,000 from MNIST)"  # What messages call them.
 
 
 def read_splits() -> dict[str, idx.Labelled]:

@@ -6,10 +6,11 @@ import numpy as np
 
 from official.datasets import digits
 
-__all__ = ["Scenes", "compose"]
+__all__ = ["DESCRIPTION", "SIDE", "Scenes", "compose"]
 
-DESCRIPTION = "scenes composed from the embedded digits"
-SIDE, MOST_DIGITS = 64, 3
+DESCRIPTION = "scenes composed from the embedded digits"  # What messages call them.
+SIDE = 64  # Of a scene, in pixels.
+MOST_DIGITS = 3
 _INK = 64  # A pixel brighter than this belongs to its digit.
 _TRIES = 6
 

@@ -12,8 +12,8 @@ from official.errors import UserError
 
 __all__ = ["ArraySource", "Batch", "Example", "Source", "digest", "on_host"]
 
-Example = dict[str, tf.Tensor]
-Batch = dict[str, tf.Tensor]
+Example = dict[str, tf.Tensor]  # One example's fields.
+Batch = dict[str, tf.Tensor]  # The same fields as [examples, ...].
 
 
 class Source(abc.ABC):

@@ -10,6 +10,8 @@ from official import files
 from official.errors import UserError
 from official.outputs.checkpoints import Checkpoints
 
+__all__ = ["DataIdentity", "RunConfig"]
+
 FORMAT_VERSION = 1
 _OTHER_OUTPUTS = ("checkpoints", "results.json", "metrics.jsonl", "model.weights.h5")
 _ADVICE = "Give --model_dir a new folder."

@@ -18,6 +18,8 @@ from official.layers.convolution import convolve
 
 from .settings import IMAGENET_SIZES
 
+__all__ = ["ConvNorm", "build", "imagenet_stages", "normalize"]
+
 # ImageNet's statistics for red, green and blue between 0 and 1, which published weights expect.
 MEAN = (0.485, 0.456, 0.406)
 STD = (0.229, 0.224, 0.225)

@@ -2,6 +2,8 @@
 
 import re
 
+__all__ = ["name_in_transformers"]
+
 # For example "layer1.0.conv2" or "layer3.0.shortcut". Stages and convolutions count from 1.
 _LAYER_IN_BLOCK = re.compile(r"layer(?P<stage>\d)\.(?P<block>\d+)\.(?:conv(?P<conv>\d)|shortcut)")
 

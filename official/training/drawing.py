@@ -6,7 +6,7 @@ import numpy as np
 
 __all__ = ["PALETTE"]
 
-# Hues that are a golden angle apart keep any two classes distinct.
+# uint8 [256, 3]: a colour for each class. Hues a golden angle apart keep any two distinct.
 PALETTE = np.array(
     [
         colorsys.hsv_to_rgb((0.38 + i * 0.618) % 1, 0.85, 255 - 60 * (i // 8 % 2))

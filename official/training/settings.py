@@ -11,8 +11,8 @@ from official.training import recipes
 __all__ = ["OptimizerName", "Schedule", "Settings", "command_flag", "fixed_flag", "flag"]
 
 T = TypeVar("T")
-OptimizerName = Literal["sgd", "momentum", "nesterov", "adam", "adamw"]
-Schedule = Literal["constant", "cosine", "linear", "step"]
+OptimizerName = Literal["sgd", "momentum", "nesterov", "adam", "adamw"]  # Of --optimizer.
+Schedule = Literal["constant", "cosine", "linear", "step"]  # Of --lr_schedule.
 
 
 class OnResume(enum.Enum):

@@ -20,9 +20,9 @@ from official.training.settings import Settings
 __all__ = ["Data", "Endpoint", "Facts", "Outputs", "SavePicture", "Task"]
 
 S = TypeVar("S", bound=Settings)
-Facts = dict[str, Any]
+Facts = dict[str, Any]  # What a model must know of its data, as JSON.
 SavePicture = Callable[[Image.Image, str], str]  # From a picture and its name's end, to its path.
-Endpoint = tuple[Callable[..., Any], list[tf.TensorSpec]]
+Endpoint = tuple[Callable[..., Any], list[tf.TensorSpec]]  # A function and its signature.
 
 
 @dataclasses.dataclass(frozen=True)

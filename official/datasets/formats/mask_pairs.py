@@ -45,7 +45,7 @@ MASK_WORDS = (
     "gt",
     "targets",
 )
-SUFFIXES = (*folders.IMAGE_SUFFIXES, ".npy")
+SUFFIXES = (*folders.IMAGE_SUFFIXES, ".npy")  # The files that count as images or masks.
 
 _CAMVID_MASK_WORD = "l"  # CamVid calls the mask of frame.png frame_L.png.
 _NAMES_OF_SPLIT = {"train": folders.TRAIN_NAMES, "eval": folders.EVAL_NAMES}

@@ -18,7 +18,7 @@ from official.datasets.formats import mask_classes, masks, pages, paired_files
 from official.datasets.formats.paired_files import PagePair
 from official.errors import UserError
 
-__all__ = ["Brightness", "Survey", "measure_brightness", "survey"]
+__all__ = ["BRIGHTNESS_IMAGES", "Brightness", "Survey", "measure_brightness", "survey"]
 
 log = logging.getLogger(__name__)
 
