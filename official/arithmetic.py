@@ -8,10 +8,20 @@ T = TypeVar("T", bound=Any)
 
 
 def ceil_div(dividend: T, divisor: Any) -> T:
-    """Divides, and rounds up."""
+    """Divides, and rounds up.
+
+    Args:
+        dividend: An integer, or a tensor of them.
+        divisor: A positive one.
+    """
     return -(-dividend // divisor)
 
 
 def round_up(value: T, multiple: Any) -> T:
-    """The smallest multiple of `multiple` that is not below `value`."""
+    """The smallest multiple of `multiple` that is not below `value`.
+
+    Args:
+        value: An integer, or a tensor of them.
+        multiple: A positive one.
+    """
     return ceil_div(value, multiple) * multiple

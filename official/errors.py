@@ -6,7 +6,7 @@ _ADVICE = " To go on"
 
 
 class RunError(Exception):
-    """The run cannot go on: a peer is lost, or the loss is not finite."""
+    """The run cannot continue: a peer is lost, or the loss is not finite."""
 
     status = 1
     on_every_worker = False  # All raise it at the same point, so none is left waiting.
@@ -25,12 +25,12 @@ class Stopped(RunError):
     status = 75  # EX_TEMPFAIL
 
     def advise(self, how: str) -> None:
-        """Ends the message with how to go on, in place of any earlier advice."""
+        """Ends the message with how to resume, in place of any earlier advice."""
         self.args = (f"{cause_of(self)}{_ADVICE}{how}",)
 
 
 def cause_of(error: RunError) -> str:
-    """The message without advice on going on. Errors pass between processes as text alone."""
+    """The message without advice on resuming. Errors pass between processes as text alone."""
     return str(error).partition(_ADVICE)[0]
 
 

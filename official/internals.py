@@ -1,7 +1,8 @@
 """Every use of a private part of Keras or TensorFlow. Importing this checks that all still exist.
 
 Most of them would fail loudly once renamed. An override would not: it would just stop being
-called, and Keras would then multiply the gradient by the number of replicas.
+called, and Keras would then multiply the gradient by the number of replicas. Attributes that
+only instances have cannot be looked up here, and are covered by the tests.
 """
 
 import operator
@@ -14,6 +15,7 @@ import tensorflow as tf
 from tensorflow.python.distribute import collective_all_reduce_strategy, device_util, values
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import concrete_function
+from tensorflow.python.framework import auto_control_deps
 from tensorflow.python.ops import gen_math_ops
 
 from official.errors import UserError
@@ -21,6 +23,7 @@ from official.errors import UserError
 _HOOKS = {
     keras: [
         "Layer._flatten_layers",
+        "src.backend.tensorflow.trainer",
         "Optimizer._all_reduce_sum_gradients",
         "optimizers.Adam._get_variable_index",
     ],
@@ -40,6 +43,7 @@ _HOOKS = {
     ],
     concrete_function: ["ConcreteFunction._call_flat"],
     context: ["Context.configure_coordination_service"],
+    auto_control_deps: ["AutomaticControlDependencies.run_independently"],
     device_util: ["canonicalize"],
     gen_math_ops: ["add_n"],
     values: ["Mirrored"],

@@ -42,7 +42,7 @@ assert total == 3, f"1 + 2 gave {total}"
 
 
 class InstallError(Exception):
-    """Something that the user can mend."""
+    """Something that the user can fix."""
 
     def __init__(self, message: str, status: int = 2) -> None:
         super().__init__(message)

@@ -107,8 +107,10 @@ def run(
         settings = _local_settings(settings_class, given)
 
     # Either start the workers,
-    wants_launcher = settings.max_restarts or (fresh and layout.cluster == Cluster())
-    if layout.workers_to_start or (wants_launcher and LAUNCHER_VARIABLE not in os.environ):
+    is_alone = layout.cluster == Cluster()
+    wants_launcher = settings.max_restarts or (fresh and is_alone)
+    has_launcher = LAUNCHER_VARIABLE in os.environ
+    if layout.workers_to_start or (wants_launcher and not has_launcher):
         _launch(settings, layout, command)
         return None
 

@@ -29,7 +29,8 @@ def parse(settings: type[Settings], arguments: Sequence[str]) -> dict[str, Any]:
     kinds = {name: kind_of(settings, name) for name in settings.about()}
     for name, about in settings.about().items():
         kind, choices = kinds[name]
-        define = _DEFINERS[str if choices else kind] if kind in _DEFINERS else flags.DEFINE_list
+        # A choice is parsed as text, and a tuple as a list of texts. `_convert` does the rest.
+        define = flags.DEFINE_string if choices else _DEFINERS.get(kind, flags.DEFINE_list)
         define(name, None, about.help, flag_values=values, short_name=about.short)
     try:
         _, *left_over = values(["", *arguments])
@@ -72,20 +73,27 @@ def groups(settings: type[Settings]) -> dict[str, list[str]]:
     for base in reversed(settings.__mro__):
         if dataclasses.is_dataclass(base):
             for field in dataclasses.fields(base):
-                # Without a docstring, a dataclass has its signature there.
-                title = (base.__doc__ or "").splitlines()[0].partition(f"{base.__name__}(")[0]
-                owners.setdefault(field.name, title or base.__name__)
-    titles = list(dict.fromkeys(owners.values()))
-    shared = len(Settings.__bases__)  # These groups come last.
-    titles = titles[shared:][::-1] + titles[:shared]
+                owners.setdefault(field.name, _title_of(base))
+    titles = list(dict.fromkeys(owners.values()))  # From the first base to the model's class.
+    num_shared = len(Settings.__bases__)
+    shared, own = titles[:num_shared], titles[num_shared:]
+    titles = [*reversed(own), *shared]
     return {title: [name for name in owners if owners[name] == title] for title in titles}
+
+
+def _title_of(settings: type) -> str:
+    first_line = (settings.__doc__ or "").partition("\n")[0]
+    is_signature = first_line.startswith(f"{settings.__name__}(")  # A dataclass's default.
+    return settings.__name__ if is_signature or not first_line else first_line
 
 
 def show(value: Any) -> str:
     """Writes a value as the command line takes it."""
     if isinstance(value, tuple | list):
         return ",".join(map(str, value))
-    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "" if value is None else str(value)
 
 
 def kind_of(settings: type[Settings], name: str) -> tuple[Any, tuple[Any, ...]]:

@@ -47,7 +47,8 @@ def agree_on_job(
         team: The workers.
         parallel_micro_batches: How many micro-batches a replica may run at once.
     """
-    agreement.check_same(team, agreement.versions(), "Install the same versions everywhere.")
+    versions = agreement.versions() | {"Samestep's protocol": str(agreement.PROTOCOL)}
+    agreement.check_same(team, versions, "Install the same versions everywhere.")
 
     model = local_settings.model
     folder = team.on_chief(lambda: str(local_settings.model_dir or model_dir.new_name(model)))

@@ -52,7 +52,7 @@ def load_data(job: Job) -> LoadedData:
         data = dataclasses.replace(data, train=None, eval=whole, how_split="")
 
     identity = team.together(lambda: _identify(data))
-    agreement.check_same(team, dataclasses.asdict(identity), "Give every worker the same data.")
+    agreement.check_same(team, vars(identity), "Give every worker the same data.")
     _check_usable(job, data, identity)
     return LoadedData(data, identity, skipped)
 
@@ -67,7 +67,7 @@ def skip_unreadable(job: Job, source: Source | None, skipped: list[str]) -> Sour
     if not bad:
         return source
     skipped += [source.name(index) for index in bad]
-    log.warning(f"Left out {len(bad)} of {len(source):,} examples. {find_fault(source, bad[0])}")
+    log.warning(f"Skipped {len(bad)} of {len(source):,} examples. {find_fault(source, bad[0])}")
     return source.select(np.delete(np.arange(len(source)), bad))
 
 
@@ -87,7 +87,7 @@ def _check_usable(job: Job, data: Data, identity: DataIdentity) -> None:
     if trains and before and before != identity.train:
         raise UserError(
             f"This run trains on {before}, but the data is now {identity.train}, so it cannot "
-            "go on at the same example. Restore the data, or use a new --model_dir."
+            "resume at the same example. Restore the data, or use a new --model_dir."
         )
 
 

@@ -87,7 +87,7 @@ def predict(task: Task[Any], folder: Path) -> list[dict[str, Any]]:
         except UserError as error:
             if not task.settings.skips_bad_examples:
                 raise
-            log.warning(f"Left out: {error}")
+            log.warning(f"Skipped: {error}")
             continue
         for result in results:
             log.info(f"{file}: {result.pop('summary', 'done')}")

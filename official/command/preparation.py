@@ -90,7 +90,8 @@ def restore(job: Job, task: Task[Any], state: State, carried: State | None = Non
 
     team.together(load)
     state.share(team, furthest)
-    return job.config is not None and max(steps) < 0
+    is_carried = max(steps) >= 0
+    return job.config is not None and not is_carried
 
 
 def lock(job: Job, stack: contextlib.ExitStack) -> None:

@@ -30,10 +30,12 @@ def restart_if_tensorflow_came_early(command: list[str]) -> None:
 
 def environment(settings: Settings, layout: Layout) -> dict[str, str]:
     """Defaults that TensorFlow and Horovod read when they load. The user's own values win."""
-    # Gloo's limit cannot name the peer, so it comes after the watchdog's. In an elastic job it is
-    # how some ranks learn of a death, and a slow worker does not trip it.
-    timeout = settings.peer_timeout
-    gloo_timeout = min(timeout, 30) if layout.cluster.is_elastic else 20 * timeout
+    if layout.cluster.is_elastic:
+        # Some ranks learn of a death only by Gloo's time-out. A slow worker does not trip it.
+        gloo_timeout = min(settings.peer_timeout, 30)
+    else:
+        # The watchdog should time out first, because it can name the lost peer and Gloo cannot.
+        gloo_timeout = 20 * settings.peer_timeout
     defaults = {
         **READ_AT_IMPORT,
         "HOROVOD_CYCLE_TIME": "1",

@@ -24,7 +24,7 @@ from official.training.state import State
 from official.training.task import Task
 from official.utils.misc.distribution_utils import get_distribution_strategy
 
-_SECONDS_FOR_A_VERDICT = 2
+_SECONDS_TO_NAME_A_LOST_PEER = 2
 
 
 @dataclasses.dataclass
@@ -78,10 +78,10 @@ def run_job(
         case "train":
             with preparation.with_data(job, console, handover.state) as prepared:
                 handover.state = prepared.state
-                return dataclasses.asdict(modes.train(job, prepared, observers))
+                return vars(modes.train(job, prepared, observers))
         case "eval":
             with preparation.with_data(job, console) as prepared:
-                return dataclasses.asdict(modes.evaluate(job, prepared))
+                return vars(modes.evaluate(job, prepared))
         case "predict":
             task = preparation.for_inference(job, console)
             return {"predictions": modes.predict(task, job.folder)}
@@ -134,6 +134,6 @@ def _explain(error: BaseException, layout: Layout) -> RunError:
         return Stopped("Stopped. The last finished checkpoint is whole.")
     if isinstance(error, tf.errors.OpError):
         # If a peer is lost, a collective fails first, but the watchdog knows which peer it was.
-        time.sleep(_SECONDS_FOR_A_VERDICT)
+        time.sleep(_SECONDS_TO_NAME_A_LOST_PEER)
     trace = "".join(traceback.format_exception(error))
     return RunError(f"Worker {layout.cluster.index} failed:\n{trace}")

@@ -1,3 +1,4 @@
 """DETR: object detection as the prediction of a set (Carion et al. 2020)."""
 
-import official.compat  # noqa: F401 (It keeps the names of earlier releases working.)
+# This keeps the names of Samestep's earlier releases working. A copy of the folder can delete it.
+import official.compat  # noqa: F401

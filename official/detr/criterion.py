@@ -108,7 +108,7 @@ def box_and_class_losses(
     no_object = num_logits - 1
     is_matched = matches != UNMATCHED
     target_labels = _gather_matched(targets.labels, matches, if_unmatched=no_object)
-    # Unmatched queries have no box loss. Their stand-in box has an area, so nothing divides by 0.
+    # Unmatched queries get the box (1, 1, 1, 1). Its losses are dropped below, but must be finite.
     target_boxes = _gather_matched(targets.boxes, matches, if_unmatched=1)
 
     log_probabilities = tf.nn.log_softmax(logits)
@@ -226,10 +226,11 @@ def _l1_distance(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
 
 def _gather_matched(values: tf.Tensor, matches: tf.Tensor, if_unmatched: int) -> tf.Tensor:
     """Looks up the label or box of each query's object, in `values` of [images, objects, ...]."""
-    # A stand-in object is put first in each image, so that `UNMATCHED` + 1 is its index.
-    padding = [[0, 0] for _ in values.shape]
-    padding[1] = [1, 0]
-    padded_values = tf.pad(values, padding, constant_values=if_unmatched)
+    # Put a stand-in before each image's objects. All indices move up by one, so that `UNMATCHED`,
+    # which is -1, points to the stand-in.
+    one_before_objects = [[0, 0], [1, 0]]
+    other_axes = [[0, 0]] * (values.shape.rank - 2)
+    padded_values = tf.pad(values, one_before_objects + other_axes, constant_values=if_unmatched)
     object_indices = matches + 1
 
     num_images = tf.shape(values)[0]

@@ -99,7 +99,7 @@ def _open(settings: DetrSettings) -> DetectionSplits:
 
 
 def _choose_classes(ids_by_name: dict[str, int], pretrained: Facts | None) -> Facts:
-    """Returns the pretrained classes if they have each of these categories, by name and id."""
+    """Keeps the pretrained classes if they include all of the data's. Else takes the data's."""
     if pretrained:
         pretrained_categories = set(
             zip(pretrained["class_names"], pretrained["category_ids"], strict=True)
@@ -110,7 +110,7 @@ def _choose_classes(ids_by_name: dict[str, int], pretrained: Facts | None) -> Fa
 
 
 def _check_object_counts(annotations: Annotations, num_queries: int, is_trained_on: bool) -> None:
-    """Each query finds one object. More objects are an error in training, and else a warning."""
+    """Refuses a training image with more objects than queries, and warns of any other."""
     for picture in annotations.pictures:
         num_objects = len(picture.single_objects())
         if num_objects > num_queries:

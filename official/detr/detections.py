@@ -43,14 +43,14 @@ def decode(logits: tf.Tensor, boxes: tf.Tensor, sizes: tf.Tensor) -> dict[str, t
 
 
 def as_coco_results(
-    decoded: Mapping[str, np.ndarray], image_size: Sequence[int], facts: Facts, threshold: float
+    decoded: Mapping[str, np.ndarray], image_sides: Sequence[int], facts: Facts, threshold: float
 ) -> list[dict[str, Any]]:
     """Lists the confident detections of one image, as JSON.
 
     Args:
         decoded: One image's "scores", "labels" and "boxes" from `decode`. It may also have
             "masks": probabilities as [queries, mask height, mask width].
-        image_size: The height and width of the image.
+        image_sides: The height and width of the image.
         facts: The "category_ids" and "class_names" of the labels.
         threshold: The lowest score to list.
 
@@ -72,7 +72,7 @@ def as_coco_results(
             "bbox": decoded["boxes"][query].tolist(),
         }
         if "masks" in decoded:
-            detection["segmentation"] = _encode_mask(decoded["masks"][query], image_size)
+            detection["segmentation"] = _encode_mask(decoded["masks"][query], image_sides)
         detections.append(detection)
     return detections
 
@@ -110,9 +110,9 @@ def draw(pixels: np.ndarray, detections: Sequence[Mapping[str, Any]]) -> Image.I
     return drawing
 
 
-def _encode_mask(probabilities: np.ndarray, image_size: Sequence[int]) -> dict[str, Any]:
+def _encode_mask(probabilities: np.ndarray, image_sides: Sequence[int]) -> dict[str, Any]:
     """Enlarges a mask to the image, and returns it in COCO's compressed run-length encoding."""
-    height, width = image_size[0], image_size[1]
+    height, width = image_sides[0], image_sides[1]
     enlarged = Image.fromarray(probabilities).resize((width, height), Image.Resampling.BILINEAR)
     mask = np.asarray(enlarged) > _MASK_THRESHOLD
     encoded = rle.encode(np.asfortranarray(mask, np.uint8))

@@ -80,7 +80,7 @@ def _noise_split(height: int, num_objects: int, num_images: int) -> AnnotatedIma
     image = on_host(pixels)
 
     # The boxes are upright stripes side by side, and each mask is a triangle in its stripe.
-    stripe_width = height / 8
+    stripe_width = height / 8  # Any width will do that lets all stripes fit.
     stripes = []
     for index in range(num_objects):
         left = index * stripe_width

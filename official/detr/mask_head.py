@@ -37,7 +37,8 @@ class MaskHead(layers.Layer):
         widths = [max(size.width // 2 ** (level + 1), _MIN_WIDTH) for level in levels]
         self.first = _ConvGroupNorm(size.width, name="first")
         self.refine = [_ConvGroupNorm(widths[level], name=f"refine{level}") for level in levels]
-        # The lateral connections. Each gives a finer stage the channels of the level before it.
+        # The lateral connections: 1x1 convolutions that give a backbone stage as many channels as
+        # the coarser level has, so that the two can be added.
         self.adapt = [
             Conv2D(widths[level], kernel_size=1, name=f"adapt{level}") for level in levels[:-1]
         ]
@@ -71,7 +72,7 @@ class MaskHead(layers.Layer):
             stride //= 2
             lateral = tf.gather(adapt(stage), image_indices)
             x = lateral + _upsample(x, like=lateral)
-            x = tf.ensure_shape(x, lateral.shape)
+            x = tf.ensure_shape(x, lateral.shape)  # Upsampling loses the static channel count.
             on_image = grids.valid_cells(lateral, sizes, stride)
             x = refine(x * on_image, on_image)
         return self.last(x)[..., 0]

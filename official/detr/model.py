@@ -180,7 +180,11 @@ class Detr(keras.Model):
         return Predictions(logits, boxes, features)
 
     def _tokenize(self, grid: tf.Tensor, sizes: tf.Tensor) -> _Tokens:
-        """Flattens the grid so that no token's index, and so no dropout, depends on padding."""
+        """Lists each image's own cells row by row, and puts all padding after them.
+
+        A plain reshape would mix the padding in. A token's index, and with it its dropout, would
+        then depend on the other images in the batch.
+        """
         cell_counts = grids.unpadded_sizes(sizes, self.size.stride)
         heights, widths = tf.split(cell_counts, 2, axis=1)  # Each is [images, 1].
         token_counts = heights * widths
@@ -193,6 +197,7 @@ class Detr(keras.Model):
         padded_width = tf.shape(grid)[2]
         values = grids.gather_cells(grid, rows * padded_width + columns)
 
+        # As in the original, positions count from one and are fractions of the unpadded image.
         y = tf.cast((rows + 1) / heights, tf.float32)
         x = tf.cast((columns + 1) / widths, tf.float32)
         positions = sine_positions(y, x, self.size.width)

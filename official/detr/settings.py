@@ -53,6 +53,7 @@ class DetrSettings(PretrainedFlags, ImageFileFlags):
     eval_annotations: str | None = flag(None, "The COCO file to evaluate on.", is_path=True)
     score_threshold: float = flag(0.5, "The least score that predict reports.", least=0, below=1)
 
+    # These are new defaults for flags that every model has. They are the paper's recipe.
     batch_size: int = 64
     train_epochs: int = 300
     optimizer: OptimizerName = "adamw"
@@ -98,7 +99,7 @@ def _recipe_for_pretrained(source: Pretrained) -> dict[str, Any]:
     elif _is_detr_r50(source.config):
         recipe["num_queries"] = source.config.get("num_queries", 100)
     else:
-        raise UserError(f"{source.name} is not DETR-R50, the one size that can be read from there.")
+        raise UserError(f"{source.name} is not DETR-R50. No other published size is supported.")
     return recipe
 
 

@@ -92,10 +92,10 @@ class DetrTask(Task[DetrSettings]):
 
         # The last layer gives the prediction, and the earlier ones give the auxiliary losses.
         losses = {}
+        for term in _BOX_AND_CLASS_TERMS:  # Two loops, because logs list the terms in this order.
+            losses[term] = sums[term][-1]  # [images]
         for term in _BOX_AND_CLASS_TERMS:
-            losses[term] = sums[term][-1]
-        for term in _BOX_AND_CLASS_TERMS:
-            losses[f"aux_{term}"] = sums[term][:-1]
+            losses[f"aux_{term}"] = sums[term][:-1]  # [earlier layers, images]
 
         cardinality_errors = criterion.cardinality_error(logits[-1], targets.counts)
         metrics = {"cardinality_error": tf.reduce_sum(cardinality_errors)}
@@ -107,7 +107,7 @@ class DetrTask(Task[DetrSettings]):
 
         # AP is no sum over images, so `summarize` computes it from every image's detections.
         records = detections.decode(logits[-1], boxes[-1], batch["original_size"])
-        records["picture"] = batch["picture"]
+        records["picture"] = batch["picture"]  # Which image of the ground truth each row is.
         return Outputs(losses, metrics, records)
 
     def score_masks(self, features: model.Features, matches: tf.Tensor, batch: Batch) -> Outputs:
@@ -143,10 +143,10 @@ class DetrTask(Task[DetrSettings]):
 
     def normalizers(self, batch: Batch) -> Mapping[str, tf.Tensor]:
         by_term = criterion.normalizers(batch["count"], self.settings.num_queries)
-        normalizers = {term: by_term[term] for term in _BOX_AND_CLASS_TERMS}
+        terms = list(_BOX_AND_CLASS_TERMS)
         if self.settings.masks:
-            for term in _MASK_TERMS:
-                normalizers[term] = by_term[term]
+            terms += _MASK_TERMS
+        normalizers = {term: by_term[term] for term in terms}
         # The auxiliary layers are summed and not averaged, so each counts as much as the last.
         for term in _BOX_AND_CLASS_TERMS:
             normalizers[f"aux_{term}"] = by_term[term]
@@ -175,9 +175,9 @@ class DetrTask(Task[DetrSettings]):
             return 1
         if variable.path.startswith(("detr/class_", "mask_head/")):
             return NEW_HEAD_RATE_FACTOR
-        # The backbone is built before the model is called, so its paths lack the model's name.
-        is_backbone = not variable.path.startswith("detr/")
-        return self.settings.backbone_rate_factor if is_backbone else 1
+        if variable.path.startswith("detr/"):  # The transformer and the box head.
+            return 1
+        return self.settings.backbone_rate_factor  # Its paths are like "stem/kernel".
 
     @classmethod
     def pretrained_facts(cls, settings: DetrSettings) -> Facts:
@@ -243,7 +243,7 @@ class DetrTask(Task[DetrSettings]):
         decoded = {name: values[0].numpy() for name, values in outputs.items()}
         return detections.as_coco_results(
             decoded,
-            image_size=pixels.shape[:2],
+            image_sides=pixels.shape[:2],
             facts=self.data.facts,
             threshold=self.settings.score_threshold,
         )

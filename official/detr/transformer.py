@@ -12,7 +12,7 @@ from keras import layers
 
 from official.layers.keyed import Dropout
 
-_TEMPERATURE = 10000  # The wavelengths of the positions run from one image to nearly this many.
+_TEMPERATURE = 10000  # The longest wavelength of the positional encodings, in image sides.
 _MASKED_SCORE = -1e9  # After the softmax, a key with this score has a weight of exactly zero.
 
 
@@ -194,11 +194,12 @@ class Block(layers.Layer):
         is_decoder = memory is not None
 
         x_with_positions = x + positions
+        valid_keys = None if is_decoder else valid  # The decoder's `x` has no padding to hide.
         update = self.own(
             queries=x_with_positions,
             keys=x_with_positions,
             values=x,
-            valid=None if is_decoder else valid,  # No query is padding.
+            valid=valid_keys,
             training=training,
         )
         x = self.own_norm(x + self.dropout(update, training=training))

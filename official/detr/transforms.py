@@ -177,9 +177,9 @@ def _crop(
     return cropped
 
 
-def _shrink_masks(masks: tf.Tensor, image_size: tf.Tensor) -> tf.Tensor:
+def _shrink_masks(masks: tf.Tensor, image_sides: tf.Tensor) -> tf.Tensor:
     """Resizes masks to the mask head's grid. A cell holds the fraction that the object covers."""
-    grid_size = grids.unpadded_sizes(image_size, mask_head.STRIDE)
+    grid_size = grids.unpadded_sizes(image_sides, mask_head.STRIDE)
     # Resizing refuses an empty batch, so one blank mask is added here and dropped below.
     padded = tf.pad(masks, [[0, 1], [0, 0], [0, 0]])
     resized = tf.image.resize(padded[..., None], grid_size, method="area")

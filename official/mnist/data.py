@@ -65,6 +65,7 @@ def load(settings: MnistSettings, known: Facts | None) -> Data:
     if "eval" in sources:
         return Data(train_source, sources["eval"], dataset.description, facts)
 
+    # There are no test files. Start with every example on both sides, and then divide them.
     unsplit = Data(train_source, train_source, dataset.description, facts)
     held_out_ids, how_split = splits.at_random(dataset.splits["train"].labels, HELD_OUT)
     return unsplit.hold_out(held_out_ids, how_split)

@@ -16,7 +16,7 @@ MIRRORS = (
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MnistSettings(Settings):
-    """MNIST"""
+    """MNIST"""  # The heading of these flags in --help.
 
     model = "mnist"  # A run records this name, and only a model of that name may resume it.
 
@@ -51,6 +51,7 @@ class MnistSettings(Settings):
 
     def check(self) -> None:
         super().check()
-        # A new run gets a data_dir from `recipe_for`, so only a resumed one can lack it here.
-        if self.download and not self.data_dir:
+        # With --download, `recipe_for` gives a new run a data_dir. A resumed run keeps its own.
+        resumes_on_embedded_digits = self.download and not self.data_dir
+        if resumes_on_embedded_digits:
             raise UserError("This run trains on the embedded digits. Use a new --model_dir.")

@@ -46,7 +46,7 @@ class RunConfig:
         )
 
     def to_json(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        return {"format_version": FORMAT_VERSION, **vars(self), "data": vars(self.data).copy()}
 
     def write(self, folder: Path) -> None:
         files.write_json(folder / "config.json", self.to_json())

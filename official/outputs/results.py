@@ -29,7 +29,7 @@ class Results:
     eval: dict[str, Any] | None  # `examples`, `loss`, the metrics, and perhaps `per_class`.
 
     def write(self, path: Path) -> None:
-        write_json(path, dataclasses.asdict(self))
+        write_json(path, vars(self))
 
 
 def write_json(path: Path, results: Mapping[str, Any]) -> None:

@@ -1,3 +1,4 @@
 """ResNets for CIFAR and ImageNet, and for fine-tuning on your own images."""
 
-import official.compat  # noqa: F401 (It keeps the names of earlier releases working.)
+# This keeps the names of Samestep's earlier releases working. A copy of the folder can delete it.
+import official.compat  # noqa: F401

@@ -52,8 +52,8 @@ def load(settings: ResNetSettings, known: Facts | None) -> Data:
             f"{dataset.description} has only the class {model_classes[0]}. Give it two or more."
         )
     if len(model_classes) == _IMAGENET_CLASSES and _are_imagenet_ids(dataset.class_names):
-        # Published weights name ImageNet's classes in words, and its files by ids. Both have the
-        # same order, so the ids can stand for the words.
+        # Published weights call a class "tench", and ImageNet's files call it "n01440764". Both
+        # list the classes in the same order, so the data's names can stand for the model's.
         model_classes = dataset.class_names
     sources = {
         split_name: _with_model_labels(split, model_classes, dataset.description)
@@ -68,6 +68,7 @@ def load(settings: ResNetSettings, known: Facts | None) -> Data:
         eval_source = _centre_crops(sources["eval"], settings)
         return Data(train_source, eval_source, description, facts)
 
+    # There is no evaluation split. Start with every example on both sides, and then divide them.
     eval_source = _centre_crops(sources["train"], settings)
     unsplit = Data(train_source, eval_source, description, facts)
     held_out_ids, how_split = splits.at_random(dataset.splits["train"].labels, HELD_OUT)
@@ -75,7 +76,7 @@ def load(settings: ResNetSettings, known: Facts | None) -> Data:
 
 
 def _training_crops(source: Source, settings: ResNetSettings) -> Source:
-    """Only resized crops need the whole image. Shifts and flips follow in the task's `forward`."""
+    """Crops at random for resized_crop. The other augmentations are applied later, in `forward`."""
     if settings.augment and settings.augmentation == "resized_crop":
         return _random_crops(source, settings)
     return _centre_crops(source, settings)

@@ -93,9 +93,10 @@ def imagenet_stages(
         The output [examples, height / stride, width / stride, channels] of each stage, at the
         strides 4, 8, 16 and 32.
     """
-    x = clean(x, 1)
+    zero_padding = clean
+    x = zero_padding(x, 1)  # At stride 1,
     x = ConvNorm(width, size=7, stride=2, name="stem")(x)
-    x = clean(x, 2)
+    x = zero_padding(x, 2)  # and at stride 2.
     x = layers.ZeroPadding2D(padding=1)(x)
     x = layers.MaxPooling2D(pool_size=3, strides=2)(x)
     feature_stride = 4
@@ -109,7 +110,7 @@ def imagenet_stages(
                 stride=_block_stride(stage, index),
                 input_stride=feature_stride,
                 last_scale=last_scale,
-                clean=clean,
+                zero_padding=zero_padding,
             )
             x = block.bottleneck(x) if bottleneck else block.basic(x)
             feature_stride *= block.stride
@@ -125,15 +126,15 @@ class _ImageNetBlock:
     width: int  # The filters of its 3x3 convolutions.
     stride: int
     input_stride: int  # How many pixels of the image one pixel of its input spans.
-    last_scale: float  # This and `clean` are the arguments of `imagenet_stages`.
-    clean: Callable[[Symbol, int], Symbol]
+    last_scale: float  # The initial scale of its last batch norm.
+    zero_padding: Callable[[Symbol, int], Symbol]  # Takes a feature map and its stride.
 
     def basic(self, inputs: Symbol) -> Symbol:
         conv1 = ConvNorm(self.width, size=3, stride=self.stride, name=f"{self.name}.conv1")
         conv2 = self._last_conv(self.width, size=3, name=f"{self.name}.conv2")
-        x = self.clean(inputs, self.input_stride)
+        x = self.zero_padding(inputs, self.input_stride)
         x = conv1(x)
-        x = self.clean(x, self.input_stride * self.stride)
+        x = self.zero_padding(x, self.input_stride * self.stride)
         residual = conv2(x)
         return self._add_shortcut(inputs, residual)
 
@@ -142,7 +143,7 @@ class _ImageNetBlock:
         conv2 = ConvNorm(self.width, size=3, stride=self.stride, name=f"{self.name}.conv2")
         conv3 = self._last_conv(4 * self.width, size=1, name=f"{self.name}.conv3")
         x = conv1(inputs)
-        x = self.clean(x, self.input_stride)
+        x = self.zero_padding(x, self.input_stride)
         x = conv2(x)
         residual = conv3(x)
         return self._add_shortcut(inputs, residual)

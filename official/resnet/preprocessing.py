@@ -61,7 +61,7 @@ def resized_crop(image: tf.Tensor, key: tf.Tensor, settings: ResNetSettings) -> 
     crop_sides = _first_crop_that_fits(
         image_sides, area_draws, aspect_draws, settings.min_crop_area
     )
-    # Every position is valid for a crop that fits, so the first draws are enough.
+    # Only the size needs several attempts. Its position takes just the first of its draws.
     corner_draws = tf.stack([top_draws[0], left_draws[0]])
     num_positions = image_sides - crop_sides + 1
     top, left = tf.unstack(tf.cast(corner_draws * num_positions, tf.int32))

@@ -61,7 +61,7 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags):
 
     model = "resnet"  # A run records this name, and only a model of that name may resume it.
 
-    # A run remembers all of these when it resumes. A `flag` may then change; a `fixed_flag` not.
+    # A run remembers these flags. When it resumes, it refuses a new value for a `fixed_flag`.
     resnet_size: Literal[20, 32, 44, 56, 110, 18, 34, 50, 101, 152] = fixed_flag(
         20, "The first five are for CIFAR, the others for ImageNet (v1.5)."
     )
@@ -86,7 +86,7 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags):
     )
     freeze_bn: bool = flag(
         False,
-        "Trains with batch norm's moving averages, and keeps them. Published weights switch it on.",
+        "Trains with batch norm's moving averages, and keeps them. On for published weights.",
     )
 
     # These are new defaults for flags that every model has. They are the CIFAR recipe of He et al.
@@ -150,7 +150,7 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags):
         if self.largest_shift >= self.image_size:
             raise UserError(f"--shift {self.shift} would leave nothing of the image. Lower it.")
         if self.freeze_bn and not self.pretrained:
-            raise UserError("--freeze_bn would keep statistics of no data. Give --pretrained.")
+            raise UserError("--freeze_bn needs trained statistics to keep. Give --pretrained.")
         if self.freeze_bn and self.sync_bn:
             raise UserError("--freeze_bn takes no statistics for --sync_bn. Add --nofreeze_bn.")
 

@@ -27,22 +27,22 @@ class Terms(NamedTuple):
 
 
 def accumulate(
-    micro_batch: Any, share: Batch, scaling: Scaling, plan: Plan, parallel_micro_batches: int
+    run_micro_batch: Any, share: Batch, scaling: Scaling, plan: Plan, parallel_micro_batches: int
 ) -> Terms:
-    """Sums `micro_batch(rows, scaling)`, a concrete function. An empty share gives zeros."""
+    """Sums `run_micro_batch(rows, scaling)`, a concrete function. An empty share gives zeros."""
     size = plan.micro_batch_size
     rows = tf.shape(share["id"])[0]
 
     def zeros() -> Terms:
-        outputs = micro_batch.structured_outputs
+        outputs = run_micro_batch.structured_outputs
         return tf.nest.map_structure(lambda output: tf.zeros(output.shape, output.dtype), outputs)
 
     def add_next(start: tf.Tensor, totals: Terms) -> tuple[tf.Tensor, Terms]:
-        terms = micro_batch(take_rows(share, start, start + size), scaling)
+        terms = run_micro_batch(take_rows(share, start, start + size), scaling)
         return start + size, tf.nest.map_structure(tf.add, totals, terms)
 
     if plan.num_micro_batches <= plan.num_replicas:  # No replica has more than one.
-        return tf.cond(rows > 0, lambda: micro_batch(share, scaling), zeros)
+        return tf.cond(rows > 0, lambda: run_micro_batch(share, scaling), zeros)
     _, totals = tf.while_loop(
         lambda start, _: start < rows,
         add_next,
@@ -53,7 +53,7 @@ def accumulate(
 
 
 def in_one_pass(
-    micro_batch: Callable[[Batch, Scaling], Terms], share: Batch, scaling: Scaling
+    run_micro_batch: Callable[[Batch, Scaling], Terms], share: Batch, scaling: Scaling
 ) -> Terms:
     """For a forward pass that holds collectives, which every replica must run exactly once.
 
@@ -62,5 +62,5 @@ def in_one_pass(
     """
     has_rows = tf.minimum(tf.shape(share["id"])[0], 1)
     batch = add_rows(share, 1 - has_rows)
-    terms = micro_batch(batch, scaling._replace(weight=tf.cast(has_rows, tf.float32)))
+    terms = run_micro_batch(batch, scaling._replace(weight=tf.cast(has_rows, tf.float32)))
     return terms._replace(ledger=terms.ledger * tf.cast(has_rows, tf.int64))

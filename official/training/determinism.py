@@ -34,17 +34,28 @@ def enable() -> None:
     internals.replace_add_n(_add_in_order)
 
 
-def warn_of_unordered_sums(function: Any) -> None:
-    """Looks in a concrete function for sums that were traced elsewhere, as a SavedModel's are."""
-    for callee in function.graph.as_graph_def().library.function:
-        for node in callee.node_def:
-            if node.op == "AddN" and _order_matters(node.attr["N"].i, node.attr["T"].type):
-                log.warning(
-                    f"The bits may change from run to run. {callee.signature.name} was traced "
-                    f"before this run, and adds {node.attr['N'].i} floats with tf.add_n, whose "
-                    "order depends on timing. Build that part of the model in the task."
-                )
-                return
+def warn_of_races(graph: tf.Graph) -> None:
+    """Names the ops of a traced step whose results `enable` cannot make independent of timing."""
+    definition = graph.as_graph_def()
+    nodes = list(definition.node)
+    for function in definition.library.function:
+        nodes.extend(function.node_def)
+    for race in dict.fromkeys(filter(None, map(_race_in, nodes))):
+        log.warning(f"The bits may change from run to run. {race}")
+
+
+def _race_in(node: Any) -> str | None:
+    if node.op == "AddN" and _order_matters(node.attr["N"].i, node.attr["T"].type):
+        return (
+            "A part of the model was traced before this run, as a SavedModel is, and adds floats "
+            "with tf.add_n, whose order depends on timing. Build that part in the task."
+        )
+    if "seed2" in node.attr:  # Only the stateful ops of `tf.random` have it.
+        return (
+            f"The step draws from TensorFlow's own generator ({node.op}), which gives its numbers "
+            "to whichever micro-batch asks first. Use official.layers.keyed."
+        )
+    return None
 
 
 def _order_matters(num_terms: int, dtype: Any) -> bool:

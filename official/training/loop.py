@@ -73,7 +73,9 @@ class TrainingLoop:
             for replica in team.replica_ids
         ]
         spec = self.readers[0].spec
-        self.step = Step(task, state.optimizer, team, plan, spec, parallel_micro_batches, observers)
+        self._step = Step(
+            task, state.optimizer, team, plan, spec, parallel_micro_batches, observers
+        )
         self.evaluator = None
         if task.data.eval:
             self.evaluator = ExactEvaluator(
@@ -94,6 +96,7 @@ class TrainingLoop:
                     self.save()
                 elif self._save_is_scheduled():
                     self.save()
+                # Ask again: the evaluation may have been stopped, or have reached the target.
                 if self.stop_agreed or self.reason_to_end():
                     break
                 self.train_step()
@@ -114,26 +117,26 @@ class TrainingLoop:
         rate = learning_rate(settings, start_epoch, end_epoch)
         loss_scale = progress.loss_scale if settings.dtype == "fp16" else 1.0
 
-        # The first step traces and compiles, which may take long.
         started = time.perf_counter()
-        with contextlib.nullcontext() if self._speedometer.steps else watchdog.patient():
+        is_first = self._speedometer.steps == 0  # It traces and compiles, which may take long.
+        with watchdog.patient() if is_first else contextlib.nullcontext():
             shares, input_error = self._read_shares()
             input_seconds = time.perf_counter() - started
 
             # Sum over the global batch. Each worker also learns whether any must stop, or failed.
             signals = [watchdog.stop_requested, input_error is not None]
             with watchdog.waiting():
-                totals = self.step.sum(shares, batch_size, loss_scale, signals)
+                totals = self._step.sum(shares, batch_size, loss_scale, signals)
             stop_requests, input_errors = totals.signal_counts
             self.stop_agreed = bool(stop_requests)
             if input_errors:
-                if progress.step:
+                if progress.step > 0:
                     self.save()
-                self.team.share_error(input_error)
+                self.team.share_error(input_error)  # It raises that error on every worker.
 
             self._check_finite(totals)
             if totals.gradient_is_finite:
-                self.step.update(totals, rate, loss_scale)
+                self._step.update(totals, rate, loss_scale)
 
         if settings.dtype == "fp16":
             progress.adjust_loss_scale(overflowed=not totals.gradient_is_finite)
@@ -149,7 +152,7 @@ class TrainingLoop:
             learning_rate=rate,
             was_applied=totals.gradient_is_finite,
             input_seconds=input_seconds,
-            gradient=functools.partial(self.step.gradient, totals, loss_scale),
+            gradient=functools.partial(self._step.gradient, totals, loss_scale),
         )
         for observer in self.observers:
             observer.after_step(report)

@@ -48,12 +48,24 @@ def flag(default: T, help: str, **about: Any) -> T:
 
 
 def fixed_flag(default: T, help: str, **about: Any) -> T:
-    """A setting that a run keeps for life, such as the size of its model. See `flag`."""
+    """A setting that a run keeps for life, such as the size of its model.
+
+    Args:
+        default: Its value where neither a flag, the run nor `recipe_for` gives one.
+        help: What `--help` says of it.
+        **about: As for `flag`.
+    """
     return _field(default, About(help, OnResume.FIXED, **about))
 
 
 def command_flag(default: T, help: str, **about: Any) -> T:
-    """A setting of one command, which the run does not remember. See `flag`."""
+    """A setting of one command, which the run does not remember.
+
+    Args:
+        default: Its value where neither a flag nor `recipe_for` gives one.
+        help: What `--help` says of it.
+        **about: As for `flag`.
+    """
     return _field(default, About(help, OnResume.FORGOTTEN, **about))
 
 
@@ -236,7 +248,7 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
 
     @property
     def skips_bad_examples(self) -> bool:
-        """Whether examples that cannot be read are left out, and do not end the run."""
+        """Whether examples that cannot be read are skipped, and do not end the run."""
         return False
 
     def check(self) -> None:

@@ -65,7 +65,7 @@ class State:
 
     def to_bytes(self) -> bytes:
         arrays = {name: variable.numpy() for name, variable in self._variables().items()}
-        return checkpoints.encode(arrays, dataclasses.asdict(self.progress))
+        return checkpoints.encode(arrays, vars(self.progress))
 
     def load(self, content: bytes) -> None:
         arrays, progress = checkpoints.decode(content)

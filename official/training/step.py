@@ -95,6 +95,7 @@ class Step:
             tf.constant(loss_scale, tf.float32),
             tf.constant(np.array(signals, np.int64)),
         )
+        # The signals were summed in one message with the ledger, in front of it.
         signal_counts, ledger = np.split(ledger.numpy(), [len(signals)])
         sums, moving_averages, overflows = self._ledger.unpack(ledger)
         gradient_is_finite = bool(is_finite) and not overflows
@@ -112,11 +113,9 @@ class Step:
         else:
             use_xla = self._settings.enable_xla
             function = tf.function(self._micro_batch, jit_compile=use_xla, autograph=False)
-            graph = function.get_concrete_function(self._spec, scaling)
-            if self._settings.deterministic:
-                determinism.warn_of_unordered_sums(graph)
+            run_micro_batch = function.get_concrete_function(self._spec, scaling)
             local = accumulation.accumulate(
-                graph, share, scaling, self._plan, self._parallel_micro_batches
+                run_micro_batch, share, scaling, self._plan, self._parallel_micro_batches
             )
 
         # Add up the replicas.
@@ -147,6 +146,8 @@ class Step:
             scaled_loss = (scaling.weight * scaling.loss_scale) * loss
         gradients = tape.gradient(scaled_loss, self._variables)
         gradients = [_dense(g, v) for g, v in zip(gradients, self._variables, strict=True)]
+
+        # Bring the results into a form that can be added up.
         gradients, overflows = self._summing.encode(gradients, scaling.loss_scale)
         moving_averages = self._moving_averages.collect(layer_context)
         return Terms(gradients, self._ledger.pack((sums, moving_averages, overflows)))
@@ -155,6 +156,7 @@ class Step:
         """Returns the global sums: gradients as fused buffers, and signals before the ledger."""
         num_replicas = self._team.num_replicas
         ledger = summing.all_reduce(tf.concat([signals, local.ledger], axis=0), num_replicas)
+
         buffers = self._buffers.fuse(local.gradients)
         sent = [tf.cast(buffer, self._summing.sent_dtype) for buffer in buffers]
         # The last layers' gradients are ready first, so they travel during the backward pass.
@@ -162,7 +164,8 @@ class Step:
         received.reverse()
         for observer in self._observers:
             observer.on_all_reduce(sent, received)
-        return Terms([tf.cast(buffer, self._summing.dtype) for buffer in received], ledger)
+        gradients = [tf.cast(buffer, self._summing.dtype) for buffer in received]
+        return Terms(gradients, ledger)
 
     def update(self, totals: BatchTotals, learning_rate: float, loss_scale: float) -> None:
         """Applies the global gradient, and moves the moving averages, on every replica alike."""
@@ -195,7 +198,10 @@ class Step:
 
         shares = [self._spec] * len(self._team.replica_ids)
         signals = tf.TensorSpec([None], tf.int64)
-        return graphs.trace(sum_batch, shares, _SCALAR, _SCALAR, signals)
+        traced = graphs.trace(sum_batch, shares, _SCALAR, _SCALAR, signals)
+        if self._settings.deterministic:
+            determinism.warn_of_races(traced.graph)
+        return traced
 
     @functools.cached_property
     def _update_graph(self) -> Callable[..., None]:

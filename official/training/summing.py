@@ -66,8 +66,8 @@ class FloatSumming:
 
     def decode(self, totals: Tensors, loss_scale: tf.Tensor) -> Tensors:
         if self.deterministic:
-            # An idle replica's zeros turn -0 into 0, so every layout must add a zero. TensorFlow
-            # would optimize a constant away.
+            # -0 + 0 is 0, which has other bits than -0. A layout with an idle replica adds such a
+            # zero, so all layouts must. It is computed, since TensorFlow would drop a constant.
             zero = loss_scale - loss_scale
             totals = [total + zero for total in totals]
         if self.scales_loss:
@@ -76,7 +76,8 @@ class FloatSumming:
 
 
 def choose(settings: Settings, plan: Plan) -> FixedPointSumming | FloatSumming:
-    """Two floats add up alike in either order, with any number of zeros. Three do not."""
+    """Fixed point if the bits must not depend on the layout, and floats would make them."""
+    # With at most two micro-batches floats are exact enough, because a + b is b + a.
     if settings.deterministic and plan.num_micro_batches > 2:
         return FixedPointSumming(plan.num_micro_batches)
     return FloatSumming(

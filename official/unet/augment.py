@@ -57,8 +57,10 @@ def crop(example: Example, key: tf.Tensor, settings: UNetSettings, fill: list[fl
 def _random_grid(image_sides: tf.Tensor, key: tf.Tensor, settings: UNetSettings) -> tf.Tensor:
     """The points of a mirrored, rotated and shifted square, as [crop_size, crop_size, 2]."""
     size = settings.crop_size
-    draws = tf.random.stateless_uniform([3, 2], key)  # Each row has a draw for y and one for x.
-    position_draws, flip_draws, angle_draws = tf.unstack(draws)
+    draws = tf.random.stateless_uniform([3, 2], key)  # Between 0 and 1.
+    position_draws = draws[0]  # For y and x.
+    flip_draws = draws[1]  # For y and x.
+    angle_draw = draws[2, 0]
 
     # Start with each pixel's offset from the centre of the crop.
     centre = (size - 1) / 2
@@ -71,7 +73,8 @@ def _random_grid(image_sides: tf.Tensor, key: tf.Tensor, settings: UNetSettings)
     y = signs[0] * offsets[:, None]
     x = signs[1] * offsets[None, :]
 
-    angle = (2 * angle_draws[0] - 1) * math.radians(settings.rotation)
+    signed_draw = 2 * angle_draw - 1  # Between -1 and 1.
+    angle = signed_draw * math.radians(settings.rotation)
     cos = tf.cos(angle)
     sin = tf.sin(angle)
     rotated = tf.stack([cos * y + sin * x, cos * x - sin * y], axis=-1)

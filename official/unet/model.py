@@ -37,8 +37,10 @@ def build(channels: int, classes: int, depth: int = 4, base_filters: int = 64) -
     x = images
     skips = []
     for level in range(depth):
-        # The very first kernel is not centred, so that it sees absolute brightness.
-        x = _double_convolution(x, filters[level], name=f"down{level}", centre_first=level > 0)
+        # A centred kernel sums to zero (see `ConvNorm`), so it is blind to absolute brightness.
+        # The kernel that sees the image is therefore not centred.
+        sees_image = level == 0
+        x = _double_convolution(x, filters[level], name=f"down{level}", centre_first=not sees_image)
         skips.append(x)
         x = layers.MaxPooling2D()(x)
 
@@ -63,9 +65,11 @@ def reach(depth: int) -> int:
         A distance in pixels. It is a multiple of 2**depth, which is the side of one cell of the
         lowest level.
     """
-    # The convolutions of the encoder, the bottom and the decoder each reach at most two cells,
-    # and pooling reaches one more.
-    return 7 * 2**depth
+    # The two 3x3 convolutions of a level reach two of its pixels. Pixels halve from each level to
+    # the one above, so all levels above the bottom together reach less than the bottom does.
+    encoder = bottom = decoder = 2  # In cells.
+    pooling = 1
+    return (encoder + bottom + decoder + pooling) * 2**depth
 
 
 def _double_convolution(

@@ -25,7 +25,7 @@ SCENES_RECIPE = {
 class UNetSettings(ImageFileFlags):
     """U-Net (the embedded scenes bring smaller defaults)"""
 
-    model = "unet"
+    model = "unet"  # A run records this name, and only a model of that name may resume it.
 
     depth: int = fixed_flag(4, "How often the image is halved.", least=1, below=8)
     base_filters: int = fixed_flag(16, "The first level's width; the paper has 64.", least=2)
@@ -63,9 +63,12 @@ class UNetSettings(ImageFileFlags):
 
     @property
     def recipe_micro_batch_size(self) -> int:
-        # Every micro-batch centres all kernels anew, so larger micro-batches are faster. But
-        # --deterministic uses one size on any hardware, and needs enough of them for many replicas.
-        pixels_per_micro_batch = 128 * 128 if self.deterministic else 256 * 256
+        if self.deterministic:
+            # The size is then the same on any hardware. A small one gives many replicas work.
+            pixels_per_micro_batch = 128 * 128
+        else:
+            # A large one is faster, because each forward pass centres all kernels anew.
+            pixels_per_micro_batch = 256 * 256
         pixels_per_crop = self.crop_size**2
         return max(1, pixels_per_micro_batch // pixels_per_crop)
 

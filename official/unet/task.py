@@ -77,6 +77,12 @@ class UNetTask(Task[UNetSettings]):
         return self.logits(batch_of_one)[0]
 
     def forward(self, batch: Batch, training: bool) -> Outputs:
+        """Scores crops in training, and one whole image in evaluation.
+
+        Args:
+            batch: "image" [images, height, width, channels] and "mask" [images, height, width].
+            training: Whether these are training crops.
+        """
         if training:
             sums = scores.tally(self.logits(batch["image"]), batch["mask"], self.weights)
         else:

@@ -42,4 +42,12 @@ def test_a_sum_that_was_traced_elsewhere_gets_a_warning(capsys):
     run(toy(slope, source(x=[1])), "--deterministic")
     assert "The bits may change" not in capsys.readouterr().err
     run(toy(loss, source(x=[1])), "--deterministic")
-    assert "adds 3 floats with tf.add_n" in capsys.readouterr().err
+    assert "adds floats with tf.add_n" in capsys.readouterr().err
+
+
+def test_stateful_random_numbers_get_one_warning(capsys):
+    def loss(model, batch):
+        return (batch["x"] + tf.random.uniform([])) * model.w
+
+    run(toy(loss, source(x=[1, 2])), "--deterministic --num_gpus 2")
+    assert capsys.readouterr().err.count("TensorFlow's own generator (RandomUniform)") == 1

@@ -1,5 +1,6 @@
 """Schedules, stopping, checkpoints and resuming, on a model of one weight."""
 
+import collections
 import json
 import os
 import subprocess
@@ -13,6 +14,7 @@ from official.errors import RunError, UserError
 from official.outputs import checkpoints, model_dir
 from official.outputs.checkpoints import Checkpoints
 from official.training.optimizer import learning_rate
+from official.training.task import Data
 from tests.distribute.scenarios import TWELVE_STEPS, squares
 from tests.support import records, run, snapshot
 from tests.support.toy import Scalar, ToySettings, regression, slope, source, toy
@@ -126,7 +128,7 @@ def test_a_resume_refuses_another_seed_other_data_and_newer_formats(monkeypatch)
     before = snapshot("run")
     with pytest.raises(UserError, match="--seed is 5, but this run was made with 0"):
         run(squares(), "--model_dir run --seed 5")
-    with pytest.raises(UserError, match="cannot go on at the same example"):
+    with pytest.raises(UserError, match="cannot resume at the same example"):
         run(toy(regression, source(x=range(15))), "--model_dir run")
     monkeypatch.setattr(checkpoints, "FORMAT_VERSION", 0)
     with pytest.raises(UserError, match="Upgrade"):
@@ -187,3 +189,18 @@ def test_a_normalizer_may_have_the_shape_of_its_losses():
     _, task = classes = toy(slope, rows, normalizers=lambda _, batch: {"toy": batch["x"] > 0})
     run(classes)
     assert float(task.last.model.w) == -2.5
+
+
+def test_facts_and_metrics_may_be_any_kind_of_dict():
+    counts = collections.Counter("aab")
+    facts = {"counts": counts, "by_letter": collections.defaultdict(list, a=[1])}
+    data = Data(source(x=[1]), source(x=[1]), "a toy", facts)
+    classes = toy(
+        slope,
+        train=None,
+        load_data=classmethod(lambda cls, settings, known: data),
+        summarize=lambda self, metrics, examples, records: {"counts": counts},
+    )
+    assert run(classes, "--model_dir run")["eval"]["counts"] == {"a": 2, "b": 1}
+    stored = json.loads(Path("run/config.json").read_text())["data"]["facts"]
+    assert stored == {"counts": {"a": 2, "b": 1}, "by_letter": {"a": [1]}}

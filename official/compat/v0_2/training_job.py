@@ -1,7 +1,6 @@
 """`official.training.job` is now the functions of `official.command`."""
 
 import contextlib
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -81,10 +80,10 @@ class Job:
         return preparation.describe_data(data)
 
     def train(self) -> dict[str, Any]:
-        return dataclasses.asdict(modes.train(self._job, self._prepared()))
+        return vars(modes.train(self._job, self._prepared()))
 
     def eval(self) -> dict[str, Any]:
-        return dataclasses.asdict(modes.evaluate(self._job, self._prepared()))
+        return vars(modes.evaluate(self._job, self._prepared()))
 
     def predict(self) -> dict[str, Any]:
         return {"predictions": modes.predict(self.task, self.folder)}
@@ -100,10 +99,10 @@ class Job:
 
     def write_results(self, name: str, evaluation: dict[str, Any] | None) -> dict[str, Any]:
         results = modes.write_results(self._job, self._prepared(), name, evaluation)
-        return dataclasses.asdict(results)
+        return vars(results)
 
     def _keep(self, loaded: LoadedData) -> None:
-        self.identity = dataclasses.asdict(loaded.identity)
+        self.identity = vars(loaded.identity).copy()
         self.skipped = loaded.skipped
 
     def _prepared(self) -> Prepared:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from official.compat.v0_2.training_step import Totals, typed
+from official.compat.v0_2.training_step import Totals, TrainStep, typed
 from official.datasets.order import Plan
 from official.distribute.team import Team
 from official.observers.recorder import Recorder
@@ -33,6 +33,7 @@ class Loop(TrainingLoop):
         super().__init__(task, state, team, plan, side_by_side, checkpoints, is_saved, observers)
         [self._recorder] = [observer for observer in observers if isinstance(observer, Recorder)]
         self.history = self._recorder.history
+        self.step = TrainStep.around(self._step)
 
     def check_finite(self, totals: Totals) -> None:
         self._check_finite(typed(totals))

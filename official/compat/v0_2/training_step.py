@@ -39,6 +39,12 @@ class TrainStep:
     ) -> None:
         self._step = Step(task, optimizer, team, plan, spec, side_by_side)
 
+    @classmethod
+    def around(cls, step: Step) -> "TrainStep":
+        adapter = cls.__new__(cls)
+        adapter._step = step
+        return adapter
+
     def sum(
         self, shares: Sequence[Batch], size: int, loss_scale: float, signals: Sequence[int]
     ) -> Totals:
