@@ -63,12 +63,9 @@ class UNetSettings(ImageFileFlags):
 
     @property
     def recipe_micro_batch_size(self) -> int:
-        if self.deterministic:
-            # The size is then the same on any hardware. A small one gives many replicas work.
-            pixels_per_micro_batch = 128 * 128
-        else:
-            # A large one is faster, because each forward pass centres all kernels anew.
-            pixels_per_micro_batch = 256 * 256
+        # A large micro-batch is faster, because each forward pass centres all kernels anew.
+        # Under --deterministic all hardware gets one size, so a small one: more replicas get work.
+        pixels_per_micro_batch = 128 * 128 if self.deterministic else 256 * 256
         pixels_per_crop = self.crop_size**2
         return max(1, pixels_per_micro_batch // pixels_per_crop)
 

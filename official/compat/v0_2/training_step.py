@@ -42,7 +42,7 @@ class TrainStep:
     @classmethod
     def around(cls, step: Step) -> "TrainStep":
         adapter = cls.__new__(cls)
-        adapter._step = step
+        adapter._step = step  # noqa: SLF001
         return adapter
 
     def sum(
