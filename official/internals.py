@@ -5,14 +5,21 @@ called, and Keras would then multiply the gradient by the number of replicas. At
 only instances have cannot be looked up here, and are covered by the tests.
 """
 
+import contextlib
 import operator
+import types
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import keras
 import tensorflow as tf
-from tensorflow.python.distribute import collective_all_reduce_strategy, device_util, values
+from tensorflow.python.distribute import (
+    collective_all_reduce_strategy,
+    device_util,
+    distribute_lib,
+    values,
+)
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import concrete_function
 from tensorflow.python.framework import auto_control_deps
@@ -45,6 +52,7 @@ _HOOKS = {
     context: ["Context.configure_coordination_service"],
     auto_control_deps: ["AutomaticControlDependencies.run_independently"],
     device_util: ["canonicalize"],
+    distribute_lib: ["UpdateContext"],
     gen_math_ops: ["add_n"],
     values: ["Mirrored"],
 }
@@ -93,6 +101,26 @@ class OptimizerWithoutAllReduce(keras.Optimizer):
         return gradients_and_variables
 
 
+@contextlib.contextmanager
+def updating_first_replica(optimizers: Sequence[keras.Optimizer]) -> Iterator[None]:
+    """Outside any strategy's scope, has assignments and `optimizers` change only the first copies.
+
+    Otherwise each of them would be repeated for every copy of a mirrored variable.
+    """
+
+    def update(variable: Any, function: Any, args: Sequence[Any] = (), group: bool = True) -> Any:
+        return function(variable, *args)
+
+    direct = types.SimpleNamespace(extended=types.SimpleNamespace(update=update))
+    with contextlib.ExitStack() as stack:
+        for optimizer in optimizers:
+            strategy = optimizer._distribution_strategy
+            stack.callback(object.__setattr__, optimizer, "_distribution_strategy", strategy)
+            object.__setattr__(optimizer, "_distribution_strategy", direct)
+        with distribute_lib.UpdateContext(0):
+            yield
+
+
 def adam_slots(adam: keras.optimizers.Adam, variable: tf.Variable) -> tuple[Any, Any]:
     """The first and the second moment of `variable`."""
     index = adam._get_variable_index(variable)
@@ -113,9 +141,9 @@ def replace_add_n(add_n: Callable[..., tf.Tensor]) -> None:
     gen_math_ops.add_n = tf.raw_ops.AddN = add_n
 
 
-def call_unchecked(graph: Any, tensors: Sequence[tf.Tensor]) -> Any:
-    """Calls a concrete function without comparing `tensors` with its signature."""
-    return graph._call_flat(tensors, graph.captured_inputs)
+def call_unchecked(graph: Any, tensors: Sequence[tf.Tensor], captured: Sequence[tf.Tensor]) -> Any:
+    """Calls a concrete function with `captured` for its captures, and checks no signature."""
+    return graph._call_flat(tensors, list(captured))
 
 
 def always_run(result: tf.Tensor) -> tf.Tensor:

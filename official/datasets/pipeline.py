@@ -39,12 +39,12 @@ class ShareReader:
         with tf.device("CPU:0"):
             dataset = tf.data.Dataset.range(position // len(source), epochs).flat_map(self._epoch)
             self._dataset = dataset.prefetch(2).with_options(options())
+            self.spec: dict[str, tf.TensorSpec] = dataset.element_spec
+            self.empty: Batch = {
+                name: tf.zeros([size or 0 for size in spec.shape], spec.dtype)
+                for name, spec in self.spec.items()
+            }
         self._iterator: tf.data.Iterator | None = None
-        self.spec: dict[str, tf.TensorSpec] = dataset.element_spec
-        self.empty: Batch = {
-            name: tf.zeros([size or 0 for size in spec.shape], spec.dtype)
-            for name, spec in self.spec.items()
-        }
 
     def read(self) -> Batch:
         """Returns the next share, which may be empty. Raises `UserError` for a bad example."""

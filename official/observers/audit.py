@@ -25,6 +25,8 @@ FORMAT_VERSION = 1
 class Audit(Observer):
     """Writes `audit.jsonl`, a line a step after one of facts, and the first step's gradient."""
 
+    needs_gradient = True
+
     def __init__(self, task: Task[Any], team: Team, plan: Plan, folder: Path) -> None:
         self._task = task
         self._team = team
@@ -58,7 +60,8 @@ class Audit(Observer):
         files.append_json(self._path, line)
         if report.number == 1 and report.was_applied:
             names = by_name(model.trainable_variables)
-            content = safetensors.numpy.save(dict(zip(names, report.gradient(), strict=True)))
+            gradient = map(np.asarray, report.gradient)
+            content = safetensors.numpy.save(dict(zip(names, gradient, strict=True)))
             files.write_bytes(self._folder / "audit_gradient.safetensors", content)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import tensorflow as tf
 
 from official.distribute.team import Team
-from official.training.observer import Observer, StepReport
+from official.training.observer import Observer
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,7 @@ class Profiler(Observer):
             yield
 
     def before_step(self, number: int) -> None:
+        self._current_step.close()
         is_wanted = number in self._steps
         if is_wanted != self._is_recording:
             with self._team.watchdog.patient():
@@ -43,7 +44,10 @@ class Profiler(Observer):
             trace = tf.profiler.experimental.Trace("train", step_num=number, _r=1)
             self._current_step.enter_context(trace)
 
-    def after_step(self, report: StepReport) -> None:
+    def needs_pause(self, number: int) -> bool:
+        return False
+
+    def on_pause(self) -> None:
         self._current_step.close()
 
     def _start(self) -> None:

@@ -20,6 +20,9 @@ class ProgressBar(Observer):
     def watching(self) -> contextlib.AbstractContextManager[Any]:
         return self._bar
 
+    def needs_pause(self, number: int) -> bool:
+        return False
+
     def after_step(self, report: StepReport) -> None:
         if self._bar.disable:
             return

@@ -36,13 +36,16 @@ class Recorder(Observer):
         self._team.on_chief(lambda: self.history.rewind(self._progress.step))
         yield
 
+    def needs_pause(self, number: int) -> bool:
+        return number % self._task.settings.log_every_steps == 0
+
     def after_step(self, report: StepReport) -> None:
         self._learning_rate = report.learning_rate
         if self._window is None:
             self._window = report.sums
         else:
             self._window = tf.nest.map_structure(np.add, self._window, report.sums)
-        if report.number % self._task.settings.log_every_steps == 0:
+        if self.needs_pause(report.number):
             self._record_window()
 
     def on_pause(self) -> None:

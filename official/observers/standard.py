@@ -6,6 +6,7 @@ from typing import Any
 from official.datasets.order import Plan
 from official.distribute.team import Team
 from official.observers.audit import Audit
+from official.observers.input_watch import InputWatch
 from official.observers.profiler import Profiler
 from official.observers.progress_bar import ProgressBar
 from official.observers.recorder import Recorder
@@ -25,7 +26,7 @@ def standard_observers(
     if settings.audit:
         observers.append(Audit(task, team, plan, folder))
     recorder = Recorder(task, team, progress, folder)
-    observers.append(recorder)
+    observers += [recorder, InputWatch(team, settings.log_every_steps)]
     if team.is_chief:
         total = settings.train_epochs * len(task.data.train or ())
         observers.append(ProgressBar(progress.position, total, recorder.window_metrics))

@@ -16,14 +16,15 @@ class Scaling(NamedTuple):
     normalizers: dict[str, tf.Tensor]  # Totals over the global batch, by loss term.
     batch_size: tf.Tensor  # The normalizer of every other term.
     loss_scale: tf.Tensor  # 1, except under fp16.
-    weight: tf.Tensor | float = 1.0  # 0 for a row that only stands in; see `in_one_pass`.
+    weight: tf.Tensor  # 0 for a row that only stands in; see `in_one_pass`.
 
 
 class Terms(NamedTuple):
     """What some micro-batches add to the sums of a step."""
 
     gradients: list[tf.Tensor]  # One for each trainable variable, encoded for summing.
-    ledger: tf.Tensor  # int64 [n]: losses, metrics and moving averages, packed by a `Ledger`.
+    ledger: tf.Tensor  # int64 [n]: losses and metrics, packed by a `Ledger`.
+    moving_averages: tf.Tensor  # int64 [m]: packed by `MovingAverages`.
 
 
 def accumulate(
@@ -63,4 +64,5 @@ def in_one_pass(
     has_rows = tf.minimum(tf.shape(share["id"])[0], 1)
     batch = add_rows(share, 1 - has_rows)
     terms = run_micro_batch(batch, scaling._replace(weight=tf.cast(has_rows, tf.float32)))
-    return terms._replace(ledger=terms.ledger * tf.cast(has_rows, tf.int64))
+    factor = tf.cast(has_rows, tf.int64)
+    return Terms(terms.gradients, terms.ledger * factor, terms.moving_averages * factor)

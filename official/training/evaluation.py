@@ -13,7 +13,8 @@ from official.datasets.order import Plan
 from official.datasets.pipeline import ShareReader
 from official.datasets.source import Batch, Source
 from official.distribute.team import Team
-from official.training import metrics, summing
+from official.training import advice, graphs, metrics, summing
+from official.training.feed import to_device
 from official.training.task import Task
 
 
@@ -42,7 +43,7 @@ class ExactEvaluator:
         self._plan = Plan(size * team.num_replicas, size, team.num_replicas)
         self._threads = parallel_micro_batches * len(team.replica_ids)
         self._ledger = summing.Ledger()
-        self._graphs: dict[str, Callable[[Batch], _Scores]] = {}
+        self._graphs: list[graphs.Traced[_Scores]] = []
 
     def run(self, on_progress: Callable[[int], object] = lambda _: None) -> dict[str, Any] | None:
         """Returns the global metrics, or None if a stop was requested on the way."""
@@ -55,7 +56,7 @@ class ExactEvaluator:
         # A worker that had no example sends an empty ledger and no records.
         ledgers = team.gather_bytes(local.ledger.tobytes())
         ledger = sum(np.frombuffer(content, np.int64) for content in ledgers if content)
-        sums = self._ledger.unpack(np.asarray(ledger))
+        sums = tf.nest.map_structure(np.asarray, self._ledger.unpack(ledger))
 
         contents = team.gather_bytes(safetensors.numpy.save(local.records))
         records = _concatenate(map(safetensors.numpy.load, contents))
@@ -85,30 +86,36 @@ class ExactEvaluator:
                 ShareReader(self._source, self._plan, replica, seed=seed, shuffle=False)
                 for replica in self._team.replica_ids
             ]
-            graphs = [self._graph(device, readers[0].spec) for device in self._team.devices]
+            self._graphs = self._graphs or self._trace(readers[0].spec)
         running: collections.deque[Future[_Scores]] = collections.deque()
         with ThreadPoolExecutor(self._threads) as pool:
             for _ in range(0, len(self._source), self._plan.batch_size):
-                for reader, graph in zip(readers, graphs, strict=True):
+                for replica, reader in enumerate(readers):
                     batch = reader.read()
                     if batch is not reader.empty:
-                        running.append(pool.submit(graph, batch))
+                        running.append(pool.submit(self._score, replica, batch))
                 while len(running) > self._threads:
                     yield running.popleft().result()
             yield from (future.result() for future in running)
 
-    def _graph(self, device: str, spec: dict[str, tf.TensorSpec]) -> Callable[[Batch], _Scores]:
+    def _trace(self, spec: dict[str, tf.TensorSpec]) -> list[graphs.Traced[_Scores]]:
+        """Returns a graph for each local replica."""
+
         def score(batch: Batch) -> _Scores:
-            with tf.device(device):  # Under the scope, this picks the device's copy of the weights.
-                outputs = self._task.forward(batch, training=False)
-                ledger = self._ledger.pack(metrics.sums_of(self._task, batch, outputs))
+            outputs = self._task.forward(batch, training=False)
+            ledger = self._ledger.pack(metrics.sums_of(self._task, batch, outputs))
             return _Scores(ledger, {**outputs.records, "id": batch["id"]})
 
-        if device not in self._graphs:
-            with self._team.strategy.scope():
-                function = tf.function(score, autograph=False)
-                self._graphs[device] = function.get_concrete_function(spec)
-        return self._graphs[device]
+        strategy, variables = self._team.strategy, self._task.model.variables
+        with strategy.scope():
+            traced = graphs.trace(score, spec)
+        replicas = range(len(self._team.devices))
+        return [traced.for_replica(replica, strategy, variables) for replica in replicas]
+
+    def _score(self, replica: int, batch: Batch) -> _Scores:
+        device = self._team.devices[replica]
+        with tf.device(device), advice.explaining(self._task.settings, self._plan.micro_batch_size):
+            return self._graphs[replica](to_device(batch, device))
 
 
 def _concatenate(parts: Iterable[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:

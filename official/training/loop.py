@@ -1,26 +1,27 @@
 """The training loop. Every worker runs it, and takes every decision from global values."""
 
 import contextlib
-import functools
 import logging
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from official.datasets.order import Plan
 from official.datasets.pipeline import ShareReader
-from official.datasets.source import Batch
 from official.distribute.team import Team
-from official.errors import RunError, UserError, agreed
+from official.errors import RunError, agreed
 from official.outputs.checkpoints import Checkpoints
-from official.training import stopping
+from official.training import advice, stopping
 from official.training.evaluation import ExactEvaluator
+from official.training.feed import Feed
+from official.training.metrics import Sums
 from official.training.observer import Observer, StepReport
 from official.training.optimizer import learning_rate
 from official.training.state import State
-from official.training.step import BatchTotals, Step
+from official.training.step import Controls, Step
 from official.training.task import Task
 
 log = logging.getLogger(__name__)
@@ -72,6 +73,9 @@ class TrainingLoop:
             )
             for replica in team.replica_ids
         ]
+        self._feed = Feed(self.readers, team.devices)
+        self._last_position = self.settings.train_epochs * self.epoch_size
+        self._micro_batch_size = plan.micro_batch_size
         spec = self.readers[0].spec
         self._step = Step(
             task, state.optimizer, team, plan, spec, parallel_micro_batches, observers
@@ -84,6 +88,8 @@ class TrainingLoop:
         self.saved_step = self.progress.step if is_saved else None
         self.stop_agreed = False
         self._speedometer = _Speedometer()
+        self._reporter = ThreadPoolExecutor(1, thread_name_prefix="reporter")
+        self._unreported: StepReport | None = None
 
     def run(self) -> bool:
         """Trains to the end, and returns True; or saves and returns False when told to stop."""
@@ -107,69 +113,96 @@ class TrainingLoop:
         return not self.stop_agreed
 
     def train_step(self) -> None:
-        settings, progress, watchdog = self.settings, self.progress, self.team.watchdog
+        progress, watchdog = self.progress, self.team.watchdog
+        number = progress.step + 1
         for observer in self.observers:
-            observer.before_step(progress.step + 1)
-        left_in_epoch = self.epoch_size - progress.position % self.epoch_size
-        batch_size = min(settings.batch_size, left_in_epoch)
-        start_epoch = progress.position / self.epoch_size
-        end_epoch = (progress.position + batch_size) / self.epoch_size
-        rate = learning_rate(settings, start_epoch, end_epoch)
-        loss_scale = progress.loss_scale if settings.dtype == "fp16" else 1.0
+            observer.before_step(number)
 
         started = time.perf_counter()
         is_first = self._speedometer.steps == 0  # It traces and compiles, which may take long.
         with watchdog.patient() if is_first else contextlib.nullcontext():
-            shares, input_error = self._read_shares()
+            shares, input_error = self._feed.take()
             input_seconds = time.perf_counter() - started
+            controls = self._controls(input_failed=input_error is not None)
 
-            # Sum over the global batch. Each worker also learns whether any must stop, or failed.
-            signals = [watchdog.stop_requested, input_error is not None]
-            with watchdog.waiting():
-                totals = self._step.sum(shares, batch_size, loss_scale, signals)
-            stop_requests, input_errors = totals.signal_counts
-            self.stop_agreed = bool(stop_requests)
-            if input_errors:
-                if progress.step > 0:
-                    self.save()
-                self.team.share_error(input_error)  # It raises that error on every worker.
+            # While the devices work, read the next step's shares, and report the last step.
+            is_last = progress.position + controls.batch_size == self._last_position
+            if not (is_last or input_error):
+                self._feed.read_ahead()
+            reporting = self._reporter.submit(self._report)
+            with watchdog.waiting(), advice.explaining(self.settings, self._micro_batch_size):
+                outcome = self._step.run(shares, controls)
+            reporting.result()
 
-            self._check_finite(totals)
-            if totals.gradient_is_finite:
-                self._step.update(totals, rate, loss_scale)
+        self.stop_agreed = outcome.stop_requested
+        if outcome.input_failed:
+            if progress.step > 0:
+                self.save()
+            self.team.share_error(input_error)  # It raises that error on every worker.
+        self._check_whole(int(outcome.sums.examples), controls.batch_size)
+        self._check_finite(outcome.sums, outcome.gradient_is_finite)
 
-        if settings.dtype == "fp16":
-            progress.adjust_loss_scale(overflowed=not totals.gradient_is_finite)
-        progress.step += 1
-        progress.position += batch_size
+        if self.settings.dtype == "fp16":
+            progress.adjust_loss_scale(overflowed=not outcome.gradient_is_finite)
+        progress.step = number
+        progress.position += controls.batch_size
         seconds = time.perf_counter() - started
-        progress.examples_per_second = self._speedometer.add(batch_size, seconds)
+        progress.examples_per_second = self._speedometer.add(controls.batch_size, seconds)
 
-        report = StepReport(
-            number=progress.step,
+        self._unreported = StepReport(
+            number=number,
             shares=shares,
-            sums=totals.sums,
-            learning_rate=rate,
-            was_applied=totals.gradient_is_finite,
+            sums=outcome.sums,
+            learning_rate=controls.learning_rate,
+            was_applied=outcome.was_applied,
+            seconds=seconds,
             input_seconds=input_seconds,
-            gradient=functools.partial(self._step.gradient, totals, loss_scale),
+            gradient=outcome.gradient,
         )
+        if any(observer.needs_pause(number) for observer in self.observers):
+            self._report()
+
+    def _controls(self, input_failed: bool) -> Controls:
+        settings, position = self.settings, self.progress.position
+        left_in_epoch = self.epoch_size - position % self.epoch_size
+        batch_size = min(settings.batch_size, left_in_epoch)
+        start_epoch = position / self.epoch_size
+        end_epoch = (position + batch_size) / self.epoch_size
+        return Controls(
+            batch_size=batch_size,
+            learning_rate=learning_rate(settings, start_epoch, end_epoch),
+            loss_scale=self.progress.loss_scale if settings.dtype == "fp16" else 1.0,
+            stop_requested=self.team.watchdog.stop_requested,
+            input_failed=input_failed,
+        )
+
+    def _report(self) -> None:
+        """Tells the observers of the last step, unless they know of it."""
+        report, self._unreported = self._unreported, None
+        if report:
+            for observer in self.observers:
+                observer.after_step(report)
+
+    def _pause(self) -> None:
+        self._report()
         for observer in self.observers:
-            observer.after_step(report)
+            observer.on_pause()
 
-    def _read_shares(self) -> tuple[list[Batch], UserError | None]:
-        """A worker that cannot read gets empty shares. It still joins the step, to tell all."""
-        try:
-            return [reader.read() for reader in self.readers], None
-        except UserError as error:
-            return [reader.empty for reader in self.readers], error
+    def _check_whole(self, examples: int, batch_size: int) -> None:
+        if examples != batch_size:
+            message = (
+                f"At step {self.progress.step + 1}, the replicas' sums cover {examples} examples, "
+                f"but the batch has {batch_size}. The step was not applied. The all-reduce is at "
+                "fault: try another --all_reduce_alg."
+            )
+            raise agreed(RunError(message))
 
-    def _check_finite(self, totals: BatchTotals) -> None:
+    def _check_finite(self, sums: Sums[np.ndarray], gradient_is_finite: bool) -> None:
         """Ends the run on a loss or gradient that is not finite, unless a lower scale may help."""
-        losses = totals.sums.losses
+        losses = sums.losses
         culprits = [f"the loss term {term!r}" for term in losses if np.isnan(losses[term])]
         can_lower_scale = self.settings.dtype == "fp16" and self.progress.loss_scale > 1
-        if not totals.gradient_is_finite and not can_lower_scale:
+        if not gradient_is_finite and not can_lower_scale:
             culprits.append("the gradient")
         if culprits:
             message = (
@@ -180,8 +213,7 @@ class TrainingLoop:
 
     def evaluate(self) -> None:
         progress = self.progress
-        for observer in self.observers:
-            observer.on_pause()
+        self._pause()
         if self.evaluator is None or progress.evaluated_step == progress.step:
             return
         metrics = self.evaluator.run()
@@ -195,8 +227,7 @@ class TrainingLoop:
             observer.after_evaluation(metrics)
 
     def save(self) -> None:
-        for observer in self.observers:
-            observer.on_pause()
+        self._pause()
         if self.saved_step == self.progress.step:
             return
         self.state.check_agreement(self.team)

@@ -1,36 +1,46 @@
 """Moving averages, such as batch norm's, which move once a step by the global batch's mean."""
 
 import math
-from collections.abc import Sequence
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from official.layers.context import Context
+from official.training import summing
 
 
 class MovingAverages:
-    """Those that the layers of a model feed through `Context.add_to_average`."""
+    """Those that the layers of a model feed through `Context.add_to_average`.
+
+    Their sums are one vector, so that a model with hundreds of them needs few kernels. It has a
+    stretch for each variable: the weight of the forward passes, then their weighted values.
+    """
 
     def __init__(self) -> None:
         self._variables_and_momenta: list[tuple[keras.Variable, float]] = []
 
-    def collect(self, context: Context) -> list[tf.Tensor]:
-        """Returns a vector for each variable: a forward pass's weight, then its weighted values."""
+    @property
+    def sizes(self) -> list[int]:
+        return [math.prod(variable.shape) for variable, _ in self._variables_and_momenta]
+
+    def pack(self, context: Context) -> tf.Tensor:
+        """Returns what a forward pass adds to the sums, in fixed point."""
         self._variables_and_momenta = list(context.averages.values())
-        return list(context.totals.values())
+        if not context.totals:
+            return tf.zeros([0], tf.int64)
+        return summing.to_fixed_point(tf.concat(list(context.totals.values()), axis=0))
 
-    @staticmethod
-    def means(totals: Sequence[np.ndarray]) -> np.ndarray:
-        """Turns the global sums of those vectors into one flat vector of means."""
-        means = [total[1:] / total[0] for total in totals]
-        return np.concatenate(means) if means else np.zeros(0)
-
-    def update(self, means: tf.Tensor) -> None:
-        start = 0
-        for variable, momentum in self._variables_and_momenta:
-            stop = start + math.prod(variable.shape)
-            mean = tf.reshape(means[start:stop], variable.shape)
-            variable.value.assign_sub((variable.value - mean) * (1 - momentum))
-            start = stop
+    def update(self, packed: tf.Tensor) -> None:
+        """Takes the sum of those vectors over the global batch."""
+        if not self._variables_and_momenta:
+            return
+        totals = summing.from_fixed_point(packed)
+        sizes = np.array(self.sizes)
+        starts = np.cumsum(sizes + 1) - (sizes + 1)
+        weights = tf.gather(totals, np.repeat(starts, sizes))
+        values = tf.gather(totals, np.delete(np.arange(len(starts) + sizes.sum()), starts))
+        means = tf.split(tf.cast(values / weights, tf.float32), self.sizes)
+        for (variable, momentum), mean in zip(self._variables_and_momenta, means, strict=True):
+            difference = variable.value - tf.reshape(mean, variable.shape)
+            variable.value.assign_sub(difference * (1 - momentum))

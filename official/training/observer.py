@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -24,12 +24,15 @@ class StepReport:
     sums: Sums[np.ndarray]  # Over the global batch.
     learning_rate: float
     was_applied: bool  # fp16 skips the update after an overflow.
-    input_seconds: float  # How long this worker waited for its shares.
-    gradient: Callable[[], list[np.ndarray]]  # Fetches that of each trainable variable.
+    seconds: float
+    input_seconds: float  # The part of those in which this worker waited for its shares.
+    gradient: Sequence[tf.Tensor]  # Of each trainable variable, with `Observer.needs_gradient`.
 
 
 class Observer:
     """Every worker calls its observers at the same points, so they may use the team."""
+
+    needs_gradient = False
 
     def watching(self) -> contextlib.AbstractContextManager[Any]:
         """The whole loop runs inside this context."""
@@ -37,6 +40,13 @@ class Observer:
 
     def before_step(self, number: int) -> None:
         pass
+
+    def needs_pause(self, number: int) -> bool:
+        """Whether `after_step` will use the team or the weights at this step.
+
+        If no observer will, they are told of it on another thread, while the next step runs.
+        """
+        return True
 
     def after_step(self, report: StepReport) -> None:
         pass

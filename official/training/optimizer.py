@@ -1,6 +1,7 @@
 """Turns the global gradient into an update: regularize once, clip, and apply a Keras optimizer."""
 
 import collections
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -56,6 +57,10 @@ class Optimizer:
     def variables(self) -> list[keras.Variable]:
         return [variable for group in self._groups for variable in group.optimizer.variables]
 
+    def on_first_replica(self) -> contextlib.AbstractContextManager[None]:
+        """In this context, only the first replica's copy of any variable is changed."""
+        return internals.updating_first_replica([group.optimizer for group in self._groups])
+
     def set_rate(self, rate: tf.Tensor) -> None:
         for group in self._groups:
             group.optimizer.learning_rate.value.assign(rate * group.rate_factor)
@@ -107,15 +112,24 @@ def _clip_by_global_norm(gradients: Sequence[tf.Tensor], largest: float) -> list
 class _Adam(internals.OptimizerWithoutAllReduce, keras.optimizers.Adam):
     """Keras's formula in one op, which passes over the weights once and not ten times."""
 
+    # These are the same for all variables, so `apply` computes them once.
+    _beta_1_power: tf.Tensor | None = None
+    _beta_2_power: tf.Tensor | None = None
+
+    def apply(self, gradients: Sequence[tf.Tensor]) -> None:
+        step = tf.cast(self.iterations + 1, tf.float32)
+        self._beta_1_power = self.beta_1**step
+        self._beta_2_power = self.beta_2**step
+        super().apply(gradients)
+
     def update_step(self, gradient: tf.Tensor, variable: tf.Variable, rate: Any) -> None:
         first_moment, second_moment = internals.adam_slots(self, variable)
-        step = tf.cast(self.iterations + 1, tf.float32)
         tf.raw_ops.ResourceApplyAdam(
             var=variable.handle,
             m=first_moment.handle,
             v=second_moment.handle,
-            beta1_power=self.beta_1**step,
-            beta2_power=self.beta_2**step,
+            beta1_power=self._beta_1_power,
+            beta2_power=self._beta_2_power,
             lr=rate,
             beta1=self.beta_1,
             beta2=self.beta_2,

@@ -1,13 +1,13 @@
-"""One training step: total the normalizers, add up micro-batches, all-reduce, and update.
+"""One training step: total the normalizers, add up micro-batches, all-reduce, judge, and update.
 
-The step is two graphs. `sum` ends with sums that are the same on every replica, so that every
-worker takes the same decision from them in plain Python. `update` then applies the gradient.
+The step is one graph, so the devices never wait for Python within it. The verdict on whether to
+update follows from global sums, and is therefore the same on every worker.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -27,18 +27,30 @@ from official.training.optimizer import Optimizer
 from official.training.summing import Tensors
 from official.training.task import Task
 
-_SCALAR = tf.TensorSpec([], tf.float32)
+HOST = "CPU:0"
+
+
+class Controls(NamedTuple):
+    """What a step takes besides its examples: numbers from the loop, and tensors in the graph."""
+
+    batch_size: Any  # The examples in the global batch, which is short at the end of an epoch.
+    learning_rate: Any
+    loss_scale: Any  # What the loss is multiplied by, so that fp16 gradients do not vanish.
+    # These two are summed over the replicas, so that all learn what one worker has to say.
+    stop_requested: Any = False
+    input_failed: Any = False
 
 
 @dataclasses.dataclass(frozen=True)
-class BatchTotals:
-    """The sums over one global batch. They are the same on every worker."""
+class Outcome:
+    """What a step has found and done. It is the same on every worker."""
 
-    gradients: Sequence[Tensors]  # Fused and encoded; a copy on each of this worker's replicas.
+    sums: Sums[np.ndarray]  # Over the global batch.
+    stop_requested: bool
+    input_failed: bool
     gradient_is_finite: bool
-    sums: Sums[np.ndarray]
-    moving_averages: list[np.ndarray]
-    signal_counts: np.ndarray  # How many replicas raised each signal.
+    was_applied: bool
+    gradient: Tensors  # Of each trainable variable, if an observer needs it. Else it is empty.
 
 
 class Step:
@@ -77,48 +89,78 @@ class Step:
         self._summing = summing.choose(task.settings, plan)
         self._ledger = summing.Ledger()
         self._moving_averages = MovingAverages()
+        state = [*task.model.variables, *optimizer.variables]
+        self._accumulate_on = graphs.TracedOnce(self._accumulate, team.strategy, state)
+        self._update_on = graphs.TracedOnce(self._update, team.strategy, state)
 
-    def sum(
-        self, shares: Sequence[Batch], batch_size: int, loss_scale: float, signals: Sequence[int]
-    ) -> BatchTotals:
-        """Runs `_sum_on_replica` on every replica, and returns the global sums.
+    def run(self, shares: Sequence[Batch], controls: Controls) -> Outcome:
+        """Takes a step on `shares`: each local replica's rows of the global batch, if any."""
+        with tf.device(HOST):
+            control_vector = tf.constant(np.array(controls, np.float32))
+        sums, flags, gradient = self._graph(shares, control_vector)
+        sums = tf.nest.map_structure(np.asarray, sums)
+        return Outcome(sums, *flags.numpy().tolist(), gradient=gradient)
 
-        Args:
-            shares: For each of this worker's replicas, its rows of the global batch, if any.
-            batch_size: The examples in the global batch, which is short at the end of an epoch.
-            loss_scale: What the loss is multiplied by, so that fp16 gradients do not vanish.
-            signals: Flags that are summed too, so that all learn what one worker has to say.
-        """
-        gradients, ledger, is_finite = self._sum_graph(
-            [graphs.conform(share, self._spec) for share in shares],
-            tf.constant(batch_size, tf.float32),
-            tf.constant(loss_scale, tf.float32),
-            tf.constant(np.array(signals, np.int64)),
-        )
-        # The signals were summed in one message with the ledger, in front of it.
-        signal_counts, ledger = np.split(ledger.numpy(), [len(signals)])
-        sums, moving_averages, overflows = self._ledger.unpack(ledger)
-        gradient_is_finite = bool(is_finite) and not overflows
-        return BatchTotals(gradients, gradient_is_finite, sums, moving_averages, signal_counts)
+    @functools.cached_property
+    def _graph(self) -> graphs.Traced[tuple[Sums[tf.Tensor], tf.Tensor, Tensors]]:
+        shares = [self._spec] * len(self._team.devices)
+        controls = tf.TensorSpec([len(Controls._fields)], tf.float32)
+        traced = graphs.trace(self._step, shares, controls)
+        if self._settings.deterministic:
+            determinism.warn_of_races(traced.graph)
+        return traced
+
+    def _step(
+        self, shares: Sequence[Batch], control_vector: tf.Tensor
+    ) -> tuple[Sums[tf.Tensor], tf.Tensor, Tensors]:
+        """Returns the fields of an `Outcome`, with its four flags in one vector."""
+        devices = self._team.devices
+
+        # Sum over the global batch. Every replica ends with its own copy of the same totals.
+        replicas = self._team.run(self._sum_on_replica, list(enumerate(shares)), control_vector)
+        totals, signals = replicas[0]
+
+        # Judge. If a peer is lost, this worker must not update before all gradients have arrived.
+        with tf.device(devices[0]), tf.control_dependencies(totals.gradients):
+            is_finite = self._summing.is_finite(totals.gradients)
+            for_host = tf.concat([signals, totals.ledger], axis=0)  # One copy, and not two.
+        with tf.device(HOST):
+            controls = Controls(*tf.unstack(control_vector))
+            stop_requested, input_failed = tf.unstack(for_host[:2] > 0)
+            sums, overflows = self._ledger.unpack(for_host[2:])
+            is_finite &= overflows == 0
+            is_whole = sums.examples == tf.cast(controls.batch_size, tf.int64)
+            losses_are_finite = tf.reduce_all(tf.math.is_finite(list(sums.losses.values())))
+            applies = is_finite & is_whole & losses_are_finite & ~input_failed
+            flags = tf.stack([stop_requested, input_failed, is_finite, applies])
+
+        # Update.
+        for replica, (copy_of_totals, _) in enumerate(replicas):
+            with tf.device(devices[replica]):
+                self._update_on(replica, applies, copy_of_totals, control_vector)
+
+        needs_gradient = any(observer.needs_gradient for observer in self._observers)
+        return sums, flags, self._gradient(totals, controls.loss_scale) if needs_gradient else []
 
     def _sum_on_replica(
-        self, share: Batch, batch_size: tf.Tensor, loss_scale: tf.Tensor, signals: tf.Tensor
-    ) -> Terms:
+        self, replica_and_share: tuple[int, Batch], control_vector: tf.Tensor
+    ) -> tuple[Terms, tf.Tensor]:
+        """Returns the global sums, and how many replicas have each of the two signals."""
+        replica, share = replica_and_share
+        controls = Controls(*tf.unstack(control_vector))
+
         # Count over the global batch.
-        scaling = Scaling(self._total_normalizers(share), batch_size, loss_scale)
+        normalizers = self._total_normalizers(share)
+        scaling = Scaling(normalizers, controls.batch_size, controls.loss_scale, tf.ones([]))
 
         # Add up this replica's micro-batches.
         if self._settings.couples_whole_batch:
             local = accumulation.in_one_pass(self._micro_batch, share, scaling)
         else:
-            use_xla = self._settings.enable_xla
-            function = tf.function(self._micro_batch, jit_compile=use_xla, autograph=False)
-            run_micro_batch = function.get_concrete_function(self._spec, scaling)
-            local = accumulation.accumulate(
-                run_micro_batch, share, scaling, self._plan, self._parallel_micro_batches
-            )
+            local = self._accumulate_on(replica, share, scaling)
 
         # Add up the replicas.
+        signals = tf.cast([controls.stop_requested, controls.input_failed], tf.int64)
         return self._all_reduce(local, signals)
 
     def _total_normalizers(self, share: Batch) -> dict[str, tf.Tensor]:
@@ -126,6 +168,14 @@ class Step:
         if any(not part.shape.rank for part in parts.values()):
             raise UserError("`normalizers` must give values for each example, not their sum.")
         return summing.total_over_replicas(parts, self._team.num_replicas)
+
+    def _accumulate(self, share: Batch, scaling: Scaling) -> Terms:
+        use_xla = self._settings.enable_xla and not self._task.compiles_itself
+        function = tf.function(self._micro_batch, jit_compile=use_xla, autograph=False)
+        run_micro_batch = function.get_concrete_function(self._spec, scaling)
+        return accumulation.accumulate(
+            run_micro_batch, share, scaling, self._plan, self._parallel_micro_batches
+        )
 
     def _micro_batch(self, batch: Batch, scaling: Scaling) -> Terms:
         """Runs the forward and the backward pass."""
@@ -149,13 +199,15 @@ class Step:
 
         # Bring the results into a form that can be added up.
         gradients, overflows = self._summing.encode(gradients, scaling.loss_scale)
-        moving_averages = self._moving_averages.collect(layer_context)
-        return Terms(gradients, self._ledger.pack((sums, moving_averages, overflows)))
+        ledger = self._ledger.pack((sums, overflows))
+        return Terms(gradients, ledger, self._moving_averages.pack(layer_context))
 
-    def _all_reduce(self, local: Terms, signals: tf.Tensor) -> Terms:
-        """Returns the global sums: gradients as fused buffers, and signals before the ledger."""
+    def _all_reduce(self, local: Terms, signals: tf.Tensor) -> tuple[Terms, tf.Tensor]:
+        """Returns the global sums, whose gradients are fused into buffers."""
         num_replicas = self._team.num_replicas
-        ledger = summing.all_reduce(tf.concat([signals, local.ledger], axis=0), num_replicas)
+        signals, ledger, moving_averages = summing.all_reduce_together(
+            [signals, local.ledger, local.moving_averages], num_replicas
+        )
 
         buffers = self._buffers.fuse(local.gradients)
         sent = [tf.cast(buffer, self._summing.sent_dtype) for buffer in buffers]
@@ -165,56 +217,23 @@ class Step:
         for observer in self._observers:
             observer.on_all_reduce(sent, received)
         gradients = [tf.cast(buffer, self._summing.dtype) for buffer in received]
-        return Terms(gradients, ledger)
+        return Terms(gradients, ledger, moving_averages), signals
 
-    def update(self, totals: BatchTotals, learning_rate: float, loss_scale: float) -> None:
-        """Applies the global gradient, and moves the moving averages, on every replica alike."""
-        self._update_graph(
-            totals.gradients,
-            tf.constant(MovingAverages.means(totals.moving_averages), tf.float32),
-            tf.constant(learning_rate, tf.float32),
-            tf.constant(loss_scale, tf.float32),
-        )
+    def _update(self, applies: tf.Tensor, totals: Terms, control_vector: tf.Tensor) -> None:
+        """Applies the global gradient to one replica, and moves its moving averages."""
+        controls = Controls(*tf.unstack(control_vector))
 
-    def _update_on_replica(self, buffers: Tensors, loss_scale: tf.Tensor) -> None:
-        gradients = self._buffers.split(self._summing.decode(buffers, loss_scale))
-        self._optimizer.apply(gradients)
+        def apply() -> None:
+            with self._optimizer.on_first_replica():
+                self._optimizer.set_rate(controls.learning_rate)
+                self._optimizer.apply(self._gradient(totals, controls.loss_scale))
+                self._moving_averages.update(totals.moving_averages)
 
-    def gradient(self, totals: BatchTotals, loss_scale: float) -> list[np.ndarray]:
+        tf.cond(applies, apply, lambda: None)
+
+    def _gradient(self, totals: Terms, loss_scale: tf.Tensor) -> Tensors:
         """The global gradient of each trainable variable, before weight decay and clipping."""
-        buffers = self._summing.decode(totals.gradients[0], tf.constant(loss_scale, tf.float32))
-        return [np.asarray(gradient) for gradient in self._buffers.split(buffers)]
-
-    # The two graphs, each traced when it is first needed.
-
-    @functools.cached_property
-    def _sum_graph(self) -> Callable[..., tuple[list[Tensors], tf.Tensor, tf.Tensor]]:
-        def sum_batch(shares: Sequence[Batch], *shared: tf.Tensor) -> tuple[Any, ...]:
-            replicas = self._team.run(self._sum_on_replica, shares, *shared)
-            first = replicas[0]  # All hold the same values.
-            with tf.device(self._team.devices[0]):
-                is_finite = self._summing.is_finite(first.gradients)
-            return [replica.gradients for replica in replicas], first.ledger, is_finite
-
-        shares = [self._spec] * len(self._team.replica_ids)
-        signals = tf.TensorSpec([None], tf.int64)
-        traced = graphs.trace(sum_batch, shares, _SCALAR, _SCALAR, signals)
-        if self._settings.deterministic:
-            determinism.warn_of_races(traced.graph)
-        return traced
-
-    @functools.cached_property
-    def _update_graph(self) -> Callable[..., None]:
-        def update(
-            gradients: Sequence[Tensors], means: tf.Tensor, rate: tf.Tensor, loss_scale: tf.Tensor
-        ) -> None:
-            self._optimizer.set_rate(rate)
-            self._team.run(self._update_on_replica, gradients, loss_scale)
-            self._moving_averages.update(means)
-
-        gradients = [self._buffers.specs(self._summing.dtype)] * len(self._team.replica_ids)
-        means = tf.TensorSpec([None], tf.float32)
-        return graphs.trace(update, gradients, means, _SCALAR, _SCALAR)
+        return self._buffers.split(self._summing.decode(totals.gradients, loss_scale))
 
 
 def _dense(gradient: tf.Tensor | tf.IndexedSlices | None, variable: tf.Variable) -> tf.Tensor:

@@ -90,8 +90,8 @@ def choose(settings: Settings, plan: Plan) -> FixedPointSumming | FloatSumming:
 class Ledger:
     """Packs a nest of small tensors into one int64 vector. Such vectors add up exactly.
 
-    The vector has four sections: the whole parts of the floats, their fractions, a count of
-    overflows for each float, and the integers. `unpack` goes by the nest that was packed last.
+    The vector has the floats in fixed point, and then the integers. `unpack` goes by the nest that
+    was packed last.
     """
 
     def __init__(self) -> None:
@@ -101,28 +101,35 @@ class Ledger:
         self._specs = tf.nest.map_structure(tf.TensorSpec.from_tensor, nest)
         tensors = tf.nest.flatten(nest)
         floats = tf.concat([_flat(t, tf.float64) for t in tensors if t.dtype.is_floating], axis=0)
-        integers = [tensor for tensor in tensors if not tensor.dtype.is_floating]
-        fits = tf.abs(floats) < _LARGEST / _MOST_LEDGER_TERMS
-        whole, fractions = split(tf.where(fits, floats, 0))
-        sections = [whole, fractions, ~fits, *integers]
-        return tf.concat([_flat(section, tf.int64) for section in sections], axis=0)
+        integers = [_flat(t, tf.int64) for t in tensors if not t.dtype.is_floating]
+        return tf.concat([to_fixed_point(floats), *integers], axis=0)
 
-    def unpack(self, vector: np.ndarray) -> Any:
-        """Returns the nest as NumPy arrays. A float that overflowed or was not finite is NaN."""
+    def unpack(self, vector: tf.Tensor | np.ndarray) -> Any:
+        """Returns the nest, as float64 and int64 tensors. A float that did not fit is NaN."""
         specs = tf.nest.flatten(self._specs)
-        count = sum(math.prod(spec.shape) for spec in specs if spec.dtype.is_floating)
-        whole, fractions, overflows, integers = np.split(vector, [count, 2 * count, 3 * count])
-        floats = np.where(overflows, np.nan, whole + fractions / SCALE)
-        arrays = []
-        for spec in specs:
-            shape = spec.shape.as_list()
-            size = math.prod(shape)
-            if spec.dtype.is_floating:
-                values, floats = floats[:size], floats[size:]
-            else:
-                values, integers = integers[:size], integers[size:]
-            arrays.append(values.reshape(shape))
-        return tf.nest.pack_sequence_as(self._specs, arrays)
+        float_sizes = [math.prod(spec.shape) for spec in specs if spec.dtype.is_floating]
+        integer_sizes = [math.prod(spec.shape) for spec in specs if not spec.dtype.is_floating]
+        fixed_point, *integers = tf.split(vector, [3 * sum(float_sizes), *integer_sizes])
+        floats = list(tf.split(from_fixed_point(fixed_point), float_sizes))
+        tensors = [
+            tf.reshape((floats if spec.dtype.is_floating else integers).pop(0), spec.shape)
+            for spec in specs
+        ]
+        return tf.nest.pack_sequence_as(self._specs, tensors)
+
+
+def to_fixed_point(floats: tf.Tensor) -> tf.Tensor:
+    """From [n] to int64 [3n]: the whole parts, the fractions, and 1 for each that does not fit."""
+    floats = tf.cast(floats, tf.float64)
+    fits = tf.abs(floats) < _LARGEST / _MOST_LEDGER_TERMS
+    whole, fractions = split(tf.where(fits, floats, 0))
+    return tf.concat([whole, fractions, tf.cast(~fits, tf.int64)], axis=0)
+
+
+def from_fixed_point(vector: tf.Tensor) -> tf.Tensor:
+    """From a sum of those vectors to float64 [n], with NaN where any term did not fit."""
+    whole, fractions, overflows = tf.split(vector, 3)
+    return tf.where(overflows > 0, tf.constant(np.nan, tf.float64), join(whole, fractions))
 
 
 def total_over_replicas(parts: Mapping[str, tf.Tensor], num_replicas: int) -> dict[str, tf.Tensor]:
@@ -143,6 +150,14 @@ def all_reduce(tensor: tf.Tensor, num_replicas: int) -> tf.Tensor:
     if num_replicas == 1:
         return tensor
     return tf.distribute.get_replica_context().all_reduce("SUM", tensor)
+
+
+def all_reduce_together(vectors: Tensors, num_replicas: int) -> Tensors:
+    """Sums vectors of one type in one message."""
+    if num_replicas == 1:
+        return vectors
+    message = all_reduce(tf.concat(vectors, axis=0), num_replicas)
+    return list(tf.split(message, [vector.shape[0] for vector in vectors]))
 
 
 def split(values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from official.compat.v0_2.training_step import Totals, TrainStep, typed
+from official.compat.v0_2 import training_figures
+from official.compat.v0_2.training_step import Totals, TrainStep
 from official.datasets.source import Batch
 from official.observers import audit
 from official.observers.audit import FORMAT_VERSION
@@ -16,10 +17,11 @@ class Audit(audit.Audit):
         report = StepReport(
             number=number,
             shares=shares,
-            sums=typed(totals).sums,
+            sums=training_figures.unflatten(totals.sums),
             learning_rate=0.0,  # The audit looks neither at this nor at the time.
             was_applied=totals.gradient_is_finite,
+            seconds=0.0,
             input_seconds=0.0,
-            gradient=lambda: step.gradient(totals),
+            gradient=step.gradient(totals) if number == 1 else [],
         )
         self.after_step(report)

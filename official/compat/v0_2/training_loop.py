@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from official.compat.v0_2.training_step import Totals, TrainStep, typed
+from official.compat.v0_2 import training_figures
+from official.compat.v0_2.training_step import Totals, TrainStep
 from official.datasets.order import Plan
 from official.distribute.team import Team
 from official.observers.recorder import Recorder
@@ -33,10 +34,16 @@ class Loop(TrainingLoop):
         super().__init__(task, state, team, plan, side_by_side, checkpoints, is_saved, observers)
         [self._recorder] = [observer for observer in observers if isinstance(observer, Recorder)]
         self.history = self._recorder.history
-        self.step = TrainStep.around(self._step)
+        assert state.optimizer is not None
+        spec = self.readers[0].spec
+        self.step = TrainStep(task, state.optimizer, team, plan, spec, side_by_side)
+
+    def train_step(self) -> None:
+        super().train_step()
+        self._report()
 
     def check_finite(self, totals: Totals) -> None:
-        self._check_finite(typed(totals))
+        self._check_finite(training_figures.unflatten(totals.sums), totals.gradient_is_finite)
 
     def note_speed(self, examples: int, seconds: float) -> None:
         self.progress.examples_per_second = self._speedometer.add(examples, seconds)

@@ -1,6 +1,7 @@
-"""`TrainStep` and `Totals` are now `Step` and `BatchTotals`."""
+"""`TrainStep` is `Step` in two halves, with Python between the sum and the update."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,12 +12,16 @@ from official.compat.v0_2 import training_figures
 from official.datasets.order import Plan
 from official.datasets.source import Batch
 from official.distribute.team import Team
+from official.training import graphs, summing
+from official.training.accumulation import Terms
 from official.training.optimizer import Optimizer
-from official.training.step import BatchTotals, Step
+from official.training.step import Controls, Step
 from official.training.summing import Tensors
 from official.training.task import Task
 
 __all__ = ["Totals", "TrainStep"]
+
+_CONTROLS = tf.TensorSpec([len(Controls._fields)], tf.float32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +32,7 @@ class Totals:
     gradient_is_finite: bool
 
 
-class TrainStep:
+class TrainStep(Step):
     def __init__(
         self,
         task: Task[Any],
@@ -37,30 +42,57 @@ class TrainStep:
         spec: Mapping[str, tf.TensorSpec],
         side_by_side: int = 1,
     ) -> None:
-        self._step = Step(task, optimizer, team, plan, spec, side_by_side)
-
-    @classmethod
-    def around(cls, step: Step) -> "TrainStep":
-        adapter = cls.__new__(cls)
-        adapter._step = step  # noqa: SLF001
-        return adapter
+        super().__init__(task, optimizer, team, plan, spec, side_by_side)
 
     def sum(
         self, shares: Sequence[Batch], size: int, loss_scale: float, signals: Sequence[int]
     ) -> Totals:
-        totals = self._step.sum(shares, size, loss_scale, signals)
-        sums = training_figures.flatten(totals.sums)
-        sums |= {f"average/{i}": total for i, total in enumerate(totals.moving_averages)}
-        return Totals(totals.gradients, sums, totals.signal_counts, totals.gradient_is_finite)
+        replicas, signal_counts, is_finite = self._sum_graph(
+            [graphs.conform(share, self._spec) for share in shares],
+            tf.constant(Controls(size, 0, loss_scale, 0, 0), tf.float32),
+            tf.constant(np.array(signals, np.int64)),
+        )
+        sums, overflows = tf.nest.map_structure(np.asarray, self._ledger.unpack(replicas[0].ledger))
+        named = training_figures.flatten(sums)
+        averages = summing.from_fixed_point(replicas[0].moving_averages).numpy()
+        ends = np.cumsum([size + 1 for size in self._moving_averages.sizes], dtype=int)
+        named |= {f"average/{i}": total for i, total in enumerate(np.split(averages, ends)[:-1])}
+        gradients = [replica.gradients for replica in replicas]
+        return Totals(gradients, named, signal_counts.numpy(), bool(is_finite) and not overflows)
 
     def update(self, totals: Totals, rate: float, loss_scale: float) -> None:
-        self._step.update(typed(totals), rate, loss_scale)
+        averages = training_figures.section(totals.sums, "average").values()
+        self._update_graph(
+            totals.gradients,
+            summing.to_fixed_point(np.concatenate([np.zeros(0), *averages])),
+            tf.constant(Controls(0, rate, loss_scale, 0, 0), tf.float32),
+        )
 
     def gradient(self, totals: Totals) -> list[np.ndarray]:
-        return self._step.gradient(typed(totals), loss_scale=1.0)
+        terms = Terms(totals.gradients[0], None, None)
+        return [np.asarray(part) for part in self._gradient(terms, tf.constant(1.0))]
 
+    @functools.cached_property
+    def _sum_graph(self) -> graphs.Traced[tuple[list[Terms], tf.Tensor, tf.Tensor]]:
+        def on_replica(share: Any, controls: tf.Tensor, signals: tf.Tensor) -> Any:
+            totals, _ = self._sum_on_replica(share, controls)
+            return totals, summing.all_reduce(signals, self._team.num_replicas)
 
-def typed(totals: Totals) -> BatchTotals:
-    sums = training_figures.unflatten(totals.sums)
-    averages = list(training_figures.section(totals.sums, "average").values())
-    return BatchTotals(totals.gradients, totals.gradient_is_finite, sums, averages, totals.signals)
+        def sum_batch(shares: Sequence[Batch], *shared: tf.Tensor) -> Any:
+            results = self._team.run(on_replica, list(enumerate(shares)), *shared)
+            replicas, signals = zip(*results, strict=True)
+            return list(replicas), signals[0], self._summing.is_finite(replicas[0].gradients)
+
+        shares = [self._spec] * len(self._team.devices)
+        return graphs.trace(sum_batch, shares, _CONTROLS, tf.TensorSpec([None], tf.int64))
+
+    @functools.cached_property
+    def _update_graph(self) -> graphs.Traced[None]:
+        def update(gradients: Sequence[Tensors], averages: tf.Tensor, controls: tf.Tensor) -> None:
+            for replica, device in enumerate(self._team.devices):
+                with tf.device(device):
+                    totals = Terms(gradients[replica], tf.zeros([0], tf.int64), averages)
+                    self._update_on(replica, tf.constant(True), totals, controls)
+
+        gradients = [self._buffers.specs(self._summing.dtype)] * len(self._team.devices)
+        return graphs.trace(update, gradients, tf.TensorSpec([None], tf.int64), _CONTROLS)
