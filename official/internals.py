@@ -6,10 +6,11 @@ only instances have cannot be looked up here, and are covered by the tests.
 """
 
 import contextlib
+import functools
 import operator
 import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import keras
@@ -22,7 +23,7 @@ from tensorflow.python.distribute import (
 )
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import concrete_function
-from tensorflow.python.framework import auto_control_deps
+from tensorflow.python.framework import auto_control_deps, ops
 from tensorflow.python.ops import gen_math_ops
 
 from official.errors import UserError
@@ -54,6 +55,7 @@ _HOOKS = {
     device_util: ["canonicalize"],
     distribute_lib: ["UpdateContext"],
     gen_math_ops: ["add_n"],
+    ops: ["gradient_registry._registry"],
     values: ["Mirrored"],
 }
 
@@ -139,6 +141,19 @@ stock_add_n: Callable[..., tf.Tensor] = gen_math_ops.add_n
 def replace_add_n(add_n: Callable[..., tf.Tensor]) -> None:
     """Has `tf.add_n`, and TensorFlow's own sums of gradients, call `add_n(inputs, name)`."""
     gen_math_ops.add_n = tf.raw_ops.AddN = add_n
+
+
+@contextlib.contextmanager
+def replacing_gradients(by_op: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Meanwhile, the gradient of each of these ops is `function(stock_function, op, gradient)`."""
+    registry = ops.gradient_registry._registry
+    stock = {name: registry[name] for name in by_op}
+    for name, function in by_op.items():
+        registry[name] = {**stock[name], "type": functools.partial(function, stock[name]["type"])}
+    try:
+        yield
+    finally:
+        registry.update(stock)
 
 
 def call_unchecked(graph: Any, tensors: Sequence[tf.Tensor], captured: Sequence[tf.Tensor]) -> Any:

@@ -15,6 +15,7 @@ from official.command.job import Job
 from official.command.preparation import Prepared
 from official.datasets import folders
 from official.errors import Stopped, UserError, agreed
+from official.layers import convolution
 from official.observers.standard import standard_observers
 from official.outputs import console, exports
 from official.outputs.checkpoints import Checkpoints
@@ -100,7 +101,8 @@ def predict(task: Task[Any], folder: Path) -> list[dict[str, Any]]:
 def export(task: Task[Any]) -> Path:
     """Writes a SavedModel into --export_dir, and returns that folder."""
     folder = Path(task.settings.export_dir)
-    exports.write_saved_model(task.model, task.endpoints(), folder)
+    with convolution.exporting():
+        exports.write_saved_model(task.model, task.endpoints(), folder)
     log.info(f"The SavedModel is in {folder}")
     return folder
 

@@ -38,6 +38,10 @@ def environment(settings: Settings, layout: Layout) -> dict[str, str]:
         gloo_timeout = 20 * settings.peer_timeout
     defaults = {
         **READ_AT_IMPORT,
+        # Each GPU gets threads of its own to launch kernels, which decoding cannot hold up.
+        "TF_GPU_THREAD_MODE": "gpu_private",
+        # In 16 bits, cuDNN's batch norm would otherwise transpose its input and its output.
+        "TF_USE_CUDNN_BATCHNORM_SPATIAL_PERSISTENT": "1",
         "HOROVOD_CYCLE_TIME": "1",
         "HOROVOD_GLOO_TIMEOUT_SECONDS": str(int(gloo_timeout)),
         "HOROVOD_STALL_CHECK_DISABLE": "1",

@@ -32,10 +32,9 @@ def make_plan(settings: Settings, num_replicas: int, on_gpu: bool) -> Plan:
         return Plan(batch, settings.micro_batch_size, num_replicas)
     if settings.deterministic:
         size = settings.recipe_micro_batch_size
-    elif on_gpu:
-        size = share
     else:  # Equal pieces of the share that are no larger than the recipe's.
-        passes = ceil_div(share, settings.recipe_micro_batch_size)
+        largest = settings.gpu_micro_batch_size if on_gpu else settings.recipe_micro_batch_size
+        passes = ceil_div(share, largest or share)
         size = ceil_div(share, passes)
     return Plan(batch, round_up(size, group), num_replicas)
 

@@ -150,7 +150,13 @@ class Detr(keras.Model):
     def build(self, pixels_shape: tuple[int | None, ...]) -> None:
         """Does nothing: each layer creates its own weights when it is first called."""
 
-    def call(self, pixels: tf.Tensor, sizes: tf.Tensor, training: bool = False) -> Predictions:
+    def call(
+        self,
+        pixels: tf.Tensor,
+        sizes: tf.Tensor,
+        training: bool = False,
+        static_shapes: bool = False,
+    ) -> Predictions:
         """Predicts a class and a box for each query.
 
         Args:
@@ -158,12 +164,14 @@ class Detr(keras.Model):
                 bottom and on the right, with any values.
             sizes: int32 [images, 2], their heights and widths without padding.
             training: Whether to apply dropout.
+            static_shapes: Makes every shape follow from that of `pixels` alone, as XLA needs. The
+                transformer then computes more padding.
 
         Returns:
             The logits and boxes of every decoder layer, and the features for the mask head.
         """
         stages = self.backbone([pixels, sizes])
-        tokens = self._tokenize(self.projection(stages[-1]), sizes)
+        tokens = self._tokenize(self.projection(stages[-1]), sizes, static_shapes)
 
         memory = tokens.values
         for block in self.encoder:
@@ -179,7 +187,7 @@ class Detr(keras.Model):
         features = Features(queries, memory, tokens.valid, stages, sizes)
         return Predictions(logits, boxes, features)
 
-    def _tokenize(self, grid: tf.Tensor, sizes: tf.Tensor) -> _Tokens:
+    def _tokenize(self, grid: tf.Tensor, sizes: tf.Tensor, static_shapes: bool) -> _Tokens:
         """Lists each image's own cells row by row, and puts all padding after them.
 
         A plain reshape would mix the padding in. A token's index, and with it its dropout, would
@@ -188,13 +196,14 @@ class Detr(keras.Model):
         cell_counts = grids.unpadded_sizes(sizes, self.size.stride)
         heights, widths = tf.split(cell_counts, 2, axis=1)  # Each is [images, 1].
         token_counts = heights * widths
-        token_indices = tf.range(tf.reduce_max(token_counts))[None]  # [1, tokens]
+        padded_height, padded_width = tf.unstack(tf.shape(grid)[1:3])
+        num_tokens = padded_height * padded_width if static_shapes else tf.reduce_max(token_counts)
+        token_indices = tf.range(num_tokens)[None]  # [1, tokens]
         valid = token_indices < token_counts
 
         # Tokens past the end of an image repeat its last row, so that they stay within the grid.
         rows = tf.minimum(token_indices // widths, heights - 1)
         columns = token_indices % widths
-        padded_width = tf.shape(grid)[2]
         values = grids.gather_cells(grid, rows * padded_width + columns)
 
         # As in the original, positions count from one and are fractions of the unpadded image.

@@ -34,6 +34,7 @@ FINE_TUNING_RECIPE = {
 _DATA_FLAGS = ("data_dir", "train_annotations", "eval_annotations", "use_synthetic_data")
 _INHERITED_FROM_RUN = ("detr_size", "num_queries", "image_size", "masks")
 _PIXELS_PER_MICRO_BATCH = 256 * 256
+_PIXELS_PER_GPU_MICRO_BATCH = 2 * 800 * 800
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -78,12 +79,13 @@ class DetrSettings(PretrainedFlags, ImageFileFlags):
         pixels_per_image = self.image_size**2
         return max(1, _PIXELS_PER_MICRO_BATCH // pixels_per_image)
 
+    @property
+    def gpu_micro_batch_size(self) -> int:
+        pixels_per_image = self.image_size**2
+        return max(1, _PIXELS_PER_GPU_MICRO_BATCH // pixels_per_image)
+
     def check(self) -> None:
         super().check()
-        if self.enable_xla:
-            raise UserError(
-                "XLA cannot compile DETR's matching, which SciPy does. Drop --enable_xla."
-            )
         if self.use_synthetic_data and (self.train_annotations or self.eval_annotations):
             raise UserError("--use_synthetic_data and annotations both name the data. Drop one.")
 

@@ -22,6 +22,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from official.arithmetic import round_up
 from official.datasets.images import read_rgb
 from official.datasets.source import Batch
 from official.errors import UserError
@@ -47,6 +48,7 @@ NEW_HEAD_RATE_FACTOR = 10  # In fine-tuning, the class and mask heads have the m
 _BOX_AND_CLASS_TERMS = ("class", "l1", "giou")
 _MASK_TERMS = ("mask_focal", "mask_dice")
 _NUM_SAMPLE_PICTURES = 3
+_PADDING_AT_800 = 128  # At an --image_size of 800, sides may be padded to a multiple of this.
 
 
 class DetrTask(Task[DetrSettings]):
@@ -54,6 +56,7 @@ class DetrTask(Task[DetrSettings]):
 
     monitor = "ap"
     eval_micro_batch_size = 1  # Padding would change no result, but would take time to compute.
+    compiles_itself = True  # XLA cannot compile the matching, which SciPy does.
 
     @classmethod
     def load_data(cls, settings: DetrSettings, known: Facts | None) -> Data:
@@ -82,10 +85,8 @@ class DetrTask(Task[DetrSettings]):
         return network
 
     def forward(self, batch: Batch, training: bool) -> Outputs:
-        pixels = tf.cast(batch["image"], tf.float32)
-        sizes = batch["image_shape"][:, :2]
         # The first axis of the logits, boxes, matches and sums is the decoder's layers.
-        logits, boxes, features = self.model(pixels, sizes, training=training)
+        logits, boxes, features = self._run_model(batch, training)
         targets = criterion.Targets(batch["labels"], batch["boxes"], batch["count"])
         matches = criterion.match(logits, boxes, targets)
         sums = criterion.box_and_class_losses(logits, boxes, targets, matches)
@@ -110,6 +111,26 @@ class DetrTask(Task[DetrSettings]):
         records["picture"] = batch["picture"]  # Which image of the ground truth each row is.
         return Outputs(losses, metrics, records)
 
+    def _run_model(self, batch: Batch, training: bool) -> model.Predictions:
+        pixels = tf.cast(batch["image"], tf.float32)
+        sizes = batch["image_shape"][:, :2]
+        use_xla = training and self.settings.enable_xla
+
+        # cuDNN tunes, and XLA compiles, anew for each shape. More padding leaves few shapes, and
+        # changes no prediction.
+        if use_xla or tf.config.get_visible_devices("GPU"):
+            multiple = self.settings.image_size * _PADDING_AT_800 // 800
+            height = round_up(tf.shape(pixels)[1], multiple)
+            width = round_up(tf.shape(pixels)[2], multiple)
+            pixels = tf.image.pad_to_bounding_box(pixels, 0, 0, height, width)
+
+        def call_model(pixels: tf.Tensor, sizes: tf.Tensor) -> model.Predictions:
+            return self.model(pixels, sizes, training=training, static_shapes=use_xla)
+
+        if use_xla:
+            return tf.function(call_model, jit_compile=True, autograph=False)(pixels, sizes)
+        return call_model(pixels, sizes)
+
     def score_masks(self, features: model.Features, matches: tf.Tensor, batch: Batch) -> Outputs:
         """Predicts and scores the masks of the matched queries. The others have no true mask.
 
@@ -132,6 +153,8 @@ class DetrTask(Task[DetrSettings]):
 
         target_indices = tf.stack([image_indices, object_indices], axis=1)
         target_masks = tf.gather_nd(batch["masks"], target_indices)
+        target_shape = tf.shape(target_masks)
+        logits = logits[:, : target_shape[1], : target_shape[2]]  # Without `_run_model`'s padding.
         sizes = tf.gather(features.sizes, image_indices)
         valid = grids.valid_cells(logits, sizes, mask_head.STRIDE)[..., 0]
 

@@ -47,7 +47,8 @@ class Team:
 
     def run(self, fn: Callable[..., T], each: Sequence[Any], *shared: Any) -> tuple[T, ...]:
         """Calls `fn(each[i], *shared)` on this worker's i-th replica. Returns their results."""
-        results = self.strategy.run(fn, (self._per_replica(each), *shared))
+        with tf.device(self.devices[0]):  # For the default strategy. The others place each replica.
+            results = self.strategy.run(fn, (self._per_replica(each), *shared))
         return tuple(self.strategy.experimental_local_results(results))
 
     def gather_bytes(self, content: bytes) -> list[bytes]:

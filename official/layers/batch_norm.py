@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from official.arithmetic import ceil_div
-from official.layers import context
+from official.layers import context, device_side
 
 __all__ = ["BatchNorm"]
 
@@ -98,7 +98,7 @@ class BatchNorm(keras.layers.Layer):
         return tf.cast(outputs, inputs.dtype)
 
     def _add_to_averages(self, inputs: tf.Tensor, mean: tf.Tensor, variance: tf.Tensor) -> None:
-        examples = tf.cast(tf.shape(inputs)[0], tf.float32)
+        examples = device_side.size(inputs, 0, tf.float32)
         for variable, value in ((self.moving_mean, mean), (self.moving_variance, variance)):
             context.current().add_to_average(variable, self.momentum, value, examples)
 

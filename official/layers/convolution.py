@@ -5,13 +5,27 @@ oneDNN has, on AVX2, only its reference code, which is some 150 times slower. 3-
 spared, and at a depth of one are the same sums at the same speed. So a CPU takes those.
 """
 
-from collections.abc import Callable
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 __all__ = ["Conv2D", "convolve"]
+
+_is_exporting = contextvars.ContextVar("is_exporting", default=False)
+
+
+@contextlib.contextmanager
+def exporting() -> Iterator[None]:
+    """What is traced meanwhile has 2-D convolutions on any machine, as it may run on another."""
+    token = _is_exporting.set(True)
+    try:
+        yield
+    finally:
+        _is_exporting.reset(token)
 
 
 def convolve(
@@ -36,8 +50,8 @@ def convolve(
         margin = [kernel.shape[0] // 2] * 2
         inputs = tf.pad(inputs, [[0, 0], margin, margin, [0, 0]])
         padding = "VALID"
-    on_cpu = not tf.config.get_visible_devices("GPU")
-    if on_cpu:
+    as_3d = not (_is_exporting.get() or tf.config.get_visible_devices("GPU"))
+    if as_3d:
         volumes, kernel = tf.expand_dims(inputs, 1), tf.expand_dims(kernel, 0)
         outputs = tf.nn.conv3d(volumes, kernel, [1, 1, stride, stride, 1], padding)
     else:
@@ -46,7 +60,7 @@ def convolve(
         outputs = tf.nn.bias_add(outputs, tf.cast(bias, outputs.dtype))
     if activation is not None:
         outputs = activation(outputs)
-    return tf.squeeze(outputs, 1) if on_cpu else outputs
+    return tf.squeeze(outputs, 1) if as_3d else outputs
 
 
 @keras.saving.register_keras_serializable("official")

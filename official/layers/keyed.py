@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from official.layers import context
+from official.layers import context, device_side
 
 __all__ = ["Dropout", "bits", "integers", "uniform"]
 
@@ -23,7 +23,8 @@ def bits(shape: Sequence[int | tf.Tensor]) -> tf.Tensor:
     """
     current = context.current()
     current.draws += 1
-    first, second = tf.unstack(tf.cast(current.keys, tf.uint32), axis=1)
+    keys = tf.cast(current.keys, tf.uint32)
+    first, second = keys[:, 0], keys[:, 1]  # `tf.unstack` has no GPU kernel for them.
     rows = _mix(_mix(first + current.draws) + second)
     if not shape:
         return rows
@@ -73,7 +74,7 @@ class Dropout(keras.layers.Layer):
     def call(self, inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
         if not training or self.rate == 0:
             return inputs
-        keep = bits(tf.unstack(tf.shape(inputs))[1:]) >= round(self.rate * 2**32)
+        keep = bits(keras.ops.shape(inputs)[1:]) >= round(self.rate * 2**32)
         return inputs * (tf.cast(keep, inputs.dtype) * (1 / (1 - self.rate)))
 
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
@@ -84,7 +85,7 @@ class Dropout(keras.layers.Layer):
 
 
 def _positions(size: int | tf.Tensor) -> tf.Tensor:
-    return tf.cast(tf.range(size), tf.uint32) * 0x9E3779B9
+    return tf.cast(device_side.arange(size), tf.uint32) * 0x9E3779B9
 
 
 def _xor_shift(words: tf.Tensor, places: int) -> tf.Tensor:

@@ -49,6 +49,10 @@ class MnistSettings(Settings):
         # large ones are faster than many small ones.
         return 64
 
+    @property
+    def gpu_micro_batch_size(self) -> int:
+        return 8192
+
     def check(self) -> None:
         super().check()
         # With --download, `recipe_for` gives a new run a data_dir. A resumed run keeps its own.

@@ -132,6 +132,12 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags):
         return self.bn_group_size
 
     @property
+    def gpu_micro_batch_size(self) -> int:
+        # At 224 pixels this is one group of batch norm, so no layer has to split and join groups.
+        pixels = 32 * 224**2 if self.resnet_size in IMAGENET_SIZES else 512 * 32**2
+        return max(1, pixels // self.image_size**2)
+
+    @property
     def group_size(self) -> int | None:
         # Frozen batch norm takes no statistics, so no examples need to stay together.
         return None if self.freeze_bn else super().group_size

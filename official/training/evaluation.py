@@ -56,7 +56,7 @@ class ExactEvaluator:
         # A worker that had no example sends an empty ledger and no records.
         ledgers = team.gather_bytes(local.ledger.tobytes())
         ledger = sum(np.frombuffer(content, np.int64) for content in ledgers if content)
-        sums = tf.nest.map_structure(np.asarray, self._ledger.unpack(ledger))
+        sums = tf.nest.map_structure(np.asarray, self._ledger.unpack(tf.constant(ledger)))
 
         contents = team.gather_bytes(safetensors.numpy.save(local.records))
         records = _concatenate(map(safetensors.numpy.load, contents))

@@ -79,6 +79,12 @@ def trace(function: Callable[..., T], *specs: Any) -> Traced[T]:
     return Traced(concrete, concrete.captured_inputs)
 
 
+def placed(device: str, nest: T) -> T:
+    """In a graph: `nest` on `device`. A loop over a tensor from elsewhere would run on both."""
+    with tf.device(device):
+        return tf.nest.map_structure(tf.identity, nest)
+
+
 def conform(values: Mapping[str, Any], specs: Mapping[str, tf.TensorSpec]) -> dict[str, tf.Tensor]:
     """Returns just the fields of `specs`, as tensors. A traced graph does not check its inputs."""
     return {name: tf.convert_to_tensor(values[name], spec.dtype) for name, spec in specs.items()}

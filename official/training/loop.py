@@ -131,19 +131,19 @@ class TrainingLoop:
                 self._feed.read_ahead()
             reporting = self._reporter.submit(self._report)
             with watchdog.waiting(), advice.explaining(self.settings, self._micro_batch_size):
-                outcome = self._step.run(shares, controls)
+                sums, verdict, gradient = self._step.run(shares, controls)
             reporting.result()
 
-        self.stop_agreed = outcome.stop_requested
-        if outcome.input_failed:
+        self.stop_agreed = bool(verdict.stop_requested)
+        if verdict.input_failed:
             if progress.step > 0:
                 self.save()
             self.team.share_error(input_error)  # It raises that error on every worker.
-        self._check_whole(int(outcome.sums.examples), controls.batch_size)
-        self._check_finite(outcome.sums, outcome.gradient_is_finite)
+        self._check_whole(int(sums.examples), controls.batch_size)
+        self._check_finite(sums, verdict.gradient_is_finite)
 
         if self.settings.dtype == "fp16":
-            progress.adjust_loss_scale(overflowed=not outcome.gradient_is_finite)
+            progress.adjust_loss_scale(overflowed=not verdict.gradient_is_finite)
         progress.step = number
         progress.position += controls.batch_size
         seconds = time.perf_counter() - started
@@ -152,12 +152,12 @@ class TrainingLoop:
         self._unreported = StepReport(
             number=number,
             shares=shares,
-            sums=outcome.sums,
+            sums=sums,
             learning_rate=controls.learning_rate,
-            was_applied=outcome.was_applied,
+            was_applied=bool(verdict.applies),
             seconds=seconds,
             input_seconds=input_seconds,
-            gradient=outcome.gradient,
+            gradient=gradient,
         )
         if any(observer.needs_pause(number) for observer in self.observers):
             self._report()

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from official.datasets.source import Batch
+from official.layers import device_side
 from official.training.task import Outputs, Task
 
 T = TypeVar("T")
@@ -27,7 +28,7 @@ def sums_of(task: Task[Any], batch: Batch, outputs: Outputs) -> Sums[tf.Tensor]:
     if unknown := set(normalizers) - set(outputs.losses):
         raise ValueError(f"The normalizers {sorted(unknown)} belong to no loss term.")
     return Sums(
-        examples=tf.reduce_sum(tf.ones_like(batch["id"])),  # `tf.shape` would be on the host.
+        examples=device_side.size(batch["id"], 0, tf.int64),
         losses=_totals(outputs.losses, tf.float32),
         normalizers=_totals(normalizers, tf.float64),
         metrics={name: tf.convert_to_tensor(total) for name, total in outputs.metrics.items()},

@@ -232,6 +232,11 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
         return 32
 
     @property
+    def gpu_micro_batch_size(self) -> int | None:
+        """The largest micro-batch by default on a GPU of 16 GB. None is a replica's whole share."""
+        return None
+
+    @property
     def group_size(self) -> int | None:
         """How many examples the model takes together; a micro-batch never splits them."""
         return None

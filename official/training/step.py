@@ -4,7 +4,6 @@ The step is one graph, so the devices never wait for Python within it. The verdi
 update follows from global sums, and is therefore the same on every worker.
 """
 
-import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from official.datasets.source import Batch
 from official.distribute.team import Team
 from official.errors import UserError
 from official.layers import context
-from official.training import accumulation, determinism, graphs, metrics, summing
+from official.training import accumulation, determinism, graphs, metrics, reductions, summing
 from official.training.accumulation import Scaling, Terms
 from official.training.buffers import Buffers
 from official.training.metrics import Sums
@@ -41,15 +40,28 @@ class Controls(NamedTuple):
     input_failed: Any = False
 
 
-@dataclasses.dataclass(frozen=True)
-class Outcome:
-    """What a step has found and done. It is the same on every worker."""
+class Totals(NamedTuple):
+    """One replica's copy of the sums over the global batch, with the controls on its device."""
 
+    gradients: Tensors  # Fused into buffers, and still encoded.
+    ledger: tf.Tensor
+    moving_averages: tf.Tensor
+    signals: tf.Tensor  # int64 [2]: how many replicas have `stop_requested`, and `input_failed`.
+    controls: Controls
+
+
+class Verdict(NamedTuple):
+    """Booleans that are the same on every worker: tensors in the graph, and NumPy's after it."""
+
+    stop_requested: Any  # By any worker.
+    input_failed: Any  # On any worker.
+    gradient_is_finite: Any
+    applies: Any  # Whether the weights are updated.
+
+
+class Outcome(NamedTuple):
     sums: Sums[np.ndarray]  # Over the global batch.
-    stop_requested: bool
-    input_failed: bool
-    gradient_is_finite: bool
-    was_applied: bool
+    verdict: Verdict
     gradient: Tensors  # Of each trainable variable, if an observer needs it. Else it is empty.
 
 
@@ -95,14 +107,13 @@ class Step:
 
     def run(self, shares: Sequence[Batch], controls: Controls) -> Outcome:
         """Takes a step on `shares`: each local replica's rows of the global batch, if any."""
-        with tf.device(HOST):
+        with tf.device(HOST):  # The results stay there too.
             control_vector = tf.constant(np.array(controls, np.float32))
-        sums, flags, gradient = self._graph(shares, control_vector)
-        sums = tf.nest.map_structure(np.asarray, sums)
-        return Outcome(sums, *flags.numpy().tolist(), gradient=gradient)
+            sums, verdict, gradient = self._graph(shares, control_vector)
+        return Outcome(*tf.nest.map_structure(np.asarray, (sums, verdict)), gradient)
 
     @functools.cached_property
-    def _graph(self) -> graphs.Traced[tuple[Sums[tf.Tensor], tf.Tensor, Tensors]]:
+    def _graph(self) -> graphs.Traced[tuple[Sums[tf.Tensor], Verdict, Tensors]]:
         shares = [self._spec] * len(self._team.devices)
         controls = tf.TensorSpec([len(Controls._fields)], tf.float32)
         traced = graphs.trace(self._step, shares, controls)
@@ -112,41 +123,29 @@ class Step:
 
     def _step(
         self, shares: Sequence[Batch], control_vector: tf.Tensor
-    ) -> tuple[Sums[tf.Tensor], tf.Tensor, Tensors]:
-        """Returns the fields of an `Outcome`, with its four flags in one vector."""
+    ) -> tuple[Sums[tf.Tensor], Verdict, Tensors]:
+        """Returns the fields of an `Outcome`."""
         devices = self._team.devices
 
         # Sum over the global batch. Every replica ends with its own copy of the same totals.
-        replicas = self._team.run(self._sum_on_replica, list(enumerate(shares)), control_vector)
-        totals, signals = replicas[0]
+        inputs = []
+        for replica, device in enumerate(devices):
+            inputs.append((replica, *graphs.placed(device, (shares[replica], control_vector))))
+        replicas = self._team.run(self._sum_on_replica, inputs)
 
-        # Judge. If a peer is lost, this worker must not update before all gradients have arrived.
-        with tf.device(devices[0]), tf.control_dependencies(totals.gradients):
-            is_finite = self._summing.is_finite(totals.gradients)
-            for_host = tf.concat([signals, totals.ledger], axis=0)  # One copy, and not two.
-        with tf.device(HOST):
-            controls = Controls(*tf.unstack(control_vector))
-            stop_requested, input_failed = tf.unstack(for_host[:2] > 0)
-            sums, overflows = self._ledger.unpack(for_host[2:])
-            is_finite &= overflows == 0
-            is_whole = sums.examples == tf.cast(controls.batch_size, tf.int64)
-            losses_are_finite = tf.reduce_all(tf.math.is_finite(list(sums.losses.values())))
-            applies = is_finite & is_whole & losses_are_finite & ~input_failed
-            flags = tf.stack([stop_requested, input_failed, is_finite, applies])
+        sums, verdict = self._judge(replicas[0], control_vector)
 
-        # Update.
-        for replica, (copy_of_totals, _) in enumerate(replicas):
-            with tf.device(devices[replica]):
-                self._update_on(replica, applies, copy_of_totals, control_vector)
+        # As int32, the verdict reaches a GPU's `cond` without leaving the host's memory.
+        applies = tf.cast(verdict.applies, tf.int32)
+        for replica, device in enumerate(devices):
+            with tf.device(device):
+                self._update_on(replica, graphs.placed(device, applies), replicas[replica])
 
         needs_gradient = any(observer.needs_gradient for observer in self._observers)
-        return sums, flags, self._gradient(totals, controls.loss_scale) if needs_gradient else []
+        return sums, verdict, self._gradient(replicas[0]) if needs_gradient else []
 
-    def _sum_on_replica(
-        self, replica_and_share: tuple[int, Batch], control_vector: tf.Tensor
-    ) -> tuple[Terms, tf.Tensor]:
-        """Returns the global sums, and how many replicas have each of the two signals."""
-        replica, share = replica_and_share
+    def _sum_on_replica(self, inputs: tuple[int, Batch, tf.Tensor]) -> Totals:
+        replica, share, control_vector = inputs
         controls = Controls(*tf.unstack(control_vector))
 
         # Count over the global batch.
@@ -160,8 +159,7 @@ class Step:
             local = self._accumulate_on(replica, share, scaling)
 
         # Add up the replicas.
-        signals = tf.cast([controls.stop_requested, controls.input_failed], tf.int64)
-        return self._all_reduce(local, signals)
+        return self._all_reduce(local, controls)
 
     def _total_normalizers(self, share: Batch) -> dict[str, tf.Tensor]:
         parts = self._task.normalizers(share)
@@ -194,7 +192,8 @@ class Step:
                 normalizer = scaling.normalizers.get(term, scaling.batch_size)
                 loss += self._task.loss_weight(term) * tf.math.divide_no_nan(total, normalizer)
             scaled_loss = (scaling.weight * scaling.loss_scale) * loss
-        gradients = tape.gradient(scaled_loss, self._variables)
+        with reductions.lean_gradients():
+            gradients = tape.gradient(scaled_loss, self._variables)
         gradients = [_dense(g, v) for g, v in zip(gradients, self._variables, strict=True)]
 
         # Bring the results into a form that can be added up.
@@ -202,9 +201,9 @@ class Step:
         ledger = self._ledger.pack((sums, overflows))
         return Terms(gradients, ledger, self._moving_averages.pack(layer_context))
 
-    def _all_reduce(self, local: Terms, signals: tf.Tensor) -> tuple[Terms, tf.Tensor]:
-        """Returns the global sums, whose gradients are fused into buffers."""
+    def _all_reduce(self, local: Terms, controls: Controls) -> Totals:
         num_replicas = self._team.num_replicas
+        signals = tf.cast(tf.stack([controls.stop_requested, controls.input_failed]), tf.int64)
         signals, ledger, moving_averages = summing.all_reduce_together(
             [signals, local.ledger, local.moving_averages], num_replicas
         )
@@ -217,23 +216,39 @@ class Step:
         for observer in self._observers:
             observer.on_all_reduce(sent, received)
         gradients = [tf.cast(buffer, self._summing.dtype) for buffer in received]
-        return Terms(gradients, ledger, moving_averages), signals
+        return Totals(gradients, ledger, moving_averages, signals, controls)
 
-    def _update(self, applies: tf.Tensor, totals: Terms, control_vector: tf.Tensor) -> None:
+    def _judge(self, totals: Totals, control_vector: tf.Tensor) -> tuple[Sums[tf.Tensor], Verdict]:
+        """Reads the first replica's totals on the host, and decides for all local replicas."""
+        # If a peer is lost, this worker must not update unless all gradients have arrived.
+        with tf.device(self._team.devices[0]), tf.control_dependencies(totals.gradients):
+            is_finite = tf.cast([self._summing.is_finite(totals.gradients)], tf.int64)
+            message = tf.concat([totals.signals, is_finite, totals.ledger], axis=0)  # One copy.
+        with tf.device(HOST):
+            stop_requested, input_failed, is_finite = tf.unstack(message[:3] > 0)
+            sums, overflows = self._ledger.unpack(message[3:])
+            is_finite &= overflows == 0
+            batch_size = Controls(*tf.unstack(control_vector)).batch_size
+            is_whole = sums.examples == tf.cast(batch_size, tf.int64)
+            losses_are_finite = tf.reduce_all(tf.math.is_finite(list(sums.losses.values())))
+            applies = is_finite & is_whole & losses_are_finite & ~input_failed
+        return sums, Verdict(stop_requested, input_failed, is_finite, applies)
+
+    def _update(self, applies: tf.Tensor, totals: Totals) -> None:
         """Applies the global gradient to one replica, and moves its moving averages."""
-        controls = Controls(*tf.unstack(control_vector))
 
         def apply() -> None:
             with self._optimizer.on_first_replica():
-                self._optimizer.set_rate(controls.learning_rate)
-                self._optimizer.apply(self._gradient(totals, controls.loss_scale))
+                self._optimizer.set_rate(totals.controls.learning_rate)
+                self._optimizer.apply(self._gradient(totals))
                 self._moving_averages.update(totals.moving_averages)
 
-        tf.cond(applies, apply, lambda: None)
+        tf.cond(applies > 0, apply, lambda: None)
 
-    def _gradient(self, totals: Terms, loss_scale: tf.Tensor) -> Tensors:
+    def _gradient(self, totals: Totals) -> Tensors:
         """The global gradient of each trainable variable, before weight decay and clipping."""
-        return self._buffers.split(self._summing.decode(totals.gradients, loss_scale))
+        buffers = self._summing.decode(totals.gradients, totals.controls.loss_scale)
+        return self._buffers.split(buffers)
 
 
 def _dense(gradient: tf.Tensor | tf.IndexedSlices | None, variable: tf.Variable) -> tf.Tensor:

@@ -10,8 +10,9 @@ only, because 64 bits double the bytes that are sent.
 """
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -104,13 +105,13 @@ class Ledger:
         integers = [_flat(t, tf.int64) for t in tensors if not t.dtype.is_floating]
         return tf.concat([to_fixed_point(floats), *integers], axis=0)
 
-    def unpack(self, vector: tf.Tensor | np.ndarray) -> Any:
+    def unpack(self, vector: tf.Tensor) -> Any:
         """Returns the nest, as float64 and int64 tensors. A float that did not fit is NaN."""
         specs = tf.nest.flatten(self._specs)
         float_sizes = [math.prod(spec.shape) for spec in specs if spec.dtype.is_floating]
         integer_sizes = [math.prod(spec.shape) for spec in specs if not spec.dtype.is_floating]
-        fixed_point, *integers = tf.split(vector, [3 * sum(float_sizes), *integer_sizes])
-        floats = list(tf.split(from_fixed_point(fixed_point), float_sizes))
+        fixed_point, *integers = _cut(vector, [3 * sum(float_sizes), *integer_sizes])
+        floats = _cut(from_fixed_point(fixed_point), float_sizes)
         tensors = [
             tf.reshape((floats if spec.dtype.is_floating else integers).pop(0), spec.shape)
             for spec in specs
@@ -128,7 +129,8 @@ def to_fixed_point(floats: tf.Tensor) -> tf.Tensor:
 
 def from_fixed_point(vector: tf.Tensor) -> tf.Tensor:
     """From a sum of those vectors to float64 [n], with NaN where any term did not fit."""
-    whole, fractions, overflows = tf.split(vector, 3)
+    sections = tf.reshape(vector, [3, -1])
+    whole, fractions, overflows = sections[0], sections[1], sections[2]
     return tf.where(overflows > 0, tf.constant(np.nan, tf.float64), join(whole, fractions))
 
 
@@ -141,8 +143,8 @@ def total_over_replicas(parts: Mapping[str, tf.Tensor], num_replicas: int) -> di
         for part in parts.values()
     ]
     fixed_point = tf.stack(split(tf.stack(per_example)))  # [whole or fraction, parts, examples]
-    whole, fractions = tf.unstack(all_reduce(tf.reduce_sum(fixed_point, axis=2), num_replicas))
-    totals = tf.cast(join(whole, fractions), tf.float32)
+    sums = all_reduce(tf.reduce_sum(fixed_point, axis=2), num_replicas)
+    totals = tf.cast(join(whole=sums[0], fractions=sums[1]), tf.float32)
     return dict(zip(parts, tf.unstack(totals), strict=True))
 
 
@@ -157,7 +159,7 @@ def all_reduce_together(vectors: Tensors, num_replicas: int) -> Tensors:
     if num_replicas == 1:
         return vectors
     message = all_reduce(tf.concat(vectors, axis=0), num_replicas)
-    return list(tf.split(message, [vector.shape[0] for vector in vectors]))
+    return _cut(message, [vector.shape[0] for vector in vectors])
 
 
 def split(values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -178,6 +180,12 @@ def gradient_fits(squared_norm: tf.Tensor, num_terms: int) -> tf.Tensor:
 
 def _squared_norm(tensors: Tensors) -> tf.Tensor:
     return 2 * tf.add_n([tf.nn.l2_loss(tensor) for tensor in tensors])
+
+
+def _cut(vector: tf.Tensor, sizes: Sequence[int]) -> Tensors:
+    """As `tf.split`, which like `tf.unstack` has no GPU kernel for int64."""
+    bounds = itertools.accumulate(sizes, initial=0)
+    return [vector[start:stop] for start, stop in itertools.pairwise(bounds)]
 
 
 def _flat(tensor: tf.Tensor, dtype: tf.DType) -> tf.Tensor:

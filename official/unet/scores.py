@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from official.datasets.formats.masks import IGNORED
+from official.layers import device_side
 from official.training.task import Outputs
 
 
@@ -68,7 +69,7 @@ def tally(logits: tf.Tensor, masks: tf.Tensor, weights: Sequence[float]) -> Tall
     mass = tf.reduce_sum(probabilities, axis=1)
 
     # Each pixel falls into one cell of the confusion matrix, which is counted row after row.
-    predictions = tf.argmax(logits, axis=-1, output_type=tf.int32)
+    predictions = tf.argmax(logits, axis=-1)
     cells = labels * num_classes + predictions
     cell_counts = _histograms(cells, is_valid, bins=num_classes**2)
     confusion = tf.reshape(cell_counts, [-1, num_classes, num_classes])
@@ -118,7 +119,8 @@ def outputs(sums: Tally) -> Outputs:
     confusion = tf.cast(sums.confusion, tf.float32)
     true_pixels = tf.reduce_sum(confusion, axis=2)
     predicted_pixels = tf.reduce_sum(confusion, axis=1)
-    correct_pixels = tf.linalg.diag_part(confusion)
+    # This is the diagonal. `tf.linalg.diag_part` would make a GPU wait for a copy to the host.
+    correct_pixels = tf.reduce_sum(confusion * tf.eye(confusion.shape[-1]), axis=2)
     soft_dice = tf.math.divide_no_nan(2 * sums.overlap, sums.mass + true_pixels)
     hard_dice = tf.math.divide_no_nan(2 * correct_pixels, true_pixels + predicted_pixels)
     is_present = true_pixels + predicted_pixels > 0
@@ -184,24 +186,28 @@ def _ratio(total: np.ndarray, count: np.ndarray) -> np.ndarray:
 
 
 def _flat_labels(masks: tf.Tensor) -> tf.Tensor:
-    """Turns masks [images, height, width] into int32 [images, pixels]."""
+    """Turns masks [images, height, width] into int64 [images, pixels].
+
+    TensorFlow would compute int32 on the CPU, even for a GPU.
+    """
     shape = tf.shape(masks)
     # The number of pixels is spelled out, since -1 cannot be inferred for a batch of no images.
-    num_pixels = tf.reduce_prod(shape[1:])
-    return tf.reshape(tf.cast(masks, tf.int32), [shape[0], num_pixels])
+    num_pixels = shape[1] * shape[2]
+    return tf.reshape(tf.cast(masks, tf.int64), [shape[0], num_pixels])
 
 
 def _histograms(values: tf.Tensor, is_counted: tf.Tensor, bins: int) -> tf.Tensor:
     """Counts the values in each row of [images, pixels], as int64 [images, bins].
 
-    This is a segment sum, because `tf.math.bincount` has no deterministic kernel for GPUs.
+    This is a segment sum, because `tf.math.bincount` has no deterministic kernel for GPUs. They
+    have no segment sum of int64 either, and float64 counts exactly.
     """
     num_images = tf.shape(values)[0]
-    first_segments = tf.range(num_images)[:, None] * bins  # Each image has segments of its own.
+    first_segments = device_side.arange(num_images)[:, None] * bins  # Each image has its own.
     segments = tf.where(is_counted, first_segments + values, -1)  # The sum drops segment -1.
-    ones = tf.ones_like(segments, tf.int64)
+    ones = tf.ones_like(segments, tf.float64)
     counts = tf.math.unsorted_segment_sum(ones, segments, num_segments=num_images * bins)
-    return tf.reshape(counts, [num_images, bins])
+    return tf.reshape(tf.cast(counts, tf.int64), [num_images, bins])
 
 
 def _mean_over_classes(values: tf.Tensor, where: tf.Tensor) -> tf.Tensor:

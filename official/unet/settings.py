@@ -69,6 +69,12 @@ class UNetSettings(ImageFileFlags):
         pixels_per_crop = self.crop_size**2
         return max(1, pixels_per_micro_batch // pixels_per_crop)
 
+    @property
+    def gpu_micro_batch_size(self) -> int:
+        # Memory grows with the first level's feature maps.
+        values_per_crop = self.crop_size**2 * self.base_filters
+        return max(1, 2**24 // values_per_crop)
+
     def check(self) -> None:
         super().check()
         if not all(weight >= 0 for weight in self.class_weights):

@@ -12,10 +12,9 @@ from official.compat.v0_2 import training_figures
 from official.datasets.order import Plan
 from official.datasets.source import Batch
 from official.distribute.team import Team
-from official.training import graphs, summing
-from official.training.accumulation import Terms
+from official.training import graphs, step, summing
 from official.training.optimizer import Optimizer
-from official.training.step import Controls, Step
+from official.training.step import Controls
 from official.training.summing import Tensors
 from official.training.task import Task
 
@@ -32,7 +31,7 @@ class Totals:
     gradient_is_finite: bool
 
 
-class TrainStep(Step):
+class TrainStep(step.Step):
     def __init__(
         self,
         task: Task[Any],
@@ -69,13 +68,13 @@ class TrainStep(Step):
         )
 
     def gradient(self, totals: Totals) -> list[np.ndarray]:
-        terms = Terms(totals.gradients[0], None, None)
-        return [np.asarray(part) for part in self._gradient(terms, tf.constant(1.0))]
+        buffers = self._summing.decode(totals.gradients[0], tf.constant(1.0))
+        return [np.asarray(part) for part in self._buffers.split(buffers)]
 
     @functools.cached_property
-    def _sum_graph(self) -> graphs.Traced[tuple[list[Terms], tf.Tensor, tf.Tensor]]:
-        def on_replica(share: Any, controls: tf.Tensor, signals: tf.Tensor) -> Any:
-            totals, _ = self._sum_on_replica(share, controls)
+    def _sum_graph(self) -> graphs.Traced[tuple[list[step.Totals], tf.Tensor, tf.Tensor]]:
+        def on_replica(share: tuple[int, Batch], controls: tf.Tensor, signals: tf.Tensor) -> Any:
+            totals = self._sum_on_replica((*share, controls))
             return totals, summing.all_reduce(signals, self._team.num_replicas)
 
         def sum_batch(shares: Sequence[Batch], *shared: tf.Tensor) -> Any:
@@ -91,8 +90,10 @@ class TrainStep(Step):
         def update(gradients: Sequence[Tensors], averages: tf.Tensor, controls: tf.Tensor) -> None:
             for replica, device in enumerate(self._team.devices):
                 with tf.device(device):
-                    totals = Terms(gradients[replica], tf.zeros([0], tf.int64), averages)
-                    self._update_on(replica, tf.constant(True), totals, controls)
+                    unused = tf.zeros([0], tf.int64)
+                    each = Controls(*tf.unstack(controls))
+                    totals = step.Totals(gradients[replica], unused, averages, unused, each)
+                    self._update_on(replica, tf.constant(1), totals)
 
         gradients = [self._buffers.specs(self._summing.dtype)] * len(self._team.devices)
         return graphs.trace(update, gradients, tf.TensorSpec([None], tf.int64), _CONTROLS)

@@ -16,4 +16,4 @@ class Ledger(summing.Ledger):
         return super().pack(dict(figures))
 
     def unpack(self, vector: np.ndarray) -> dict[str, np.ndarray]:
-        return tf.nest.map_structure(np.asarray, super().unpack(vector))
+        return tf.nest.map_structure(np.asarray, super().unpack(tf.constant(vector)))

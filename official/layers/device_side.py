@@ -1,0 +1,22 @@
+"""Turns sizes into tensors on a GPU, without a copy from the host.
+
+Shapes are int32, which TensorFlow keeps in the host's memory. `tf.range(size)` or
+`tf.cast(size, ...)` then needs a copy, and each copy waits for the GPU to finish its queue.
+`tf.ones` takes its shape from the host, and fills on the GPU.
+"""
+
+import tensorflow as tf
+
+
+def arange(stop: int | tf.Tensor) -> tf.Tensor:
+    """Returns int64 [0, 1, ..., stop - 1]."""
+    if isinstance(stop, int):
+        return tf.range(stop, dtype=tf.int64)
+    return tf.cumsum(tf.ones([stop], tf.int64), exclusive=True)
+
+
+def size(tensor: tf.Tensor, axis: int, dtype: tf.DType) -> tf.Tensor:
+    """Returns the size of an axis, as a scalar."""
+    if tensor.shape[axis] is not None:
+        return tf.constant(tensor.shape[axis], dtype)
+    return tf.reduce_sum(tf.ones([tf.shape(tensor)[axis]], dtype))
