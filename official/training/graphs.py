@@ -35,7 +35,7 @@ class Traced(Generic[T]):
         """
         mirrored = [variable.value for variable in variables]
         mirrored += map(strategy.extended.value_container, self.graph.variables)
-        own_handles = {}
+        own_handles: dict[int, tf.Tensor] = {}
         for copies in map(strategy.experimental_local_results, mirrored):
             if len(copies) > 1:
                 own_handles |= {id(copy.handle): copies[replica].handle for copy in copies}

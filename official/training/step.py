@@ -110,7 +110,8 @@ class Step:
         with tf.device(HOST):  # The results stay there too.
             control_vector = tf.constant(np.array(controls, np.float32))
             sums, verdict, gradient = self._graph(shares, control_vector)
-        return Outcome(*tf.nest.map_structure(np.asarray, (sums, verdict)), gradient)
+        sums, verdict = tf.nest.map_structure(np.asarray, (sums, verdict))
+        return Outcome(sums, verdict, gradient)
 
     @functools.cached_property
     def _graph(self) -> graphs.Traced[tuple[Sums[tf.Tensor], Verdict, Tensors]]:
