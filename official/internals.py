@@ -50,7 +50,11 @@ _HOOKS = {
         "CollectiveAllReduceExtended._use_merge_call",
     ],
     concrete_function: ["ConcreteFunction._call_flat"],
-    context: ["Context.configure_coordination_service"],
+    context: [
+        "Context.configure_coordination_service",
+        "Context.function_call_options",
+        "FunctionCallOptions.config_proto_serialized",
+    ],
     auto_control_deps: ["AutomaticControlDependencies.run_independently"],
     device_util: ["canonicalize"],
     distribute_lib: ["UpdateContext"],
@@ -154,6 +158,26 @@ def replacing_gradients(by_op: Mapping[str, Callable[..., Any]]) -> Iterator[Non
         yield
     finally:
         registry.update(stock)
+
+
+def call_options(**grappler: Any) -> Any:
+    """The options with which functions are called, but for these fields of `RewriterConfig`."""
+    options = context.context().function_call_options
+    config = tf.compat.v1.ConfigProto.FromString(options.config_proto_serialized)
+    rewriter = config.graph_options.rewrite_options
+    rewriter.MergeFrom(type(rewriter)(**grappler))
+    return context.FunctionCallOptions(options.executor_type, config)
+
+
+@contextlib.contextmanager
+def calling_with(options: Any) -> Iterator[None]:
+    """Functions that this thread calls meanwhile get those options."""
+    eager = context.context()
+    before, eager.function_call_options = eager.function_call_options, options
+    try:
+        yield
+    finally:
+        eager.function_call_options = before
 
 
 def call_unchecked(graph: Any, tensors: Sequence[tf.Tensor], captured: Sequence[tf.Tensor]) -> Any:

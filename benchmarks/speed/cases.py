@@ -14,18 +14,23 @@ FOREVER = 100_000  # In seconds, steps or epochs: what a trial never reaches.
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    model: str
+    module: str  # It has the settings class and `load_task`.
     batch_size: int
     flags: str = ""
     peers: tuple[str, ...] = ("pytorch",)
 
 
 WORKLOADS = {
-    "mnist": Workload("mnist", 128, peers=("keras", "pytorch")),
-    "resnet20": Workload("resnet", 128, peers=("keras", "pytorch")),
-    "resnet50": Workload("resnet", 16, "--resnet_size 50 --bn_group_size 8", ("garden", "pytorch")),
-    "unet": Workload("unet", 8),
-    "detr": Workload("detr", 2, "--image_size 320 --noaugment --lr_schedule constant"),
+    "mnist": Workload("official.mnist.__main__", 128, peers=("keras", "pytorch")),
+    "resnet20": Workload("official.resnet.__main__", 128, peers=("keras", "pytorch")),
+    "resnet50": Workload(
+        "official.resnet.__main__", 16, "--resnet_size 50 --bn_group_size 8", ("garden", "pytorch")
+    ),
+    "unet": Workload("official.unet.__main__", 8),
+    "detr": Workload(
+        "official.detr.__main__", 2, "--image_size 320 --noaugment --lr_schedule constant"
+    ),
+    "two_layers": Workload("benchmarks.speed.two_layers", 128, peers=("keras",)),
 }
 # For each peer: the module that it needs, and the strategies that it has. PyTorch's second is DDP.
 PEERS = {
@@ -38,7 +43,13 @@ PEERS = {
 OurVariant = Literal["", "deterministic", "real files", "alone", "weak"]
 # `pinned` gives each worker of a peer its own cores, as ours get. Its docs do not.
 PeerVariant = Literal[
-    "pinned", "oneDNN off", "oneDNN on", "oneDNN off, pinned", "oneDNN on, pinned"
+    "pinned",
+    "compiled",
+    "compiled, pinned",
+    "oneDNN off",
+    "oneDNN on",
+    "oneDNN off, pinned",
+    "oneDNN on, pinned",
 ]
 Variant = OurVariant | PeerVariant
 
@@ -125,7 +136,10 @@ def matrix(
 def _of_peer(peer: str, ours: Case) -> Iterator[Case]:
     plain = peer == "pytorch" or ours.on_gpu
     variants: list[Variant] = [""] if plain else ["oneDNN off", "oneDNN on"]
-    if ours.processes > 1 and len(os.sched_getaffinity(0)) % ours.processes == 0:
+    can_pin = ours.processes > 1 and len(os.sched_getaffinity(0)) % ours.processes == 0
+    if can_pin:
         variants.append("pinned" if plain else "oneDNN on, pinned")
+    if peer == "pytorch":
+        variants.append("compiled, pinned" if can_pin else "compiled")
     for variant in variants if ours.strategy in PEERS[peer][1] else ():
         yield dataclasses.replace(ours, trainer=peer, variant=variant)

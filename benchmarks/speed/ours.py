@@ -74,11 +74,11 @@ def flags_of(case: Case) -> list[str]:
 def main() -> None:
     case = Case.of_this_process()
     sys.argv[1:] = flags_of(case)
-    command = importlib.import_module(f"official.{WORKLOADS[case.workload].model}.__main__")
+    command = importlib.import_module(WORKLOADS[case.workload].module)
     [settings_class] = [
         value
         for value in vars(command).values()
-        if isinstance(value, type) and issubclass(value, Settings)
+        if isinstance(value, type) and issubclass(value, Settings) and value is not Settings
     ]
     # TensorFlow has no clock under determinism.
     is_shared = case.strategy != "one_device"

@@ -104,6 +104,9 @@ class Attention(layers.Layer):
         self.v = Linear(width, name="v_proj")
         self.out = Linear(width, name="out_proj")
 
+    def build(self, queries_shape: tuple[int | None, ...]) -> None:
+        """Does nothing. Without it, Keras would trace `call` just to build the inner layers."""
+
     def call(
         self,
         queries: tf.Tensor,
@@ -168,6 +171,9 @@ class Block(layers.Layer):
         self.narrow = Linear(width, name="fc2")
         self.last_norm = layer_norm("final_layer_norm")
         self.dropout = Dropout(dropout)
+
+    def build(self, x_shape: tuple[int | None, ...]) -> None:
+        """Does nothing, as in `Attention`."""
 
     def call(
         self,

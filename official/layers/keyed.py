@@ -23,18 +23,9 @@ def bits(shape: Sequence[int | tf.Tensor]) -> tf.Tensor:
     """
     current = context.current()
     current.draws += 1
-    keys = tf.cast(current.keys, tf.uint32)
-    first, second = keys[:, 0], keys[:, 1]  # `tf.unstack` has no GPU kernel for them.
-    rows = _mix(_mix(first + current.draws) + second)
-    if not shape:
-        return rows
-    columns = _mix(_mix(_mix(second + current.draws) + first)[:, None] ^ _positions(shape[-1]))
-    for size in shape[:-1]:
-        rows = _mix(rows[..., None] ^ _positions(size))
-        columns = columns[:, None]
-    # Rows and columns are well mixed already, so the full-sized tensor needs only a light stir.
-    words = (rows[..., None] + columns) * 0x7FEB352D
-    return _xor_shift(words, 15) * 0x846CA68B
+    sizes = [tf.cast(size, tf.int32) for size in shape]
+    words = _hash(current.keys, tf.constant(current.draws, tf.uint32), sizes)
+    return tf.ensure_shape(words, [current.keys.shape[0], *map(tf.get_static_value, sizes)])
 
 
 def uniform(shape: Sequence[int | tf.Tensor] = (), low: float = 0, high: float = 1) -> tf.Tensor:
@@ -84,7 +75,24 @@ class Dropout(keras.layers.Layer):
         return {**super().get_config(), "rate": self.rate}
 
 
-def _positions(size: int | tf.Tensor) -> tf.Tensor:
+# It has some 150 ops. Were it inlined, a transformer's dropouts would be a third of its graph.
+@tf.function(autograph=False, experimental_attributes={"_noinline": True})
+def _hash(keys: tf.Tensor, draw: tf.Tensor, sizes: list[tf.Tensor]) -> tf.Tensor:
+    keys = tf.cast(keys, tf.uint32)
+    first, second = keys[:, 0], keys[:, 1]  # `tf.unstack` has no GPU kernel for them.
+    rows = _mix(_mix(first + draw) + second)
+    if not sizes:
+        return rows
+    columns = _mix(_mix(_mix(second + draw) + first)[:, None] ^ _positions(sizes[-1]))
+    for size in sizes[:-1]:
+        rows = _mix(rows[..., None] ^ _positions(size))
+        columns = columns[:, None]
+    # Rows and columns are well mixed already, so the full-sized tensor needs only a light stir.
+    words = (rows[..., None] + columns) * 0x7FEB352D
+    return _xor_shift(words, 15) * 0x846CA68B
+
+
+def _positions(size: tf.Tensor) -> tf.Tensor:
     return tf.cast(device_side.arange(size), tf.uint32) * 0x9E3779B9
 
 

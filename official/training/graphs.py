@@ -21,10 +21,12 @@ class Traced(Generic[T]):
     def __init__(self, function: Any, captured: Sequence[tf.Tensor]) -> None:
         self._function = function
         self._captured = captured  # Mostly the handles of variables.
+        self._options = _quick_optimization()
         self.graph: tf.Graph = function.graph
 
     def __call__(self, *nests: Any) -> T:
-        return internals.call_unchecked(self._function, tf.nest.flatten(nests), self._captured)
+        with internals.calling_with(self._options):
+            return internals.call_unchecked(self._function, tf.nest.flatten(nests), self._captured)
 
     def for_replica(
         self, replica: int, strategy: tf.distribute.Strategy, variables: Sequence[keras.Variable]
@@ -77,6 +79,18 @@ def trace(function: Callable[..., T], *specs: Any) -> Traced[T]:
     flat.__name__ = function.__name__  # For profiles.
     concrete = tf.function(flat, autograph=False).get_concrete_function(*tf.nest.flatten(specs))
     return Traced(concrete, concrete.captured_inputs)
+
+
+def _quick_optimization() -> Any:
+    """Leaves out the passes of Grappler that take long on a large graph, and gain nothing here."""
+    grappler = {
+        "memory_optimization": "NO_MEM_OPT",  # It needs sizes, and the number of examples varies.
+        "disable_tfg_optimizer": True,  # It tidies control flow, which is already lowered by then.
+    }
+    if not tf.config.get_visible_devices("GPU"):
+        # Only a GPU gets another memory layout, and needs a second round to tidy up after that.
+        grappler |= {"layout_optimizer": "OFF", "meta_optimizer_iterations": "ONE"}
+    return internals.call_options(**grappler)
 
 
 def placed(device: str, nest: T) -> T:

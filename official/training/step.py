@@ -256,4 +256,5 @@ def _dense(gradient: tf.Tensor | tf.IndexedSlices | None, variable: tf.Variable)
     """An embedding's gradient is sparse, and a variable that the loss does not use has none."""
     if gradient is None:
         return tf.zeros(variable.shape)
-    return tf.ensure_shape(tf.convert_to_tensor(gradient), variable.shape)
+    dense = tf.convert_to_tensor(gradient)
+    return dense if dense.shape.is_fully_defined() else tf.ensure_shape(dense, variable.shape)

@@ -8,6 +8,7 @@ from official.distribute import launcher
 from official.distribute.cluster import LAUNCHER_VARIABLE
 from official.distribute.layout import Layout
 
+from .. import two_layers
 from ..cases import FOREVER, Case
 from ..stopwatch import Stopwatch
 
@@ -90,6 +91,8 @@ def train(case: Case) -> None:
     with strategy.scope():
         if case.workload == "mnist":
             model, optimizer = mnist(keras), keras.optimizers.Adam(1e-4)
+        elif case.workload == "two_layers":
+            model, optimizer = two_layers.build(keras), keras.optimizers.Adam(1e-4)
         else:
             model, optimizer = resnet20(keras), keras.optimizers.SGD(1e-4, momentum=0.9)
         if case.strategy == "horovod":

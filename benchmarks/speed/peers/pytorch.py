@@ -1,4 +1,4 @@
-"""PyTorch's eager loop, alone or with DistributedDataParallel: channels last, fused optimizers."""
+"""PyTorch, eager or compiled, alone or with DDP: channels last, and fused optimizers."""
 
 import os
 from pathlib import Path
@@ -13,7 +13,7 @@ from . import torch_models
 def train(rank: int, case: Case) -> None:
     cores = sorted(os.sched_getaffinity(0))
     each = max(len(cores) // case.replicas, 1)
-    if case.variant == "pinned":
+    if case.variant.endswith("pinned"):
         os.sched_setaffinity(0, cores[rank * each : (rank + 1) * each])
     torch.set_num_threads(each)
     torch.backends.cudnn.benchmark = True
@@ -30,6 +30,8 @@ def train(rank: int, case: Case) -> None:
         )
         model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     optimizer = workload.optimizer(model.parameters(), lr=1e-4, fused=True)
+    if case.variant.startswith("compiled"):
+        model = torch.compile(model)
     images = torch.rand(case.batch_size // case.replicas, *workload.images, device=device)
     images = images.contiguous(memory_format=torch.channels_last)
     stopwatch = Stopwatch(rank == 0)
