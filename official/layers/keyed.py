@@ -76,7 +76,7 @@ class Dropout(keras.layers.Layer):
 
 
 # It has some 150 ops. Were it inlined, a transformer's dropouts would be a third of its graph.
-@tf.function(autograph=False, experimental_attributes={"_noinline": True})
+@tf.function(autograph=False, reduce_retracing=True, experimental_attributes={"_noinline": True})
 def _hash(keys: tf.Tensor, draw: tf.Tensor, sizes: list[tf.Tensor]) -> tf.Tensor:
     keys = tf.cast(keys, tf.uint32)
     first, second = keys[:, 0], keys[:, 1]  # `tf.unstack` has no GPU kernel for them.

@@ -1,0 +1,135 @@
+"""The step as one graph: traced once, judged inside, and overlapped with the loop's own work."""
+
+import threading
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from official.command import cli, flags, tuning
+from official.datasets.pipeline import ShareReader
+from official.distribute.team import Team
+from official.errors import RunError, UserError
+from official.observers.input_watch import InputWatch
+from official.training import reductions
+from official.training.observer import Observer, StepReport
+from tests.support import classes_of, run, words
+from tests.support.toy import regression, slope, source, toy
+
+
+def test_a_model_is_traced_once_for_four_replicas():
+    traces = []
+
+    def loss(model, batch):
+        traces.append(1)
+        return regression(model, batch)
+
+    data = source(x=[1, 2, 3, 6])
+    _, task = classes = toy(loss, data, data)
+    results = run(classes, "-ng 4")
+    assert len(traces) == 2  # For training, and for evaluation.
+    assert [float(copy) for copy in task.last.model.w.value.values] == [3] * 4
+    assert results["eval"]["loss"] == (4 + 1 + 0 + 9) / 2 / 4
+
+
+def test_an_all_reduce_that_loses_examples_ends_the_run(monkeypatch):
+    monkeypatch.setattr("official.training.summing.all_reduce", lambda tensor, _: tensor)
+    _, task = classes = toy(slope, source(x=[1, 2, 3, 4]))
+    with pytest.raises(RunError, match="cover 2 examples, but the batch has 4"):
+        run(classes, "-ng 2")
+    assert [float(copy) for copy in task.last.model.w.value.values] == [0, 0]
+
+
+def test_a_step_runs_while_the_last_is_reported_and_the_next_is_read(monkeypatch):
+    """Step 2 and the report of step 1 wait for each other, as do step 2 and the third read."""
+    meeting = threading.Barrier(3, timeout=60)
+    reads = []
+
+    def read(reader, stock=ShareReader.read):
+        reads.append(1)
+        if len(reads) == 3:
+            meeting.wait()
+        return stock(reader)
+
+    class Lagging(Observer):
+        def needs_pause(self, number):
+            return False
+
+        def after_step(self, report):
+            if report.number == 1:
+                meeting.wait()
+
+    def loss(model, batch):
+        def meet(w):
+            if w == -1:
+                meeting.wait()
+            return w
+
+        return batch["x"] * model.w + 0 * tf.numpy_function(meet, [model.w.value], tf.float32)
+
+    monkeypatch.setattr(ShareReader, "read", read)
+    settings_class, task = toy(loss, source(x=[1, 1, 1]))
+    given = flags.parse(settings_class, words("-bs 1"))
+    cli.run(settings_class, lambda: task, given, ["toy"], observers=[Lagging()])
+    assert float(task.last.model.w) == -3
+
+
+def test_running_out_of_memory_names_a_micro_batch_size_that_works():
+    def loss(model, batch):
+        too_many = tf.cast(tf.size(batch["x"]) > 2, tf.int64)
+        with tf.control_dependencies([tf.random.uniform([too_many * 2**58])]):
+            return slope(model, batch)
+
+    _, task = classes = toy(loss, source(x=[1, 2, 3, 6]))
+    with pytest.raises(UserError, match=r"out of memory .* of 4\. Try --micro_batch_size 2\."):
+        run(classes, "--micro_batch_size 4")
+    run(classes, "--micro_batch_size 2")
+    assert float(task.last.model.w) == -3
+
+
+@pytest.mark.parametrize(
+    ("model", "given", "replicas", "size"),
+    [
+        ("mnist", {}, 2, 64),
+        ("resnet", {}, 1, 128),
+        ("resnet", {"resnet_size": 50}, 1, 32),
+        ("resnet", {"resnet_size": 50, "image_size": 448}, 2, 32),  # A group stays whole.
+        ("unet", {"batch_size": 100}, 1, 50),
+        ("detr", {}, 2, 2),
+    ],
+)
+def test_a_gpu_takes_equal_pieces_of_its_share_that_fit(model, given, replicas, size):
+    recipe = classes_of(model)[0].create({"use_synthetic_data": True, **given})
+    assert tuning.make_plan(recipe, replicas, on_gpu=True).micro_batch_size == size
+
+
+@pytest.mark.parametrize(("input_seconds", "warnings"), [(0.05, 0), (0.25, 1)])
+def test_waiting_for_input_is_told_once(input_seconds, warnings, monkeypatch):
+    told = []
+    monkeypatch.setattr("official.observers.input_watch.log.warning", told.append)
+    watch = InputWatch(Team(tf.distribute.OneDeviceStrategy("/CPU:0")), every_steps=10)
+    for number in range(1, 31):
+        watch.after_step(StepReport(number, [], None, 0, True, 1, input_seconds, []))
+    assert ["waited for input 25% of the time" in text for text in told] == [True] * warnings
+
+
+@settings(max_examples=12)
+@given(
+    st.lists(st.integers(-3, 2), max_size=3, unique_by=lambda axis: axis % 3),
+    st.sampled_from([tf.reduce_sum, tf.reduce_mean]),
+    st.booleans(),
+)
+def test_lean_gradients_have_the_bits_of_tensorflows(axes, reduce, keepdims):
+    def gradient(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = tf.sin(reduce(x, axes, keepdims))
+        return tape.gradient(y, x)
+
+    x = tf.random.stateless_normal([3, 7, 5], seed=[1, 2])
+    with reductions.lean_gradients():
+        lean = tf.function(gradient).get_concrete_function(tf.TensorSpec([None, None, 5]))
+    assert np.array_equal(lean(x), gradient(x))
+    assert "DynamicStitch" not in {op.type for op in lean.graph.get_operations()}
