@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 
@@ -11,6 +12,7 @@ import tensorflow as tf
 
 pytest.register_assert_rewrite("tests.support")
 
+from official import files  # noqa: E402
 from tests.support import layouts  # noqa: E402
 from tests.support.release import extract  # noqa: E402
 
@@ -37,11 +39,13 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def clean_slate(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("official.files.cache_folder", lambda: tmp_path / "cache")
+    own_cache = functools.wraps(files.cache_folder)(lambda: tmp_path / "cache")
+    monkeypatch.setattr(files, "cache_folder", own_cache)
     yield
     keras.config.set_dtype_policy("float32")
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(items):
     """The layouts are launched behind the plain tests. Tests with time-outs get a quiet machine."""
 
@@ -49,6 +53,8 @@ def pytest_collection_modifyitems(items):
         return 2 if item.get_closest_marker("quiet") else int("observed" in item.fixturenames)
 
     items.sort(key=turn)
+    for item in filter(turn, items):
+        item.add_marker("slow")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -159,6 +159,7 @@ def examples(page, language):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if examples(page, "python")], ids=lambda page: page.name
 )
+@pytest.mark.slow
 def test_the_python_examples_run(page):
     """They may use what the page's commands have made before them."""
     before_them = page.read_text().partition("```python")[0]

@@ -37,6 +37,7 @@ def test_a_copy_imports_only_its_own_files(model, tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_a_copy_trains_under_the_profiler_on_two_ranks_as_the_original_does_alone(tmp_path):
     processes.require_horovod()
     shutil.copytree(ROOT / "official/mnist", tmp_path / "digits")
@@ -68,6 +69,7 @@ def renamed(request, monkeypatch):
         yield copy
 
 
+@pytest.mark.slow
 def test_a_renamed_resnet_takes_the_weights_of_a_resnet_and_no_others(renamed):
     classes, stored = renamed("resnet"), STORED / "resnet"
     flags = ("--mode eval --data_dir", stored / "data", "--pretrained")
@@ -81,6 +83,7 @@ def test_a_renamed_resnet_takes_the_weights_of_a_resnet_and_no_others(renamed):
     assert classes[0].create({"pretrained": "published"}).resnet_size == 18
 
 
+@pytest.mark.slow
 def test_a_renamed_detr_takes_the_weights_of_a_detr_or_of_a_renamed_resnet(renamed):
     classes, stored = renamed("detr"), STORED / "detr"
     results = run(
@@ -93,6 +96,7 @@ def test_a_renamed_detr_takes_the_weights_of_a_detr_or_of_a_renamed_resnet(renam
     assert classes[0].create({"pretrained": "backbone"}).batch_size == 64  # Not fine-tuning's 4.
 
 
+@pytest.mark.slow
 def test_a_copy_logs_as_the_models_do(tmp_path):
     task = shutil.copytree(ROOT / "official/mnist", tmp_path / "digits") / "task.py"
     speak = "import logging\nlog = logging.getLogger(__name__)\n"

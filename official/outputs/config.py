@@ -68,9 +68,7 @@ def read(folder: str | Path | None, model: str) -> RunConfig | None:
             if os.path.exists(folder / name):
                 raise UserError(f"{folder} holds {name}, but no run's config.json. {_ADVICE}")
         return None
-    config = _parse(folder / "config.json")
-    if config.model != model:
-        raise UserError(f"{folder} holds a run of {config.model}, not of {model}. {_ADVICE}")
+    config = _parse(folder / "config.json", model)
     if Checkpoints(folder).steps():
         return config
     if (folder / "model.weights.h5").exists():
@@ -78,12 +76,14 @@ def read(folder: str | Path | None, model: str) -> RunConfig | None:
     return None
 
 
-def _parse(path: Path) -> RunConfig:
+def _parse(path: Path, model: str) -> RunConfig:
     try:
         content = dict(json.loads(path.read_bytes()))
         version = int(content["format_version"])
         if version > FORMAT_VERSION:
             raise UserError(f"{path} has format {version}, which is newer. Upgrade Samestep.")
+        if (other := content["model"]) != model:
+            raise UserError(f"{path.parent} holds a run of {other}, not of {model}. {_ADVICE}")
         return RunConfig.from_json(content)
     except (OSError, ValueError, KeyError, TypeError):
         raise UserError(f"{path} is damaged, or is not the config of a run. {_ADVICE}") from None

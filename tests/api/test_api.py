@@ -42,6 +42,7 @@ def run_here(task, *flags):
     return run((settings_class(task), task), *flags)
 
 
+@pytest.mark.slow
 def test_a_built_model_trains_from_a_notebook_on_any_layout(tmp_path):
     (tmp_path / "cell.txt").write_text(NOTEBOOK)
     done = processes.finish(PYTHON, "-c exec(open('cell.txt').read())")

@@ -78,6 +78,7 @@ def test_the_fit_finds_a_known_network():
     assert network.seconds(8, 8e6) == pytest.approx(14 * (0.001 + 0.002))
 
 
+@pytest.mark.slow
 def test_the_command_writes_its_files_and_leaves_no_process(tmp_path):
     flags = "--models mnist --strategies mirrored --peers --extras --repeats 2 --seconds 0.1"
     done = processes.finish(PYTHON, "-m benchmarks.speed", flags, "--out", tmp_path)

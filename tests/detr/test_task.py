@@ -47,6 +47,7 @@ def test_padding_and_neighbours_change_nothing_even_with_dropout():
         np.testing.assert_allclose(ours, theirs, atol=2e-4)
 
 
+@pytest.mark.slow
 def test_the_pretrained_model_finds_what_the_reference_finds():
     expected = json.loads(shared("reference/detr_coco.json").read_text())["images"][0]
     file = shared("data/coco-val2017/val2017") / expected["file_name"]
@@ -65,11 +66,13 @@ def test_the_pretrained_model_finds_what_the_reference_finds():
         assert ours["bbox"] == pytest.approx(theirs["bbox"], abs=0.5)
 
 
+@pytest.mark.slow
 def test_r50_has_the_published_size():
     weights = model.Detr(model.SIZES["r50"], 91, 100, 0.1).weights
     assert sum(np.prod(w.shape) for w in weights if "/norm/" not in w.path) == 41_524_768
 
 
+@pytest.mark.slow
 def test_masks_are_learned_predicted_and_exported(tmp_path):
     for split in ("train", "valid"):
         write_coco(tmp_path / "data" / split, coco_content([0, 3]))

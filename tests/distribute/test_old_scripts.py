@@ -28,6 +28,7 @@ print("batch", int(strategy.reduce("SUM", strategy.run(share.read_value), axis=N
 """
 
 
+@pytest.mark.slow
 def test_a_script_runs_on_two_workers():
     Path("script.py").write_text(SCRIPT)
     hosts = ",".join(processes.free_addresses(2))

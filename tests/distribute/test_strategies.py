@@ -31,6 +31,7 @@ def seen(tmp_path_factory):
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("strategy", ["multi_worker_mirrored", "horovod"])
+@pytest.mark.slow
 def test_own_loops(seen, strategy, name):
     assert tuple(worker[name] for worker in seen(strategy)) == CASES[name][2]
 

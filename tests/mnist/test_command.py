@@ -35,6 +35,7 @@ def test_the_model_has_the_published_size():
     assert model.build().count_params() == 3_274_634
 
 
+@pytest.mark.slow
 def test_output_names_the_data_first_and_has_no_noise(trained):
     lines = trained[1].splitlines()
     assert "embedded digits" in lines[0]
@@ -75,6 +76,7 @@ def test_a_run_without_its_checkpoints_is_not_overwritten(copy):
         run("mnist", "--model_dir", copy)
 
 
+@pytest.mark.slow
 def test_predict_and_the_export_agree(copy, tmp_path):
     test = digits.read_splits()["eval"]
     # Dark on light, in colour and larger, as a scan would be.
@@ -94,6 +96,7 @@ def test_predict_and_the_export_agree(copy, tmp_path):
 @pytest.mark.parametrize(
     "flags", ["--dtype bf16", "--dtype fp16", "--enable_xla", "--fp16_compression"]
 )
+@pytest.mark.slow
 def test_other_arithmetic_takes_nearly_the_same_steps(flags, tmp_path):
     write_idx_set(tmp_path / "data", size=8)
     common = "--data_dir data -ng 2 -bs 8 --max_train_steps 2 --optimizer sgd -lr 0.1 -te 9"
@@ -102,6 +105,7 @@ def test_other_arithmetic_takes_nearly_the_same_steps(flags, tmp_path):
     assert other["weights_sha256"] != plain["weights_sha256"] or flags == "--enable_xla"
 
 
+@pytest.mark.slow
 def test_noaugment_trains_as_no_shift_does(tmp_path):
     write_idx_set(tmp_path / "data", size=8)
 
@@ -168,6 +172,7 @@ def test_a_mistake_is_named_and_touches_nothing(tmp_path, spoil, flags, message)
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_two_workers_give_one_message_and_status_2(tmp_path):
     done = processes.finish(PYTHON, "-m official.mnist --num_workers 2 --data_dir nowhere")
     assert done.status == 2

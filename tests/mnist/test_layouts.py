@@ -27,6 +27,7 @@ def test_a_run_stopped_mid_epoch_finishes_in_another_layout(observed):
     layouts.assert_same_run(moved, reference)
 
 
+@pytest.mark.slow
 def test_another_seed_gives_another_hash(observed):
     other = run("mnist", *FIFTY_STEPS, 50, "--seed 1")
     assert other["weights_sha256"] != observed("one_device")["mnist"]["weights_sha256"]

@@ -98,6 +98,7 @@ np.save("{model}.npy", network(np.ones([1, 8, 8, 3], np.float32)))
 """
 
 
+@pytest.mark.slow
 def test_keras_files_of_resnet_and_the_u_net_load_side_by_side(release):
     import official.resnet.model
     import official.unet.model  # noqa: F401
@@ -113,6 +114,7 @@ def test_keras_files_of_resnet_and_the_u_net_load_side_by_side(release):
 
 
 @pytest.mark.parametrize("module", ["resnet.formats", "unet.masks", "detr.coco", "datasets.idx"])
+@pytest.mark.slow
 def test_an_old_path_may_be_the_first_import(module):
     done = processes.finish(PYTHON, "-c", Path(f"import official.{module}"))
     assert done.status == 0, done.output

@@ -41,6 +41,7 @@ def assert_evaluates_alike(results, expected):
     assert {name: results["eval"][name] for name in scalars} == pytest.approx(scalars, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_stored_run_evaluates_alike(model):
     stored = read_json("run/results.json")
     results = run(model, "--mode eval --model_dir run --data_dir data")
@@ -49,6 +50,7 @@ def test_a_stored_run_evaluates_alike(model):
     assert_evaluates_alike(results, stored)
 
 
+@pytest.mark.slow
 def test_a_stored_run_resumes(model):
     earlier = records("run", "eval")
     assert_evaluates_alike(run(model, "--model_dir run --data_dir data"), read_json("resumed.json"))
@@ -74,6 +76,7 @@ def test_released_flags_keep_their_defaults(model):
     assert json.loads(json.dumps({name: getattr(settings, name) for name in stored})) == stored
 
 
+@pytest.mark.slow
 def test_a_copied_folder_trains_as_the_model_of_today_does(model, release, monkeypatch):
     shutil.copytree(release / "official" / model, f"old_{model}")
     monkeypatch.syspath_prepend(Path.cwd())

@@ -21,11 +21,13 @@ PUBLISHED |= {18: 11_689_512, 34: 21_797_672, 50: 25_557_032, 101: 44_549_160, 1
 
 
 @pytest.mark.parametrize(("size", "count"), PUBLISHED.items())
+@pytest.mark.slow
 def test_parameter_counts(size, count):
     network = model.build(size, 10 if count < 10**7 else 1000)
     assert sum(np.prod(v.shape) for v in network.trainable_variables) == count
 
 
+@pytest.mark.slow
 def test_pretrained_resnet50_matches_the_reference(tmp_path, record_property):
     reference = json.loads(shared("reference/resnet50_coco.json").read_text())["images"]
     (tmp_path / "in").mkdir()
@@ -47,6 +49,7 @@ def test_pretrained_resnet50_matches_the_reference(tmp_path, record_property):
     assert found["000000006818.jpg"][0]["label"].startswith("toilet")
 
 
+@pytest.mark.slow
 def test_a_run_is_fine_tuned_for_other_classes_and_exported(tmp_path):
     write_class_folders(tmp_path / "two", train=4, val=1)
     write_class_folders(tmp_path / "three", classes="abc", train=2, val=1)
@@ -111,6 +114,7 @@ def test_only_pad_crop_shifts():
     assert [ResNetSettings.create(given).largest_shift for given in flags] == [4, 2, 0, 0]
 
 
+@pytest.mark.slow
 def test_noaugment_trains_as_no_shift_and_no_flip_do(tmp_path):
     write_class_folders(tmp_path / "data", train=2, val=1)
     common = "--data_dir data --image_size 8 -bs 4 --max_train_steps 1"
@@ -145,6 +149,7 @@ def test_a_keras_file_loads_beside_other_layers_called_conv_norm(tmp_path, monke
     np.testing.assert_array_equal(loaded(pixels), network(pixels))
 
 
+@pytest.mark.slow
 def test_sync_bn_with_an_idle_replica_takes_the_step_of_one_group(tmp_path):
     write_class_folders(tmp_path / "data", train=2, val=1)
     common = "--data_dir data --image_size 8 -bs 8 --max_train_steps 1 -lr 0.01"

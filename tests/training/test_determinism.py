@@ -1,5 +1,6 @@
 """No graph that runs under --deterministic holds a sum whose order depends on timing."""
 
+import pytest
 import tensorflow as tf
 from tensorflow.python.eager import context
 
@@ -19,6 +20,7 @@ def float_sums(run_metadata):
     return [node.attr["N"].i for node in sums if tf.as_dtype(node.attr["T"].type).is_floating]
 
 
+@pytest.mark.slow
 def test_no_optimized_graph_of_detr_adds_three_floats_at_once(tmp_path):
     write_coco(tmp_path / "data", coco_content([2, 0, 3, 1, 1]))
     context.enable_graph_collection()

@@ -158,6 +158,7 @@ def test_two_runs_cannot_write_one_folder():
         run(squares(), "--model_dir run")
 
 
+@pytest.mark.slow
 def test_a_full_disk_loses_no_checkpoint():
     Path("disk").mkdir()
     mount = ["mount", "-t", "tmpfs", "-o", "size=256k", "tmpfs", "disk"]

@@ -14,21 +14,23 @@ from official.training.buffers import Buffers
 @given(st.lists(st.floats(-(2.0**40), 2.0**40, width=32), min_size=1, max_size=8))
 def test_a_ledger_sums_to_the_exact_total(values):
     ledger = summing.Ledger()
-    total = sum(ledger.pack({"x": tf.constant(value)}).numpy() for value in values)
-    assert ledger.unpack(total)["x"] == pytest.approx(math.fsum(values), rel=1e-15, abs=1e-11)
+    total = sum(ledger.pack({"x": tf.constant(value)}) for value in values)
+    assert float(ledger.unpack(total)["x"]) == pytest.approx(
+        math.fsum(values), rel=1e-15, abs=1e-11
+    )
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, 1e30])
 def test_a_value_that_does_not_fit_spoils_only_itself(bad):
     ledger = summing.Ledger()
-    total = sum(ledger.pack({"x": tf.constant([x, 1.0])}).numpy() for x in (bad, 2.0))
+    total = sum(ledger.pack({"x": tf.constant([x, 1.0])}) for x in (bad, 2.0))
     assert np.array_equal(ledger.unpack(total)["x"], [np.nan, 2], equal_nan=True)
 
 
 @pytest.mark.parametrize("counts", [(16_777_216, 1), (1_500_000_000, 1_500_000_000)])
 def test_counts_stay_exact_past_float32_and_int32(counts):
     ledger = summing.Ledger()
-    total = sum(ledger.pack({"x": tf.zeros([]), "n": tf.constant(n)}).numpy() for n in counts)
+    total = sum(ledger.pack({"x": tf.zeros([]), "n": tf.constant(n)}) for n in counts)
     assert ledger.unpack(total)["n"] == sum(counts)
 
 

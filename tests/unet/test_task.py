@@ -119,6 +119,7 @@ def test_a_keras_file_loads_beside_resnet_and_a_copy(tmp_path, monkeypatch):
     assert keras.saving.get_registered_name(copy.ConvNorm) == "copied_unet>ConvNorm"
 
 
+@pytest.mark.slow
 def test_train_predict_and_export(tmp_path):
     write_pairs(tmp_path / "data")
     recipe = "-te 60 -lr 0.02 --rotation 0 --elastic 0 --epochs_between_evals 30"

@@ -32,6 +32,7 @@ def verify_here(tmp_path, monkeypatch):
     return verify
 
 
+@pytest.mark.slow
 def test_the_worked_example_passes(verify_here, capsys):
     assert len(Path(next_letter.__file__).read_text().splitlines()) < 100
     assert not verify_here((next_letter.LetterSettings, next_letter.LetterTask), "--width", "8")
@@ -52,12 +53,14 @@ def test_the_worked_example_passes(verify_here, capsys):
         ("eval_mean", r"at evaluation: .*\n.*loss_l2 is averaged per replica"),
     ],
 )
+@pytest.mark.slow
 def test_planted_faults_are_caught_and_explained(fault, finding, verify_here):
     # Its batch is one micro-batch, which the verifier must cut up.
     findings = verify_here((faulty.FaultySettings, faulty.load_task()), "--fault", fault)
     assert re.search(finding, findings), findings
 
 
+@pytest.mark.slow
 def test_a_difference_ends_the_command_with_status_1():
     flags = "--strategies= tests.verify.faulty --fault mean --micro_batch_size 3"
     done = processes.finish(*VERIFY, flags)
@@ -66,6 +69,7 @@ def test_a_difference_ends_the_command_with_status_1():
     assert re.search("inter-op threads 1 and 8( +same){4}", done.output)
 
 
+@pytest.mark.slow
 def test_a_result_that_depends_on_the_threads_is_caught():
     flags = "--strategies= tests.verify.faulty --fault threads --micro_batch_size 3"
     done = processes.finish(*VERIFY, flags)
