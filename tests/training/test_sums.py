@@ -15,7 +15,8 @@ from official.training.buffers import Buffers
 def test_a_ledger_sums_to_the_exact_total(values):
     ledger = summing.Ledger()
     total = sum(ledger.pack({"x": tf.constant(value)}) for value in values)
-    assert float(ledger.unpack(total)["x"]) == pytest.approx(
+    unpacked = float(ledger.unpack(total)["x"])
+    assert unpacked == pytest.approx(
         math.fsum(values), rel=1e-15, abs=1e-11
     )
 
