@@ -14,6 +14,7 @@ from official.command import agreement, resuming, tuning
 from official.command.job import Job
 from official.command.preparation import Prepared
 from official.datasets import folders
+from official.distribute import all_reduce, devices
 from official.errors import Stopped, UserError, agreed
 from official.layers import convolution
 from official.observers.standard import standard_observers
@@ -134,10 +135,13 @@ def write_results(
 def _announce_training(job: Job, prepared: Prepared) -> None:
     settings, team, model = job.settings, job.team, prepared.task.model
     micro_batch_size = min(job.plan.micro_batch_size, settings.batch_size)
+    names_by_worker = team.gather(devices.product_names(team.device_type))
+    products = sorted({name for names in names_by_worker for name in names})
     log.info(f"Model: {settings.model}, {model.count_params():,} weights, in {job.folder}")
     log.info(
         f"Layout: {job.layout.strategy}, {team.size} x {len(team.replica_ids)} {team.device_type} "
         f"(workers x replicas); batch {settings.batch_size} in micro-batches of {micro_batch_size}"
+        f"; on {', '.join(products)}; all-reduce: {all_reduce.name_of(team.strategy)}"
     )
     tuning.warn_of_idle_replicas(job.plan, settings.group_size)
     for hazard in hazards.find(model):

@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import tensorflow as tf
 
-from official.distribute.cluster import LAUNCHER_VARIABLE, Cluster, is_loopback, split_address
+from official.distribute import network
+from official.distribute.cluster import LAUNCHER_VARIABLE, Cluster, split_address
 from official.distribute.team import Team
 from official.distribute.watchdog import Watchdog
 from official.errors import RunError, UserError
@@ -30,10 +31,6 @@ def assemble(
             raise UserError(
                 f"The launcher started {cluster.size} ranks, but Horovod sees {team.size}. Start "
                 "them with horovodrun, or install MPI's headers and build Horovod again."
-            )
-        if len(set(team.gather(len(team.replica_ids)))) > 1:
-            raise UserError(
-                "The workers have different numbers of devices. Give all one --num_gpus."
             )
         _start_heartbeats(team, cluster, heartbeat_port)
     return team
@@ -59,16 +56,18 @@ def _own_host(cluster: Cluster) -> str:
         return split_address(cluster.addresses[cluster.index])[0]
     if cluster.local_size == cluster.size:
         return "127.0.0.1"
-    for address in psutil.net_if_addrs().get(os.environ.get("HOROVOD_GLOO_IFACE", ""), []):
-        if address.family == socket.AF_INET:
-            return str(address.address)
+    addresses = psutil.net_if_addrs().get(os.environ.get("HOROVOD_GLOO_IFACE", ""), [])
+    for family in (socket.AF_INET, socket.AF_INET6):
+        for address in addresses:
+            is_link_local = "%" in address.address  # It names an interface that peers lack.
+            if address.family == family and not is_link_local:
+                return str(address.address)
     return socket.gethostname()
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host if is_loopback(host) else "", port), family=family)
+        return network.listen_as(host, port)
     except OSError as error:
         raise UserError(
             f"Cannot listen for heartbeats: {error}. Change --heartbeat_port."
@@ -98,7 +97,9 @@ def _explain_absence(cluster: Cluster, timeout: float) -> RunError:
     absent = [f"Worker {i} ({cluster.addresses[i]})" for i, ok in enumerate(found) if not ok]
     who = ", ".join(absent) or f"One of the {cluster.size} workers"
     # Where a launcher or scheduler starts the workers, nobody forgot one, and a retry may work.
-    started_for_us = LAUNCHER_VARIABLE in os.environ or cluster.origin == "Slurm"
+    is_kubernetes_job = "JOB_COMPLETION_INDEX" in os.environ
+    is_scheduled = is_kubernetes_job or cluster.origin == "Slurm"
+    started_for_us = is_scheduled or LAUNCHER_VARIABLE in os.environ
     return (RunError if started_for_us else UserError)(
         f"{who} did not join within {timeout:g} s. Start every worker with the same "
         f"{cluster.origin}, check the network between them, or raise --peer_timeout."

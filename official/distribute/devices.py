@@ -2,10 +2,13 @@
 
 import logging
 import os
+import platform
+import re
 from pathlib import Path
 
 import tensorflow as tf
 
+from official.distribute import cards
 from official.distribute.cluster import LAUNCHER_VARIABLE
 from official.distribute.layout import Layout
 from official.errors import UserError
@@ -62,6 +65,24 @@ def choose_gpus(layout: Layout, visible: int) -> list[int]:
     )
 
 
+def claimed_gpus() -> list[int]:
+    """This worker's GPUs, by their numbers among those that the process was started with."""
+    gpus = tf.config.list_physical_devices("GPU")
+    return [gpus.index(gpu) for gpu in tf.config.get_visible_devices("GPU")]
+
+
+def product_names(device_type: str) -> list[str]:
+    """What the makers call this worker's GPUs, or its processor."""
+    if device_type == "GPU":
+        gpus = tf.config.get_visible_devices("GPU")
+        details = map(tf.config.experimental.get_device_details, gpus)
+        return [about.get("device_name", "an unnamed GPU") for about in details]
+    cpuinfo = Path("/proc/cpuinfo")
+    text = cpuinfo.read_text() if cpuinfo.exists() else ""
+    model = re.search(r"^model name\s*: (.+)", text, re.MULTILINE)
+    return [model[1].strip() if model else platform.machine()]
+
+
 def uses_gpu(layout: Layout) -> bool:
     return layout.num_gpus != 0 and bool(tf.config.list_physical_devices("GPU"))
 
@@ -77,7 +98,7 @@ def cores_of_worker(layout: Layout) -> int:
 
 def _has_nvidia_card() -> bool:
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    return not hidden and any(Path("/dev").glob("nvidia[0-9]*"))
+    return not hidden and cards.has_nvidia_card()
 
 
 def _check_cpu_may_stand_in(layout: Layout, cpu_fallback: bool) -> None:

@@ -5,30 +5,101 @@ misses a peer. Neither can be changed through its public arguments, so its insid
 is replaced.
 """
 
+import dataclasses
+import itertools
+import json
 import os
-import socket
+from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from official import internals
+from official.distribute import all_reduce, network
 from official.distribute.cluster import Cluster, bypass_proxies, split_address
-from official.errors import UserError
+from official.errors import UserError, agreed
+
+_Implementation = tf.distribute.experimental.CommunicationImplementation
+_HOSTS_GROUP_KEY = 1 << 30  # Far from TensorFlow's own keys, which count up from 1.
+_instance_keys = itertools.count(1)
 
 
 class MultiWorkerStrategy(tf.distribute.MultiWorkerMirroredStrategy):
-    """Mirrors variables over `devices` on each worker of `cluster`."""
+    """Mirrors variables over `devices` on each worker of `cluster`. Waits until all have come."""
 
     def __init__(self, cluster: Cluster, devices: list[str], all_reduce_alg: str | None) -> None:
         if cluster.addresses:
             _check_port_is_free(cluster.addresses[cluster.index])
             bypass_proxies([split_address(address)[0] for address in cluster.addresses])
             internals.disable_coordination_service()
-        algorithm = tf.distribute.experimental.CommunicationImplementation[
-            (all_reduce_alg or "auto").upper()
-        ]
-        options = tf.distribute.experimental.CommunicationOptions(implementation=algorithm)
+        options = tf.distribute.experimental.CommunicationOptions(
+            implementation=_Implementation.RING
+        )
         extended = internals.ExtendedOnDevices(devices, self, _resolver(cluster), options)
         tf.distribute.Strategy.__init__(self, extended)
+
+        # The workers can compare their cards only now. Each collective reads `options` anew.
+        if _agree_on_nccl(cluster, devices, all_reduce_alg):
+            options.implementation = _Implementation.NCCL
+            all_reduce.record(self, "NCCL")
+        else:
+            all_reduce.record(self, "ring over gRPC" if cluster.size > 1 else "ring")
+
+
+def _agree_on_nccl(cluster: Cluster, devices: list[str], requested: str | None) -> bool:
+    """Every worker decides from the same facts, and so alike."""
+    equipment = all_reduce.Equipment.here(on_gpu="GPU" in devices[0])
+    report = {
+        "devices": devices,
+        "requested": requested,
+        "equipment": dataclasses.asdict(equipment),
+    }
+    reports = _gather_on_hosts(report, cluster)
+    workers = [all_reduce.Equipment(**other["equipment"]) for other in reports]
+    try:
+        if any(len(other["devices"]) != len(devices) for other in reports):
+            raise UserError(
+                "The workers have different numbers of devices. Give all one --num_gpus."
+            )
+        on_cpu = [index for index, worker in enumerate(workers) if not worker.cards]
+        if 0 < len(on_cpu) < len(workers):
+            raise UserError(
+                f"Worker {on_cpu[0]} runs on the CPU, and others on GPUs. Give each worker a GPU, "
+                "or all --num_gpus 0."
+            )
+        if any(other["requested"] != requested for other in reports):
+            raise UserError("The workers differ in --all_reduce_alg. Give all the same.")
+        return all_reduce.takes_nccl(requested, workers)
+    except UserError as error:
+        raise agreed(error) from None
+
+
+def _gather_on_hosts(value: Any, cluster: Cluster) -> list[Any]:
+    """Returns every worker's JSON `value`. Unlike `Team.gather`, it works whatever the devices."""
+    if cluster.size == 1:
+        return [value]
+    content = np.frombuffer(json.dumps(value).encode(), np.uint8)
+    lengths = np.zeros(cluster.size, np.int64)
+    lengths[cluster.index] = len(content)
+    lengths = _sum_on_hosts(lengths, cluster)
+    rows = np.zeros((cluster.size, lengths.max()), np.int64)
+    rows[cluster.index, : len(content)] = content
+    rows = _sum_on_hosts(rows, cluster)
+    return [json.loads(row.astype(np.uint8).tobytes().rstrip(b"\0")) for row in rows]
+
+
+def _sum_on_hosts(array: np.ndarray, cluster: Cluster) -> np.ndarray:
+    with tf.device("/device:CPU:0"):
+        total = tf.raw_ops.CollectiveReduceV2(
+            input=array,
+            group_size=cluster.size,
+            group_key=_HOSTS_GROUP_KEY,
+            instance_key=next(_instance_keys),
+            ordering_token=[],
+            merge_op="Add",
+            final_op="Id",
+        )
+    return np.asarray(total)
 
 
 def _resolver(cluster: Cluster) -> tf.distribute.cluster_resolver.ClusterResolver:
@@ -47,7 +118,7 @@ def _resolver(cluster: Cluster) -> tf.distribute.cluster_resolver.ClusterResolve
 
 def _check_port_is_free(address: str) -> None:
     try:
-        socket.create_server(("", split_address(address)[1])).close()
+        network.listen_everywhere(split_address(address)[1]).close()
     except OSError as error:
         raise UserError(
             f"This worker cannot listen at {address}: {os.strerror(error.errno or 0)}. "

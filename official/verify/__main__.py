@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from official.distribute import exits, launcher
+from official.distribute import cards, exits, launcher
 from official.errors import RunError, Stopped, UserError
 from official.version import version
 
@@ -58,7 +58,7 @@ def parse() -> argparse.Namespace:
 
 def layouts(strategies: Sequence[str], replicas: Sequence[int]) -> dict[str, list[str]]:
     """Names each layout's flags. A GPU never matches a CPU, so all take the same kind."""
-    if any(Path("/dev").glob("nvidia[0-9]*")) and launcher.count_gpus() < max(replicas):
+    if cards.has_nvidia_card() and launcher.count_gpus() < max(replicas):
         print("There are too few GPUs for these layouts, so the CPU runs them.")
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     found = {"one_device": ["-ds", "one_device"]} if "one_device" in strategies else {}

@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from official.distribute import all_reduce
 from official.distribute.cluster import Cluster, find_cluster
 from official.distribute.devices import claim_devices
 from official.distribute.layout import Layout, check_all_reduce, choose_layout
@@ -44,7 +45,7 @@ def get_distribution_strategy(
         num_gpus: Replicas for each worker; 0 is one on the CPU, -1 all GPUs. By default one GPU
             if there is one, else the CPU.
         all_reduce_alg: `nccl` or `hierarchical_copy` for `mirrored`; `ring` or `nccl` for
-            `multi_worker_mirrored`. By default TensorFlow chooses.
+            `multi_worker_mirrored`. By default GPUs take NCCL wherever it can work.
         num_packs: How many packs `mirrored` puts gradients into; 0 packs nothing.
         worker_hosts: The `host:port` of each worker, in place of `TF_CONFIG`.
         task_index: This worker's place in `worker_hosts`.
@@ -153,23 +154,13 @@ def strategy_for(
     if layout.strategy == "multi_worker_mirrored":
         return MultiWorkerStrategy(layout.cluster, devices, all_reduce_alg)
     if layout.strategy == "mirrored":
-        return tf.distribute.MirroredStrategy(
-            devices, _cross_device_ops(all_reduce_alg, num_packs, on_gpu)
-        )
+        equipment = all_reduce.Equipment.here(on_gpu)
+        cross_device_ops, name = all_reduce.for_mirrored(all_reduce_alg, num_packs, equipment)
+        strategy = tf.distribute.MirroredStrategy(devices, cross_device_ops)
+        all_reduce.record(strategy, name)
+        return strategy
     if len(devices) > 1:
         raise UserError(f"{layout.strategy} runs on one device, not {len(devices)}. Use mirrored.")
     if layout.strategy == "off":
         return tf.distribute.get_strategy()
     return tf.distribute.OneDeviceStrategy(devices[0])
-
-
-def _cross_device_ops(
-    all_reduce_alg: str | None, num_packs: int, on_gpu: bool
-) -> tf.distribute.CrossDeviceOps | None:
-    if not on_gpu:
-        return tf.distribute.ReductionToOneDevice()
-    if all_reduce_alg == "hierarchical_copy":
-        return tf.distribute.HierarchicalCopyAllReduce(num_packs)
-    if all_reduce_alg == "nccl" or num_packs != 1:
-        return tf.distribute.NcclAllReduce(num_packs)
-    return None
