@@ -8,6 +8,8 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
+import psutil
+
 from official.errors import UserError
 
 # Set by the local launcher for its workers: the folder in which they leave their last words.
@@ -31,7 +33,7 @@ class Cluster:
     local_index: int = 0  # Among the workers on this host.
     local_size: int = 1
     addresses: tuple[str, ...] = ()  # Empty for Horovod, whose ranks find each other.
-    has_chief_task: bool = False  # TF_CONFIG names the first address "chief".
+    has_chief_task: bool = False  # TF_CONFIG names the first address "chief" or "master".
     is_elastic: bool = False  # Horovod ranks come and go; the numbers above are the first ones.
 
     @property
@@ -58,9 +60,12 @@ def find_cluster(
             )
     if env.get("TF_CONFIG", "").strip() not in ("", "{}"):
         return _from_tf_config(env["TF_CONFIG"])
+    if LAUNCHER_VARIABLE in env or _is_in_slurm_terminal(env):
+        return None
     # Only `srun` sets the step's variables; a batch script's own shell is a single process.
-    if int(env.get("SLURM_STEP_NUM_TASKS", "1")) > 1 and LAUNCHER_VARIABLE not in env:
+    if int(env.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
         return _from_slurm(env)
+    _refuse_unknown_launcher(env)
     return None
 
 
@@ -81,6 +86,30 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def _is_in_slurm_terminal(env: Mapping[str, str]) -> bool:
+    """Whether this was typed into the shell of `srun --pty`, so that no other task runs it."""
+    if "SLURM_PTY_PORT" not in env or env.get("SLURM_PROCID", "0") != "0":
+        return False
+    try:
+        task = psutil.Process(int(env["SLURM_TASK_PID"]))
+        # The tasks of an `srun` that is typed there inherit the variable, but not the terminal.
+        return task.pid != os.getpid() and task.terminal() is not None
+    except (KeyError, psutil.Error):
+        return True
+
+
+def _refuse_unknown_launcher(env: Mapping[str, str]) -> None:
+    """Ranks that cannot find each other would each train alone, and all seem to succeed."""
+    for rank, size, *local in _RANK_VARIABLES:
+        if rank in env and env.get(size) != "1":
+            missing = " and ".join(name for name in (size, *local) if name not in env)
+            raise UserError(
+                f"{rank} is set, but not {missing}, so this rank cannot find its place. Start the "
+                "ranks with horovodrun, mpirun or srun, or give --worker_hosts and --task_index. "
+                f"For a run of its own, unset {rank}."
+            )
 
 
 def _from_addresses(origin: str, addresses: Sequence[str], index: int, field: str) -> Cluster:
@@ -108,13 +137,18 @@ def _from_tf_config(text: str) -> Cluster:
             raise UserError(f'TF_CONFIG needs an object under "{field}".')
     jobs, task = config["cluster"], config["task"]
     for job, addresses in jobs.items():
-        if job not in ("chief", "worker"):
-            raise UserError(f'TF_CONFIG has cluster.{job}. Only "chief" and "worker" tasks run.')
+        if job not in ("chief", "master", "worker"):
+            raise UserError(
+                f'TF_CONFIG has cluster.{job}. Only "chief" or "master", and "worker" tasks run.'
+            )
         if not isinstance(addresses, list):
             raise UserError(f"cluster.{job} in TF_CONFIG must be a list of host:port.")
-    chiefs = jobs.get("chief", [])
+    if jobs.get("chief") and jobs.get("master"):
+        raise UserError("TF_CONFIG has both cluster.chief and cluster.master. Give one.")
+    chief_job = "master" if jobs.get("master") else "chief"  # Kubeflow's TFJob allows either.
+    chiefs = jobs.get(chief_job, [])
     if len(chiefs) > 1:
-        raise UserError(f"cluster.chief in TF_CONFIG has {len(chiefs)} addresses. Give one.")
+        raise UserError(f"cluster.{chief_job} in TF_CONFIG has {len(chiefs)} addresses. Give one.")
     job, index = task.get("type"), str(task.get("index"))
     if not isinstance(job, str) or not jobs.get(job):
         raise UserError(f"task.type in TF_CONFIG is {job!r}, but the cluster has {list(jobs)}.")
