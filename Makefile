@@ -2,14 +2,17 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-GPU := $(if $(wildcard /dev/nvidia[0-9]*),gpu)
+GPU := $(shell $(PYTHON) -c "from official.distribute import cards; print('gpu' * cards.has_nvidia_card())")
+COUNT_GPUS = $(shell $(BIN)/python -c "from official.distribute import launcher; print(launcher.count_gpus())")
+# Two GPUs, or two CPU replicas in their place, unless there is just one GPU.
+REPLICAS = $(if $(and $(GPU),$(filter 1,$(COUNT_GPUS))),1,2)
 COMMA := ,
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
 .PHONY: mnist setup horovod test lint check
 
 mnist: setup
-	$(BIN)/python -m official.mnist --num_gpus 2 $(FLAGS)
+	$(BIN)/python -m official.mnist --num_gpus $(REPLICAS) $(FLAGS)
 
 setup: $(VENV)/.installed
 
@@ -38,7 +41,6 @@ $(VENV)/.dev: $(VENV)/.installed
 	@touch $@
 
 # Status 3 means that there is no compiler. Horovod's tests are then skipped, or fail in CI.
-# The tests hide all GPUs, so they need no NCCL.
 $(VENV)/.horovod: $(VENV)/.installed utils/install_horovod.py
 	$(BIN)/python -c "import importlib.util as u, sys; sys.exit(not u.find_spec('horovod'))" \
-		|| $(BIN)/python utils/install_horovod.py --no-nccl && touch $@ || test $$? = 3
+		|| $(BIN)/python utils/install_horovod.py && touch $@ || test $$? = 3

@@ -15,7 +15,7 @@ from types import FrameType
 
 import psutil
 
-from official.distribute import exits
+from official.distribute import exits, pinning
 from official.distribute.cluster import LAUNCHER_VARIABLE
 from official.distribute.layout import Layout
 from official.errors import RunError, Stopped, UserError, cause_of, error_for
@@ -49,6 +49,7 @@ def _launch_once(
     command: Sequence[str], env: dict[str, str], layout: Layout, timeout: float, signals: list[int]
 ) -> None:
     count = max(count_gpus() if layout.workers_to_start < 0 else layout.workers_to_start, 1)
+    cpus = pinning.plan(count, layout.num_gpus)
     rendezvous = {"horovod": _horovod_ranks, "multi_worker_mirrored": _tf_configs}.get(
         layout.strategy, _no_cluster
     )
@@ -67,7 +68,8 @@ def _launch_once(
             )
             cleanup.enter_context(worker)
             cleanup.callback(worker.kill)
-            _pin(worker.pid, index, count)
+            if cpus:
+                os.sched_setaffinity(worker.pid, cpus[index])
             workers.append(worker)
         failure = _wait(workers, timeout, signals)
         with contextlib.suppress(FileNotFoundError, ValueError):
@@ -135,15 +137,6 @@ def _describe(index: int, status: int) -> RunError:
 
 def _is_frozen(worker: subprocess.Popen[bytes]) -> bool:
     return worker.returncode is None and psutil.Process(worker.pid).status() == "stopped"
-
-
-def _pin(pid: int, index: int, count: int) -> None:
-    """Gives each worker cores of its own, where they divide evenly."""
-    if hasattr(os, "sched_setaffinity"):
-        cores = sorted(os.sched_getaffinity(0))
-        each, left_over = divmod(len(cores), count)
-        if not left_over:
-            os.sched_setaffinity(pid, cores[index * each : (index + 1) * each])
 
 
 def count_gpus() -> int:
