@@ -1,7 +1,8 @@
-"""Two hosts, as network namespaces of their own, and a link that is cut."""
+"""Two hosts, as network namespaces of their own, with IPv6 alone or a link that is cut."""
 
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 import time
@@ -118,3 +119,24 @@ def test_a_cut_link_ends_both_workers_and_the_job_resumes(
         assert [worker.finish().status for worker in workers] == [0, 0], workers[0].output
     assert "Resuming at step" in workers[0].output
     assert final_hash(Path("0")) == undisturbed
+
+
+@pytest.mark.slow
+def test_hosts_whose_names_have_only_ipv6_addresses(hosts, undisturbed):
+    Path("hosts").write_text("::1 localhost\nfd00:99::1 first\nfd00:99::2 second\n")
+    Path("resolving").write_text('mount --bind "$1" /etc/hosts && shift && exec "$@"')
+    resolving = ("unshare --mount sh", Path("resolving").absolute(), Path("hosts").absolute())
+    with contextlib.ExitStack() as stack:
+        workers = []
+        for index, host in enumerate(hosts):
+            ip(f"-n {host} address flush dev wire")
+            ip(f"-n {host} address add fd00:99::{index + 1}/64 dev wire nodad")
+            Path(str(index)).mkdir()
+            flags = f"--worker_hosts first:7001,second:7001 --task_index {index}"
+            worker = Process("ip netns exec", host, *resolving, *TOY, flags, cwd=str(index))
+            workers.append(stack.enter_context(worker))
+        assert [worker.finish().status for worker in workers] == [0, 0], workers[0].output
+    assert final_hash(Path("0")) == undisturbed
+    layout = r"Layout: multi_worker_mirrored, 2 x 1 CPU \(workers x replicas\); batch 6 in "
+    layout += r"micro-batches of 1; on \w.*; all-reduce: ring over gRPC\n"
+    assert re.search(layout, workers[0].output)
