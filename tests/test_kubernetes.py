@@ -3,6 +3,7 @@ import pytest
 import yaml
 
 from official.command import flags
+from official.errors import Stopped, UserError
 from official.resnet.settings import ResNetSettings
 from tests.support import ROOT
 
@@ -19,3 +20,23 @@ def test_the_manifest_fits_the_schema_and_its_flags_exist():
     job["spec"]["completion"] = 2
     with pytest.raises(kubernetes_validate.ValidationError):
         kubernetes_validate.validate(job, "1.32", strict=True)
+
+
+def test_a_mistake_is_not_retried_and_a_worker_has_what_it_needs():
+    *_, job = yaml.safe_load_all((ROOT / "utils/kubernetes.yaml").read_text())
+    rules = [rule for rule in job["spec"]["podFailurePolicy"]["rules"] if "onExitCodes" in rule]
+    actions = {code: rule["action"] for rule in rules for code in rule["onExitCodes"]["values"]}
+    assert actions == {Stopped.status: "Ignore", UserError.status: "FailJob"}
+
+    pod = job["spec"]["template"]["spec"]
+    [worker] = pod["containers"]
+    volumes = {volume["name"]: volume for volume in pod["volumes"]}
+    writable = {
+        mount["mountPath"]: volumes[mount["name"]]
+        for mount in worker["volumeMounts"]
+        if not mount.get("readOnly")
+    }
+    [cache] = [entry["value"] for entry in worker["env"] if entry["name"] == "XDG_CACHE_HOME"]
+    assert "persistentVolumeClaim" in writable[cache.rpartition("/")[0]]
+    assert writable["/dev/shm"]["emptyDir"]["medium"] == "Memory"
+    assert set(worker["resources"]["requests"]) == {"cpu", "memory"}

@@ -1,5 +1,6 @@
 # Two workers as an indexed Job. This file is checked against Kubernetes' schema, but has NOT been
 # run on a cluster. Set the image (any that has Samestep installed) and the two volume claims.
+# Both pods mount the claims, so on two nodes `samestep-runs` must be ReadWriteMany.
 apiVersion: v1
 kind: Service
 metadata:
@@ -38,6 +39,10 @@ spec:
     rules:
       - action: Ignore # Stopped and saved.
         onExitCodes: {operator: In, values: [75]}
+      - action: Ignore # Preempted or evicted.
+        onPodConditions: [{type: DisruptionTarget, status: "True"}]
+      - action: FailJob # A mistake that another try would repeat.
+        onExitCodes: {operator: In, values: [2]}
   template:
     spec:
       subdomain: samestep
@@ -59,13 +64,21 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
+            # Downloads and the indexes of data sets outlast the pod.
+            - {name: XDG_CACHE_HOME, value: /runs/cache}
           resources:
+            requests: # For one GPU. The cores decode its input.
+              cpu: "8"
+              memory: 32Gi
             limits:
               nvidia.com/gpu: "1"
           volumeMounts:
             - {name: data, mountPath: /data, readOnly: true}
             - {name: runs, mountPath: /runs}
+            - {name: shm, mountPath: /dev/shm}
       volumes:
+        - name: shm # NCCL needs more shared memory than a container's 64 MB.
+          emptyDir: {medium: Memory, sizeLimit: 2Gi}
         - name: data
           persistentVolumeClaim: {claimName: samestep-data}
         - name: runs
