@@ -2,9 +2,9 @@
 
     python utils/install_horovod.py
 
-`pip install horovod` fails from TensorFlow 2.20 on, in one file of opt-in XLA ops that nothing here
-uses. This script empties that file in Horovod's source archive and builds the rest: with Gloo, and
-with MPI and NCCL where the machine has them. The wheel is cached, so it is built once a machine.
+`pip install horovod` fails from TensorFlow 2.20 on. This script patches Horovod's source archive
+and builds it: with Gloo, with MPI where the machine has it, and with NCCL where it has GPUs and the
+CUDA toolkit. The wheel is cached, so it is built once.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import hashlib
 import json
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -26,18 +27,50 @@ SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 BUILD_TOOLS = ["setuptools<80", "wheel", "cmake<4", "packaging", "cloudpickle", "psutil", "pyyaml"]
 # From GCC 13 on, Horovod's sources no longer get these headers through other ones.
 FORCED_HEADERS = ["cstdint", "stdexcept", "string", "array", "limits"]
+DEFAULT_TOOLKIT = Path("/usr/local/cuda")
 NO_COMPILER = 3  # The exit status that lets `make test` go on without Horovod.
+
+# Opt-in XLA ops, which no longer compile and which nothing here uses.
+EMPTIED_FILE = "horovod/tensorflow/xla_mpi_ops.cc"
+# The file, a text in it, and what replaces that. Only the NCCL build compiles these parts.
+PATCHES = [
+    # TensorFlow no longer has this function, so Horovod defines it.
+    (
+        "horovod/tensorflow/mpi_ops.cc",
+        "GpuStreamHandle AsGpuStreamValue(Stream* stream);",
+        "static GpuStreamHandle AsGpuStreamValue(Stream* stream) {\n"
+        "  return static_cast<GpuStreamHandle>(stream->platform_specific_handle().stream);\n"
+        "}",
+    ),
+    # That definition needs the class first.
+    (
+        "horovod/tensorflow/mpi_ops.cc",
+        "// Forward declaration of AsGpuStreamValue",
+        '#include "xla/stream_executor/stream.h"',
+    ),
+    # pip's NCCL has the library under its versioned name alone.
+    (
+        "cmake/Modules/FindNCCL.cmake",
+        'set(NCCL_LIBNAME "nccl")',
+        'set(NCCL_LIBNAME "nccl" "libnccl.so.2")',
+    ),
+]
 
 DESCRIBE_TENSORFLOW = """
 import json, tensorflow as tf
-print(json.dumps([tf.__version__, bool(tf.config.list_physical_devices("GPU"))]))
+print(json.dumps([tf.__version__, len(tf.config.list_physical_devices("GPU"))]))
 """
 ALL_REDUCE = """
-import horovod.tensorflow as hvd, tensorflow as tf
+import sys, horovod.tensorflow as hvd, tensorflow as tf
 hvd.init()
-with tf.device("CPU"):
-    total = int(hvd.allreduce(tf.constant(hvd.rank() + 1), op=hvd.Sum))
-assert total == 3, f"1 + 2 gave {total}"
+device = sys.argv[1]
+if device == "GPU":
+    gpu = tf.config.list_physical_devices("GPU")[hvd.local_rank()]
+    tf.config.set_visible_devices(gpu, "GPU")
+    tf.config.experimental.set_memory_growth(gpu, True)
+with tf.device(device):
+    total = float(hvd.allreduce(tf.constant(hvd.rank() + 1.0), op=hvd.Sum))
+assert total == sum(range(hvd.size() + 1)), f"The sum over {hvd.size()} ranks gave {total}."
 """
 
 
@@ -50,26 +83,45 @@ class InstallError(Exception):
 
 
 @dataclasses.dataclass(frozen=True)
+class Nccl:
+    """What the NCCL build is made with."""
+
+    nvcc: Path
+    headers: Path
+    libraries: Path
+
+    def environment(self) -> dict[str, str]:
+        return {
+            "HOROVOD_GPU_OPERATIONS": "NCCL",
+            "HOROVOD_CUDA_HOME": str(self.nvcc.parent.parent),
+            "HOROVOD_NCCL_INCLUDE": str(self.headers),
+            "HOROVOD_NCCL_LIB": str(self.libraries),
+            # TensorFlow loads NCCL too, and one process should have one copy.
+            "HOROVOD_NCCL_LINK": "SHARED",
+            # Horovod asks the first nvcc on the path which architectures to compile for.
+            "PATH": os.pathsep.join([str(self.nvcc.parent), os.environ.get("PATH", os.defpath)]),
+        }
+
+
+@dataclasses.dataclass(frozen=True)
 class Build:
     """All that makes one wheel differ from another."""
 
     tensorflow: str
     mpi: bool
-    nccl: bool
+    nccl: Nccl | None = None
 
-    def check(self) -> None:
-        major, minor = (int(part) for part in self.tensorflow.split(".")[:2])
-        if self.nccl and (major, minor) >= (2, 21):
-            raise InstallError(
-                f"Horovod's GPU build is known to fail on TensorFlow {self.tensorflow} (it misses "
-                "the symbol AsGpuStreamValue). Use TensorFlow 2.20: pip install "
-                "'tensorflow[and-cuda]==2.20.*'. Or pass --no-nccl to reduce through the CPU."
-            )
+    def __str__(self) -> str:
+        libraries = ["Gloo"] + ["MPI"] * self.mpi + ["NCCL"] * bool(self.nccl)
+        return f"TensorFlow {self.tensorflow}, with {', '.join(libraries)}"
 
     def cache_folder(self) -> Path:
         root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         parts = [f"tf{self.tensorflow}", sys.implementation.cache_tag, platform.machine()]
-        parts += ["mpi"] * self.mpi + ["nccl"] * self.nccl
+        if self.mpi:
+            parts.append("mpi")
+        if self.nccl:  # The wheel remembers where its NCCL is.
+            parts += ["nccl", hashlib.sha256(repr(self.nccl).encode()).hexdigest()[:8]]
         return root / "samestep" / f"horovod-{VERSION}" / "-".join(parts)
 
     def environment(self) -> dict[str, str]:
@@ -80,10 +132,16 @@ class Build:
             "HOROVOD_WITHOUT_MXNET": "1",
             "HOROVOD_WITH_GLOO": "1",
             "HOROVOD_WITH_MPI" if self.mpi else "HOROVOD_WITHOUT_MPI": "1",
-            **({"HOROVOD_GPU_OPERATIONS": "NCCL"} if self.nccl else {}),
-            "MAKEFLAGS": f"-j{min(os.cpu_count() or 1, 8)}",
+            **(self.nccl.environment() if self.nccl else {}),
+            "MAKEFLAGS": job_flag(),
             "CXXFLAGS": f"{os.environ.get('CXXFLAGS', '')} {forced}",
         }
+
+
+def job_flag() -> str:
+    """The user's own `-j` in MAKEFLAGS wins."""
+    given = re.search(r"-j\d+", os.environ.get("MAKEFLAGS", ""))
+    return given[0] if given else f"-j{min(os.cpu_count() or 1, 8)}"
 
 
 def run(what: str, *command: str | Path, timeout: int = 3600, **env: str) -> str:
@@ -104,28 +162,65 @@ def pip(what: str, *arguments: str | Path, **env: str) -> None:
     run(what, sys.executable, "-m", "pip", *arguments, timeout=3600, **env)
 
 
-def has_nccl() -> bool:
-    homes = [os.environ.get("HOROVOD_NCCL_HOME"), "/usr", "/usr/local", "/usr/local/cuda"]
-    found = any(home and Path(home, "include", "nccl.h").exists() for home in homes)
-    return found and shutil.which("nvcc") is not None
-
-
-def choose_build(allow_mpi: bool, allow_nccl: bool) -> Build:
+def describe_tensorflow() -> tuple[str, int]:
+    """Returns its version, and how many GPUs it sees."""
     output = run("import TensorFlow; install it first", sys.executable, "-c", DESCRIBE_TENSORFLOW)
-    version, has_gpu = json.loads(output.splitlines()[-1])
-    mpi = allow_mpi and all(shutil.which(program) for program in ("mpicxx", "mpirun"))
-    return Build(version, mpi=mpi, nccl=allow_nccl and has_gpu and has_nccl())
+    version, gpus = json.loads(output.splitlines()[-1])
+    return version, gpus
+
+
+def has_mpi() -> bool:
+    return all(shutil.which(program) for program in ("mpicxx", "mpirun"))
+
+
+def find_nvcc() -> Path:
+    """Returns the first nvcc that lies in a toolkit, and so is no mere wrapper of another."""
+    homes = [os.environ.get(name) for name in ("HOROVOD_CUDA_HOME", "CUDA_HOME")]
+    folders = [f"{home}/bin" for home in homes if home]
+    for folder in [*folders, *os.get_exec_path(), str(DEFAULT_TOOLKIT / "bin")]:
+        nvcc = Path(folder, "nvcc").resolve()
+        toolkit = nvcc.parent.parent
+        headers = [toolkit / "include", *toolkit.glob("targets/*/include")]
+        if nvcc.is_file() and any((place / "cuda_runtime.h").exists() for place in headers):
+            return nvcc
+    raise InstallError(
+        "The NCCL build needs nvcc, which tensorflow[and-cuda] does not bring. Install the "
+        "CUDA toolkit, or name its folder in HOROVOD_CUDA_HOME."
+    )
+
+
+def find_nccl() -> Nccl:
+    """Takes the NCCL that the user names, or else pip's, which is TensorFlow's, or the system's."""
+    nvcc = find_nvcc()
+    if named := os.environ.get("HOROVOD_NCCL_HOME"):
+        homes = [Path(named).absolute()]
+    else:
+        homes = [Path(folder, "nvidia/nccl").absolute() for folder in sys.path]
+        homes += [nvcc.parent.parent, Path("/usr/local"), Path("/usr")]
+    for home in homes:
+        for name in ("lib", "lib64", f"lib/{platform.machine()}-linux-gnu"):
+            if (home / "include/nccl.h").exists() and (home / name / "libnccl.so.2").exists():
+                return Nccl(nvcc, home / "include", home / name)
+    if named:
+        raise InstallError(f"HOROVOD_NCCL_HOME is {named}, which lacks nccl.h or libnccl.so.2.")
+    raise InstallError(
+        "NCCL was not found. Install it with `pip install 'tensorflow[and-cuda]'`, or name its "
+        "folder in HOROVOD_NCCL_HOME."
+    )
 
 
 def unpack(archive: Path, folder: Path) -> Path:
-    """Checks the source archive, unpacks it, and takes out the file that does not compile."""
+    """Checks the source archive, unpacks it, and patches it."""
     if hashlib.sha256(archive.read_bytes()).hexdigest() != SHA256:
         raise InstallError(f"{archive.name} does not have the checksum of Horovod {VERSION}.")
     with tarfile.open(archive) as tar:
         tar.extraction_filter = getattr(tarfile, "data_filter", None)
         tar.extractall(folder)
     source = folder / f"horovod-{VERSION}"
-    (source / "horovod/tensorflow/xla_mpi_ops.cc").write_text("")
+    (source / EMPTIED_FILE).write_text("")
+    for name, old, new in PATCHES:
+        file = source / name
+        file.write_text(file.read_text().replace(old, new))
     return source
 
 
@@ -164,25 +259,51 @@ def install(build: Build) -> None:
     pip("install what Horovod needs", "install", wheel, "setuptools")
 
 
-def check_two_ranks() -> None:
-    horovodrun = [sys.executable, "-m", "horovod.runner.launch", "--gloo", "-np", "2"]
-    run("all-reduce on two ranks", *horovodrun, sys.executable, "-c", ALL_REDUCE, timeout=300)
+def check_all_reduce(ranks: int, device: str) -> None:
+    horovodrun = [sys.executable, "-m", "horovod.runner.launch", "--gloo", "-np", str(ranks)]
+    program = [sys.executable, "-c", ALL_REDUCE, device]
+    run(f"all-reduce on the {device}", *horovodrun, *program, timeout=300)
+
+
+def install_and_check(build: Build, gpus: int) -> None:
+    install(build)
+    check_all_reduce(2, "CPU")
+    if build.nccl and gpus:
+        check_all_reduce(min(gpus, 2), "GPU")
+    print(f"Horovod {VERSION} is installed for {build}; two ranks agree that 1 + 2 = 3.")
+    if build.nccl and not gpus:
+        print("There is no GPU here, so NCCL itself has not been tried.")
+
+
+def install_best(mpi: bool, nccl: bool | None) -> None:
+    """With `nccl` as None, NCCL is tried where there are GPUs, and left out if it fails."""
+    version, gpus = describe_tensorflow()
+    plain = Build(version, mpi=mpi and has_mpi())
+    if nccl or (nccl is None and gpus):
+        try:
+            return install_and_check(dataclasses.replace(plain, nccl=find_nccl()), gpus)
+        except InstallError as error:
+            if nccl or error.status == NO_COMPILER:
+                raise
+            print(error, file=sys.stderr)
+            print("Leaving NCCL out, so gradients will go through the host.", file=sys.stderr)
+    return install_and_check(plain, gpus)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--no-mpi", action="store_true", help="leave MPI out where it is present")
-    parser.add_argument("--no-nccl", action="store_true", help="leave NCCL out where it is present")
+    parser.add_argument(
+        "--nccl",
+        action=argparse.BooleanOptionalAction,
+        help="insist on NCCL, even with no GPU in sight, or leave it out (default: try it on GPUs)",
+    )
     arguments = parser.parse_args()
     try:
-        build = choose_build(not arguments.no_mpi, not arguments.no_nccl)
-        build.check()
-        install(build)
-        check_two_ranks()
+        install_best(not arguments.no_mpi, arguments.nccl)
     except InstallError as error:
         print(error, file=sys.stderr)
         return error.status
-    print(f"Horovod {VERSION} is installed for {build}; two ranks agree that 1 + 2 = 3.")
     return 0
 
 
