@@ -7,9 +7,15 @@ Shapes are int32, which TensorFlow keeps in the host's memory. `tf.range(size)` 
 
 import tensorflow as tf
 
+__all__ = ["arange"]
+
 
 def arange(stop: int | tf.Tensor) -> tf.Tensor:
-    """Returns int64 [0, 1, ..., stop - 1]."""
+    """Returns int64 [0, 1, ..., stop - 1].
+
+    Args:
+        stop: A number, or an int32 scalar such as one of `tf.shape`'s.
+    """
     if isinstance(stop, int):
         return tf.range(stop, dtype=tf.int64)
     return tf.cumsum(tf.ones([stop], tf.int64), exclusive=True)

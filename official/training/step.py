@@ -40,7 +40,7 @@ class Controls(NamedTuple):
     input_failed: Any = False
 
 
-class Totals(NamedTuple):
+class GlobalSums(NamedTuple):
     """One replica's copy of the sums over the global batch, with the controls on its device."""
 
     gradients: Tensors  # Fused into buffers, and still encoded.
@@ -145,7 +145,7 @@ class Step:
         needs_gradient = any(observer.needs_gradient for observer in self._observers)
         return sums, verdict, self._gradient(replicas[0]) if needs_gradient else []
 
-    def _sum_on_replica(self, inputs: tuple[int, Batch, tf.Tensor]) -> Totals:
+    def _sum_on_replica(self, inputs: tuple[int, Batch, tf.Tensor]) -> GlobalSums:
         replica, share, control_vector = inputs
         controls = Controls(*tf.unstack(control_vector))
 
@@ -202,7 +202,7 @@ class Step:
         ledger = self._ledger.pack((sums, overflows))
         return Terms(gradients, ledger, self._moving_averages.pack(layer_context))
 
-    def _all_reduce(self, local: Terms, controls: Controls) -> Totals:
+    def _all_reduce(self, local: Terms, controls: Controls) -> GlobalSums:
         num_replicas = self._team.num_replicas
         signals = tf.cast(tf.stack([controls.stop_requested, controls.input_failed]), tf.int64)
         signals, ledger, moving_averages = summing.all_reduce_together(
@@ -217,9 +217,11 @@ class Step:
         for observer in self._observers:
             observer.on_all_reduce(sent, received)
         gradients = [tf.cast(buffer, self._summing.dtype) for buffer in received]
-        return Totals(gradients, ledger, moving_averages, signals, controls)
+        return GlobalSums(gradients, ledger, moving_averages, signals, controls)
 
-    def _judge(self, totals: Totals, control_vector: tf.Tensor) -> tuple[Sums[tf.Tensor], Verdict]:
+    def _judge(
+        self, totals: GlobalSums, control_vector: tf.Tensor
+    ) -> tuple[Sums[tf.Tensor], Verdict]:
         """Reads the first replica's totals on the host, and decides for all local replicas."""
         # If a peer is lost, this worker must not update unless all gradients have arrived.
         with tf.device(self._team.devices[0]), tf.control_dependencies(totals.gradients):
@@ -235,7 +237,7 @@ class Step:
             applies = is_finite & is_whole & losses_are_finite & ~input_failed
         return sums, Verdict(stop_requested, input_failed, is_finite, applies)
 
-    def _update(self, applies: tf.Tensor, totals: Totals) -> None:
+    def _update(self, applies: tf.Tensor, totals: GlobalSums) -> None:
         """Applies the global gradient to one replica, and moves its moving averages."""
 
         def apply() -> None:
@@ -246,7 +248,7 @@ class Step:
 
         tf.cond(applies > 0, apply, lambda: None)
 
-    def _gradient(self, totals: Totals) -> Tensors:
+    def _gradient(self, totals: GlobalSums) -> Tensors:
         """The global gradient of each trainable variable, before weight decay and clipping."""
         buffers = self._summing.decode(totals.gradients, totals.controls.loss_scale)
         return self._buffers.split(buffers)

@@ -16,9 +16,7 @@ def test_a_ledger_sums_to_the_exact_total(values):
     ledger = summing.Ledger()
     total = sum(ledger.pack({"x": tf.constant(value)}) for value in values)
     unpacked = float(ledger.unpack(total)["x"])
-    assert unpacked == pytest.approx(
-        math.fsum(values), rel=1e-15, abs=1e-11
-    )
+    assert unpacked == pytest.approx(math.fsum(values), rel=1e-15, abs=1e-11)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, 1e30])

@@ -72,7 +72,7 @@ class TrainStep(step.Step):
         return [np.asarray(part) for part in self._buffers.split(buffers)]
 
     @functools.cached_property
-    def _sum_graph(self) -> graphs.Traced[tuple[list[step.Totals], tf.Tensor, tf.Tensor]]:
+    def _sum_graph(self) -> graphs.Traced[tuple[list[step.GlobalSums], tf.Tensor, tf.Tensor]]:
         def on_replica(share: tuple[int, Batch], controls: tf.Tensor, signals: tf.Tensor) -> Any:
             totals = self._sum_on_replica((*share, controls))
             return totals, summing.all_reduce(signals, self._team.num_replicas)
@@ -92,7 +92,7 @@ class TrainStep(step.Step):
                 with tf.device(device):
                     unused = tf.zeros([0], tf.int64)
                     each = Controls(*tf.unstack(controls))
-                    totals = step.Totals(gradients[replica], unused, averages, unused, each)
+                    totals = step.GlobalSums(gradients[replica], unused, averages, unused, each)
                     self._update_on(replica, tf.constant(1), totals)
 
         gradients = [self._buffers.specs(self._summing.dtype)] * len(self._team.devices)
