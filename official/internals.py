@@ -57,7 +57,12 @@ _HOOKS = {
     ],
     auto_control_deps: ["AutomaticControlDependencies.run_independently"],
     device_util: ["canonicalize"],
-    distribute_lib: ["UpdateContext"],
+    distribute_lib: [
+        "UpdateContext",
+        "_get_default_replica_mode",
+        "_pop_per_thread_mode",
+        "_push_per_thread_mode",
+    ],
     gen_math_ops: ["add_n"],
     ops: ["gradient_registry._registry"],
     values: ["Mirrored"],
@@ -109,9 +114,9 @@ class OptimizerWithoutAllReduce(keras.Optimizer):
 
 @contextlib.contextmanager
 def updating_first_replica(optimizers: Sequence[keras.Optimizer]) -> Iterator[None]:
-    """Outside any strategy's scope, has assignments and `optimizers` change only the first copies.
+    """Meanwhile, assignments and `optimizers` change only the first copy of a mirrored variable.
 
-    Otherwise each of them would be repeated for every copy of a mirrored variable.
+    Otherwise each of them would be repeated for every copy.
     """
 
     def update(variable: Any, function: Any, args: Sequence[Any] = (), group: bool = True) -> Any:
@@ -123,6 +128,9 @@ def updating_first_replica(optimizers: Sequence[keras.Optimizer]) -> Iterator[No
             strategy = optimizer._distribution_strategy
             stack.callback(object.__setattr__, optimizer, "_distribution_strategy", strategy)
             object.__setattr__(optimizer, "_distribution_strategy", direct)
+        # The caller may be in a strategy's scope, where Keras would take yet another way.
+        distribute_lib._push_per_thread_mode(distribute_lib._get_default_replica_mode())
+        stack.callback(distribute_lib._pop_per_thread_mode)
         with distribute_lib.UpdateContext(0):
             yield
 

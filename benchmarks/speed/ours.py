@@ -45,7 +45,7 @@ class Clocks(Observer):
             with tf.control_dependencies(received):
                 self._all_reduce_seconds.assign(tf.timestamp() - started)
 
-    def needs_pause(self, number: int) -> bool:
+    def must_know_now(self, number: int) -> bool:
         return False
 
     def after_step(self, report: StepReport) -> None:

@@ -154,7 +154,7 @@ class DetrTask(Task[DetrSettings]):
         target_indices = tf.stack([image_indices, object_indices], axis=1)
         target_masks = tf.gather_nd(batch["masks"], target_indices)
         target_shape = tf.shape(target_masks)
-        logits = logits[:, : target_shape[1], : target_shape[2]]  # Without `_run_model`'s padding.
+        logits = logits[:, : target_shape[1], : target_shape[2]]  # Crops `_run_model`'s padding.
         sizes = tf.gather(features.sizes, image_indices)
         valid = grids.valid_cells(logits, sizes, mask_head.STRIDE)[..., 0]
 

@@ -60,8 +60,7 @@ class Audit(Observer):
         files.append_json(self._path, line)
         if report.number == 1 and report.was_applied:
             names = by_name(model.trainable_variables)
-            gradient = map(np.asarray, report.gradient)
-            content = safetensors.numpy.save(dict(zip(names, gradient, strict=True)))
+            content = safetensors.numpy.save(dict(zip(names, report.gradient, strict=True)))
             files.write_bytes(self._folder / "audit_gradient.safetensors", content)
 
 

@@ -23,7 +23,7 @@ class InputWatch(Observer):
         self._input_seconds = 0.0
         self._has_warned = False
 
-    def needs_pause(self, number: int) -> bool:
+    def must_know_now(self, number: int) -> bool:
         return number % self._every_steps == 0
 
     def after_step(self, report: StepReport) -> None:
@@ -31,7 +31,7 @@ class InputWatch(Observer):
         if self._steps > 1:  # Nothing was read ahead for the first.
             self._seconds += report.seconds
             self._input_seconds += report.input_seconds
-        if self.needs_pause(report.number):
+        if self.must_know_now(report.number):
             self.on_pause()
 
     def on_pause(self) -> None:

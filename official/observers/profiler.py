@@ -44,7 +44,7 @@ class Profiler(Observer):
             trace = tf.profiler.experimental.Trace("train", step_num=number, _r=1)
             self._current_step.enter_context(trace)
 
-    def needs_pause(self, number: int) -> bool:
+    def must_know_now(self, number: int) -> bool:
         return False
 
     def on_pause(self) -> None:

@@ -20,7 +20,7 @@ class ProgressBar(Observer):
     def watching(self) -> contextlib.AbstractContextManager[Any]:
         return self._bar
 
-    def needs_pause(self, number: int) -> bool:
+    def must_know_now(self, number: int) -> bool:
         return False
 
     def after_step(self, report: StepReport) -> None:

@@ -36,7 +36,7 @@ class Recorder(Observer):
         self._team.on_chief(lambda: self.history.rewind(self._progress.step))
         yield
 
-    def needs_pause(self, number: int) -> bool:
+    def must_know_now(self, number: int) -> bool:
         return number % self._task.settings.log_every_steps == 0
 
     def after_step(self, report: StepReport) -> None:
@@ -45,7 +45,7 @@ class Recorder(Observer):
             self._window = report.sums
         else:
             self._window = tf.nest.map_structure(np.add, self._window, report.sums)
-        if self.needs_pause(report.number):
+        if self.must_know_now(report.number):
             self._record_window()
 
     def on_pause(self) -> None:

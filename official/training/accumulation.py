@@ -27,10 +27,29 @@ class Terms(NamedTuple):
     moving_averages: tf.Tensor  # int64 [m]: packed by `MovingAverages`.
 
 
-def accumulate(
+def over_share(
+    micro_batch: Callable[[Batch, Scaling], Terms],
+    plan: Plan,
+    parallel_micro_batches: int,
+    use_xla: bool,
+) -> Callable[[Batch, Scaling], Terms]:
+    """Returns a function that sums `micro_batch` over a share. An empty share gives zeros."""
+
+    def add_up(share: Batch, scaling: Scaling) -> Terms:
+        function = tf.function(micro_batch, jit_compile=use_xla, autograph=False)
+        concrete = function.get_concrete_function(_any_rows(share), scaling)
+        return _accumulate(concrete, share, scaling, plan, parallel_micro_batches)
+
+    return add_up
+
+
+def _any_rows(share: Batch) -> dict[str, tf.TensorSpec]:
+    return {name: tf.TensorSpec([None, *x.shape[1:]], x.dtype) for name, x in share.items()}
+
+
+def _accumulate(
     run_micro_batch: Any, share: Batch, scaling: Scaling, plan: Plan, parallel_micro_batches: int
 ) -> Terms:
-    """Sums `run_micro_batch(rows, scaling)`, a concrete function. An empty share gives zeros."""
     size = plan.micro_batch_size
     rows = tf.shape(share["id"])[0]
 

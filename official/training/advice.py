@@ -12,6 +12,8 @@ from official.training.settings import Settings
 # cuDNN and XLA report these under several kinds of error, so only the text tells.
 _OUT_OF_MEMORY = re.compile(r"\bOOM\b|out of memory|failed to allocate", re.IGNORECASE)
 _NOT_DETERMINISTIC = re.compile(r"[^\n}]*\bdeterminis[^\n]*", re.IGNORECASE)
+# A message also lists the Python frames that made the op, whose paths and code could say anything.
+_FRAME = re.compile(r"^([ \t]|File |Detected at ).*", re.MULTILINE)
 
 
 @contextlib.contextmanager
@@ -20,13 +22,14 @@ def explaining(settings: Settings, micro_batch_size: int) -> Iterator[None]:
     try:
         yield
     except tf.errors.OpError as error:
-        if _OUT_OF_MEMORY.search(error.message):
+        message = _FRAME.sub("", error.message)
+        if _OUT_OF_MEMORY.search(message):
             size = min(micro_batch_size, settings.batch_size)
             raise UserError(
                 f"The device ran out of memory on a micro-batch of {size}. "
                 + _how_to_use_less_memory(settings, size)
             ) from None
-        if settings.deterministic and (refusal := _NOT_DETERMINISTIC.search(error.message)):
+        if settings.deterministic and (refusal := _NOT_DETERMINISTIC.search(message)):
             flags = "--enable_xla or --deterministic" if settings.enable_xla else "--deterministic"
             raise UserError(
                 f"This model cannot run with these flags. Drop {flags}. "

@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from official import internals
 from official.errors import UserError
+from official.training import graphs
 
 log = logging.getLogger(__name__)
 
@@ -36,11 +37,7 @@ def enable() -> None:
 
 def warn_of_races(graph: tf.Graph) -> None:
     """Names the ops of a traced step whose results `enable` cannot make independent of timing."""
-    definition = graph.as_graph_def()
-    nodes = list(definition.node)
-    for function in definition.library.function:
-        nodes.extend(function.node_def)
-    for race in dict.fromkeys(filter(None, map(_race_in, nodes))):
+    for race in dict.fromkeys(filter(None, map(_race_in, graphs.all_nodes(graph)))):
         log.warning(f"The bits may change from run to run. {race}")
 
 

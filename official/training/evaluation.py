@@ -106,11 +106,11 @@ class ExactEvaluator:
             ledger = self._ledger.pack(metrics.sums_of(self._task, batch, outputs))
             return _Scores(ledger, {**outputs.records, "id": batch["id"]})
 
-        strategy, variables = self._team.strategy, self._task.model.variables
+        strategy = self._team.strategy
         with strategy.scope():
             traced = graphs.trace(score, spec)
         replicas = range(len(self._team.devices))
-        return [traced.for_replica(replica, strategy, variables) for replica in replicas]
+        return [traced.for_replica(replica, strategy) for replica in replicas]
 
     def _score(self, replica: int, batch: Batch) -> _Scores:
         device = self._team.devices[replica]

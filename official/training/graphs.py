@@ -1,9 +1,9 @@
 """Graphs that are cheap to call, and that are traced once for all replicas."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
-import keras
 import tensorflow as tf
 
 from official import internals
@@ -28,46 +28,50 @@ class Traced(Generic[T]):
         with internals.calling_with(self._options):
             return internals.call_unchecked(self._function, tf.nest.flatten(nests), self._captured)
 
-    def for_replica(
-        self, replica: int, strategy: tf.distribute.Strategy, variables: Sequence[keras.Variable]
-    ) -> "Traced[T]":
-        """Returns the same graph, on a local replica's copies of the variables.
+    def for_replica(self, replica: int, strategy: tf.distribute.Strategy) -> "Traced[T]":
+        """Returns the same graph, on a local replica's copies of the variables."""
 
-        `variables` must hold those that the graph only writes. It knows those that it reads.
-        """
-        mirrored = [variable.value for variable in variables]
-        mirrored += map(strategy.extended.value_container, self.graph.variables)
-        own_handles: dict[int, tf.Tensor] = {}
-        for copies in map(strategy.experimental_local_results, mirrored):
-            if len(copies) > 1:
-                own_handles |= {id(copy.handle): copies[replica].handle for copy in copies}
-        captured = [own_handles.get(id(tensor), tensor) for tensor in self._captured]
-        return Traced(self._function, captured)
+        def own(tensor: tf.Tensor) -> tf.Tensor:
+            mirrored = strategy.extended.value_container(tensor)
+            if mirrored is tensor:  # It is no variable's handle, or all replicas share that one.
+                return tensor
+            return strategy.experimental_local_results(mirrored)[replica].handle
+
+        return Traced(self._function, [own(tensor) for tensor in self._captured])
+
+    @functools.cached_property
+    def suits_any_replica(self) -> bool:
+        """False if it holds the id of a replica, as `tf.random.Generator` does, or a collective."""
+        return not any(
+            "replica_id_in_sync_group" in node.name or node.op.startswith("Collective")
+            for node in all_nodes(self.graph)
+        )
 
 
 class TracedOnce(Generic[T]):
     """A function that is traced at its first call, and that each replica runs on its own variables.
 
-    `Strategy.run` would trace a model again for each replica. The function must hold no collective.
+    `Strategy.run` would trace a model again for each replica.
     """
 
-    def __init__(
-        self,
-        function: Callable[..., T],
-        strategy: tf.distribute.Strategy,
-        variables: Sequence[keras.Variable],
-    ) -> None:
+    def __init__(self, function: Callable[..., T], strategy: tf.distribute.Strategy) -> None:
         self._function = function
         self._strategy = strategy
-        self._variables = variables
         self._traced: Traced[T] | None = None
 
     def __call__(self, replica: int, *nests: Any) -> T:
         """Call it in a graph, with the local replica's device as the current one."""
-        if self._traced is None:
+        if self._traced is None or not self._traced.suits_any_replica:
             specs = tf.nest.map_structure(tf.TensorSpec.from_tensor, nests)
             self._traced = trace(self._function, *specs)
-        return self._traced.for_replica(replica, self._strategy, self._variables)(*nests)
+        return self._traced.for_replica(replica, self._strategy)(*nests)
+
+
+def all_nodes(graph: tf.Graph) -> list[Any]:
+    """The `NodeDef`s of a graph, and of all functions that it calls."""
+    definition = graph.as_graph_def()
+    nested = [node for function in definition.library.function for node in function.node_def]
+    return [*definition.node, *nested]
 
 
 def trace(function: Callable[..., T], *specs: Any) -> Traced[T]:
@@ -94,7 +98,7 @@ def _quick_optimization() -> Any:
 
 
 def placed(device: str, nest: T) -> T:
-    """In a graph: `nest` on `device`. A loop over a tensor from elsewhere would run on both."""
+    """Copies `nest` to `device`, in a graph. Else a `while_loop` over it spans both devices."""
     with tf.device(device):
         return tf.nest.map_structure(tf.identity, nest)
 

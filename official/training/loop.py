@@ -15,6 +15,7 @@ from official.distribute.team import Team
 from official.errors import RunError, agreed
 from official.outputs.checkpoints import Checkpoints
 from official.training import advice, stopping
+from official.training.compiled_step import CompiledStep
 from official.training.evaluation import ExactEvaluator
 from official.training.feed import Feed
 from official.training.metrics import Sums
@@ -77,9 +78,8 @@ class TrainingLoop:
         self._last_position = self.settings.train_epochs * self.epoch_size
         self._micro_batch_size = plan.micro_batch_size
         spec = self.readers[0].spec
-        self._step = Step(
-            task, state.optimizer, team, plan, spec, parallel_micro_batches, observers
-        )
+        step = Step(task, state.optimizer, team, plan, spec, parallel_micro_batches, observers)
+        self._step = CompiledStep(step, warns_of_races=self.settings.deterministic)
         self.evaluator = None
         if task.data.eval:
             self.evaluator = ExactEvaluator(
@@ -89,6 +89,7 @@ class TrainingLoop:
         self.stop_agreed = False
         self._speedometer = _Speedometer()
         self._reporter = ThreadPoolExecutor(1, thread_name_prefix="reporter")
+        # The reporter's thread touches this only while a step runs, and the loop only between.
         self._unreported: StepReport | None = None
 
     def run(self) -> bool:
@@ -120,7 +121,8 @@ class TrainingLoop:
 
         started = time.perf_counter()
         is_first = self._speedometer.steps == 0  # It traces and compiles, which may take long.
-        with watchdog.patient() if is_first else contextlib.nullcontext():
+        patience = watchdog.patient() if is_first else contextlib.nullcontext()
+        with patience, advice.explaining(self.settings, self._micro_batch_size):
             shares, input_error = self._feed.take()
             input_seconds = time.perf_counter() - started
             controls = self._controls(input_failed=input_error is not None)
@@ -130,7 +132,7 @@ class TrainingLoop:
             if not (is_last or input_error):
                 self._feed.read_ahead()
             reporting = self._reporter.submit(self._report)
-            with watchdog.waiting(), advice.explaining(self.settings, self._micro_batch_size):
+            with watchdog.waiting():
                 sums, verdict, gradient = self._step.run(shares, controls)
             reporting.result()
 
@@ -159,7 +161,7 @@ class TrainingLoop:
             input_seconds=input_seconds,
             gradient=gradient,
         )
-        if any(observer.needs_pause(number) for observer in self.observers):
+        if any(observer.must_know_now(number) for observer in self.observers):
             self._report()
 
     def _controls(self, input_failed: bool) -> Controls:

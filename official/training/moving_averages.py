@@ -38,9 +38,10 @@ class MovingAverages:
         totals = summing.from_fixed_point(packed)
         sizes = np.array(self.sizes)
         starts = np.cumsum(sizes + 1) - (sizes + 1)
-        weights = tf.gather(totals, np.repeat(starts, sizes))
-        values = tf.gather(totals, np.delete(np.arange(len(starts) + sizes.sum()), starts))
-        means = tf.split(tf.cast(values / weights, tf.float32), self.sizes)
+        value_indices = np.delete(np.arange(np.sum(sizes + 1)), starts)
+        weight_indices = np.repeat(starts, sizes)  # That of each value's variable.
+        flat_means = tf.gather(totals, value_indices) / tf.gather(totals, weight_indices)
+        means = tf.split(tf.cast(flat_means, tf.float32), self.sizes)
         for (variable, momentum), mean in zip(self._variables_and_momenta, means, strict=True):
             difference = variable.value - tf.reshape(mean, variable.shape)
             variable.value.assign_sub(difference * (1 - momentum))

@@ -26,7 +26,7 @@ class StepReport:
     was_applied: bool  # fp16 skips the update after an overflow.
     seconds: float
     input_seconds: float  # The part of those in which this worker waited for its shares.
-    gradient: Sequence[tf.Tensor]  # Of each trainable variable, with `Observer.needs_gradient`.
+    gradient: Sequence[np.ndarray]  # Of each trainable variable, with `Observer.needs_gradient`.
 
 
 class Observer:
@@ -41,7 +41,7 @@ class Observer:
     def before_step(self, number: int) -> None:
         pass
 
-    def needs_pause(self, number: int) -> bool:
+    def must_know_now(self, number: int) -> bool:
         """Whether `after_step` will use the team or the weights at this step.
 
         If no observer will, they are told of it on another thread, while the next step runs.

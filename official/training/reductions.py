@@ -1,7 +1,7 @@
 """Gradients of sums and means that do not make a GPU wait for the host.
 
 Unless the whole shape is known at tracing, which the number of examples never is, TensorFlow's own
-work out shapes with kernels on the GPU. Each result is copied back, after all queued work is done.
+gradients compute shapes on the GPU. Each shape is copied back, after all queued work is done.
 These give the same values, from the axes that are known at tracing.
 """
 

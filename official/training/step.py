@@ -4,11 +4,9 @@ The step is one graph, so the devices never wait for Python within it. The verdi
 update follows from global sums, and is therefore the same on every worker.
 """
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
 from official.datasets.order import Plan
@@ -16,7 +14,7 @@ from official.datasets.source import Batch
 from official.distribute.team import Team
 from official.errors import UserError
 from official.layers import context
-from official.training import accumulation, determinism, graphs, metrics, reductions, summing
+from official.training import accumulation, graphs, metrics, reductions, summing
 from official.training.accumulation import Scaling, Terms
 from official.training.buffers import Buffers
 from official.training.metrics import Sums
@@ -60,9 +58,9 @@ class Verdict(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    sums: Sums[np.ndarray]  # Over the global batch.
+    sums: Sums[Any]  # Over the global batch.
     verdict: Verdict
-    gradient: Tensors  # Of each trainable variable, if an observer needs it. Else it is empty.
+    gradient: list[Any]  # Of each trainable variable, if an observer needs it. Else it is empty.
 
 
 class Step:
@@ -93,57 +91,47 @@ class Step:
         self._optimizer = optimizer
         self._team = team
         self._plan = plan
-        self._spec = spec
-        self._parallel_micro_batches = parallel_micro_batches
         self._observers = observers
         self._variables = [variable.value for variable in task.model.trainable_variables]
         self._buffers = Buffers([v.shape for v in self._variables], fuse=team.num_replicas > 1)
         self._summing = summing.choose(task.settings, plan)
         self._ledger = summing.Ledger()
         self._moving_averages = MovingAverages()
-        state = [*task.model.variables, *optimizer.variables]
-        self._accumulate_on = graphs.TracedOnce(self._accumulate, team.strategy, state)
-        self._update_on = graphs.TracedOnce(self._update, team.strategy, state)
+        _check_mirrored(task, team)
 
-    def run(self, shares: Sequence[Batch], controls: Controls) -> Outcome:
-        """Takes a step on `shares`: each local replica's rows of the global batch, if any."""
-        with tf.device(HOST):  # The results stay there too.
-            control_vector = tf.constant(np.array(controls, np.float32))
-            sums, verdict, gradient = self._graph(shares, control_vector)
-        sums, verdict = tf.nest.map_structure(np.asarray, (sums, verdict))
-        return Outcome(sums, verdict, gradient)
+        # `run` takes a share for each local replica, and the controls as one vector.
+        control_spec = tf.TensorSpec([len(Controls._fields)], tf.float32)
+        self.input_specs = ([spec] * len(team.devices), control_spec)
 
-    @functools.cached_property
-    def _graph(self) -> graphs.Traced[tuple[Sums[tf.Tensor], Verdict, Tensors]]:
-        shares = [self._spec] * len(self._team.devices)
-        controls = tf.TensorSpec([len(Controls._fields)], tf.float32)
-        traced = graphs.trace(self._step, shares, controls)
-        if self._settings.deterministic:
-            determinism.warn_of_races(traced.graph)
-        return traced
+        # Each of these is traced once, and takes the index of a local replica first.
+        use_xla = task.settings.enable_xla and not task.compiles_itself
+        add_up = accumulation.over_share(self._micro_batch, plan, parallel_micro_batches, use_xla)
+        self._add_up_micro_batches = graphs.TracedOnce(add_up, team.strategy)
+        self._update_replica = graphs.TracedOnce(self._update, team.strategy)
 
-    def _step(
-        self, shares: Sequence[Batch], control_vector: tf.Tensor
-    ) -> tuple[Sums[tf.Tensor], Verdict, Tensors]:
-        """Returns the fields of an `Outcome`."""
+    def run(self, shares: Sequence[Batch], control_vector: tf.Tensor) -> Outcome:
+        """Takes a step, in a graph. A share is a replica's rows of the global batch, if any."""
         devices = self._team.devices
 
         # Sum over the global batch. Every replica ends with its own copy of the same totals.
-        inputs = []
-        for replica, device in enumerate(devices):
-            inputs.append((replica, *graphs.placed(device, (shares[replica], control_vector))))
-        replicas = self._team.run(self._sum_on_replica, inputs)
+        inputs = [
+            (replica, graphs.placed(device, shares[replica]), graphs.placed(device, control_vector))
+            for replica, device in enumerate(devices)
+        ]
+        totals_by_replica = self._team.run(self._sum_on_replica, inputs)
+        totals = totals_by_replica[0]
 
-        sums, verdict = self._judge(replicas[0], control_vector)
+        sums, verdict = self._judge(totals, control_vector)
 
-        # As int32, the verdict reaches a GPU's `cond` without leaving the host's memory.
+        # TensorFlow keeps int32 on the host, so a GPU's `cond` needs no copy of this.
         applies = tf.cast(verdict.applies, tf.int32)
         for replica, device in enumerate(devices):
             with tf.device(device):
-                self._update_on(replica, graphs.placed(device, applies), replicas[replica])
+                own_totals = totals_by_replica[replica]
+                self._update_replica(replica, graphs.placed(device, applies), own_totals)
 
         needs_gradient = any(observer.needs_gradient for observer in self._observers)
-        return sums, verdict, self._gradient(replicas[0]) if needs_gradient else []
+        return Outcome(sums, verdict, self._gradient(totals) if needs_gradient else [])
 
     def _sum_on_replica(self, inputs: tuple[int, Batch, tf.Tensor]) -> GlobalSums:
         replica, share, control_vector = inputs
@@ -151,13 +139,13 @@ class Step:
 
         # Count over the global batch.
         normalizers = self._total_normalizers(share)
-        scaling = Scaling(normalizers, controls.batch_size, controls.loss_scale, tf.ones([]))
+        scaling = Scaling(normalizers, controls.batch_size, controls.loss_scale, weight=tf.ones([]))
 
         # Add up this replica's micro-batches.
         if self._settings.couples_whole_batch:
             local = accumulation.in_one_pass(self._micro_batch, share, scaling)
         else:
-            local = self._accumulate_on(replica, share, scaling)
+            local = self._add_up_micro_batches(replica, share, scaling)
 
         # Add up the replicas.
         return self._all_reduce(local, controls)
@@ -167,14 +155,6 @@ class Step:
         if any(not part.shape.rank for part in parts.values()):
             raise UserError("`normalizers` must give values for each example, not their sum.")
         return summing.total_over_replicas(parts, self._team.num_replicas)
-
-    def _accumulate(self, share: Batch, scaling: Scaling) -> Terms:
-        use_xla = self._settings.enable_xla and not self._task.compiles_itself
-        function = tf.function(self._micro_batch, jit_compile=use_xla, autograph=False)
-        run_micro_batch = function.get_concrete_function(self._spec, scaling)
-        return accumulation.accumulate(
-            run_micro_batch, share, scaling, self._plan, self._parallel_micro_batches
-        )
 
     def _micro_batch(self, batch: Batch, scaling: Scaling) -> Terms:
         """Runs the forward and the backward pass."""
@@ -225,22 +205,25 @@ class Step:
         """Reads the first replica's totals on the host, and decides for all local replicas."""
         # If a peer is lost, this worker must not update unless all gradients have arrived.
         with tf.device(self._team.devices[0]), tf.control_dependencies(totals.gradients):
-            is_finite = tf.cast([self._summing.is_finite(totals.gradients)], tf.int64)
-            message = tf.concat([totals.signals, is_finite, totals.ledger], axis=0)  # One copy.
+            sum_is_finite = tf.cast([self._summing.is_finite(totals.gradients)], tf.int64)
+            flags = tf.concat([totals.signals, sum_is_finite], axis=0)
+            message = tf.concat([flags, totals.ledger], axis=0)  # It takes one copy to the host.
         with tf.device(HOST):
-            stop_requested, input_failed, is_finite = tf.unstack(message[:3] > 0)
-            sums, overflows = self._ledger.unpack(message[3:])
-            is_finite &= overflows == 0
+            flags, ledger = tf.split(message, [flags.shape[0], -1])
+            stop_requested, input_failed, sum_is_finite = tf.unstack(flags > 0)
+            sums, overflows = self._ledger.unpack(ledger)
+            gradient_is_finite = sum_is_finite & (overflows == 0)
             batch_size = Controls(*tf.unstack(control_vector)).batch_size
             is_whole = sums.examples == tf.cast(batch_size, tf.int64)
             losses_are_finite = tf.reduce_all(tf.math.is_finite(list(sums.losses.values())))
-            applies = is_finite & is_whole & losses_are_finite & ~input_failed
-        return sums, Verdict(stop_requested, input_failed, is_finite, applies)
+            applies = gradient_is_finite & is_whole & losses_are_finite & ~input_failed
+        return sums, Verdict(stop_requested, input_failed, gradient_is_finite, applies)
 
     def _update(self, applies: tf.Tensor, totals: GlobalSums) -> None:
         """Applies the global gradient to one replica, and moves its moving averages."""
 
         def apply() -> None:
+            # This traces the first replica's update. `TracedOnce` puts in each other's variables.
             with self._optimizer.on_first_replica():
                 self._optimizer.set_rate(totals.controls.learning_rate)
                 self._optimizer.apply(self._gradient(totals))
@@ -252,6 +235,16 @@ class Step:
         """The global gradient of each trainable variable, before weight decay and clipping."""
         buffers = self._summing.decode(totals.gradients, totals.controls.loss_scale)
         return self._buffers.split(buffers)
+
+
+def _check_mirrored(task: Task[Any], team: Team) -> None:
+    """A variable that local replicas shared would get the update once from each."""
+    for variable in task.model.trainable_variables:
+        if len(team.strategy.experimental_local_results(variable.value)) < len(team.devices):
+            raise UserError(
+                f"The replicas have no copies of {variable.path}, which was made too early. "
+                "Make the model in `build_model`."
+            )
 
 
 def _dense(gradient: tf.Tensor | tf.IndexedSlices | None, variable: tf.Variable) -> tf.Tensor:

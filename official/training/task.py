@@ -104,7 +104,7 @@ class Task(abc.ABC, Generic[S]):
     monitor: ClassVar[str] = "loss"
     # Set it to 1 if examples must be evaluated alone, such as images at their own sizes.
     eval_micro_batch_size: ClassVar[int | None] = None
-    # Set it if XLA cannot compile all of `forward`, which then applies --enable_xla to the rest.
+    # Set it if `forward` applies --enable_xla itself, to those of its parts that XLA can compile.
     compiles_itself: ClassVar[bool] = False
     # The files that `predict` takes from a folder.
     input_suffixes: ClassVar[tuple[str, ...]] = IMAGE_SUFFIXES

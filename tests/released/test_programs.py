@@ -63,7 +63,8 @@ def test_a_job_runs_stage_by_stage(restored):
 def test_a_loop_is_driven_by_hand(restored):
     job = restored
     loop = Loop(job.task, job.state, job.team, job.plan, 1, job.folder, is_saved=False)
-    loop.train_step()
+    with job.team.strategy.scope():
+        loop.train_step()
     assert loop.window_figures()["loss"] == (1 + 4 + 9 + 36) / 2 / 4
     assert loop.run()
     assert [record["step"] for record in records("run", "eval")] == [1]

@@ -16,7 +16,7 @@ from official.observers.input_watch import InputWatch
 from official.training import reductions
 from official.training.observer import Observer, StepReport
 from tests.support import classes_of, run, words
-from tests.support.toy import regression, slope, source, toy
+from tests.support.toy import Scalar, regression, slope, source, toy
 
 
 def test_a_model_is_traced_once_for_four_replicas():
@@ -32,6 +32,49 @@ def test_a_model_is_traced_once_for_four_replicas():
     assert len(traces) == 2  # For training, and for evaluation.
     assert [float(copy) for copy in task.last.model.w.value.values] == [3] * 4
     assert results["eval"]["loss"] == (4 + 1 + 0 + 9) / 2 / 4
+
+
+def test_each_replica_writes_its_own_copy_of_any_variable():
+    def build_model(task):
+        task.examples = tf.Variable(
+            0,
+            synchronization=tf.VariableSynchronization.ON_READ,
+            aggregation=tf.VariableAggregation.SUM,
+        )
+        type(task).last = task
+        return Scalar()
+
+    def loss(model, batch):
+        task.last.examples.assign_add(tf.size(batch["x"]))
+        return slope(model, batch)
+
+    _, task = classes = toy(loss, source(x=[1, 2, 3]), build_model=build_model)
+    run(classes, "-ng 2")
+    assert [int(copy) for copy in task.last.examples.values] == [2, 1]
+
+
+def test_a_model_that_asks_for_its_replica_gets_the_right_one():
+    def loss(model, batch):
+        replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+        return tf.cast(replica, tf.float32) * model.w
+
+    _, task = classes = toy(loss, source(x=[0, 0, 0, 0]))
+    run(classes, "-ng 4")
+    assert float(task.last.model.w) == -(0 + 1 + 2 + 3) / 4
+
+
+def test_a_model_that_was_made_too_early_is_refused():
+    early = Scalar()
+    with pytest.raises(UserError, match=r"The replicas have no copies of .*w"):
+        run(toy(slope, source(x=[1, 2]), model=lambda: early), "-ng 2")
+
+
+def test_an_error_of_the_model_gets_no_advice():
+    def deterministic(model, batch):  # TensorFlow's message has this name.
+        return tf.gather(batch["x"], 5 + tf.size(batch["x"])) * model.w
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match="is not in"):
+        run(toy(deterministic, source(x=[1])), "--deterministic")
 
 
 def test_an_all_reduce_that_loses_examples_ends_the_run(monkeypatch):
@@ -54,7 +97,7 @@ def test_a_step_runs_while_the_last_is_reported_and_the_next_is_read(monkeypatch
         return stock(reader)
 
     class Lagging(Observer):
-        def needs_pause(self, number):
+        def must_know_now(self, number):
             return False
 
         def after_step(self, report):

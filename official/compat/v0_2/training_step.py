@@ -42,6 +42,7 @@ class TrainStep(step.Step):
         side_by_side: int = 1,
     ) -> None:
         super().__init__(task, optimizer, team, plan, spec, side_by_side)
+        self._spec = spec
 
     def sum(
         self, shares: Sequence[Batch], size: int, loss_scale: float, signals: Sequence[int]
@@ -93,7 +94,7 @@ class TrainStep(step.Step):
                     unused = tf.zeros([0], tf.int64)
                     each = Controls(*tf.unstack(controls))
                     totals = step.GlobalSums(gradients[replica], unused, averages, unused, each)
-                    self._update_on(replica, tf.constant(1), totals)
+                    self._update_replica(replica, tf.constant(1), totals)
 
         gradients = [self._buffers.specs(self._summing.dtype)] * len(self._team.devices)
         return graphs.trace(update, gradients, tf.TensorSpec([None], tf.int64), _CONTROLS)
