@@ -60,7 +60,7 @@ def test_a_model_that_asks_for_its_replica_gets_the_right_one():
 
     _, task = classes = toy(loss, source(x=[0, 0, 0, 0]))
     run(classes, "-ng 4")
-    assert float(task.last.model.w) == -(0 + 1 + 2 + 3) / 4
+    assert task.last.model.w.numpy() == -(0 + 1 + 2 + 3) / 4
 
 
 def test_a_model_that_was_made_too_early_is_refused():
