@@ -9,7 +9,7 @@ REPLICAS = $(if $(and $(GPU),$(filter 1,$(COUNT_GPUS))),1,2)
 COMMA := ,
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: mnist setup horovod test lint check
+.PHONY: mnist setup horovod test test-gpu lint check
 
 mnist: setup
 	$(BIN)/python -m official.mnist --num_gpus $(REPLICAS) $(FLAGS)
@@ -21,6 +21,10 @@ horovod: setup
 
 test: $(VENV)/.dev $(VENV)/.horovod
 	$(BIN)/python -m pytest $(FLAGS)
+
+test-gpu: $(if $(GPU),$(VENV)/.dev $(VENV)/.horovod)
+	$(if $(GPU),,$(error This machine has no NVIDIA card. `make test` checks on mock GPUs instead))
+	$(BIN)/python -m tests.gpu.report $(FLAGS)
 
 check: lint
 	$(BIN)/python -m pytest -m "not slow" $(FLAGS)
