@@ -50,7 +50,8 @@ def gather_cells(grid: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
     Returns:
         [images, cells, channels].
     """
-    num_images = tf.shape(grid)[0]
-    channels = grid.shape[-1]
-    flat_grid = tf.reshape(grid, [num_images, -1, channels])
-    return tf.gather(flat_grid, indices, batch_dims=1)
+    # With `batch_dims`, the gradient would work out its shapes on a GPU, and wait to read them.
+    shape = tf.shape(grid)
+    first_cells = tf.range(shape[0])[:, None] * (shape[1] * shape[2])
+    all_cells = tf.reshape(grid, [-1, grid.shape[-1]])
+    return tf.gather(all_cells, first_cells + indices)

@@ -194,7 +194,7 @@ class Detr(keras.Model):
         then depend on the other images in the batch.
         """
         cell_counts = grids.unpadded_sizes(sizes, self.size.stride)
-        heights, widths = tf.split(cell_counts, 2, axis=1)  # Each is [images, 1].
+        heights, widths = cell_counts[:, :1], cell_counts[:, 1:]  # Each is [images, 1].
         token_counts = heights * widths
         padded_height, padded_width = tf.unstack(tf.shape(grid)[1:3])
         num_tokens = padded_height * padded_width if static_shapes else tf.reduce_max(token_counts)

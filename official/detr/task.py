@@ -120,9 +120,10 @@ class DetrTask(Task[DetrSettings]):
         # changes no prediction.
         if use_xla or tf.config.get_visible_devices("GPU"):
             multiple = self.settings.image_size * _PADDING_AT_800 // 800
-            height = round_up(tf.shape(pixels)[1], multiple)
-            width = round_up(tf.shape(pixels)[2], multiple)
-            pixels = tf.image.pad_to_bounding_box(pixels, 0, 0, height, width)
+            sides = tf.shape(pixels)[1:3]
+            extra_rows, extra_columns = tf.unstack(round_up(sides, multiple) - sides)
+            # `tf.image.pad_to_bounding_box` has assertions, for which a GPU would have to wait.
+            pixels = tf.pad(pixels, [[0, 0], [0, extra_rows], [0, extra_columns], [0, 0]])
 
         def call_model(pixels: tf.Tensor, sizes: tf.Tensor) -> model.Predictions:
             return self.model(pixels, sizes, training=training, static_shapes=use_xla)
