@@ -54,12 +54,16 @@ class Witness(Observer):
 
 
 class Counter(Witness):
-    """Makes the steps a dry run, and ends the job before it saves."""
+    """Counts the next batch with each step, and ends the job before it saves."""
 
     needs_gradient = False
 
     class Done(Exception):
         pass
+
+    def __init__(self, is_dry):
+        super().__init__()
+        self._is_dry = is_dry
 
     @contextlib.contextmanager
     def watching(self):
@@ -71,7 +75,7 @@ class Counter(Witness):
             read_ahead(feed)
             feed._next.result()
 
-        mock.set_dry_run(True)
+        mock.set_dry_run(self._is_dry)
         try:
             with patch.object(Feed, "read_ahead", read_ahead_and_wait):
                 yield
@@ -95,7 +99,7 @@ def do(job, run):
     """Returns what was seen. `run` takes a model, its arguments and its observers."""
     folder = ROOT / job.name
     if job.counts:
-        counter = Counter()
+        counter = Counter(is_dry=job.model != "detr")  # Its loss would divide zeros by zeros.
         with contextlib.suppress(Counter.Done):
             run(job.model, (job.flags, "--max_train_steps 2 --model_dir", folder), [counter])
         return counter.seen
@@ -117,7 +121,9 @@ def do(job, run):
 
 
 def write(job, seen):
-    import time; seen["cpu"] = time.process_time()  # TEMP
+    import time
+
+    seen["cpu"] = time.process_time()  # TEMP
     (ROOT / f"{job.name}.pickle").write_bytes(pickle.dumps(seen))
 
 

@@ -86,8 +86,11 @@ class Launches(ThreadPoolExecutor):
     def seen(self, job):
         """Waits for the job's launch, and returns what `jobs.do` returned there."""
         done = self._started[job.launch].result()
-        assert done.status == 0, done.output[-5000:]
-        seen = pickle.loads((self._root / f"{job.name}.pickle").read_bytes())
+        path = self._root / f"{job.name}.pickle"
+        # A crash does not undo the jobs before it, but a cluster must also end well.
+        ended_well = done.status == 0 or not plan.LAUNCHES[job.launch].is_cluster
+        assert path.exists() and ended_well, f"Status {done.status}:\n{done.output[-3000:]}"
+        seen = pickle.loads(path.read_bytes())
         assert "error" not in seen, seen["error"]
         return seen
 

@@ -1,11 +1,16 @@
 """Which jobs run on which GPUs. Starting TensorFlow is slow, so each launch runs many jobs.
 
-The selection covers, and is not the full product: each model runs on 1, 2 and 3 GPUs and in a
-cluster, and each strategy, dtype and all-reduce option meets at least one model.
+The selection covers, and is not the full product: each model runs on 1, 2 and 3 GPUs, and each
+strategy, dtype and all-reduce option meets at least one model. `MORE_LAYOUTS=1` adds to it.
 """
 
 import os
 from typing import NamedTuple
+
+
+def _more(*choices):
+    return list(choices) if os.environ.get("MORE_LAYOUTS") else []
+
 
 # Each data set has 20 examples. So a first step has nine micro-batches, which keep eight GPUs busy
 # and divide unevenly among two, and a second step has one, which leaves all GPUs but one idle.
@@ -15,7 +20,9 @@ TINY = {
     "mnist": "",
     "resnet": "--image_size 16",
     "unet": "--depth 1 --base_filters 4 --crop_size 16 --tile_size 16",
-    "detr": "--detr_size small --num_queries 9 --image_size 32 --masks --score_threshold 0",
+    "detr": " ".join(
+        ["--detr_size small --num_queries 9 --image_size 32 --score_threshold 0", *_more("--masks")]
+    ),
 }
 MODELS = list(TINY)
 
@@ -26,7 +33,7 @@ class Job(NamedTuple):
     launch: str
     model: str
     flags: str = ""
-    counts: bool = False  # It is a dry run of two steps and an evaluation, with only these flags.
+    counts: bool = False  # It is two steps and an evaluation, with only these flags.
 
     @property
     def name(self):
@@ -61,66 +68,65 @@ LAUNCHES = {
 REFERENCES = {model: Job("one", model, "--deterministic") for model in MODELS}
 ONE_GROUP = Job("one", "resnet", "--bn_group_size 18")  # What --sync_bn must equal.
 
-# Every worker of a cluster traces the model, so the clusters share the larger models out.
-_MODELS_BY_LAUNCH = {
-    "mirrored_2": MODELS,
-    "mirrored_3": MODELS,
-    "workers_2": ["mnist", "resnet", "unet"],
-    "horovod_2": ["mnist", "detr"],
-}
-_WANTS_ALL = bool(os.environ.get("MORE_LAYOUTS"))
-_ALL_REDUCE_OPTIONS = [
+_OPTIONS = [
     "--all_reduce_alg nccl",
     "--all_reduce_alg hierarchical_copy",
-    "--all_reduce_alg hierarchical_copy --num_packs 0",
-    "--all_reduce_alg hierarchical_copy --num_packs 2",
     "--num_packs 0",
     "--num_packs 2",
+    "--all_reduce_alg hierarchical_copy --num_packs 0",
+    "--all_reduce_alg hierarchical_copy --num_packs 2",
 ]
+
+
+def _deterministic(launch, models):
+    return [Job(launch, model, "--deterministic") for model in models]
+
+
 SAME_BITS = [
-    *(
-        Job(launch, model, "--deterministic")
-        for launch, models in _MODELS_BY_LAUNCH.items()
-        for model in (MODELS if _WANTS_ALL else models)
-    ),
     Job("one", "mnist", "--deterministic -ds off"),
-    Job("workers_2x2", "mnist", "--deterministic"),
-    Job("workers_3", "mnist", "--deterministic"),
-    *(Job("mirrored_3", "mnist", f"--deterministic {option}") for option in _ALL_REDUCE_OPTIONS),
+    *_deterministic("mirrored_2", MODELS),
+    *_deterministic("mirrored_3", MODELS),
+    *_deterministic("workers_2", ["mnist", "resnet", *_more("unet", "detr")]),
+    *_deterministic("horovod_2", ["mnist", "unet", *_more("resnet", "detr")]),
+    *_deterministic("workers_2x2", ["mnist"]),
+    *_deterministic("workers_3", _more("mnist")),
+    *(
+        Job("mirrored_3", "mnist", f"--deterministic {option}")
+        for option in _OPTIONS[:2] + _more(*_OPTIONS[2:])
+    ),
 ]
 FLOAT_SUMS = [
-    Job("mirrored_2", "mnist", "--all_reduce_alg hierarchical_copy"),
-    *(Job("mirrored_8", "mnist", option) for option in ["", *_ALL_REDUCE_OPTIONS]),
-    Job("workers_2x2", "mnist"),
-    Job("horovod_2", "mnist"),
-]
-SIXTEEN_BITS = [
-    Job("mirrored_8", "mnist", "--dtype bf16"),
-    Job("mirrored_8", "unet", "--dtype fp16"),
-    Job("one", "detr", "--dtype bf16"),
-    Job("one", "resnet", "--dtype fp16"),
-    Job("workers_2", "mnist", "--dtype fp16"),
-    Job("horovod_2", "mnist", "--dtype bf16"),
+    *(Job("mirrored_2", "mnist", option) for option in _OPTIONS[2:]),
+    *(Job("mirrored_8", "mnist", option) for option in ["", _OPTIONS[1], *_more(*_OPTIONS[2:])]),
+    *_more(Job("workers_2x2", "mnist"), Job("horovod_2", "mnist")),
 ]
 COMPRESSED = [Job("mirrored_3", "mnist", "--fp16_compression")]
 SYNC_BN = [Job("mirrored_2", "resnet", "--sync_bn")]
+SIXTEEN_BITS = [
+    Job("mirrored_8", "unet", "--dtype fp16"),
+    Job("mirrored_2", "resnet", "--dtype fp16"),
+    Job("horovod_2", "mnist", "--dtype bf16"),
+    *_more(Job("mirrored_3", "detr", "--dtype bf16"), Job("workers_2", "mnist", "--dtype fp16")),
+]
 
 
 def _counted(model, flags):
     return Job("counts", model, f"--use_synthetic_data {flags}", counts=True)
 
 
+_SMALL_DETR = "-bs 4 --detr_size small --num_queries 9 --image_size 128"
 COUNTED = {
     "MNIST": _counted("mnist", "-bs 512"),
     "ResNet-20": _counted("resnet", "-bs 512"),
     "ResNet-50": _counted("resnet", "-bs 512 --resnet_size 50"),
     "U-Net": _counted("unet", "-bs 512"),
-    "DETR": _counted("detr", "-bs 4 --detr_size small --image_size 256 --masks"),
+    "DETR": _counted("detr", _SMALL_DETR),
+    "DETR with masks": _counted("detr", f"{_SMALL_DETR} --masks"),
 }
 ONE_FUSED_BATCH_NORM = _counted(
     "resnet", "-bs 512 --resnet_size 50 --bn_group_size 256 --micro_batch_size 256"
 )
 
-TRAINED = [*SAME_BITS, *FLOAT_SUMS, *SIXTEEN_BITS, *COMPRESSED, *SYNC_BN]
+TRAINED = [*SAME_BITS, *FLOAT_SUMS, *COMPRESSED, *SYNC_BN, *SIXTEEN_BITS]
 # --deterministic must come before a process's first op, so the jobs that have it come first.
 JOBS = [*REFERENCES.values(), *TRAINED, ONE_GROUP, *COUNTED.values(), ONE_FUSED_BATCH_NORM]

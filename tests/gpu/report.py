@@ -68,7 +68,7 @@ def choose_checks(parts, models, gpus, scratch):
 
 
 def environment(gpus):
-    """`processes.Process` hides the cards, and TensorFlow's and Horovod's variables, unless told."""
+    """`processes.Process` hides the cards, and drops these variables, unless it is told."""
     own = {k: v for k, v in os.environ.items() if k.startswith(("TF_", "HOROVOD_"))}
     return own | {
         "SAMESTEP_TEST_CARDS": "1",
@@ -143,7 +143,9 @@ def main():
         return 2
     head = describe(gpus)
     if gpus == 1:
-        head += "\n\nWith one card, no layout of several can be checked, and the verifier is left out."
+        head += (
+            "\n\nWith one card, no layout of several can be checked, and the verifier is left out."
+        )
     outcomes = []
     with tempfile.TemporaryDirectory(prefix="samestep-gpu-") as scratch:
         checks = list(choose_checks(arguments.parts, arguments.models, gpus, Path(scratch)))

@@ -54,13 +54,13 @@ def test_a_step_makes_at_most_2_small_copies_from_a_gpu(seen, job):
 
 
 @counted("DETR")
-def test_detr_copies_only_its_matching_costs_besides(seen, job):
+def test_detr_copies_only_for_its_matching_besides(seen, job):
     events = steady_step(seen(job))["events"]
     for gpu in GPUS:
         total(events, "to_gpu", gpu)
-        copies, _, _ = total(events, "from_gpu", gpu)
-        print(*copies, sep="\n")
-        assert sum(copy.count for copy in copies) <= 3, copies
+        copies, count, size = total(events, "from_gpu", gpu)
+        # The matching takes two: its costs, and a scalar that tells the CPU that its branch runs.
+        assert count <= 2 + 2 and size <= 64_000, copies
 
 
 def pixels_of_an_image(step):
@@ -98,13 +98,15 @@ def test_the_tensors_of_a_recipe_leave_half_of_a_16_gb_card_to_cudnn(seen, job):
 
 
 def test_running_out_of_memory_names_a_micro_batch_size_that_fits():
-    small_card = mock_environment(gpus=1, bytes_each=60 * 2**20)
+    # Nearly all of this model's memory goes with the micro-batch: 89 MB for one of 32.
+    command = "-m official.unet --use_synthetic_data --depth 1 --base_filters 8 --crop_size 64"
+    small_card = mock_environment(gpus=1, bytes_each=65_000_000)
 
     def train(*flags):
-        command = "-m official.mnist -bs 256 --max_train_steps 1"
+        flags = "-bs 32 --max_train_steps 1", *flags
         return processes.finish(processes.PYTHON, command, *flags, env=small_card)
 
-    failed = train("--micro_batch_size 256")
+    failed = train("--micro_batch_size 32")
     assert failed.status == 2, failed.output
     assert "Traceback" not in failed.output
     advice = re.search(r"ran out of memory.* Try (--micro_batch_size \d+)", failed.output)

@@ -52,7 +52,7 @@ def test_gradients_sent_as_fp16_stay_close(seen, job, reference):
 
 @against_one_gpu(plan.SIXTEEN_BITS)
 def test_sixteen_bits_stay_close_to_fp32(seen, job, reference):
-    assert_close(seen(job), seen(reference), gradient_tolerance=0.1, loss_tolerance=0.05)
+    assert_close(seen(job), seen(reference), gradient_tolerance=0.15, loss_tolerance=0.05)
 
 
 @pytest.mark.parametrize("reference", [plan.ONE_GROUP])

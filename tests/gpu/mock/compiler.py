@@ -37,7 +37,9 @@ def library():
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         raise DoesNotFit("The mock GPU needs Linux on x86-64.")
     if not tf.test.is_built_with_cuda():
-        raise DoesNotFit("The mock GPU needs a TensorFlow that has GPU kernels, not tensorflow-cpu.")
+        raise DoesNotFit(
+            "The mock GPU needs a TensorFlow that has GPU kernels, not tensorflow-cpu."
+        )
     if not shutil.which(compiler):
         raise DoesNotFit(f"The mock GPU needs a C++ compiler, and {compiler} was not found.")
 
