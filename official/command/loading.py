@@ -7,6 +7,7 @@ import numpy as np
 
 from official.command import agreement
 from official.command.job import Job
+from official.datasets import sharing
 from official.datasets.pipeline import find_fault
 from official.datasets.screening import unreadable
 from official.datasets.source import Source
@@ -36,7 +37,12 @@ def known_facts(job: Job) -> Facts | None:
 def load_data(job: Job) -> LoadedData:
     settings, team = job.settings, job.team
     known = known_facts(job)
-    data = team.together(lambda: job.task_class.load_data(settings, known))
+
+    def load() -> Data:
+        with sharing.among(team):
+            return job.task_class.load_data(settings, known)
+
+    data = team.together(load)
 
     skipped: list[str] = []
     if settings.skips_bad_examples:

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from official.datasets import jpeg, png
 from official.errors import UserError
 
 __all__ = ["decode_rgb", "load_rgb", "read", "read_rgb"]
@@ -99,29 +100,47 @@ def load_rgb(path: tf.Tensor) -> tf.Tensor:
 
 
 def decode_rgb(content: tf.Tensor, name: tf.Tensor) -> tf.Tensor:
-    """Ordinary JPEGs take TensorFlow's decoder, which needs no Python lock; others, Pillow's."""
+    """`read_rgb` for `tf.data`. Usual JPEGs and PNGs need no Python lock; others go to Pillow.
+
+    Args:
+        content: The file's bytes, a string tensor [].
+        name: What messages call it, a string tensor [].
+    """
+    with explaining_faults(content, name):
+        header = jpeg.read_header(content, MAX_PIXELS)
+        pixels = tf.cond(
+            header.is_plain,
+            lambda: jpeg.decode(content, header),
+            lambda: decode_other_than_plain_jpeg(content, name),
+        )
+    return tf.ensure_shape(pixels, [None, None, 3])
+
+
+def decode_other_than_plain_jpeg(content: tf.Tensor, name: tf.Tensor) -> tf.Tensor:
+    """The rest of `decode_rgb`, for a caller that has read the JPEG header itself."""
 
     def with_pillow() -> tf.Tensor:
-        def decode(content: np.ndarray, name: np.ndarray) -> np.ndarray:
-            return read_rgb(np.asarray(name, object).item(), np.asarray(content, object).item())
+        return tf.numpy_function(_read_content, [content, name], tf.uint8, stateful=False)
 
-        return tf.numpy_function(decode, [content, name], tf.uint8, stateful=False)
+    header = png.read_header(content, MAX_PIXELS)
+    is_plain_png = header.is_plain & (header.bit_depth <= 8)
+    with explaining_faults(content, name):
+        pixels = tf.cond(is_plain_png, lambda: png.decode(content, header), with_pillow)
+    return tf.ensure_shape(pixels, [None, None, 3])
 
-    def jpeg() -> tf.Tensor:
-        shape = tf.io.extract_jpeg_shape(content, tf.int64)
-        ordinary = (shape[2] != 4) & (shape[0] * shape[1] <= MAX_PIXELS)
-        return tf.cond(
-            ordinary,
-            lambda: tf.io.decode_jpeg(content, 3, dct_method="INTEGER_ACCURATE"),
-            with_pillow,
-        )
 
-    end = tf.strings.substr(content, tf.maximum(tf.strings.length(content) - 2, 0), 2)
-    whole_jpeg = (tf.strings.substr(content, 0, 2) == b"\xff\xd8") & (end == b"\xff\xd9")
-    # Pillow takes the orientation from EXIF or XMP, and both come before the pixels.
-    head = tf.strings.substr(content, 0, 1 << 17)
-    tagged = tf.strings.regex_full_match(head, r"\C*(Exif\x00|tiff:Orientation)\C*")
-    return tf.ensure_shape(tf.cond(whole_jpeg & ~tagged, jpeg, with_pillow), [None, None, 3])
+@contextlib.contextmanager
+def explaining_faults(content: tf.Tensor, name: tf.Tensor) -> Iterator[None]:
+    """Outside a graph, has Pillow say why a decoder failed. TensorFlow's own errors say little."""
+    try:
+        yield
+    except tf.errors.OpError:
+        _read_content(content, name)
+        raise
+
+
+def _read_content(content: np.ndarray, name: np.ndarray) -> np.ndarray:
+    return read_rgb(np.asarray(name, object).item(), np.asarray(content, object).item())
 
 
 def as_16_bits(values: np.ndarray) -> np.ndarray:

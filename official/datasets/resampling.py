@@ -2,16 +2,34 @@
 
 Pretrained models were scored on images that Pillow resized, and `tf.image.resize` rounds
 differently enough to move their probabilities by 1e-3. Being ops, this also goes into a SavedModel.
+
+Resizing one axis is a product with a matrix of integer weights, which is zero but for a band along
+its diagonal. The band is cut into small dense blocks, so that one batched product does the work.
+Integer sums are exact, so the result is the same on every processor and with any threads.
 """
 
-from typing import Literal
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 import tensorflow as tf
 
-__all__ = ["resize"]
+from official.datasets.windows import Window
+
+__all__ = ["resize", "resize_window"]
 
 Method = Literal["bilinear", "bicubic"]
+_RADIUS = {"bilinear": 1, "bicubic": 2}  # Of each filter, in pixels.
 _BITS = 22  # Of Pillow's fixed-point weights.
+_BLOCK = 8  # New rows in a block. More would multiply more zeros, and fewer would copy more rows.
+
+
+class _Band(NamedTuple):
+    """How the new rows of one axis are made from the old ones."""
+
+    first: tf.Tensor  # int32 []: the first old row that is needed.
+    count: tf.Tensor  # int32 []: how many are needed, from that one on.
+    rows: tf.Tensor  # int32 [blocks, taps]: the old rows of each block, counted from `first`.
+    weights: tf.Tensor  # int32 [blocks, _BLOCK, taps]
 
 
 def resize(images: tf.Tensor, size: tf.Tensor, method: Method) -> tf.Tensor:
@@ -22,46 +40,99 @@ def resize(images: tf.Tensor, size: tf.Tensor, method: Method) -> tf.Tensor:
         size: The new height and width.
         method: "bilinear" or "bicubic".
     """
-    rank = images.shape.rank
-    turn = [*range(rank - 3), rank - 2, rank - 3, rank - 1]
-    for length in (size[1], size[0]):  # The width comes first, and is rounded to bytes.
-        images = _resize_rows(tf.transpose(images, turn), length, method)
-    return images
+    images = tf.convert_to_tensor(images)
+    size = tf.cast(size, tf.int32)
+    old_size = tf.shape(images)[-3:-1]
+    return resize_window(lambda _: images, old_size, size, Window.whole(size), method)
 
 
-def _resize_rows(images: tf.Tensor, length: tf.Tensor, method: Method) -> tf.Tensor:
-    rows, weights = _taps(tf.shape(images)[-3], length, method)
+def resize_window(
+    crop: Callable[[Window], tf.Tensor],
+    old_size: tf.Tensor,
+    new_size: tf.Tensor,
+    window: Window,
+    method: Method,
+) -> tf.Tensor:
+    """Computes only a window of what `resize` returns, from only the pixels that it depends on.
 
-    def term(tap: tf.Tensor | int) -> tf.Tensor:
-        picked = tf.gather(images, rows[tap], axis=images.shape.rank - 3)
-        return tf.cast(picked, tf.int32) * weights[tap][:, None, None]
+    Args:
+        crop: Returns a window of the old image, as uint8 [..., height, width, channels].
+        old_size: int32 [2], the height and width of the whole image.
+        new_size: int32 [2], the same after resizing.
+        window: The part of the resized image to return.
+        method: "bilinear" or "bicubic".
+    """
+    height, width = tf.unstack(window.size, num=2)
+    down = _band(old_size[0], new_size[0], window.corner[0], height, method)
+    across = _band(old_size[1], new_size[1], window.corner[1], width, method)
+    corner = tf.stack([down.first, across.first])
+    pixels = crop(Window(corner, size=tf.stack([down.count, across.count])))
+    batch_shape = tf.shape(pixels)[:-3]
+    channels = tf.shape(pixels)[-1]
 
-    _, total = tf.while_loop(
-        lambda tap, _: tap < tf.shape(rows)[0],
-        lambda tap, total: (tap + 1, total + term(tap)),
-        (1, term(0) + 2 ** (_BITS - 1)),
-        parallel_iterations=1,
+    # The width comes first, and is rounded to bytes. Each transposition is that of a matrix,
+    # which is quicker than one of three axes.
+    matrix = _transposed(pixels, columns=across.count * channels)  # [old width, C, N, old height]
+    matrix = _resize_rows(matrix, across, width)
+    matrix = _transposed(matrix, columns=down.count)  # [old height, width, C, N]
+    matrix = _resize_rows(matrix, down, height)
+    matrix = tf.transpose(tf.reshape(matrix, [height * width * channels, -1]))  # [N, the rest]
+
+    resized = tf.reshape(matrix, tf.concat([batch_shape, [height, width, channels]], axis=0))
+    return tf.ensure_shape(resized, [*pixels.shape[:-3], None, None, pixels.shape[-1]])
+
+
+def _transposed(values: tf.Tensor, columns: tf.Tensor) -> tf.Tensor:
+    return tf.transpose(tf.reshape(values, [-1, columns]))
+
+
+def _resize_rows(values: tf.Tensor, band: _Band, count: tf.Tensor) -> tf.Tensor:
+    """From uint8 values that start with the axis of the old rows, to uint8 [count, the rest]."""
+    old_rows = tf.reshape(values, [band.count, -1])
+    taps = tf.cast(tf.gather(old_rows, band.rows), tf.int32)  # [blocks, taps, the rest]
+    sums = tf.matmul(band.weights, taps) + 2 ** (_BITS - 1)  # [blocks, _BLOCK, the rest]
+    rounded = tf.saturate_cast(tf.bitwise.right_shift(sums, _BITS), tf.uint8)
+    return tf.reshape(rounded, [tf.shape(rounded)[0] * _BLOCK, -1])[:count]
+
+
+def _band(
+    old: tf.Tensor, new: tf.Tensor, start: tf.Tensor, count: tf.Tensor, method: Method
+) -> _Band:
+    """The weights of `count` new rows from `start` on, where `old` rows become `new` ones."""
+    old = tf.cast(old, tf.float64)
+    scale = old / tf.cast(new, tf.float64)
+    stretch = tf.maximum(scale, 1)  # Shrinking widens the filter, which is the antialiasing.
+    radius = stretch * _RADIUS[method]
+
+    # The last row is repeated to fill its block.
+    padded_count = (count + _BLOCK - 1) // _BLOCK * _BLOCK
+    new_rows = start + tf.minimum(tf.range(padded_count), count - 1)
+    centres = (tf.cast(new_rows, tf.float64) + 0.5) * scale
+    centres = tf.reshape(centres, [-1, _BLOCK])
+    starts = tf.maximum(tf.floor(centres[:, :1] - radius + 0.5), 0)  # [blocks, 1]
+    stops = tf.minimum(tf.floor(centres[:, -1:] + radius + 0.5), old)
+    rows = starts + tf.range(tf.reduce_max(stops - starts))  # [blocks, taps]
+
+    distances = tf.abs(rows[:, None] - centres[..., None] + 0.5) / stretch
+    weights = _filter(distances, method) * tf.cast(rows < stops, tf.float64)[:, None]
+    weights = weights / tf.reduce_sum(weights, axis=-1, keepdims=True) * 2**_BITS
+    fixed_point = tf.cast(weights + tf.sign(weights) / 2, tf.int32)
+
+    first = starts[0, 0]
+    stop = stops[-1, 0]
+    return _Band(
+        first=tf.cast(first, tf.int32),
+        count=tf.cast(stop - first, tf.int32),
+        rows=tf.cast(tf.minimum(rows, stop - 1) - first, tf.int32),
+        weights=fixed_point,
     )
-    return tf.saturate_cast(tf.bitwise.right_shift(total, _BITS), tf.uint8)
 
 
-def _taps(old: tf.Tensor, new: tf.Tensor, method: Method) -> tuple[tf.Tensor, tf.Tensor]:
-    """The rows that each new row is made of, and their weights, both as [taps, new rows]."""
-    old, new = tf.cast(old, tf.float64), tf.cast(new, tf.float64)
-    stretch = tf.maximum(old / new, 1)
-    support = stretch * (2 if method == "bicubic" else 1)
-    centres = (tf.range(new) + 0.5) * (old / new)
-    rows = (
-        tf.maximum(tf.floor(centres - support + 0.5), 0)
-        + tf.range(tf.math.ceil(2 * support))[:, None]
-    )
-    x = tf.abs(rows - centres + 0.5) / stretch
-    if method == "bicubic":
-        weights = tf.where(x < 1, (1.5 * x - 2.5) * x * x + 1, (((x - 5) * x + 8) * x - 4) * -0.5)
-    else:
-        weights = 1 - x
-    weights = tf.where((rows < old) & (x * stretch < support), weights, 0)
-    weights = weights / tf.reduce_sum(weights, 0) * 2**_BITS
-    return tf.cast(tf.minimum(rows, old - 1), tf.int32), tf.cast(
-        weights + tf.sign(weights) / 2, tf.int32
-    )
+def _filter(distances: tf.Tensor, method: Method) -> tf.Tensor:
+    """The triangle, or Keys's cubic with a = -0.5. Both are zero from their radius on."""
+    x = tf.minimum(distances, _RADIUS[method])
+    if method == "bilinear":
+        return 1 - x
+    near = (1.5 * x - 2.5) * x * x + 1
+    far = (((x - 5) * x + 8) * x - 4) * -0.5
+    return tf.where(x < 1, near, far)

@@ -109,10 +109,15 @@ class _View(Source):
         return len(self._source if self._indices is None else self._indices)
 
     def example(self, index: tf.Tensor, key: tf.Tensor) -> Example:
-        if self._index_tensor is not None:
-            index = tf.gather(self._index_tensor, index)
-        example = self._source.example(index, key)
+        example = self._source.example(self._inner_index(index), key)
         return self._transform(example, key) if self._transform else example
+
+    def peek(self, index: int | tf.Tensor) -> Example:
+        example = self._source.peek(self._inner_index(tf.convert_to_tensor(index, tf.int64)))
+        return self._transform(example, tf.zeros([2], tf.int64)) if self._transform else example
+
+    def _inner_index(self, index: tf.Tensor) -> tf.Tensor:
+        return index if self._index_tensor is None else tf.gather(self._index_tensor, index)
 
     def fingerprint(self) -> str:
         inner = self._source.fingerprint()

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from official.datasets import digits, folders, splits
+from official.datasets import cropping, digits, folders, splits
+from official.datasets.cropping import Croppable
 from official.datasets.formats import class_splits, labelled_images
 from official.datasets.formats.class_splits import Split, Splits
 from official.datasets.source import ArraySource, Example, Source, on_host
@@ -55,47 +56,31 @@ def load(settings: ResNetSettings, known: Facts | None) -> Data:
         # Published weights call a class "tench", and ImageNet's files call it "n01440764". Both
         # list the classes in the same order, so the data's names can stand for the model's.
         model_classes = dataset.class_names
-    sources = {
-        split_name: _with_model_labels(split, model_classes, dataset.description)
-        for split_name, split in dataset.splits.items()
-    }
+
+    def examples(split_name: str, crop: cropping.Transform) -> Source:
+        split = dataset.splits[split_name]
+        cropped = dataclasses.replace(split, source=cropping.map_image(split.source, crop))
+        return _with_model_labels(cropped, model_classes, dataset.description)
+
+    def random_crop(image: Croppable, fields: Example, key: tf.Tensor) -> Example:
+        return {"image": preprocessing.resized_crop(image, key, settings), **fields}
+
+    def centre_crop(image: Croppable, fields: Example, key: tf.Tensor) -> Example:
+        return {"image": preprocessing.prepare(image, settings), **fields}
 
     train_source = None
-    if "train" in sources:
-        train_source = _training_crops(sources["train"], settings)
+    if "train" in dataset.splits:
+        # The other augmentations are applied later, in `forward`.
+        crops_at_random = settings.augment and settings.augmentation == "resized_crop"
+        train_source = examples("train", random_crop if crops_at_random else centre_crop)
     description = f"{dataset.description}, {len(dataset.class_names)} classes"
-    if "eval" in sources:
-        eval_source = _centre_crops(sources["eval"], settings)
-        return Data(train_source, eval_source, description, facts)
+    if "eval" in dataset.splits:
+        return Data(train_source, examples("eval", centre_crop), description, facts)
 
     # There is no evaluation split. Start with every example on both sides, and then divide them.
-    eval_source = _centre_crops(sources["train"], settings)
-    unsplit = Data(train_source, eval_source, description, facts)
+    unsplit = Data(train_source, examples("train", centre_crop), description, facts)
     held_out_ids, how_split = splits.at_random(dataset.splits["train"].labels, HELD_OUT)
     return unsplit.hold_out(held_out_ids, how_split)
-
-
-def _training_crops(source: Source, settings: ResNetSettings) -> Source:
-    """Crops at random for resized_crop. The other augmentations are applied later, in `forward`."""
-    if settings.augment and settings.augmentation == "resized_crop":
-        return _random_crops(source, settings)
-    return _centre_crops(source, settings)
-
-
-def _random_crops(source: Source, settings: ResNetSettings) -> Source:
-    def crop(example: Example, key: tf.Tensor) -> Example:
-        image = preprocessing.resized_crop(example["image"], key, settings)
-        return {**example, "image": image}
-
-    return source.map(crop)
-
-
-def _centre_crops(source: Source, settings: ResNetSettings) -> Source:
-    def crop(example: Example, key: tf.Tensor) -> Example:
-        image = preprocessing.prepare(example["image"], settings)
-        return {**example, "image": image}
-
-    return source.map(crop)
 
 
 def _read_dataset(settings: ResNetSettings) -> _Dataset:

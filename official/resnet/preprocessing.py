@@ -5,6 +5,8 @@ import math
 import tensorflow as tf
 
 from official.datasets import resampling
+from official.datasets.cropping import Croppable, Decoded
+from official.datasets.windows import Window
 
 from .settings import ResNetSettings
 
@@ -15,63 +17,76 @@ _CROP_ATTEMPTS = 10
 _MAX_ASPECT_RATIO = 4 / 3
 
 
-def prepare(pixels: tf.Tensor, settings: ResNetSettings) -> tf.Tensor:
+def prepare(pixels: tf.Tensor | Croppable, settings: ResNetSettings) -> tf.Tensor:
     """Resizes by the shorter side and crops the centre, as evaluation and prediction do.
 
     Args:
-        pixels: uint8 [height, width, 1 or 3], or a batch of such images.
+        pixels: uint8 [height, width, 1 or 3], or a batch of such images. Or an image of which
+            only the centre is decoded, with exactly the same result.
         settings: The run's `image_size` and `augmentation`.
 
     Returns:
         uint8 [image_size, image_size, 3], or a batch of such images.
     """
+    image = pixels if isinstance(pixels, Croppable) else Decoded(pixels)
     size = settings.image_size
     if settings.augmentation == "resized_crop":
-        resized = _resize_and_crop_centre(pixels, shorter_side=int(size / CENTRE), crop_side=size)
+        resized = _resize_and_crop_centre(image, shorter_side=int(size / CENTRE), crop_side=size)
         return _as_rgb(resized, size)
 
     # Resizing is slow, so images that have the right size skip it. Arrays in memory show their
     # size when the graph is traced, and files only when it runs.
-    if pixels.shape[-3:-1].as_list() == [size, size]:
-        return _as_rgb(pixels, size)
-    has_right_size = tf.reduce_all(tf.shape(pixels)[-3:-1] == size)
+    if isinstance(image, Decoded) and image.whole().shape[-3:-1].as_list() == [size, size]:
+        return _as_rgb(image.whole(), size)
     resized = tf.cond(
-        has_right_size,
-        true_fn=lambda: pixels,
-        false_fn=lambda: _resize_and_crop_centre(pixels, shorter_side=size, crop_side=size),
+        tf.reduce_all(image.size == size),
+        true_fn=image.whole,
+        false_fn=lambda: _resize_and_crop_centre(image, shorter_side=size, crop_side=size),
     )
     return _as_rgb(resized, size)
 
 
-def resized_crop(image: tf.Tensor, key: tf.Tensor, settings: ResNetSettings) -> tf.Tensor:
+def resized_crop(
+    image: tf.Tensor | Croppable, key: tf.Tensor, settings: ResNetSettings
+) -> tf.Tensor:
     """Crops a random rectangle and resizes it to a square (Szegedy et al. 2015).
 
     Args:
-        image: uint8 [height, width, 1 or 3].
+        image: uint8 [height, width, 1 or 3], or an image of which only the crop is decoded.
         key: The example's random seed, integers [2]. The same key gives the same crop.
         settings: The run's `image_size` and `min_crop_area`.
 
     Returns:
         uint8 [image_size, image_size, 3].
     """
+    if not isinstance(image, Croppable):
+        image = Decoded(image)
+    size = settings.image_size
+    window = _random_window(image.size, key, settings.min_crop_area)
+    resized = image.resized_crop(window, tf.constant([size, size]), _resize_for_training)
+    return _as_rgb(resized, size)
+
+
+def _random_window(image_size: tf.Tensor, key: tf.Tensor, min_area: float) -> Window:
     draws = tf.random.stateless_uniform([4, _CROP_ATTEMPTS], seed=key)  # Between 0 and 1.
     area_draws, aspect_draws, top_draws, left_draws = tf.unstack(draws)
 
-    image_sides = tf.cast(tf.shape(image)[:2], tf.float32)  # [height, width]
-    crop_sides = _first_crop_that_fits(
-        image_sides, area_draws, aspect_draws, settings.min_crop_area
-    )
+    image_sides = tf.cast(image_size, tf.float32)  # [height, width]
+    crop_sides = _first_crop_that_fits(image_sides, area_draws, aspect_draws, min_area)
     # Only the size needs several attempts. Its position takes just the first of its draws.
     corner_draws = tf.stack([top_draws[0], left_draws[0]])
     num_positions = image_sides - crop_sides + 1
-    top, left = tf.unstack(tf.cast(corner_draws * num_positions, tf.int32))
-    height, width = tf.unstack(tf.cast(crop_sides, tf.int32))
-    crop = tf.image.crop_to_bounding_box(image, top, left, height, width)
+    return Window(tf.cast(corner_draws * num_positions, tf.int32), tf.cast(crop_sides, tf.int32))
 
-    size = settings.image_size
-    resized = tf.image.resize(crop, [size, size], antialias=True)
-    rounded = tf.saturate_cast(resized + 0.5, tf.uint8)
-    return _as_rgb(rounded, size)
+
+def _resize_for_training(pixels: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+    """Bilinear. Down to half the size it uses every pixel, so only below that is it antialiased."""
+
+    def plain() -> tf.Tensor:
+        return tf.cast(tf.image.resize(pixels, size) + 0.5, tf.uint8)
+
+    is_large = tf.reduce_all(tf.shape(pixels)[:2] > 2 * size)
+    return tf.cond(is_large, lambda: resampling.resize(pixels, size, "bilinear"), plain)
 
 
 def _first_crop_that_fits(
@@ -88,15 +103,13 @@ def _first_crop_that_fits(
     attempts = tf.maximum(attempts, 1)
     candidates = tf.concat([attempts, [image_sides]], axis=0)
     fits = tf.reduce_all(candidates <= image_sides, axis=1)
-    return tf.boolean_mask(candidates, fits)[0]
+    return candidates[tf.where(fits)[0, 0]]
 
 
-def _resize_and_crop_centre(pixels: tf.Tensor, shorter_side: int, crop_side: int) -> tf.Tensor:
-    sides = tf.shape(pixels)[-3:-1]  # [height, width]
-    resized_sides = sides * shorter_side // tf.reduce_min(sides)
-    resized = resampling.resize(pixels, resized_sides, method="bicubic")
-    top, left = tf.unstack((resized_sides - crop_side) // 2)
-    return resized[..., top : top + crop_side, left : left + crop_side, :]
+def _resize_and_crop_centre(image: Croppable, shorter_side: int, crop_side: int) -> tf.Tensor:
+    resized_size = image.size * shorter_side // tf.reduce_min(image.size)
+    centre = Window(corner=(resized_size - crop_side) // 2, size=tf.constant([crop_side] * 2))
+    return resampling.resize_window(image.crop, image.size, resized_size, centre, "bicubic")
 
 
 def _as_rgb(pixels: tf.Tensor, size: int) -> tf.Tensor:

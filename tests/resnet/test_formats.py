@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from official.datasets.formats import records
+from official.datasets.formats import record_index
 from official.errors import UserError
 from official.resnet import data, preprocessing
 from official.resnet.settings import ResNetSettings
@@ -144,7 +144,7 @@ def test_imagenet_shards_are_indexed_once(tmp_path, monkeypatch):
         write_shard(tmp_path / "data" / name, "image/encoded", "image/class/label", labels)
     assert contents(load("data").train) == expected(2, 0) + expected(1)
     with monkeypatch.context() as patch:
-        patch.delattr(records, "_records")
+        patch.delattr(record_index, "_records")
         assert contents(load("data").eval) == expected(2)
     shard = tmp_path / "data/train-00001-of-00002"
     shard.write_bytes(shard.read_bytes()[:-1])

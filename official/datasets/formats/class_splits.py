@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from official.datasets import folders, images
+from official.datasets import folders
+from official.datasets.cropping import Croppable, Encoded, ImageSource
 from official.datasets.formats import idx
 from official.datasets.source import ArraySource, Example, Source, digest, on_host
 
@@ -75,7 +76,7 @@ def from_files(root: Path, paths_by_class: Mapping[str, Sequence[str]]) -> Split
     return Split(ImageFiles(root, paths, labels), labels, names=dict(enumerate(class_names)))
 
 
-class ImageFiles(Source):
+class ImageFiles(ImageSource):
     """Image files, read on demand: {"image": uint8 [height, width, 3], "label": int32 []}.
 
     Args:
@@ -95,9 +96,9 @@ class ImageFiles(Source):
     def __len__(self) -> int:
         return len(self._labels)
 
-    def example(self, index: tf.Tensor, key: tf.Tensor) -> Example:
+    def open(self, index: tf.Tensor) -> tuple[Croppable, Example]:
         path = tf.gather(self._paths, index)
-        return {"image": images.load_rgb(path), "label": tf.gather(self._labels, index)}
+        return Encoded(tf.io.read_file(path), path), {"label": tf.gather(self._labels, index)}
 
     def fingerprint(self) -> str:
         return self._fingerprint

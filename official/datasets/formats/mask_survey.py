@@ -3,19 +3,21 @@
 Every pair is read, so that a bad file shows at the start and not hours into the run.
 """
 
+import contextlib
 import dataclasses
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from official.arithmetic import ceil_div
+from official.datasets import sharing
 from official.datasets.formats import mask_classes, masks, pages, paired_files
 from official.datasets.formats.paired_files import PagePair
+from official.datasets.source import digest
 from official.errors import UserError
 
 __all__ = ["BRIGHTNESS_IMAGES", "Brightness", "Survey", "measure_brightness", "survey"]
@@ -55,6 +57,15 @@ class _PairSummary(NamedTuple):
 
     mask: masks.Mask  # Only its distinct values.
     thumbnail: np.ndarray  # Only one pixel, for its format, unless brightness is measured on it.
+
+    def as_arrays(self) -> sharing.Arrays:
+        palette = [] if self.mask.palette is None else [self.mask.palette]
+        return [self.thumbnail, self.mask.values, *palette]
+
+    @classmethod
+    def from_arrays(cls, arrays: sharing.Arrays) -> "_PairSummary":
+        thumbnail, *values_and_palette = arrays
+        return cls(masks.Mask(*values_and_palette), thumbnail)
 
 
 def survey(
@@ -140,21 +151,31 @@ def measure_brightness(images: Iterable[np.ndarray]) -> Brightness:
 def _summarize_pairs(
     pairs: Sequence[PagePair], brightness_pairs: set[PagePair], skip_bad_files: bool
 ) -> dict[PagePair, _PairSummary]:
-    """Reads the pairs on all cores. The result is in their order, without the skipped ones."""
+    """The result is in the order of the pairs, without the skipped ones."""
 
-    def summarize_or_skip(pair: PagePair) -> _PairSummary | None:
+    def summarize_or_skip(pair: PagePair) -> sharing.Arrays:
         try:
-            return _summarize_pair(pair, for_brightness=pair in brightness_pairs)
+            return _summarize_pair(pair, for_brightness=pair in brightness_pairs).as_arrays()
         except UserError:
             if skip_bad_files:
-                return None
+                return []
             raise
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        summaries = list(pool.map(summarize_or_skip, pairs))
+    def identify() -> str:
+        return digest(_name_and_size(page.path) for pair in pairs for page in pair)
+
+    summaries = sharing.map_files(summarize_or_skip, pairs, identify)
     return {
-        pair: summary for pair, summary in zip(pairs, summaries, strict=True) if summary is not None
+        pair: _PairSummary.from_arrays(arrays)
+        for pair, arrays in zip(pairs, summaries, strict=True)
+        if arrays
     }
+
+
+def _name_and_size(path: str) -> str:
+    with contextlib.suppress(OSError):  # Reading the file names the fault.
+        return f"{os.path.basename(path)} {os.path.getsize(path)}"
+    return ""
 
 
 def _summarize_pair(pair: PagePair, *, for_brightness: bool) -> _PairSummary:

@@ -59,12 +59,7 @@ class Coding:
             UserError: If a value is neither a class nor ignored.
         """
         stored = mask.colours() if is_colour(self.values[0]) else mask.values
-
-        label_of_value = {value: label for label, value in enumerate(self.values)}
-        if self.ignored is not None:
-            label_of_value[self.ignored] = IGNORED
-        known_values = np.array(sorted(label_of_value))
-        known_labels = np.array([label_of_value[value] for value in known_values], np.uint8)
+        known_values, known_labels = self.table()
 
         # A lookup table of all colours would be huge, so each pixel takes a binary search.
         positions = np.searchsorted(known_values, stored)
@@ -77,6 +72,14 @@ class Coding:
                 "or set --num_classes or --ignore_label."
             )
         return np.asarray(known_labels[positions])
+
+    def table(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the values that a mask may hold, in ascending order, and the label of each."""
+        label_of_value = {value: label for label, value in enumerate(self.values)}
+        if self.ignored is not None:
+            label_of_value[self.ignored] = IGNORED
+        values = np.array(sorted(label_of_value))
+        return values, np.array([label_of_value[value] for value in values], np.uint8)
 
 
 def read(page: Page) -> Mask:

@@ -7,6 +7,7 @@ With `mask_survey`, a task's own data takes three calls:
     train = paired_files.PairedFiles(splits["train"], survey.as_facts(), root)
 """
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,9 +17,10 @@ import numpy as np
 import tensorflow as tf
 
 from official.datasets import folders
-from official.datasets.formats import mask_pairs, masks, pages
+from official.datasets.caching import ExampleCache
+from official.datasets.formats import mask_pairs, masks, pages, pair_decoding
 from official.datasets.formats.pages import Page
-from official.datasets.source import Example, Source, digest
+from official.datasets.source import Example, Source, digest, on_host
 from official.errors import UserError
 
 __all__ = ["PagePair", "PairedFiles", "find"]
@@ -92,18 +94,16 @@ class PairedFiles(Source):
         self._channels: int = facts["channels"]
         self._dtype: str = facts["dtype"]
         self._coding = masks.Coding(**facts["coding"])
-        self._cache: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-        self._free_cache_bytes = _CACHE_BYTES
 
     def __len__(self) -> int:
         return len(self._pairs)
 
     def example(self, index: tf.Tensor, key: tf.Tensor) -> Example:
-        dtypes = [tf.as_dtype(self._dtype), tf.uint8]
-        image, mask = tf.numpy_function(self._read_cached, [index], dtypes, stateful=False)
+        index = tf.cast(index, tf.int64)
+        example = self._cache.get(index, lambda: self._decode(index))
         return {
-            "image": tf.ensure_shape(image, [None, None, self._channels]),
-            "mask": tf.ensure_shape(mask, [None, None]),
+            "image": tf.ensure_shape(example["image"], [None, None, self._channels]),
+            "mask": tf.ensure_shape(example["mask"], [None, None]),
         }
 
     def fingerprint(self) -> str:
@@ -113,18 +113,44 @@ class PairedFiles(Source):
     def name(self, index: int) -> str:
         return str(self._pairs[index].image)
 
-    def _read_cached(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        index = int(index)  # TensorFlow passes an array, which cannot be the key of a dict.
-        if index in self._cache:
-            return self._cache[index]
-        pixels, labels = self._read(self._pairs[index])
-        size = pixels.nbytes + labels.nbytes
-        if size <= self._free_cache_bytes:
-            self._cache[index] = (pixels, labels)
-            self._free_cache_bytes -= size
-        return pixels, labels
+    # These two are made late, so that making a source runs no op.
 
-    def _read(self, pair: PagePair) -> tuple[np.ndarray, np.ndarray]:
+    @functools.cached_property
+    def _cache(self) -> ExampleCache:
+        return ExampleCache({"image": tf.as_dtype(self._dtype), "mask": tf.uint8}, _CACHE_BYTES)
+
+    @functools.cached_property
+    def _usual_paths(self) -> tf.Tensor:
+        """Strings [examples, (image, mask)]. They are empty for a pair that only Python reads."""
+        rows = []
+        for image, mask in self._pairs:
+            is_usual = pair_decoding.is_worth_trying(image.path, mask.path)
+            rows.append([os.fsencode(page.path) if is_usual else b"" for page in (image, mask)])
+        return on_host(rows, tf.string)
+
+    def _decode(self, index: tf.Tensor) -> Example:
+        dtype = tf.as_dtype(self._dtype)
+        image_path, mask_path = tf.unstack(tf.gather(self._usual_paths, index), num=2)
+
+        def with_tensorflow() -> pair_decoding.Decoded:
+            try:
+                contents = tf.io.read_file(image_path), tf.io.read_file(mask_path)
+                return pair_decoding.decode(*contents, self._channels, dtype, self._coding)
+            except tf.errors.OpError:  # Only outside a graph. Python's readers name the file.
+                self._read(index)
+                raise
+
+        def with_python() -> list[tf.Tensor]:
+            return tf.numpy_function(self._read, [index], [dtype, tf.uint8], stateful=False)
+
+        decoded = tf.cond(
+            image_path != b"", with_tensorflow, lambda: pair_decoding.nothing(self._channels, dtype)
+        )
+        image, mask = tf.cond(decoded.is_valid, lambda: [decoded.image, decoded.mask], with_python)
+        return {"image": image, "mask": mask}
+
+    def _read(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        pair = self._pairs[int(index)]
         pixels, mask = read_pair(pair)
         pixels = pages.convert(pixels, channels=self._channels, dtype=self._dtype, page=pair.image)
         labels = self._coding.decode(mask, pair.mask)

@@ -1,0 +1,143 @@
+"""Finds where the records of TFRecord files lie.
+
+A TFRecord file, or shard, can only be read from its start, because each record tells only its own
+length. So each shard is scanned once, by one worker, and its index is kept in the cache folder.
+"""
+
+import contextlib
+import dataclasses
+import os
+import struct
+import zipfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from google.protobuf.message import DecodeError
+
+from official import files
+from official.datasets import sharing
+from official.datasets.source import digest
+from official.errors import UserError
+
+_INDEX_VERSION = "1"  # Raising it makes every cached index stale.
+# A record is a header, the content and a footer.
+_HEADER = struct.Struct("<QI")  # The content's length, and the checksum of that length.
+_FOOTER = struct.Struct("<I")  # The content's checksum.
+HEADER_BYTES = _HEADER.size
+_SAMPLE_BYTES = 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class Keys:
+    """The names of the features in each `tf.train.Example`."""
+
+    image: str  # An encoded image, such as a JPEG.
+    label: str  # An integer.
+    class_name: str = ""  # The label's name. Records need not have it.
+
+
+class ShardIndex(NamedTuple):
+    """Where a shard's records lie, and their labels."""
+
+    rows: np.ndarray  # int64 [records, 3]: the offset and length of the content, and the label.
+    names: np.ndarray  # str [named classes, 2]: a label and its name.
+
+
+def index_shards(shards: Sequence[Path], keys: Keys) -> list[ShardIndex]:
+    """Returns the index of each shard, from the cache, from a scan or from another worker."""
+
+    def load_or_scan(shard: Path) -> sharing.Arrays:
+        with _reporting_read_errors(shard):
+            cache_path = _cache_path(shard, keys)
+            index = _load_index(cache_path)
+            if index is None:
+                index = _scan(shard, keys)
+                _save_index(index, cache_path)
+        return list(index)
+
+    def identify() -> str:
+        return digest([str(keys), *map(_signature, shards)])
+
+    indexes = [ShardIndex(*arrays) for arrays in sharing.map_files(load_or_scan, shards, identify)]
+    # Keep the other workers' indexes too. In the next run, their shards may fall to this one.
+    for shard, index in zip(shards, indexes, strict=True):
+        with _reporting_read_errors(shard):
+            cache_path = _cache_path(shard, keys)
+        if not os.path.exists(cache_path):
+            _save_index(index, cache_path)
+    return indexes
+
+
+def _signature(shard: Path) -> str:
+    """Tells a shard from others of its name, on any host, by its size and its last bytes."""
+    with _reporting_read_errors(shard), shard.open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(size - _SAMPLE_BYTES, 0))
+        return f"{shard.name} {size} {file.read().hex()}"
+
+
+@contextlib.contextmanager
+def _reporting_read_errors(shard: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, DecodeError) as error:
+        raise UserError(f"{shard} cannot be read ({error}). Copy it again.") from None
+
+
+def _cache_path(shard: Path, keys: Keys) -> Path:
+    """The path changes whenever the shard does, so a stale index is never read."""
+    status = shard.stat()
+    identity = f"{_INDEX_VERSION} {shard.resolve()} {status.st_size} {status.st_mtime_ns} {keys}"
+    return files.cache_folder() / "record-indexes" / f"{digest([identity])}.npz"
+
+
+def _load_index(path: Path) -> ShardIndex | None:
+    """Returns None if the index is missing or damaged."""
+    try:
+        with np.load(path) as arrays:
+            return ShardIndex(rows=arrays["rows"], names=arrays["names"])
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+        return None
+
+
+def _save_index(index: ShardIndex, path: Path) -> None:
+    # A cache that cannot be written only costs the next run another scan.
+    with contextlib.suppress(UserError), files.replacing(path) as partial_path:
+        np.savez(partial_path, rows=index.rows, names=index.names)
+
+
+def _scan(shard: Path, keys: Keys) -> ShardIndex:
+    rows = []
+    name_by_label = {}
+    for offset, content in _records(shard):
+        features = tf.train.Example.FromString(content).features.feature
+        if keys.image not in features or not features[keys.label].int64_list.value:
+            raise UserError(f"{shard} lacks the features {keys.image} and {keys.label}.")
+        label = features[keys.label].int64_list.value[0]
+        rows.append((offset, len(content), label))
+        for name in features[keys.class_name].bytes_list.value:
+            name_by_label[str(label)] = name.decode(errors="replace")
+    return ShardIndex(
+        rows=np.array(rows, np.int64).reshape(-1, 3),  # An empty shard needs its columns too.
+        names=np.array(list(name_by_label.items()), str),
+    )
+
+
+def _records(shard: Path) -> Iterator[tuple[int, bytes]]:
+    """Yields the offset and the content of each record."""
+    shard_bytes = shard.stat().st_size
+    cut_off_message = f"{shard} is cut off or compressed. Give whole, plain TFRecords."
+    with shard.open("rb") as file:
+        while file.tell() < shard_bytes:
+            header = file.read(_HEADER.size)
+            if len(header) < _HEADER.size:
+                raise UserError(cut_off_message)
+            length, _checksum = _HEADER.unpack(header)
+            offset = file.tell()
+            if offset + length + _FOOTER.size > shard_bytes:
+                raise UserError(cut_off_message)
+            yield offset, file.read(length)
+            file.seek(_FOOTER.size, os.SEEK_CUR)

@@ -1,0 +1,101 @@
+"""Lets the workers of a job share the reading that each would otherwise repeat at the start.
+
+A reader calls `map_files`, and need not know whether there are other workers. They share only as
+long as all ask for the same work. Once one fails, finishes or has other files, each goes on alone,
+so that nobody waits for a worker that will not come.
+"""
+
+import contextlib
+import contextvars
+import io
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+from official.distribute.devices import allowed_cores
+from official.errors import RunError
+
+Item = TypeVar("Item")
+Arrays = list[np.ndarray]
+
+
+class Workers(Protocol):
+    """What sharing needs of a `Team`."""
+
+    index: int
+    size: int
+
+    def gather_bytes(self, content: bytes) -> list[bytes]: ...
+
+
+_workers = contextvars.ContextVar[Workers | None]("workers", default=None)
+_LEAVING = b""  # What a worker asks for when it has nothing more to share.
+
+
+@contextlib.contextmanager
+def among(workers: Workers) -> Iterator[None]:
+    """Meanwhile, `map_files` shares its work. Every worker must enter this together."""
+
+    def leave() -> None:
+        if _workers.get() is not None:
+            workers.gather_bytes(_LEAVING)
+
+    token = _workers.set(workers if workers.size > 1 else None)
+    try:
+        yield
+    except RunError:  # Any other error ends the process, which the watchdog tells the others.
+        leave()
+        raise
+    else:
+        leave()
+    finally:
+        _workers.reset(token)
+
+
+def map_files(
+    read: Callable[[Item], Arrays], items: Sequence[Item], identify: Callable[[], str]
+) -> list[Arrays]:
+    """Returns `read(item)` for each item, on all cores and, inside `among`, on all workers.
+
+    Args:
+        read: Reads one item. It may raise `UserError`.
+        items: Files, or whatever else `read` takes.
+        identify: Returns a digest of the items, which is equal on workers that have the same files.
+    """
+    results: dict[int, Arrays] = {}
+    workers = _workers.get()
+    if workers is not None:
+        requests = workers.gather_bytes(f"{len(items)} {identify()}".encode())
+        if len(set(requests)) == 1:
+            results = _read_together(read, items, workers)
+        else:
+            _workers.set(None)
+
+    # This includes an item that failed on some worker, so its error is raised as it is alone.
+    missing = [number for number in range(len(items)) if number not in results]
+    with ThreadPoolExecutor(allowed_cores()) as pool:
+        results.update(zip(missing, pool.map(read, [items[n] for n in missing]), strict=True))
+    return [results[number] for number in range(len(items))]
+
+
+def _read_together(
+    read: Callable[[Item], Arrays], items: Sequence[Item], workers: Workers
+) -> dict[int, Arrays]:
+    """Each worker reads every n-th item, up to its first fault. Returns the results by number."""
+    local = io.BytesIO()
+    with contextlib.suppress(RunError), ThreadPoolExecutor(allowed_cores()) as pool:
+        for arrays in pool.map(read, items[workers.index :: workers.size]):
+            for array in (np.array(len(arrays)), *arrays):
+                np.save(local, array, allow_pickle=False)
+
+    results = {}
+    for worker, content in enumerate(workers.gather_bytes(local.getvalue())):
+        stream = io.BytesIO(content)
+        number = worker
+        while stream.tell() < len(content):
+            num_arrays = int(np.load(stream))
+            results[number] = [np.load(stream) for _ in range(num_arrays)]
+            number += workers.size
+    return results
