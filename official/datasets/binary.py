@@ -15,7 +15,9 @@ def octets(content: tf.Tensor, start: tf.Tensor | int, count: tf.Tensor | int) -
     return tf.cast(raw[:count], tf.int32)
 
 
-def big_endian(content: tf.Tensor, start: tf.Tensor | int, count: int, dtype: tf.DType) -> tf.Tensor:
+def big_endian(
+    content: tf.Tensor, start: tf.Tensor | int, count: int, dtype: tf.DType
+) -> tf.Tensor:
     """Returns big-endian integers of `dtype` as int32 [count]. Those past the end are zero."""
     length = count * dtype.size
     raw = part(content, start, length)

@@ -10,7 +10,15 @@ from official.datasets.jpeg import Resize
 from official.datasets.source import Example, Source
 from official.datasets.windows import Window
 
-__all__ = ["Croppable", "Decoded", "Encoded", "ImageSource", "map_image"]
+__all__ = [
+    "Croppable",
+    "Decoded",
+    "Encoded",
+    "ImageSource",
+    "Transform",
+    "as_croppable",
+    "map_image",
+]
 
 
 class Croppable(abc.ABC):
@@ -61,6 +69,15 @@ class Decoded(Croppable):
 
     def crop(self, window: Window) -> tf.Tensor:
         return window.cut(self._pixels)
+
+
+def as_croppable(image: tf.Tensor | Croppable) -> Croppable:
+    """Wraps pixels, and returns any other image as it is.
+
+    Args:
+        image: uint8 [..., height, width, channels], or a `Croppable`.
+    """
+    return image if isinstance(image, Croppable) else Decoded(image)
 
 
 class Encoded(Croppable):

@@ -41,9 +41,8 @@ def upright_size(stored_size: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
 
 def stored_window(window: Window, image_size: tf.Tensor, orientation: tf.Tensor) -> Window:
     """Finds where a window of the upright image, which has `image_size`, is stored."""
-    flips = tf.gather(_FLIPS, orientation - 1)
-    corner = tf.where(flips, image_size - window.corner - window.size, window.corner)
-    return Window(upright_size(corner, orientation), upright_size(window.size, orientation))
+    corner, size = window.flipped(image_size, axes=tf.gather(_FLIPS, orientation - 1))
+    return Window(upright_size(corner, orientation), upright_size(size, orientation))
 
 
 def turn_upright(pixels: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:

@@ -21,6 +21,8 @@ _END = b"\xff\xd9"
 _FIRST_TABLE_MARKER = 0xFFC0
 _FIRST_METADATA_MARKER = 0xFFE0  # APP0. The other APPn and the comment follow it.
 _APP1 = 0xFFE1  # It holds EXIF or XMP, as the start of its payload says.
+_JFIF = b"\xff\xe0\x00\x10"  # The marker of APP0, and a length of 16.
+_JFIF_BYTES = 18
 _FILL = 0xFFFF
 _EXIF_PREFIX = b"Exif\0\0"
 _XMP_PREFIX = b"http://ns.adobe.com/xap/1.0/\0"
@@ -85,8 +87,8 @@ def crop(content: tf.Tensor, header: Header, window: Window) -> tf.Tensor:
     start = tf.maximum(window.corner - _MARGIN, 0)
     stop = tf.minimum(window.corner + window.size + _MARGIN, header.size)
     padded = exif.stored_window(Window(start, stop - start), header.size, header.orientation)
-    pixels = exif.turn_upright(_decode_window(content, padded, ratio=1), header.orientation)
-    return Window(window.corner - start, window.size).cut(pixels)
+    upright = exif.turn_upright(_decode_window(content, padded, ratio=1), header.orientation)
+    return Window(window.corner - start, window.size).cut(upright)
 
 
 def resized_crop(
@@ -119,7 +121,9 @@ def _leading_metadata(content: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tens
     def marker_and_length(start: tf.Tensor) -> list[tf.Tensor]:
         return tf.unstack(binary.big_endian(content, start, count=2, dtype=tf.uint16), num=2)
 
-    def is_metadata(_app1: tf.Tensor, _start: tf.Tensor, marker: tf.Tensor, _length: tf.Tensor) -> tf.Tensor:
+    def is_metadata(
+        _app1: tf.Tensor, _start: tf.Tensor, marker: tf.Tensor, _length: tf.Tensor
+    ) -> tf.Tensor:
         return (marker >= _FIRST_METADATA_MARKER) & (marker != _FILL)
 
     def read_segment(
@@ -132,7 +136,9 @@ def _leading_metadata(content: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tens
         found = tf.cond(marker == _APP1, with_payload, lambda: app1)
         return found, next_start, *marker_and_length(next_start)
 
-    first_start = tf.constant(len(_START))
+    # Most files start with the same JFIF segment. Skipping it here saves a pass of the loop.
+    has_jfif = tf.strings.substr(content, 0, len(_START + _JFIF)) == _START + _JFIF
+    first_start = tf.where(has_jfif, len(_START) + _JFIF_BYTES, len(_START))
     scalar = tf.TensorShape([])
     app1, start, marker, _length = tf.while_loop(
         is_metadata,

@@ -39,7 +39,9 @@ class Header(NamedTuple):
         return (self.colour_type == GREY) | (self.colour_type == GREY_ALPHA)
 
 
-def read_header(content: tf.Tensor, max_pixels: int, *, ignore_transparency: bool = False) -> Header:
+def read_header(
+    content: tf.Tensor, max_pixels: int, *, ignore_transparency: bool = False
+) -> Header:
     """Reads the header of any file.
 
     Args:

@@ -6,6 +6,9 @@ differently enough to move their probabilities by 1e-3. Being ops, this also goe
 Resizing one axis is a product with a matrix of integer weights, which is zero but for a band along
 its diagonal. The band is cut into small dense blocks, so that one batched product does the work.
 Integer sums are exact, so the result is the same on every processor and with any threads.
+
+The width is always resized first. Recent versions of Pillow start with the height if that shrinks
+much more than the width, and then round some pixels the other way.
 """
 
 from collections.abc import Callable

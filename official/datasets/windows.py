@@ -22,6 +22,15 @@ class Window(NamedTuple):
         """
         return cls(corner=tf.zeros([2], tf.int32), size=size)
 
+    def flipped(self, image_size: tf.Tensor, axes: tf.Tensor) -> "Window":
+        """Returns where the window lies once its image is flipped.
+
+        Args:
+            image_size: int32 [2], the image's height and width.
+            axes: bool [2], whether the order of the rows, and of the columns, is reversed.
+        """
+        return Window(tf.where(axes, image_size - self.corner - self.size, self.corner), self.size)
+
     def cut(self, pixels: tf.Tensor) -> tf.Tensor:
         """Returns the pixels inside the window.
 

@@ -5,7 +5,8 @@ import logging
 import numpy as np
 import tensorflow as tf
 
-from official.datasets import splits
+from official.datasets import cropping, splits
+from official.datasets.cropping import Croppable
 from official.datasets.formats import categories, coco_folders
 from official.datasets.formats.detection_source import DetectionSource
 from official.datasets.formats.objects import AnnotatedImages, Annotations, DetectionSplits
@@ -51,12 +52,12 @@ def load(settings: DetrSettings, known: Facts | None, pretrained: Facts | None =
         labels = categories.labels_by_id(annotations, facts["class_names"])
         return DetectionSource(annotations.pictures, split.load_image, labels, masks=settings.masks)
 
-    def prepare_for_training(example: Example, key: tf.Tensor) -> Example:
+    def prepare_for_training(image: Croppable, fields: Example, key: tf.Tensor) -> Example:
         augmentation_key = key if settings.augment else None
-        return transforms.prepare(example, augmentation_key, settings)
+        return transforms.prepare({"image": image, **fields}, augmentation_key, settings)
 
-    def prepare_for_evaluation(example: Example, key: tf.Tensor) -> Example:
-        return transforms.prepare(example, key=None, settings=settings)
+    def prepare_for_evaluation(image: Croppable, fields: Example, key: tf.Tensor) -> Example:
+        return transforms.prepare({"image": image, **fields}, key=None, settings=settings)
 
     train_source = None
     if dataset.train is not None:
@@ -69,8 +70,8 @@ def load(settings: DetrSettings, known: Facts | None, pretrained: Facts | None =
 
     num_boxes = sum(annotations.count_objects() for annotations in all_annotations)
     data = Data(
-        train=train_source.map(prepare_for_training) if train_source else None,
-        eval=eval_source.map(prepare_for_evaluation),
+        train=cropping.map_image(train_source, prepare_for_training) if train_source else None,
+        eval=cropping.map_image(eval_source, prepare_for_evaluation),
         description=f"{dataset.description}, {num_boxes:,} boxes in {len(ids_by_name)} classes",
         facts=facts,
         extras=eval_source,

@@ -3,7 +3,9 @@
 import tensorflow as tf
 
 from official.datasets import resampling
+from official.datasets.cropping import Croppable, as_croppable
 from official.datasets.source import Example
+from official.datasets.windows import Window
 
 from . import grids, mask_head
 from .settings import DetrSettings
@@ -15,7 +17,8 @@ def prepare(example: Example, key: tf.Tensor | None, settings: DetrSettings) -> 
     """Turns an annotated image into what the model and the criterion take.
 
     Args:
-        example: An example of a `DetectionSource`, whose boxes are corners in pixels.
+        example: An example of a `DetectionSource`, whose boxes are corners in pixels. Its
+            "image" may be a `Croppable`, of which augmentation then decodes only the crop.
         key: The seed of the augmentation. None turns augmentation off.
         settings: They give the size to resize to.
 
@@ -29,24 +32,26 @@ def prepare(example: Example, key: tf.Tensor | None, settings: DetrSettings) -> 
             "masks", if it had any: float32 [objects, height, width] at the mask head's stride.
             "picture", unchanged.
     """
-    original_size = tf.shape(example["image"])[:2]
-    scale = 1.0
-    if key is not None:
-        example, scale = _augment(example, key)
+    image = as_croppable(example["image"])
+    objects = {name: value for name, value in example.items() if name != "image"}
+    if key is None:
+        pixels = resize(image.whole(), settings.image_size)
+        visible_size = image.size
+    else:
+        pixels, objects, visible_size = _augment(image, objects, key, settings.image_size)
 
-    corners = example["boxes"] / _box_limits(example["image"])
+    corners = objects["boxes"] / _box_limits(visible_size)
     top_left, bottom_right = tf.split(corners, 2, axis=1)
     centres = (top_left + bottom_right) / 2
     sides = bottom_right - top_left
 
-    prepared = dict(example)
-    prepared["image"] = resize(example["image"], settings.image_size, scale)
+    prepared = dict(objects)
+    prepared["image"] = pixels
     prepared["boxes"] = tf.concat([centres, sides], axis=1)
     prepared["count"] = tf.shape(corners)[0]
-    prepared["original_size"] = original_size
-    if "masks" in example:
-        resized_size = tf.shape(prepared["image"])[:2]
-        prepared["masks"] = _shrink_masks(example["masks"], resized_size)
+    prepared["original_size"] = image.size
+    if "masks" in objects:
+        prepared["masks"] = _shrink_masks(objects["masks"], tf.shape(pixels)[:2])
     return prepared
 
 
@@ -61,8 +66,11 @@ def resize(pixels: tf.Tensor, image_size: int, scale: tf.Tensor | float = 1.0) -
     Returns:
         The resized pixels, as uint8.
     """
+    return _resize_to(pixels, size_for(tf.shape(pixels)[-3:-1], image_size, scale))
+
+
+def _resize_to(pixels: tf.Tensor, new_size: tf.Tensor) -> tf.Tensor:
     old_size = tf.shape(pixels)[-3:-1]
-    new_size = size_for(old_size, image_size, scale)
     resized = tf.cond(
         tf.reduce_all(new_size == old_size),
         true_fn=lambda: pixels,
@@ -97,48 +105,59 @@ def size_for(sides: tf.Tensor, image_size: int, scale: tf.Tensor | float = 1.0) 
     return tf.cast(tf.where(is_shorter, new_shorter, new_longer), tf.int32)
 
 
-def _augment(example: Example, key: tf.Tensor) -> tuple[Example, tf.Tensor]:
-    """Flips and crops, each half of the time. Also returns a random scale to resize with."""
+def _augment(
+    image: Croppable, objects: Example, key: tf.Tensor, image_size: int
+) -> tuple[tf.Tensor, Example, tf.Tensor]:
+    """Flips and crops, each half of the time, and resizes by a random scale.
+
+    Returns:
+        The pixels, the objects in the crop before it is resized, and that crop's size.
+    """
     draws = tf.random.stateless_uniform([8], seed=key)  # Each is in [0, 1).
     should_flip = draws[0] < 0.5
     should_crop = draws[1] < 0.5
-    flipped = tf.cond(should_flip, lambda: _flip(example), lambda: example)
+    flipped = tf.cond(should_flip, lambda: _flip(objects, image.size), lambda: objects)
 
-    def crop() -> Example:
-        return _random_crop(
-            flipped, zoom_draw=draws[2], size_draws=draws[3:5], corner_draws=draws[5:7]
+    def crop() -> tuple[Window, Example]:
+        window = _random_window(
+            image.size, zoom_draw=draws[2], size_draws=draws[3:5], corner_draws=draws[5:7]
         )
+        return window, _crop(flipped, window)
 
-    cropped = tf.cond(should_crop, crop, lambda: flipped)
+    window, cropped = tf.cond(should_crop, crop, lambda: (Window.whole(image.size), flipped))
 
     # These are the paper's 11 scales. At an image size of 800, they give 480, 512, ..., 800.
     scale_index = tf.floor(draws[7] * 11)
-    scale = 0.6 + 0.04 * scale_index
-    return cropped, scale
+    new_size = size_for(window.size, image_size, scale=0.6 + 0.04 * scale_index)
+
+    # The window is one of the flipped image. Its mirror image is decoded, and flipped last.
+    unflipped_window = window.flipped(image.size, axes=tf.stack([False, should_flip]))
+    resized = image.resized_crop(unflipped_window, new_size, _resize_to)
+    pixels = tf.cond(should_flip, lambda: tf.reverse(resized, axis=[1]), lambda: resized)
+    return pixels, cropped, window.size
 
 
-def _flip(example: Example) -> Example:
+def _flip(objects: Example, image_size: tf.Tensor) -> Example:
     """Swaps left and right."""
-    width = tf.cast(tf.shape(example["image"])[1], tf.float32)
-    left, top, right, bottom = tf.unstack(example["boxes"], axis=1)
+    width = tf.cast(image_size[1], tf.float32)
+    left, top, right, bottom = tf.unstack(objects["boxes"], axis=1)
 
-    flipped = dict(example)
-    flipped["image"] = tf.reverse(example["image"], axis=[1])
+    flipped = dict(objects)
     flipped["boxes"] = tf.stack([width - right, top, width - left, bottom], axis=1)
-    if "masks" in example:
-        flipped["masks"] = tf.reverse(example["masks"], axis=[2])
+    if "masks" in objects:
+        flipped["masks"] = tf.reverse(objects["masks"], axis=[2])
     return flipped
 
 
-def _random_crop(
-    example: Example, zoom_draw: tf.Tensor, size_draws: tf.Tensor, corner_draws: tf.Tensor
-) -> Example:
+def _random_window(
+    image_size: tf.Tensor, zoom_draw: tf.Tensor, size_draws: tf.Tensor, corner_draws: tf.Tensor
+) -> Window:
     """Takes the paper's crop, given uniform random numbers. The pairs are for height and width.
 
     The paper resizes the shorter side to 400, 500 or 600, and then crops sides of 384 to 600. Here
     the same part is cut from the image as it is, so that it is resized only once.
     """
-    image_sides = tf.cast(tf.shape(example["image"])[:2], tf.float32)
+    image_sides = tf.cast(image_size, tf.float32)
     paper_shorter_side = 400 + 100 * tf.floor(zoom_draw * 3)
     paper_pixel = tf.reduce_min(image_sides) / paper_shorter_side  # In pixels of this image.
     min_side = 384 * paper_pixel
@@ -148,32 +167,24 @@ def _random_crop(
     crop_sides = tf.maximum(crop_sides, 1)
     num_offsets = image_sides - crop_sides + 1
     corner = tf.floor(corner_draws * num_offsets)
-
-    top, left = tf.unstack(tf.cast(corner, tf.int32))
-    height, width = tf.unstack(tf.cast(crop_sides, tf.int32))
-    return _crop(example, top, left, height, width)
+    return Window(tf.cast(corner, tf.int32), tf.cast(crop_sides, tf.int32))
 
 
-def _crop(
-    example: Example, top: tf.Tensor, left: tf.Tensor, height: tf.Tensor, width: tf.Tensor
-) -> Example:
-    """Cuts out a rectangle, and drops the objects whose boxes lie outside it."""
-    rows = slice(top, top + height)
-    columns = slice(left, left + width)
-    image = example["image"][rows, columns]
-
+def _crop(objects: Example, window: Window) -> Example:
+    """Moves the objects into a window, and drops those whose boxes lie outside it."""
+    top, left = tf.unstack(window.corner, num=2)
     offset = tf.cast(tf.stack([left, top, left, top]), tf.float32)
-    boxes = tf.clip_by_value(example["boxes"] - offset, 0, _box_limits(image)[None])
+    boxes = tf.clip_by_value(objects["boxes"] - offset, 0, _box_limits(window.size)[None])
     top_left, bottom_right = tf.split(boxes, 2, axis=1)
     has_area = tf.reduce_all(bottom_right > top_left, axis=1)
     kept_objects = tf.where(has_area)[:, 0]
 
-    cropped = dict(example)
-    cropped["image"] = image
+    cropped = dict(objects)
     cropped["boxes"] = tf.gather(boxes, kept_objects)
-    cropped["labels"] = tf.gather(example["labels"], kept_objects)
-    if "masks" in example:
-        cropped["masks"] = tf.gather(example["masks"][:, rows, columns], kept_objects)
+    cropped["labels"] = tf.gather(objects["labels"], kept_objects)
+    if "masks" in objects:
+        masks = window.cut(objects["masks"][..., None])[..., 0]
+        cropped["masks"] = tf.gather(masks, kept_objects)
     return cropped
 
 
@@ -186,8 +197,7 @@ def _shrink_masks(masks: tf.Tensor, image_sides: tf.Tensor) -> tf.Tensor:
     return resized[:-1, :, :, 0]
 
 
-def _box_limits(image: tf.Tensor) -> tf.Tensor:
-    """Returns the largest left, top, right and bottom that a box in this image can have."""
-    height = tf.shape(image)[0]
-    width = tf.shape(image)[1]
+def _box_limits(image_size: tf.Tensor) -> tf.Tensor:
+    """Returns the largest left, top, right and bottom that a box in such an image can have."""
+    height, width = tf.unstack(image_size, num=2)
     return tf.cast(tf.stack([width, height, width, height]), tf.float32)

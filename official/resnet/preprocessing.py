@@ -5,7 +5,7 @@ import math
 import tensorflow as tf
 
 from official.datasets import resampling
-from official.datasets.cropping import Croppable, Decoded
+from official.datasets.cropping import Croppable, Decoded, as_croppable
 from official.datasets.windows import Window
 
 from .settings import ResNetSettings
@@ -28,7 +28,7 @@ def prepare(pixels: tf.Tensor | Croppable, settings: ResNetSettings) -> tf.Tenso
     Returns:
         uint8 [image_size, image_size, 3], or a batch of such images.
     """
-    image = pixels if isinstance(pixels, Croppable) else Decoded(pixels)
+    image = as_croppable(pixels)
     size = settings.image_size
     if settings.augmentation == "resized_crop":
         resized = _resize_and_crop_centre(image, shorter_side=int(size / CENTRE), crop_side=size)
@@ -59,8 +59,7 @@ def resized_crop(
     Returns:
         uint8 [image_size, image_size, 3].
     """
-    if not isinstance(image, Croppable):
-        image = Decoded(image)
+    image = as_croppable(image)
     size = settings.image_size
     window = _random_window(image.size, key, settings.min_crop_area)
     resized = image.resized_crop(window, tf.constant([size, size]), _resize_for_training)
@@ -81,12 +80,12 @@ def _random_window(image_size: tf.Tensor, key: tf.Tensor, min_area: float) -> Wi
 
 def _resize_for_training(pixels: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
     """Bilinear. Down to half the size it uses every pixel, so only below that is it antialiased."""
-
-    def plain() -> tf.Tensor:
-        return tf.cast(tf.image.resize(pixels, size) + 0.5, tf.uint8)
-
-    is_large = tf.reduce_all(tf.shape(pixels)[:2] > 2 * size)
-    return tf.cond(is_large, lambda: resampling.resize(pixels, size, "bilinear"), plain)
+    resized = tf.cond(
+        tf.reduce_all(tf.shape(pixels)[:2] > 2 * size),
+        true_fn=lambda: tf.image.resize(pixels, size, antialias=True),
+        false_fn=lambda: tf.image.resize(pixels, size),
+    )
+    return tf.cast(resized + 0.5, tf.uint8)  # An average of bytes needs no clipping.
 
 
 def _first_crop_that_fits(

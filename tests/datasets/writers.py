@@ -1,9 +1,41 @@
-"""Writes small data sets in the formats that the readers take."""
+"""Writes small data sets in the formats that the readers take, and watches them being read."""
 
+import contextlib
 import struct
+from unittest import mock
 
 import numpy as np
+import tensorflow as tf
 from PIL import Image
+from tensorflow.python.ops import script_ops
+
+from official.datasets import pipeline
+
+
+@contextlib.contextmanager
+def python_calls():
+    """Yields a list that gets an entry whenever a running graph calls any Python function."""
+    calls = []
+    call = script_ops.FuncRegistry.__call__
+
+    def record(registry, token, *arguments):
+        calls.append(token)
+        return call(registry, token, *arguments)
+
+    with mock.patch.object(script_ops.FuncRegistry, "__call__", record):
+        yield calls
+
+
+def read_in_graph(source, ids=None):
+    """Returns examples as `tf.data` makes them, each with its id as its key."""
+
+    @tf.autograph.experimental.do_not_convert
+    def read(index):
+        return source.example(index, tf.stack([index, index]))
+
+    ids = np.int64(range(len(source)) if ids is None else ids)
+    examples = tf.data.Dataset.from_tensor_slices(ids).map(read).with_options(pipeline.options())
+    return list(examples.as_numpy_iterator())
 
 
 def idx_bytes(array):

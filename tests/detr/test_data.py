@@ -8,6 +8,7 @@ from official.training.console import Console
 from PIL import Image
 from pycocotools import mask as rle
 
+from official.datasets.cropping import Encoded
 from official.datasets.formats import coco
 from official.detr import average_precision, data, transforms
 from official.detr.settings import DetrSettings
@@ -173,6 +174,26 @@ def test_boxes_and_masks_stay_on_their_object_under_augmentation(seed):
         np.testing.assert_allclose(
             found["boxes"][0], [*(low + high) / 2, *high - low], atol=tolerance
         )
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_boxes_stay_on_their_object_in_a_photograph_that_is_decoded_smaller(orientation):
+    upright = np.zeros((360, 480), np.uint8)
+    upright[80:280, 40:300] = 255
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    stored = np.rot90(upright) if orientation == 6 else upright
+    content = tf.constant(save(Path("a.jpg"), stored, exif=exif).read_bytes())
+    objects = {"boxes": tf.constant([[40.0, 80, 300, 280]]), "labels": tf.constant([0])}
+    for seed in range(8):
+        example = {"image": Encoded(content, tf.constant("a.jpg")), **objects}
+        found = transforms.prepare(example, tf.constant([0, seed]), DetrSettings(image_size=80))
+        assert found["original_size"].numpy().tolist() == [360, 480]
+        grey = found["image"].numpy()[..., 0]
+        places = np.argwhere(grey > 127)[:, ::-1]
+        low, high = places.min(0) / grey.shape[::-1], (places.max(0) + 1) / grey.shape[::-1]
+        expected = [*(low + high) / 2, *high - low]
+        np.testing.assert_allclose(found["boxes"][0], expected, atol=1.5 / min(grey.shape))
 
 
 def test_input_sizes_are_the_references():

@@ -7,12 +7,20 @@ import unicodedata
 import numpy as np
 import pytest
 import tensorflow as tf
+from PIL import Image
 
-from official.datasets.formats import record_index
+from official.datasets import images, pipeline
+from official.datasets.formats import record_index, records
 from official.errors import UserError
 from official.resnet import data, preprocessing
 from official.resnet.settings import ResNetSettings
-from tests.datasets.writers import save, write_class_folders, write_idx_set
+from tests.datasets.writers import (
+    python_calls,
+    read_in_graph,
+    save,
+    write_class_folders,
+    write_idx_set,
+)
 
 PIXELS = np.random.RandomState(0).randint(0, 256, (3, 32, 32, 3), np.uint8)
 ROWS = PIXELS.transpose(0, 3, 1, 2).reshape(3, -1)
@@ -153,6 +161,49 @@ def test_imagenet_shards_are_indexed_once(tmp_path, monkeypatch):
     shard.unlink()
     with pytest.raises(UserError, match="1 of the 2 train shards"):
         load("data")
+
+
+def test_records_are_read_in_any_order_without_python(tmp_path):
+    shards = [tmp_path / name for name in ("a", "empty", "é")]
+    for shard, labels in zip(shards, ([5, 6, 7], [], [8, 9]), strict=True):
+        write_shard(shard, "image", "label", labels)
+    source = records.RecordSource(shards, records.Keys("image", "label"))
+    with python_calls() as calls:
+        examples = read_in_graph(source, ids=[4, 2, 0, 3, 2])
+    assert not calls
+    assert [example["label"] for example in examples] == [9, 7, 5, 8, 7]
+    np.testing.assert_array_equal([e["image"] for e in examples], PIXELS[[1, 2, 0, 0, 2]])
+
+
+def test_a_record_with_a_flipped_bit_is_named(tmp_path):
+    shard = tmp_path / "shard"
+    write_shard(shard, "image", "label", [1, 1, 1])
+    content = bytearray(shard.read_bytes())
+    content[len(content) // 2] ^= 4
+    shard.write_bytes(content)
+    source = records.RecordSource([shard], records.Keys("image", "label"))
+    first, second, third = (pipeline.find_fault(source, index) for index in range(3))
+    assert (first, third) == (None, None)
+    assert second.startswith(f"Record 1 of {shard} cannot be read: corrupted record")
+
+
+def test_photographs_need_no_python_and_evaluate_as_they_are_served(tmp_path):
+    photo = np.random.RandomState(0).randint(0, 256, (90, 131, 3), np.uint8)
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        save(tmp_path / f"train/{orientation}/0.jpg", photo, exif=exif)
+    (tmp_path / "val").symlink_to("train")
+    flags = {"augmentation": "resized_crop", "image_size": 24}
+    found = load(tmp_path, **flags)
+    with python_calls() as calls:
+        trained, evaluated = read_in_graph(found.train), read_in_graph(found.eval)
+    assert not calls
+    assert {example["image"].shape for example in trained} == {(24, 24, 3)}
+    for index, example in enumerate(evaluated):
+        pixels = tf.constant(images.read_rgb(found.eval.name(index))[None])
+        [served] = preprocessing.prepare(pixels, ResNetSettings.create(flags))
+        np.testing.assert_array_equal(example["image"], served)
 
 
 def test_a_prepared_tensorflow_datasets_folder(tmp_path):

@@ -1,3 +1,4 @@
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -6,11 +7,11 @@ import tensorflow as tf
 import tifffile
 from PIL import Image
 
-from official.datasets.formats import mask_survey, pages, paired_files
+from official.datasets.formats import mask_survey, masks, pages, paired_files
 from official.errors import UserError
 from official.unet import data
 from official.unet.settings import UNetSettings
-from tests.datasets.writers import save
+from tests.datasets.writers import python_calls, read_in_graph, save
 from tests.support import shared
 
 IMAGE = np.arange(8, dtype=np.uint8).reshape(2, 4)
@@ -197,6 +198,88 @@ def test_the_readers_work_without_the_unet():
     }
     source = paired_files.PairedFiles(splits["train"], facts, Path("."))
     assert (len(source), source.peek(1)["mask"].numpy().tolist()) == (2, MASK.tolist())
+
+
+RGB = np.random.RandomState(0).randint(0, 256, (2, 4, 3), np.uint8)
+COLOURS = np.uint8([[9, 0, 0], [0, 9, 0], [0, 0, 9]])
+LABELS = np.uint8([[0, 1, 2, 1], [2, 2, 0, 1]])
+
+
+def paletted(colours):
+    image = Image.fromarray(LABELS)
+    image.putpalette(np.uint8(colours).tobytes())
+    return image
+
+
+def pairs_and_source():
+    pairs = paired_files.find(Path("."))["train"]
+    facts = mask_survey.survey({"train": pairs}, Path(".")).as_facts()
+    return pairs, facts, paired_files.PairedFiles(pairs, facts, Path("."))
+
+
+# Each is the images and the masks of a data set.
+USUAL_PAIRS = {
+    "grey": ([IMAGE], [LABELS, np.where(MASK, LABELS, np.uint8(255))]),
+    "grey beside colour": ([IMAGE, RGB, np.dstack([RGB, IMAGE * 30])], [LABELS]),
+    "grey with alpha": ([np.dstack([IMAGE, IMAGE * 30])], [np.dstack([LABELS, IMAGE])]),
+    "16 bits": ([IMAGE * np.uint16(9000)], [LABELS.astype(np.uint16)]),
+    "one bit": ([IMAGE > 3], [MASK > 0]),
+    "indices that share a colour": ([RGB], [paletted([[5, 5, 5]] * 3), with_palette(LABELS)]),
+    "greys as RGB": ([RGB], [LABELS[..., None].repeat(3, 2)]),
+    "colours in any mode": ([RGB], [COLOURS[LABELS], paletted(COLOURS[::-1]), MASK * 7]),
+}
+
+
+@pytest.mark.parametrize("name", USUAL_PAIRS)
+def test_png_pairs_need_no_python_and_equal_pillows(name):
+    for number, contents in enumerate(itertools.product(*USUAL_PAIRS[name])):
+        for folder, content in zip(("images", "masks"), contents, strict=True):
+            save(Path(f"{folder}/{number}.png"), content)
+    pairs, facts, source = pairs_and_source()
+    with python_calls() as calls:
+        examples = read_in_graph(source)
+    assert not calls
+    for pair, example in zip(pairs, examples, strict=True):
+        pixels, mask = paired_files.read_pair(pair)
+        image = pages.convert(pixels, channels=facts["channels"], dtype=facts["dtype"], page=None)
+        labels = masks.Coding(**facts["coding"]).decode(mask, pair.mask)
+        np.testing.assert_array_equal(example["image"], image, strict=True)
+        np.testing.assert_array_equal(example["mask"], labels, strict=True)
+
+
+def test_a_jpeg_with_a_transparent_palette_mask_needs_no_python():
+    path = save(Path("images/a.jpg"), RGB)
+    save(Path("masks/a.png"), paletted(COLOURS), transparency=0)
+    with python_calls() as calls:
+        [example] = read_in_graph(pairs_and_source()[-1])
+    assert not calls
+    np.testing.assert_equal(example, {"image": np.asarray(Image.open(path)), "mask": LABELS})
+
+
+def test_the_cache_keeps_what_fits(monkeypatch):
+    monkeypatch.setattr(paired_files, "_CACHE_BYTES", IMAGE.nbytes + MASK.nbytes)
+    write(ending="tif")
+    with python_calls() as calls:
+        examples = read_in_graph(pairs_and_source()[-1], ids=[0, 1, 0, 0, 1])
+    assert len(calls) == 3  # Pair 0 once, and pair 1 twice.
+    np.testing.assert_equal(examples, [{"image": IMAGE[..., None], "mask": MASK}] * 5)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: save(path, MASK * 7), r"b\.png has the label 7"),
+        (lambda path: save(path, MASK[:1]), r"its mask .*b\.png is 4 x 1"),
+        (lambda path: path.write_bytes(path.read_bytes()[:45]), r"b\.png cannot be read"),
+        (Path.unlink, r"masks/b\.png cannot be read"),
+    ],
+)
+def test_a_mask_that_goes_bad_after_the_survey_is_named(damage, message):
+    write()
+    source = pairs_and_source()[-1]
+    damage(Path("masks/b.png"))
+    with pytest.raises(UserError, match=message):
+        source.peek(1)
 
 
 def test_a_tiff_cut_anywhere_is_named():

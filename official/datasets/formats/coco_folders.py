@@ -15,6 +15,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from official.datasets import folders, images
+from official.datasets.cropping import Encoded
 from official.datasets.formats import coco, objects
 from official.datasets.formats.objects import AnnotatedImages, DetectionSplits, Picture
 from official.datasets.source import on_host
@@ -132,8 +133,9 @@ def open_file(
     ]
     image_paths = on_host(encoded_paths, tf.string)
 
-    def load_image(picture_index: tf.Tensor) -> tf.Tensor:
-        return images.load_rgb(tf.gather(image_paths, picture_index))
+    def load_image(picture_index: tf.Tensor) -> Encoded:
+        image_path = tf.gather(image_paths, picture_index)
+        return Encoded(tf.io.read_file(image_path), image_path)
 
     return AnnotatedImages(annotations, load_image)
 

@@ -5,15 +5,16 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
+from official.datasets.cropping import Croppable, ImageSource, as_croppable
 from official.datasets.formats.objects import ImageLoader, Picture
-from official.datasets.source import Example, Source, digest, on_host
+from official.datasets.source import Example, digest, on_host
 
 __all__ = ["DetectionSource"]
 
 _UNKNOWN_SIZE = (0, 0)  # No image has this size, so an image that could not be measured fails.
 
 
-class DetectionSource(Source):
+class DetectionSource(ImageSource):
     """Images with their objects. Crowds are left out of examples, and stay in `pictures`.
 
     An example has:
@@ -66,23 +67,19 @@ class DetectionSource(Source):
     def __len__(self) -> int:
         return len(self.pictures)
 
-    def example(self, index: tf.Tensor, key: tf.Tensor) -> Example:
-        image = self._load_image(index)
+    def open(self, index: tf.Tensor) -> tuple[Croppable, Example]:
+        image = as_croppable(self._load_image(index))
         rows = slice(self._starts[index], self._starts[index + 1])
 
-        has_annotated_size = tf.reduce_all(tf.shape(image)[:2] == self._image_sizes[index])
+        has_annotated_size = tf.reduce_all(image.size == self._image_sizes[index])
         size_check = tf.Assert(has_annotated_size, ["its size is not the annotated one"])
         with tf.control_dependencies([size_check]):
-            example = {
-                "image": tf.identity(image),
-                "boxes": self._corners[rows],
-                "labels": self._object_labels[rows],
-            }
+            fields = {"boxes": self._corners[rows], "labels": self._object_labels[rows]}
         if self._with_masks:
             masks = tf.numpy_function(self._draw_masks, [index], tf.uint8, stateful=False)
-            example["masks"] = tf.ensure_shape(masks, [None, None, None])
-        example["picture"] = index
-        return example
+            fields["masks"] = tf.ensure_shape(masks, [None, None, None])
+        fields["picture"] = index
+        return image, fields
 
     def fingerprint(self) -> str:
         return self._fingerprint

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 from pycocotools import mask as rle
 
+from official.datasets.cropping import Croppable
 from official.errors import UserError
 
 __all__ = [
@@ -27,8 +28,8 @@ log = logging.getLogger(__name__)
 
 # The x and y of the top left corner, the width and the height, in pixels.
 Box = tuple[float, float, float, float]
-# From the index of a picture to its pixels, as uint8 [height, width, 3]. It runs in `tf.data`.
-ImageLoader = Callable[[tf.Tensor], tf.Tensor]
+# From the index of a picture to uint8 [height, width, 3], or to its undecoded file, in `tf.data`.
+ImageLoader = Callable[[tf.Tensor], tf.Tensor | Croppable]
 
 _MAX_IDS_IN_WARNING = 20
 

@@ -31,11 +31,17 @@ def is_worth_trying(image_path: str, mask_path: str) -> bool:
 
 def nothing(channels: int, dtype: tf.DType) -> Decoded:
     """What stands for a pair that is not decoded here."""
-    return Decoded(tf.constant(False), tf.zeros([0, 0, channels], dtype), tf.zeros([0, 0], tf.uint8))
+    return Decoded(
+        tf.constant(False), tf.zeros([0, 0, channels], dtype), tf.zeros([0, 0], tf.uint8)
+    )
 
 
 def decode(
-    image_file: tf.Tensor, mask_file: tf.Tensor, channels: int, dtype: tf.DType, coding: masks.Coding
+    image_file: tf.Tensor,
+    mask_file: tf.Tensor,
+    channels: int,
+    dtype: tf.DType,
+    coding: masks.Coding,
 ) -> Decoded:
     """Decodes the contents of two files, if they are of the usual kinds and fit each other.
 
