@@ -22,7 +22,9 @@ RGB_ALPHA = 6
 _START = b"\x89PNG\r\n\x1a\n\0\0\0\x0dIHDR"  # The signature, and the header's length and name.
 _END = b"\0\0\0\0IEND\xaeB`\x82"
 # These may stand anywhere in the file. A chance match in the pixels only costs time.
-_ORIENTATION = r"eXIf|Xtexif\x00|Raw profile type exif|XML:com\.adobe\.xmp\x00\x01|tiff:Orientation"
+_EXIF = r"eXIf|Xtexif\x00|Raw profile type exif"  # Its own chunk, or one of text.
+_XMP = r"tiff:Orientation|XML:com\.adobe\.xmp\x00\x01"  # The second is compressed.
+_ORIENTATION = f"{_EXIF}|{_XMP}"
 _TRANSPARENT_COLOUR = "tRNS"
 _PALETTE = b"PLTE"
 _PALETTE_SIZE = 256
@@ -73,9 +75,9 @@ def decode(content: tf.Tensor, header: Header, channels: int = 3) -> tf.Tensor:
     """
 
     def over_white() -> tf.Tensor:
-        pixels = tf.io.decode_png(content, channels + 1)
+        pixels = tf.io.decode_png(content, channels=4)
         colours = pixels[..., :channels]
-        alpha = pixels[..., channels:]
+        alpha = pixels[..., 3:]
 
         def blend() -> tf.Tensor:
             darkness = (255 - tf.cast(colours, tf.int32)) * tf.cast(alpha, tf.int32)

@@ -158,14 +158,16 @@ def test_every_shade_at_every_opacity_is_blended_as_pillow_does():
     np.testing.assert_array_equal(decode(content), images.read_rgb("a", content))
 
 
-@pytest.mark.parametrize("how", ["EXIF", "XMP", "compressed XMP", "transparent colour"])
-def test_a_png_that_needs_pillow_gets_it(how):
+def xmp_chunk(compressed):
     text = PngImagePlugin.PngInfo()
-    text.add_itxt("XML:com.adobe.xmp", '<a tiff:Orientation="6"/>', zip=how != "XMP")
-    options = {"pnginfo": text} if "XMP" in how else {}
-    options |= {"EXIF": {"exif": exif_block(6)}, "transparent colour": {"transparency": 7}}.get(
-        how, {}
-    )
+    text.add_itxt("XML:com.adobe.xmp", '<a tiff:Orientation="6"/>', zip=compressed)
+    return {"pnginfo": text}
+
+
+@pytest.mark.parametrize(
+    "options", [{"exif": exif_block(6)}, xmp_chunk(False), xmp_chunk(True), {"transparency": 7}]
+)
+def test_a_png_that_needs_pillow_gets_it(options):
     content = encode(NOISE[..., 0], "PNG", **options)
     expected = images.read_rgb("a", content)
     assert not np.array_equal(expected[..., 0], NOISE[..., 0])
