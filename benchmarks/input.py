@@ -19,6 +19,7 @@ from typing import Any
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
+import numpy as np
 import tensorflow as tf
 from PIL import ExifTags, Image
 
@@ -205,6 +206,7 @@ def write_records(paths: Sequence[Path], folder: Path) -> None:
 def detr_group(folder: Path) -> Group:
     """The peer decodes the whole image, and brings its shorter side to 800 with a plain resize."""
     data = detr_data.load(DetrSettings.create({"data_dir": str(folder), "image_size": 800}), None)
+    assert data.eval is not None
     count = min(len(data.eval), 8)
     read_file = file_reader([Path(data.eval.name(index)) for index in range(count)])
 
@@ -215,7 +217,7 @@ def detr_group(folder: Path) -> Group:
 
     cases = {
         "DETR, training": from_source(data.train),
-        "DETR, evaluation": from_source(data.eval.select(range(count))),
+        "DETR, evaluation": from_source(data.eval.select(np.arange(count))),
     }
     return Group(peer, cases, examples_a_turn=count)
 
@@ -233,7 +235,8 @@ def pairs_group(original: Path, folder: Path, rounds: int) -> Group:
             (folder / "val" / kind / f"{number}.png").symlink_to(paths[number % count].resolve())
     settings = UNetSettings.create({"data_dir": str(folder)})
     uncached = unet_data.load(settings, None)
-    cached = unet_data.load(settings, uncached.facts).eval.select(range(count))
+    cached = unet_data.load(settings, uncached.facts).eval
+    assert cached is not None
     readers = file_reader(images), file_reader(masks)
 
     def peer(number: tf.Tensor) -> tuple[tf.Tensor, ...]:
@@ -241,7 +244,7 @@ def pairs_group(original: Path, folder: Path, rounds: int) -> Group:
 
     cases = {
         "PNG pair, first read": from_source(uncached.eval),
-        "PNG pair, from the cache": from_source(cached),
+        "PNG pair, from the cache": from_source(cached.select(np.arange(count))),
     }
     return Group(peer, cases, examples_a_turn=count)
 

@@ -140,7 +140,7 @@ class ImageSource(Source):
         return {"image": image.whole(), **fields}
 
 
-# From an example's image, its other fields and its key, to a new example.
+# From an example's image, its other fields and its key to a new example.
 Transform = Callable[[Croppable, Example, tf.Tensor], Example]
 
 

@@ -14,7 +14,7 @@ from official.datasets.source import Example, digest, on_host
 
 __all__ = ["Keys", "RecordSource"]
 
-# The reader's buffer. It takes a header in one call, and a larger one would read other records.
+# The reader fills its buffer whole, so a large one would mostly hold the records that follow.
 _BUFFER_BYTES = 16 * 2**10
 
 
