@@ -80,6 +80,15 @@ def _resize_to(pixels: tf.Tensor, new_size: tf.Tensor) -> tf.Tensor:
     return tf.ensure_shape(resized, [*batch_shape, None, None, 3])
 
 
+def _resize_for_training(pixels: tf.Tensor, new_size: tf.Tensor) -> tf.Tensor:
+    """Enlarging needs no antialiasing. TensorFlow's is quicker, and only rounds otherwise."""
+    return tf.cond(
+        tf.reduce_all(new_size > tf.shape(pixels)[:2]),
+        true_fn=lambda: tf.cast(tf.image.resize(pixels, new_size) + 0.5, tf.uint8),
+        false_fn=lambda: _resize_to(pixels, new_size),
+    )
+
+
 def size_for(sides: tf.Tensor, image_size: int, scale: tf.Tensor | float = 1.0) -> tf.Tensor:
     """Computes the size at which the model sees an image. The aspect ratio is kept.
 
@@ -132,7 +141,7 @@ def _augment(
 
     # The window is one of the flipped image. Its mirror image is decoded, and flipped last.
     unflipped_window = window.flipped(image.size, axes=tf.stack([False, should_flip]))
-    resized = image.resized_crop(unflipped_window, new_size, _resize_to)
+    resized = image.resized_crop(unflipped_window, new_size, _resize_for_training)
     pixels = tf.cond(should_flip, lambda: tf.reverse(resized, axis=[1]), lambda: resized)
     return pixels, cropped, window.size
 
