@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.parametrize("job", plan.REFERENCES.v
 def on_cpu(job, on_gpu, *arguments):
     """Runs a mode in this process, which sees no GPU, on a copy of the run."""
     shutil.copytree(on_gpu["folder"], "run")
-    return run(job.model, "--model_dir run --nodeterministic", *arguments)
+    return run(job.model, "--model_dir run --num_gpus 0 --nodeterministic", *arguments)
 
 
 def assert_close(ours, expected):
