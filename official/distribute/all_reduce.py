@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from official import internals
 from official.distribute import cards, devices
 from official.errors import UserError
 
@@ -108,7 +109,19 @@ class _PackingOnlyFloats(tf.distribute.CrossDeviceOps):
 
 
 class _Nccl(_PackingOnlyFloats, tf.distribute.NcclAllReduce):
-    pass
+    """NCCL waits for every GPU, so one that does not use the sum must still take part."""
+
+    def reduce_implementation(self, *arguments: Any) -> Any:
+        return _kept(super().reduce_implementation(*arguments))
+
+    def batch_reduce_implementation(self, *arguments: Any) -> Any:
+        return [_kept(total) for total in super().batch_reduce_implementation(*arguments)]
+
+
+def _kept(total: Any) -> Any:
+    for copy in total.values:
+        internals.always_run(copy)
+    return total
 
 
 class _HierarchicalCopy(_PackingOnlyFloats, tf.distribute.HierarchicalCopyAllReduce):

@@ -46,7 +46,7 @@ def build(size: int, classes: int) -> keras.Model:
         features = stage_outputs[-1]
     else:
         features = _cifar_features(normalized, size)
-    pooled = layers.GlobalAveragePooling2D()(features)
+    pooled = layers.GlobalAveragePooling2D(dtype="float32")(features)  # fp16 would bring in XLA.
 
     # The logits stay float32 under a 16-bit --dtype, so that the loss is accurate.
     initializer = keras.initializers.RandomNormal(stddev=0.01)
