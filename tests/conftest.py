@@ -4,6 +4,8 @@ import os
 
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+if "SAMESTEP_TEST_CARDS" not in os.environ:  # Only `make test-gpu` uses a machine's cards.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import hypothesis
 import keras
