@@ -13,6 +13,8 @@ _COLOURS = {
     "oneDNN on": "#e69f00",
     "oneDNN on, pinned": "#d55e00",
     "pytorch": "#cc79a7",
+    "compiled": "#009e73",
+    "compiled, pinned": "#009e73",
 }
 
 
