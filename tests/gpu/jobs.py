@@ -47,7 +47,7 @@ class Witness(Observer):
         }
         self.seen["steps"].append(step)
         if report.number == 1:
-            self.seen["gradient"] = [part.numpy() for part in report.gradient]
+            self.seen["gradient"] = report.gradient
 
     def after_evaluation(self, metrics):
         self.seen["evaluation_events"] = _take_events()
@@ -121,9 +121,6 @@ def do(job, run):
 
 
 def write(job, seen):
-    import time
-
-    seen["cpu"] = time.process_time()  # TEMP
     (ROOT / f"{job.name}.pickle").write_bytes(pickle.dumps(seen))
 
 
