@@ -139,7 +139,7 @@ def main():
     arguments = parse()
     gpus = launcher.count_gpus()
     if not gpus:
-        print("TensorFlow sees no GPU. `make test` checks on mock GPUs instead.", file=sys.stderr)
+        print("TensorFlow sees no GPU. `make test-mock` checks on mock GPUs.", file=sys.stderr)
         return 2
     head = describe(gpus)
     if gpus == 1:
