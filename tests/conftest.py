@@ -11,6 +11,7 @@ import hypothesis
 import keras
 import pytest
 import tensorflow as tf
+from tensorflow.python.framework import config
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -45,6 +46,7 @@ def clean_slate(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "cache_folder", own_cache)
     yield
     keras.config.set_dtype_policy("float32")
+    config.disable_op_determinism()  # With it, XLA would refuse the next test's max pooling.
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
