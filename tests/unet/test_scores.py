@@ -65,7 +65,7 @@ def test_an_absent_class_does_not_lower_the_mean(capsys):
 
 
 def test_a_cell_counts_past_what_float32_can():
-    values = tf.zeros([1, 2**24 + 1], tf.int32)
+    values = tf.zeros([1, 2**24 + 1], tf.int64)
     assert scores._histograms(values, values == 0, 1).numpy().tolist() == [[16_777_217]]
 
 
