@@ -16,8 +16,6 @@ def arange(stop: int | tf.Tensor) -> tf.Tensor:
     Args:
         stop: A number, or an int32 scalar such as one of `tf.shape`'s.
     """
-    if isinstance(stop, int):
-        return tf.range(stop, dtype=tf.int64)
     return tf.cumsum(tf.ones([stop], tf.int64), exclusive=True)
 
 

@@ -37,14 +37,10 @@ def over_share(
 
     def add_up(share: Batch, scaling: Scaling) -> Terms:
         function = tf.function(micro_batch, jit_compile=use_xla, autograph=False)
-        concrete = function.get_concrete_function(_any_rows(share), scaling)
+        concrete = function.get_concrete_function(share, scaling)
         return _accumulate(concrete, share, scaling, plan, parallel_micro_batches)
 
     return add_up
-
-
-def _any_rows(share: Batch) -> dict[str, tf.TensorSpec]:
-    return {name: tf.TensorSpec([None, *x.shape[1:]], x.dtype) for name, x in share.items()}
 
 
 def _accumulate(
