@@ -24,7 +24,7 @@ from tensorflow.python.distribute import (
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import concrete_function
 from tensorflow.python.framework import auto_control_deps, ops
-from tensorflow.python.ops import gen_math_ops
+from tensorflow.python.ops import gen_math_ops, handle_data_util
 
 from official.errors import UserError
 
@@ -36,6 +36,7 @@ _HOOKS = {
         "optimizers.Adam._get_variable_index",
     ],
     tf: [
+        "Operation._set_attr",
         "distribute.CrossDeviceOps._all_reduce",
         "distribute.CrossDeviceOps._gather_implementation",
         "distribute.CrossDeviceOps._num_between_graph_workers",
@@ -64,6 +65,7 @@ _HOOKS = {
         "_push_per_thread_mode",
     ],
     gen_math_ops: ["add_n"],
+    handle_data_util: ["get_resource_handle_data"],
     ops: ["gradient_registry._registry"],
     values: ["Mirrored"],
 }
@@ -191,6 +193,19 @@ def calling_with(options: Any) -> Iterator[None]:
 def call_unchecked(graph: Any, tensors: Sequence[tf.Tensor], captured: Sequence[tf.Tensor]) -> Any:
     """Calls a concrete function with `captured` for its captures, and checks no signature."""
     return graph._call_flat(tensors, list(captured))
+
+
+def record_variable_shapes(graph: tf.Graph) -> None:
+    """Else a function that is not inlined is optimized without them, and keeps idle sums."""
+    attribute = tf.compat.v1.AttrValue
+    for handle in graph.internal_captures:
+        if handle.dtype == tf.resource:
+            parts = handle_data_util.get_resource_handle_data(handle).shape_and_type
+            dtypes = attribute.ListValue(type=[part.dtype for part in parts])
+            shapes = attribute.ListValue(shape=[part.shape for part in parts])
+            if parts:  # A lookup table has none.
+                handle.op._set_attr("_handle_dtypes", attribute(list=dtypes))
+                handle.op._set_attr("_handle_shapes", attribute(list=shapes))
 
 
 def always_run(result: tf.Tensor) -> tf.Tensor:

@@ -4,11 +4,13 @@ A batch holds the source's fields, and `id` and `key` for each example. A field 
 padded with zeros, and comes with its true sizes as `<name>_shape`.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 import tensorflow as tf
 
 from official.datasets import order
-from official.datasets.source import Batch, Example, Source
+from official.datasets.source import Batch, Example, Rows, Source
 from official.distribute.devices import allowed_cores
 from official.errors import UserError
 
@@ -36,15 +38,16 @@ class ShareReader:
         self._shuffle = shuffle
         self._start = position
         self._position = position
+        self._epochs = range(position // len(source), epochs)
         with tf.device("CPU:0"):
-            dataset = tf.data.Dataset.range(position // len(source), epochs).flat_map(self._epoch)
+            dataset = tf.data.Dataset.range(self._epochs.start, epochs).flat_map(self._epoch)
             self._dataset = dataset.prefetch(2).with_options(options())
             self.spec: dict[str, tf.TensorSpec] = dataset.element_spec
             self.empty: Batch = {
                 name: tf.zeros([size or 0 for size in spec.shape], spec.dtype)
                 for name, spec in self.spec.items()
             }
-        self._iterator: tf.data.Iterator | None = None
+        self._shares: Iterator[Batch] | None = None
 
     def read(self) -> Batch:
         """Returns the next share, which may be empty. Raises `UserError` for a bad example."""
@@ -54,14 +57,27 @@ class ShareReader:
         self._position += size
         if not rows:
             return self.empty
-        self._iterator = self._iterator or iter(self._dataset)
+        if self._shares is None:
+            is_in_memory = self._source.take_at_once(np.arange(0)) is not None
+            self._shares = self._from_memory() if is_in_memory else iter(self._dataset)
         try:
-            return dict(next(self._iterator))
+            return dict(next(self._shares))
         except tf.errors.OpError:
             for index in self._order(epoch)[offset + rows.start : offset + rows.stop]:
                 if fault := find_fault(self._source, int(index)):
                     raise UserError(fault) from None
             raise
+
+    def _from_memory(self) -> Iterator[Batch]:
+        """Gives what the dataset would. Per example, `tf.data` costs more than a small model."""
+        size = len(self._plan.share(self._replica))
+        for epoch in self._epochs:
+            ids, keys = self._ids_and_keys(epoch)
+            for start in range(0, len(ids), size):
+                rows = slice(start, start + size)
+                fields = self._source.take_at_once(ids[rows])
+                assert fields is not None
+                yield to_tensors(fields | {"id": ids[rows], "key": keys[rows]})
 
     def _order(self, epoch: int) -> np.ndarray:
         size = len(self._source)
@@ -94,6 +110,11 @@ class ShareReader:
             if not value.shape.is_fully_defined()
         }
         return example | shapes | {"id": index, "key": key}
+
+
+def to_tensors(rows: Rows) -> Batch:
+    with tf.device("CPU:0"):
+        return {name: tf.constant(array) for name, array in rows.items()}
 
 
 def take_rows(batch: Batch, start: tf.Tensor | int, stop: tf.Tensor | int) -> Batch:

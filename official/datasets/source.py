@@ -14,6 +14,7 @@ __all__ = ["ArraySource", "Batch", "Example", "Source", "digest", "on_host"]
 
 Example = dict[str, tf.Tensor]  # One example's fields.
 Batch = dict[str, tf.Tensor]  # The same fields as [examples, ...].
+Rows = dict[str, np.ndarray]  # Those as arrays.
 
 
 class Source(abc.ABC):
@@ -38,6 +39,10 @@ class Source(abc.ABC):
     def peek(self, index: int | tf.Tensor) -> Example:
         """Reads one example with a fixed key, to look at and not to train on."""
         return self.example(tf.convert_to_tensor(index, tf.int64), tf.zeros([2], tf.int64))
+
+    def take_at_once(self, ids: np.ndarray) -> Rows | None:
+        """These examples at once, if they need only be copied. That is much faster."""
+        return None
 
     def name(self, index: int) -> str:
         """What messages call an example."""
@@ -79,7 +84,7 @@ class ArraySource(Source):
     def _tensors(self) -> dict[str, tf.Tensor]:
         """Made late, so that making a source runs no op and may come before the strategy."""
         tensors = {name: on_host(array) for name, array in self._arrays.items()}
-        self._arrays = {}
+        self._arrays = {name: np.asarray(tensor) for name, tensor in tensors.items()}  # No copies.
         return tensors
 
     def __len__(self) -> int:
@@ -87,6 +92,11 @@ class ArraySource(Source):
 
     def example(self, index: tf.Tensor, key: tf.Tensor) -> Example:
         return {name: tf.gather(tensor, index) for name, tensor in self._tensors.items()}
+
+    def take_at_once(self, ids: np.ndarray) -> Rows | None:
+        if type(self).example is not ArraySource.example:  # A subclass does more than copy.
+            return None
+        return {name: array[ids] for name, array in self._arrays.items()}
 
     def fingerprint(self) -> str:
         return self._fingerprint
@@ -115,6 +125,11 @@ class _View(Source):
     def peek(self, index: int | tf.Tensor) -> Example:
         example = self._source.peek(self._inner_index(tf.convert_to_tensor(index, tf.int64)))
         return self._transform(example, tf.zeros([2], tf.int64)) if self._transform else example
+
+    def take_at_once(self, ids: np.ndarray) -> Rows | None:
+        if self._transform:
+            return None
+        return self._source.take_at_once(ids if self._indices is None else self._indices[ids])
 
     def _inner_index(self, index: tf.Tensor) -> tf.Tensor:
         return index if self._index_tensor is None else tf.gather(self._index_tensor, index)

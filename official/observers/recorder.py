@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
+import optree
 
 from official.distribute.team import Team
 from official.outputs import console
 from official.outputs.history import History
-from official.training.metrics import Sums, summarize
+from official.training.metrics import summarize
 from official.training.observer import Observer, StepReport
 from official.training.state import Progress
 from official.training.task import Task
@@ -28,7 +28,7 @@ class Recorder(Observer):
         self._team = team
         self._progress = progress
         self.history = History(folder)
-        self._window: Sums[np.ndarray] | None = None  # The sums since the last record.
+        self._window: Any = None  # The `Sums` since the last record.
         self._learning_rate = 0.0
 
     @contextlib.contextmanager
@@ -41,10 +41,8 @@ class Recorder(Observer):
 
     def after_step(self, report: StepReport) -> None:
         self._learning_rate = report.learning_rate
-        if self._window is None:
-            self._window = report.sums
-        else:
-            self._window = tf.nest.map_structure(np.add, self._window, report.sums)
+        sums: Any = report.sums
+        self._window = optree.tree_map(np.add, self._window, sums) if self._window else sums
         if self.must_know_now(report.number):
             self._record_window()
 

@@ -36,7 +36,7 @@ class Buffers:
 
     def fuse(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         return [
-            tf.concat([_with_shape(tensors[i], [self._sizes[i]]) for i in members], 0)
+            tf.concat([with_shape(tensors[i], [self._sizes[i]]) for i in members], 0)
             if len(members) > 1
             else tensors[members[0]]
             for members in self._members
@@ -48,10 +48,10 @@ class Buffers:
             sizes = [self._sizes[i] for i in members]
             parts = tf.split(buffer, sizes) if len(members) > 1 else [buffer]
             for index, part in zip(members, parts, strict=True):
-                tensors[index] = _with_shape(part, self._shapes[index])
+                tensors[index] = with_shape(part, self._shapes[index])
         return [tensors[index] for index in range(len(self._shapes))]
 
 
-def _with_shape(tensor: tf.Tensor, shape: Sequence[int]) -> tf.Tensor:
+def with_shape(tensor: tf.Tensor, shape: Sequence[int]) -> tf.Tensor:
     """Most variables are vectors. An idle op for each, on each replica, slows the start."""
     return tensor if tensor.shape == shape else tf.reshape(tensor, shape)

@@ -2,8 +2,10 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+import optree
 import tensorflow as tf
 
 from official.datasets.source import Batch
@@ -17,16 +19,23 @@ class CompiledStep:
     def __init__(self, step: Step, warns_of_races: bool) -> None:
         self._step = step
         self._warns_of_races = warns_of_races
+        self._structure: Any = None  # That of an `Outcome`, once the step is traced.
 
     def run(self, shares: Sequence[Batch], controls: Controls) -> Outcome:
         with tf.device(HOST):  # The results stay there too.
             control_vector = tf.constant(np.array(controls, np.float32))
-            outcome = self._graph(shares, control_vector)
-        return tf.nest.map_structure(np.asarray, outcome)
+            tensors = self._graph(shares, control_vector)
+        return self._structure.unflatten(map(np.asarray, tensors))
 
     @functools.cached_property
-    def _graph(self) -> graphs.Traced[Outcome]:
-        traced = graphs.trace(self._step.run, *self._step.input_specs)
+    def _graph(self) -> graphs.Traced[list[tf.Tensor]]:
+        def step(*inputs: Any) -> list[tf.Tensor]:
+            # TensorFlow would rebuild a nested result in Python, while the devices stand idle.
+            outcome: Any = self._step.run(*inputs)
+            tensors, self._structure = optree.tree_flatten(outcome)
+            return tensors
+
+        traced = graphs.trace(step, *self._step.input_specs)
         if self._warns_of_races:
             determinism.warn_of_races(traced.graph)
         return traced

@@ -52,18 +52,27 @@ class TracedOnce(Generic[T]):
     """A function that is traced at its first call, and that each replica runs on its own variables.
 
     `Strategy.run` would trace a model again for each replica.
+
+    Args:
+        function: From nests of tensors to a nest of tensors.
+        strategy: That of the variables.
+        inline: Makes it part of the caller's graph, so that each result can be used as soon as it
+            is ready. Otherwise each replica's copy is optimized apart, and all of them in parallel.
     """
 
-    def __init__(self, function: Callable[..., T], strategy: tf.distribute.Strategy) -> None:
+    def __init__(
+        self, function: Callable[..., T], strategy: tf.distribute.Strategy, inline: bool
+    ) -> None:
         self._function = function
         self._strategy = strategy
+        self._inline = inline
         self._traced: Traced[T] | None = None
 
     def __call__(self, replica: int, *nests: Any) -> T:
         """Call it in a graph, with the local replica's device as the current one."""
         if self._traced is None or not self._traced.suits_any_replica:
             specs = tf.nest.map_structure(tf.TensorSpec.from_tensor, nests)
-            self._traced = trace(self._function, *specs)
+            self._traced = trace(self._function, *specs, inline=self._inline)
         return self._traced.for_replica(replica, self._strategy)(*nests)
 
 
@@ -74,14 +83,19 @@ def all_nodes(graph: tf.Graph) -> list[Any]:
     return [*definition.node, *nested]
 
 
-def trace(function: Callable[..., T], *specs: Any) -> Traced[T]:
+def trace(function: Callable[..., T], *specs: Any, inline: bool = True) -> Traced[T]:
     """Returns `function` as a graph, for tensors that fit `specs` and are nested as those are."""
 
     def flat(*tensors: tf.Tensor) -> T:
-        return function(*tf.nest.pack_sequence_as(specs, tensors))
+        results = function(*tf.nest.pack_sequence_as(specs, tensors))
+        if not inline:
+            internals.record_variable_shapes(tf.compat.v1.get_default_graph())
+        return results
 
     flat.__name__ = function.__name__  # For profiles.
-    concrete = tf.function(flat, autograph=False).get_concrete_function(*tf.nest.flatten(specs))
+    attributes = None if inline else {"_noinline": True}
+    graph_function = tf.function(flat, autograph=False, experimental_attributes=attributes)
+    concrete = graph_function.get_concrete_function(*tf.nest.flatten(specs))
     return Traced(concrete, concrete.captured_inputs)
 
 
@@ -94,6 +108,9 @@ def _quick_optimization() -> Any:
     if not tf.config.get_visible_devices("GPU"):
         # Only a GPU gets another memory layout, and needs a second round to tidy up after that.
         grappler |= {"layout_optimizer": "OFF", "meta_optimizer_iterations": "ONE"}
+        # A CPU's step is no slower without these. A GPU's has not been measured, so it keeps them.
+        idle = ("arithmetic_optimization", "function_optimization", "loop_optimization")
+        grappler |= dict.fromkeys([*idle, "implementation_selector"], "OFF")
     return internals.call_options(**grappler)
 
 

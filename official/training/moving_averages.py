@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from official.layers.context import Context
 from official.training import summing
+from official.training.buffers import with_shape
 
 
 class MovingAverages:
@@ -43,5 +44,5 @@ class MovingAverages:
         flat_means = tf.gather(totals, value_indices) / tf.gather(totals, weight_indices)
         means = tf.split(tf.cast(flat_means, tf.float32), self.sizes)
         for (variable, momentum), mean in zip(self._variables_and_momenta, means, strict=True):
-            difference = variable.value - tf.reshape(mean, variable.shape)
+            difference = variable.value - with_shape(mean, variable.shape)
             variable.value.assign_sub(difference * (1 - momentum))

@@ -25,6 +25,7 @@ from official.training.summing import Tensors
 from official.training.task import Task
 
 HOST = "CPU:0"
+_FEW_VARIABLES = 100  # Such a graph is quick to optimize, and a call would slow its short step.
 
 
 class Controls(NamedTuple):
@@ -106,8 +107,12 @@ class Step:
         # Each of these is traced once, and takes the index of a local replica first.
         use_xla = task.settings.enable_xla and not task.compiles_itself
         add_up = accumulation.over_share(self._micro_batch, plan, parallel_micro_batches, use_xla)
-        self._add_up_micro_batches = graphs.TracedOnce(add_up, team.strategy)
-        self._update_replica = graphs.TracedOnce(self._update, team.strategy)
+        copies = len(team.devices)
+        inline = copies == 1 or copies * len(self._variables) < _FEW_VARIABLES
+        # After a single pass, a GPU sends its first gradients while it computes the rest.
+        overlaps = team.device_type == "GPU" and plan.num_micro_batches <= plan.num_replicas
+        self._add_up_micro_batches = graphs.TracedOnce(add_up, team.strategy, inline or overlaps)
+        self._update_replica = graphs.TracedOnce(self._update, team.strategy, inline)
 
     def run(self, shares: Sequence[Batch], control_vector: tf.Tensor) -> Outcome:
         """Takes a step, in a graph. A share is a replica's rows of the global batch, if any."""

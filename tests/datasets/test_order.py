@@ -34,6 +34,36 @@ def test_readers_together_follow_the_order_from_any_position(plan, size, positio
     assert found == expected.tolist()
 
 
+@settings(max_examples=12)
+@given(plans, st.integers(1, 50), st.integers(0, 99))
+def test_rows_that_are_only_copied_are_those_of_the_pipeline(plan, size, position):
+    words = np.array([f"word {i}" for i in range(2 * size)])
+    arrays = ArraySource(x=np.arange(4.0 * size).reshape(-1, 2), word=words)
+    copied = arrays.select(np.arange(size) * 2)
+    piped = copied.map(lambda example, _: example)
+    assert piped.take_at_once(np.arange(1)) is None
+    readers = [
+        ShareReader(source, plan, 0, seed=3, shuffle=True, position=position % size, epochs=2)
+        for source in (copied, piped)
+    ]
+    for _ in range(2):
+        np.testing.assert_equal(*(tf.nest.map_structure(np.array, r.read()) for r in readers))
+
+
+def test_a_subclass_of_array_source_still_makes_its_own_examples():
+    class Doubled(ArraySource):
+        def example(self, index, key):
+            return {"x": 2 * super().example(index, key)["x"]}
+
+    reader = ShareReader(Doubled(x=np.arange(3)), order.Plan(3, 3, 1), 0, seed=0, shuffle=False)
+    assert reader.read()["x"].numpy().tolist() == [0, 2, 4]
+
+
+def test_an_array_source_keeps_one_copy_of_its_rows():
+    source = ArraySource(x=np.arange(3))
+    assert np.shares_memory(np.asarray(source._tensors["x"]), source._arrays["x"])
+
+
 def test_the_hash_is_splitmix64():
     # The first output of the published generator from the seed 0.
     assert order._split_mix(np.zeros(1, np.uint64))[0] == 0xE220A8397B1DCDAF
