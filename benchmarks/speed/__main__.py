@@ -29,7 +29,13 @@ def parse() -> argparse.Namespace:
     add("--strategies", nargs="+", choices=cases.STRATEGIES, default=cases.STRATEGIES)
     add("--workers", nargs="+", type=int, default=[2], help="replica counts (default: 2)")
     add("--peers", nargs="*", choices=cases.PEERS, default=list(cases.PEERS))
-    add("--extras", nargs="*", choices=EXTRAS, default=EXTRAS, help="scaling, and the cost of bits")
+    add(
+        "--extras",
+        nargs="*",
+        choices=[*EXTRAS, "fit"],
+        default=EXTRAS,
+        help="scaling, bits, api.fit",
+    )
     add("--data", nargs="+", default=[], metavar="MODEL=FOLDER", help="also trains on real files")
     add("--flags", action="append", default=[], help="also tries these: --flags='--dtype bf16'")
     add("--garden_python", default=sys.executable, help="a Python that has tf-models-official")

@@ -40,7 +40,7 @@ PEERS = {
     "pytorch": ("torch", ("one_device", "multi_worker_mirrored")),
 }
 
-OurVariant = Literal["", "deterministic", "real files", "alone", "weak"]
+OurVariant = Literal["", "api.fit", "deterministic", "real files", "alone", "weak"]
 # `pinned` gives each worker of a peer its own cores, as ours get. Its docs do not.
 PeerVariant = Literal[
     "pinned",
@@ -122,6 +122,8 @@ def matrix(
             yield ours
             if strategy == "one_device" and data_dir:
                 yield dataclasses.replace(ours, variant="real files", data_dir=data_dir)
+            if "fit" in extras and "keras" in WORKLOADS[workload].peers:
+                yield dataclasses.replace(ours, variant="api.fit")
             if "deterministic" in extras:
                 yield dataclasses.replace(ours, variant="deterministic")
             yield from (dataclasses.replace(ours, flags=more) for more in flags)

@@ -40,11 +40,7 @@ class Trial(contextlib.ExitStack):
         self._ticks: list[dict[str, float]] = []
         self._started = time.time()
         self._process = psutil.Popen(
-            [
-                python,
-                "-m",
-                f"benchmarks.speed.{_MODULES.get(case.trainer, f'peers.{case.trainer}')}",
-            ],
+            [python, "-m", f"benchmarks.speed.{_module(case)}"],
             cwd=folder,
             env=os.environ | _environment(case) | {stopwatch.VARIABLE: str(folder / "ticks")},
             stdin=subprocess.DEVNULL,
@@ -115,6 +111,12 @@ def bare_import_seconds() -> float:
         started = time.time()
         subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)
     return time.time() - started
+
+
+def _module(case: Case) -> str:
+    if case.variant == "api.fit":
+        return "our_fit"
+    return _MODULES.get(case.trainer, f"peers.{case.trainer}")
 
 
 def _environment(case: Case) -> dict[str, str]:

@@ -1,10 +1,13 @@
 """A task from a Keras model, a loss, and inputs with their targets."""
 
 import dataclasses
+import logging
+import pickle
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import cloudpickle
 import keras
 import tensorflow as tf
 
@@ -16,7 +19,33 @@ from official.training.optional_flags import BatchNormFlags
 from official.training.settings import Settings
 from official.training.task import Data, Endpoint, Facts, Outputs, SavePicture, Task
 
+log = logging.getLogger(__name__)
+
 Score = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]  # From targets and outputs, a row an example.
+
+
+class _OwnCode(NamedTuple):
+    build: Callable[[], keras.Model]
+    loss: Score
+    metrics: Mapping[str, Score]
+    read: pairs.Reader | None
+
+
+class _Sealed:
+    """Reaches a worker as bytes. Unpickling imports the user's modules, which may run an op, and
+    none may run before the worker has its strategy.
+    """
+
+    def __init__(self, content: _OwnCode | bytes) -> None:
+        self._content = content
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Sealed, (cloudpickle.dumps(self.open()),)
+
+    def open(self) -> _OwnCode:
+        if isinstance(self._content, bytes):
+            self._content = _OwnCode(*pickle.loads(self._content))
+        return self._content
 
 
 def supervised(
@@ -45,12 +74,15 @@ def supervised(
         batch_norm: Set it if the model has `official.layers.batch_norm.BatchNorm`.
         name: What runs call this model.
     """
-    build = _copier(model) if isinstance(model, keras.Model) else model
-    is_built, loss_of, scores = isinstance(model, keras.Model), _unreduced(loss), metrics or {}
+    is_built, scores = isinstance(model, keras.Model), metrics or {}
     if not isinstance(scores, Mapping) or not all(map(_is_function, scores.values())):
         raise UserError('Give metrics as functions by name: {"f": keras.metrics.binary_accuracy}.')
     if (watched := monitor) not in ("loss", *scores):
         raise UserError(f"monitor is {monitor!r}. Use one of {['loss', *scores]}.")
+
+    compiled = _compiled_parts(model) if is_built else ""
+    void = _ignored_class(loss)
+    own = _Sealed(_OwnCode(_copier(model) if is_built else model, _unreduced(loss), scores, read))
 
     base: Any = BatchNormFlags if batch_norm else Settings
     kind: Any = dataclasses.dataclass(frozen=True, kw_only=True)(
@@ -67,6 +99,7 @@ def supervised(
                 raise UserError(
                     f"{name} has its own data. Drop --data_dir or --use_synthetic_data."
                 )
+            read = own.open().read
             sources = [None if pair is None else pairs.source(pair, read) for pair in (train, eval)]
             data = Data(sources[0], sources[1], "your files" if read else "your arrays")
             assert data.train is not None
@@ -78,7 +111,13 @@ def supervised(
         def build_model(self) -> keras.Model:
             if is_built and self.settings.dtype != "fp32":
                 raise UserError("A built model keeps its own dtype. Give `model` as a function.")
-            network, facts = build(), self.data.facts
+            network, facts = own.open().build(), self.data.facts
+            if (unused := compiled or _compiled_parts(network)) and self.settings.mode == "train":
+                log.warning(
+                    f"The model was compiled with {unused}, but `supervised` trains with "
+                    f"{self.settings.optimizer} at {self.settings.learning_rate:g}, and with "
+                    "its own loss and metrics. To train it as it was compiled, use `api.fit`."
+                )
             _check_outputs(network, tf.zeros([1, *facts["shape"]], facts["dtype"]))
             return network
 
@@ -87,13 +126,19 @@ def supervised(
             targets = batch["y"]
             if outputs.shape[1:] == [*targets.shape[1:], 1]:  # They would broadcast to a square.
                 targets = targets[..., None]
+            _, loss_of, scores, _ = own.open()
+            # Keras's loss is zero where the class is ignored.
+            losses = _each(loss_of, targets, outputs) if void is None else loss_of(targets, outputs)
             return Outputs(
-                {"supervised": _each(loss_of, targets, outputs)},
+                {"supervised": losses},
                 {k: tf.reduce_sum(_each(score, targets, outputs)) for k, score in scores.items()},
             )
 
+        def normalizers(self, batch: Batch) -> Mapping[str, tf.Tensor]:
+            return {} if void is None else {"supervised": tf.cast(batch["y"], tf.float32) != void}
+
         def predict(self, file: Path, save: SavePicture) -> Iterator[dict[str, Any]]:
-            if read is None:
+            if (read := own.open().read) is None:
                 raise UserError("Prediction from files needs `read`. Give it to `supervised`.")
             facts = self.data.facts
             x = pairs.read_file(read, file, tf.TensorSpec(facts["shape"], facts["dtype"]))
@@ -106,8 +151,17 @@ def supervised(
     return Supervised
 
 
+def _compiled_parts(model: keras.Model) -> str:
+    return type(model.optimizer).__name__ if model.compiled else ""
+
+
 def _is_function(score: object) -> bool:
     return callable(score) and not isinstance(score, keras.Metric | type)
+
+
+def _ignored_class(loss: object) -> int | None:
+    is_sparse = isinstance(loss, keras.losses.SparseCategoricalCrossentropy)
+    return loss.get_config().get("ignore_class") if is_sparse else None  # type: ignore[attr-defined]
 
 
 def _unreduced(loss: str | keras.Loss | Score) -> Score:
@@ -126,23 +180,27 @@ def _check_outputs(network: keras.Model, inputs: tf.Tensor) -> None:
         outputs = network(inputs)
     except ValueError as error:
         raise UserError(f"The model does not take inputs of {inputs.shape[1:]}: {error}") from None
-    penalties = sum(weight.regularizer is not None for weight in network.trainable_weights)
     for found, what in (
         (tf.nest.is_nested(outputs), "several outputs"),
-        (internals.has_mask(outputs), "masked outputs"),
-        (len(network.losses) > penalties, "losses of its own, from add_loss"),
+        (internals.mask_of(outputs) is not None, "masked outputs"),
     ):
         if found:
-            raise UserError(f"The model has {what}. That needs a Task; see docs/task.md.")
+            raise UserError(f"The model has {what}. Use `api.fit`, or write a Task.")
 
 
 def _each(score: Score, targets: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
     """One value for each example."""
-    values = tf.cast(score(targets, outputs), tf.float32)
+    values = score(targets, outputs)
+    if internals.mask_of(values) is not None:
+        raise UserError(
+            f"{getattr(score, '__name__', score)} masks some values, which would count as zeros. "
+            "Give the loss as keras.losses.SparseCategoricalCrossentropy, or use `api.fit`."
+        )
+    values = tf.cast(values, tf.float32)
     if not values.shape.rank:
         raise UserError(
             f"{getattr(score, '__name__', score)} gives one number for a whole batch, which would "
-            "change with the layout. Return a value for each example."
+            "change with the layout. Return a value for each example, or use `api.fit`."
         )
     return tf.reduce_mean(values, list(range(1, values.shape.rank)))
 

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import keras
+
 from official.command import agreement, resuming, tuning
 from official.datasets.order import Plan
 from official.distribute.layout import Layout
@@ -66,6 +68,16 @@ def agree_on_job(
     return Job(
         task_class, settings, Path(folder), run_config, layout, team, plan, parallel_micro_batches
     )
+
+
+def suited_to(job: Job, model: keras.Model) -> Job:
+    """Returns the job with the micro-batch size that the model's stock layers call for, if any."""
+    size = tuning.fixed_micro_batch_size(job.settings, model)
+    if size is None or job.settings.micro_batch_size:
+        return job
+    settings = dataclasses.replace(job.settings, micro_batch_size=size)
+    plan = dataclasses.replace(job.plan, micro_batch_size=size)
+    return dataclasses.replace(job, settings=settings, plan=plan)
 
 
 def _config_as_json(folder: str, model: str) -> dict[str, Any] | None:

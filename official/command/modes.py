@@ -11,7 +11,7 @@ from PIL import Image
 
 from official import files
 from official.command import agreement, resuming, tuning
-from official.command.job import Job
+from official.command.job import Job, suited_to
 from official.command.preparation import Prepared
 from official.datasets import folders
 from official.distribute import all_reduce, devices
@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 
 def train(job: Job, prepared: Prepared, observers: Sequence[Observer] = ()) -> Results:
     """Trains and evaluates. `observers` watch the loop beside those that the flags ask for."""
+    job = suited_to(job, prepared.task.model)
     team, task, state = job.team, prepared.task, prepared.state
     _announce_training(job, prepared)
     if job.config and job.config.data.eval != prepared.loaded.identity.eval:
@@ -62,6 +63,7 @@ def train(job: Job, prepared: Prepared, observers: Sequence[Observer] = ()) -> R
 
 
 def evaluate(job: Job, prepared: Prepared) -> Results:
+    job = suited_to(job, prepared.task.model)
     team, task = job.team, prepared.task
     assert task.data.eval is not None
     evaluator = ExactEvaluator(
@@ -143,6 +145,8 @@ def _announce_training(job: Job, prepared: Prepared) -> None:
         f"(workers x replicas); batch {settings.batch_size} in micro-batches of {micro_batch_size}"
         f"; on {', '.join(products)}; all-reduce: {all_reduce.name_of(team.strategy)}"
     )
+    if tuning.fixed_micro_batch_size(settings, model):
+        log.info(tuning.PART_OF_THE_RECIPE.format(micro_batch_size))
     tuning.warn_of_idle_replicas(job.plan, settings.group_size)
     for hazard in hazards.find(model):
         log.warning(f"Layouts will not agree. {hazard}")

@@ -12,6 +12,8 @@ from official.distribute.layout import Layout
 from official.training.settings import Settings
 
 READ_AT_IMPORT = {"TF_ENABLE_ONEDNN_OPTS": "1"}  # Our defaults that change TensorFlow's results.
+# The verifier's flags for a script that calls `api.fit`, as a JSON list.
+FIT_FLAGS_VARIABLE = "SAMESTEP_FIT_FLAGS"
 
 
 def collect_garbage_rarely() -> None:

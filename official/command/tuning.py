@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 
+import keras
 import tensorflow as tf
 
 from official.arithmetic import ceil_div, round_up
@@ -11,14 +12,19 @@ from official.datasets.order import Plan
 from official.distribute import devices
 from official.distribute.layout import Layout
 from official.errors import UserError
-from official.training import determinism
+from official.training import determinism, stock_layers
 from official.training.settings import Settings
 
 log = logging.getLogger(__name__)
 
+PART_OF_THE_RECIPE = (
+    "Micro-batches of {} are part of the recipe, in every layout: Keras's batch norm and random "
+    "layers work on one at a time."
+)
+
 
 def make_plan(settings: Settings, num_replicas: int, on_gpu: bool) -> Plan:
-    """Chooses the micro-batch size, which changes speed, memory and rounding only."""
+    """Chooses the micro-batch size, which without stock layers changes only speed and rounding."""
     batch, group = settings.batch_size, settings.group_size or 1
     share = ceil_div(batch, num_replicas)
     if settings.couples_whole_batch:
@@ -39,13 +45,26 @@ def make_plan(settings: Settings, num_replicas: int, on_gpu: bool) -> Plan:
     return Plan(batch, round_up(size, group), num_replicas)
 
 
-def warn_of_idle_replicas(plan: Plan, group_size: int | None) -> None:
+def fixed_micro_batch_size(settings: Settings, model: keras.Model) -> int | None:
+    """The default in every layout, if stock layers make the size a part of the recipe."""
+    if settings.couples_whole_batch:
+        return None
+    if stock_layers.has_batch_norm(model):
+        size = stock_layers.BATCH_NORM_GROUP
+    elif stock_layers.has_random_layer(model):
+        size = settings.recipe_micro_batch_size
+    else:
+        return None
+    return round_up(min(size, settings.batch_size), settings.group_size or 1)
+
+
+def warn_of_idle_replicas(plan: Plan, group_size: int | None, dashes: str = "--") -> None:
     if (idle := plan.num_replicas - plan.num_micro_batches) > 0:
         limit = "bn_group_size" if plan.micro_batch_size == group_size else "micro_batch_size"
         log.warning(
             f"{idle} of {plan.num_replicas} replicas will be idle: a batch of {plan.batch_size} "
             f"has {plan.num_micro_batches} micro-batches of {plan.micro_batch_size}. "
-            f"Raise --batch_size or lower --{limit}."
+            f"Raise {dashes}batch_size or lower {dashes}{limit}."
         )
 
 

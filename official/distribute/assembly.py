@@ -37,7 +37,7 @@ def assemble(
 
 
 def _start_heartbeats(team: Team, cluster: Cluster, port: int) -> None:
-    host = _own_host(cluster)
+    host = own_host(cluster)
     server = team.together(lambda: _listen(host, port) if team.is_chief else None)
     invitation = server and [host, server.getsockname()[1], secrets.token_hex(16)]
     host, port, token = team.gather(invitation)[0]
@@ -50,7 +50,7 @@ def _start_heartbeats(team: Team, cluster: Cluster, port: int) -> None:
         team.watchdog.join(connection, token, names, team.index)
 
 
-def _own_host(cluster: Cluster) -> str:
+def own_host(cluster: Cluster) -> str:
     """The address at which the other workers can reach this one."""
     if cluster.addresses:
         return split_address(cluster.addresses[cluster.index])[0]

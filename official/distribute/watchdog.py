@@ -64,9 +64,10 @@ class Watchdog:
         self._ticks += 1
 
     @contextlib.contextmanager
-    def patient(self) -> Iterator[None]:
+    def patient(self, forever: bool = False) -> Iterator[None]:
         """Marks work that is slow and cannot tick, such as compiling or saving."""
-        before, self._patient_until = self._patient_until, self._after(PATIENCE * self.timeout)
+        seconds = float("inf") if forever else PATIENCE * self.timeout
+        before, self._patient_until = self._patient_until, self._after(seconds)
         try:
             yield
         finally:

@@ -14,7 +14,7 @@ from official.datasets.order import Plan
 from official.datasets.source import Batch
 from official.distribute.team import Team
 from official.outputs import console
-from official.training import hazards, metrics
+from official.training import hazards, metrics, stock_layers
 from official.training.observer import Observer, StepReport
 from official.training.state import by_name
 from official.training.task import Task
@@ -27,7 +27,9 @@ class Audit(Observer):
 
     needs_gradient = True
 
-    def __init__(self, task: Task[Any], team: Team, plan: Plan, folder: Path) -> None:
+    def __init__(
+        self, task: Task[Any], team: Team, plan: Plan, folder: Path, **more_facts: Any
+    ) -> None:
         self._task = task
         self._team = team
         self._folder = folder
@@ -39,6 +41,8 @@ class Audit(Observer):
             "group_size": task.settings.group_size or 1,
             "dtype": task.settings.dtype,
             "hazards": hazards.find(task.model),
+            "micro_batch_is_fixed": stock_layers.shape_the_recipe(task.model),
+            **more_facts,
         }
         if team.is_chief:
             files.write_bytes(self._path, json.dumps(facts).encode() + b"\n")

@@ -42,7 +42,8 @@ class Console(logging.Handler):
             self._held.append(record.getMessage())
 
     def begin(self, first_line: str) -> None:
-        self._print(first_line, sys.stdout)
+        if first_line:
+            self._print(first_line, sys.stdout)
         held, self._held = self._held or [], None
         for message in dict.fromkeys(held):
             self._print(f"Warning: {message}", sys.stderr)

@@ -13,7 +13,7 @@ from official.datasets.order import Plan
 from official.datasets.pipeline import ShareReader
 from official.datasets.source import Batch, Source
 from official.distribute.team import Team
-from official.training import advice, graphs, metrics, summing
+from official.training import advice, graphs, metrics, stock_layers, summing
 from official.training.feed import to_device
 from official.training.task import Task
 
@@ -100,9 +100,10 @@ class ExactEvaluator:
 
     def _trace(self, spec: dict[str, tf.TensorSpec]) -> list[graphs.Traced[_Scores]]:
         """Returns a graph for each local replica."""
+        batch_size = self._task.settings.batch_size
 
         def score(batch: Batch) -> _Scores:
-            outputs = self._task.forward(batch, training=False)
+            outputs = stock_layers.forward(self._task, batch, False, batch_size)
             ledger = self._ledger.pack(metrics.sums_of(self._task, batch, outputs))
             return _Scores(ledger, {**outputs.records, "id": batch["id"]})
 

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from official.datasets.source import Batch
 from official.layers import device_side
+from official.training import stock_layers
 from official.training.task import Outputs, Task
 
 T = TypeVar("T")
@@ -35,6 +36,11 @@ def sums_of(task: Task[Any], batch: Batch, outputs: Outputs) -> Sums[tf.Tensor]:
     )
 
 
+def loss_weight(task: Task[Any], term: str) -> float:
+    """A task need not know of the term that its layers add."""
+    return 1.0 if term == stock_layers.LOSS_TERM else task.loss_weight(term)
+
+
 def summarize(
     task: Task[Any], sums: Sums[np.ndarray], records: Mapping[str, np.ndarray] | None = None
 ) -> dict[str, Any]:
@@ -50,7 +56,7 @@ def summarize(
         terms[term] = float(total) / normalizer if normalizer else 0.0
     return {
         "examples": examples,
-        "loss": sum(task.loss_weight(term) * value for term, value in terms.items()),
+        "loss": sum(loss_weight(task, term) * value for term, value in terms.items()),
         **{f"loss_{term}": value for term, value in terms.items()},
         **task.summarize(sums.metrics, examples, records or {}),
     }

@@ -44,5 +44,12 @@ class MovingAverages:
         flat_means = tf.gather(totals, value_indices) / tf.gather(totals, weight_indices)
         means = tf.split(tf.cast(flat_means, tf.float32), self.sizes)
         for (variable, momentum), mean in zip(self._variables_and_momenta, means, strict=True):
-            difference = variable.value - with_shape(mean, variable.shape)
-            variable.value.assign_sub(difference * (1 - momentum))
+            _move(variable.value, with_shape(mean, variable.shape), momentum)
+
+
+def _move(variable: tf.Variable, target: tf.Tensor, momentum: float) -> None:
+    if momentum:
+        variable.assign_sub((variable - target) * (1 - momentum))
+    else:  # A stock layer has done its own arithmetic, and may be counting.
+        target = target if variable.dtype.is_floating else tf.round(target)
+        variable.assign(tf.cast(target, variable.dtype))

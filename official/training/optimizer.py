@@ -3,8 +3,8 @@
 import collections
 import contextlib
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import keras
 import tensorflow as tf
@@ -28,6 +28,18 @@ def learning_rate(settings: Settings, start: float, end: float) -> float:
     }[settings.lr_schedule]
     warmup = min(end / settings.warmup_epochs, 1) if settings.warmup_epochs else 1
     return settings.learning_rate * decay * warmup
+
+
+class Updater(Protocol):
+    """What the step needs of an optimizer."""
+
+    def on_first_replica(self) -> contextlib.AbstractContextManager[None]:
+        """In this context, only the first replica's copy of any variable is changed."""
+
+    def set_rate(self, rate: tf.Tensor) -> None: ...
+
+    def apply(self, gradients: Sequence[tf.Tensor], unused: Collection[int] = ()) -> None:
+        """Updates one replica's variables. `unused` are the indices of those without a gradient."""
 
 
 class _Group(NamedTuple):
@@ -58,15 +70,14 @@ class Optimizer:
         return [variable for group in self._groups for variable in group.optimizer.variables]
 
     def on_first_replica(self) -> contextlib.AbstractContextManager[None]:
-        """In this context, only the first replica's copy of any variable is changed."""
         return internals.updating_first_replica([group.optimizer for group in self._groups])
 
     def set_rate(self, rate: tf.Tensor) -> None:
         for group in self._groups:
             group.optimizer.learning_rate.value.assign(rate * group.rate_factor)
 
-    def apply(self, gradients: Sequence[tf.Tensor]) -> None:
-        """Updates one replica's variables from gradients that are already global sums."""
+    def apply(self, gradients: Sequence[tf.Tensor], unused: Collection[int] = ()) -> None:
+        """Takes gradients that are already global sums. Unused variables still decay."""
         pairs = zip(gradients, self._trainable, strict=True)
         gradients = [self._regularize(gradient, variable) for gradient, variable in pairs]
         if self._settings.clip_norm:

@@ -14,7 +14,7 @@ from official.errors import RunError, UserError, agreed
 from official.outputs import checkpoints
 from official.training.optimizer import Optimizer
 
-_STEPS_TO_GROW_SCALE = 2000
+STEPS_TO_GROW_SCALE = 2000
 
 
 @dataclasses.dataclass
@@ -48,9 +48,9 @@ class Progress:
         self.best_score = None
         self.evaluated_step = None
 
-    def adjust_loss_scale(self, overflowed: bool) -> None:
+    def adjust_loss_scale(self, overflowed: bool, steps_to_grow: int = STEPS_TO_GROW_SCALE) -> None:
         self.steps_at_scale += 1
-        if overflowed or self.steps_at_scale == _STEPS_TO_GROW_SCALE:
+        if overflowed or self.steps_at_scale >= steps_to_grow:
             self.loss_scale *= 0.5 if overflowed else 2
             self.steps_at_scale = 0
 
@@ -92,24 +92,28 @@ class State:
         return _sha256(variable.numpy() for variable in self.model.weights)
 
     def check_agreement(self, team: Team) -> None:
-        """Raises if any replica's weights differ from the first one's."""
-        if team.num_replicas == 1:
-            return
-        copies = [team.strategy.experimental_local_results(w.value) for w in self.model.weights]
-        local = [_sha256(copy.numpy() for copy in replica) for replica in zip(*copies, strict=True)]
-        hashes = [sha for worker in team.gather(local) for sha in worker]
-        if differing := [replica for replica, sha in enumerate(hashes) if sha != hashes[0]]:
-            raise agreed(
-                RunError(
-                    f"At step {self.progress.step} the weights of replica {differing[0]} differ "
-                    "from those of replica 0, so they were not saved. Look for faulty hardware, "
-                    "unlike devices, or a layer that assigns to its own variables."
-                )
-            )
+        check_agreement(self.model, team, self.progress.step)
 
     def _variables(self) -> dict[str, keras.Variable]:
         slots = self.optimizer.variables if self.optimizer else []
         return {**by_name(self.model.weights, "model/"), **by_name(slots, "optimizer/")}
+
+
+def check_agreement(model: keras.Model, team: Team, step: int) -> None:
+    """Raises if any replica's weights differ from the first one's."""
+    if team.num_replicas == 1:
+        return
+    copies = [team.strategy.experimental_local_results(w.value) for w in model.weights]
+    local = [_sha256(copy.numpy() for copy in replica) for replica in zip(*copies, strict=True)]
+    hashes = [sha for worker in team.gather(local) for sha in worker]
+    if differing := [replica for replica, sha in enumerate(hashes) if sha != hashes[0]]:
+        raise agreed(
+            RunError(
+                f"At step {step} the weights of replica {differing[0]} differ "
+                "from those of replica 0, so they were not saved. Look for faulty hardware, "
+                "unlike devices, or a layer that assigns to its own variables."
+            )
+        )
 
 
 def by_name(variables: Iterable[keras.Variable], prefix: str = "") -> Mapping[str, keras.Variable]:

@@ -14,13 +14,13 @@ from official.datasets.source import Batch
 from official.distribute.team import Team
 from official.errors import UserError
 from official.layers import context
-from official.training import accumulation, graphs, metrics, reductions, summing
+from official.training import accumulation, graphs, metrics, reductions, stock_layers, summing
 from official.training.accumulation import Scaling, Terms
 from official.training.buffers import Buffers
 from official.training.metrics import Sums
 from official.training.moving_averages import MovingAverages
 from official.training.observer import Observer
-from official.training.optimizer import Optimizer
+from official.training.optimizer import Updater
 from official.training.summing import Tensors
 from official.training.task import Task
 
@@ -62,6 +62,7 @@ class Outcome(NamedTuple):
     sums: Sums[Any]  # Over the global batch.
     verdict: Verdict
     gradient: list[Any]  # Of each trainable variable, if an observer needs it. Else it is empty.
+    outputs: Any = ()  # Of a `CoupledStep`: the model's, for each local replica's share.
 
 
 class Step:
@@ -80,7 +81,7 @@ class Step:
     def __init__(
         self,
         task: Task[Any],
-        optimizer: Optimizer,
+        optimizer: Updater,
         team: Team,
         plan: Plan,
         spec: Mapping[str, tf.TensorSpec],
@@ -98,6 +99,7 @@ class Step:
         self._summing = summing.choose(task.settings, plan)
         self._ledger = summing.Ledger()
         self._moving_averages = MovingAverages()
+        self._unused: set[int] = set()  # The variables that the loss does not depend on.
         _check_mirrored(task, team)
 
         # `run` takes a share for each local replica, and the controls as one vector.
@@ -163,29 +165,34 @@ class Step:
 
     def _micro_batch(self, batch: Batch, scaling: Scaling) -> Terms:
         """Runs the forward and the backward pass."""
-        layer_context = context.Context(
-            keys=batch["key"],
-            group_size=self._settings.group_size,
-            max_examples=self._plan.micro_batch_size,
-            sync=self._settings.couples_whole_batch,
-            weight=scaling.weight,
-        )
+        layer_context = self._layer_context(batch, scaling.weight)
         with context.using(layer_context), tf.GradientTape() as tape:
-            outputs = self._task.forward(batch, training=True)
+            outputs = stock_layers.forward(self._task, batch, True, scaling.batch_size)
             sums = metrics.sums_of(self._task, batch, outputs)
             loss = 0.0
             for term, total in sums.losses.items():
                 normalizer = scaling.normalizers.get(term, scaling.batch_size)
-                loss += self._task.loss_weight(term) * tf.math.divide_no_nan(total, normalizer)
+                weight = metrics.loss_weight(self._task, term)
+                loss += weight * tf.math.divide_no_nan(total, normalizer)
             scaled_loss = (scaling.weight * scaling.loss_scale) * loss
         with reductions.lean_gradients():
             gradients = tape.gradient(scaled_loss, self._variables)
+        self._unused = {index for index, gradient in enumerate(gradients) if gradient is None}
         gradients = [_dense(g, v) for g, v in zip(gradients, self._variables, strict=True)]
 
         # Bring the results into a form that can be added up.
         gradients, overflows = self._summing.encode(gradients, scaling.loss_scale)
         ledger = self._ledger.pack((sums, overflows))
         return Terms(gradients, ledger, self._moving_averages.pack(layer_context))
+
+    def _layer_context(self, batch: Batch, weight: tf.Tensor | float) -> context.Context:
+        return context.Context(
+            keys=batch["key"],
+            group_size=self._settings.group_size,
+            max_examples=self._plan.micro_batch_size,
+            sync=self._settings.couples_whole_batch,
+            weight=weight,
+        )
 
     def _all_reduce(self, local: Terms, controls: Controls) -> GlobalSums:
         num_replicas = self._team.num_replicas
@@ -231,7 +238,7 @@ class Step:
             # This traces the first replica's update. `TracedOnce` puts in each other's variables.
             with self._optimizer.on_first_replica():
                 self._optimizer.set_rate(totals.controls.learning_rate)
-                self._optimizer.apply(self._gradient(totals))
+                self._optimizer.apply(self._gradient(totals), self._unused)
                 self._moving_averages.update(totals.moving_averages)
 
         tf.cond(applies > 0, apply, lambda: None)

@@ -7,6 +7,7 @@ the command is wrong.
 import argparse
 import importlib.util
 import os
+import shlex
 import signal
 import sys
 import tempfile
@@ -35,7 +36,10 @@ def parse() -> argparse.Namespace:
     add("--steps", type=int, default=6, help="how many steps to compare (default: 6)")
     add("--replicas", default="2", help="the replica counts to try, such as 2,3 (default: 2)")
     add("--strategies", default=",".join(STRATEGIES), help="default: %(default)s")
-    add("module", help="what follows `python -m`, such as official.mnist")
+    add(
+        "module",
+        help="what follows `python -m`, such as official.mnist; or a script.py that calls api.fit",
+    )
     add("flags", nargs=argparse.REMAINDER, help="the model's own flags")
     arguments = parser.parse_args()
     counts = arguments.replicas.split(",")
@@ -50,6 +54,9 @@ def parse() -> argparse.Namespace:
             raise UserError("Horovod is not installed. Build it with `make horovod`.")
         print("Horovod is not installed, so it is left out.")
         arguments.strategies.remove("horovod")
+    if arguments.module.endswith(".py"):  # What follows is the script's own.
+        arguments.module = shlex.join([arguments.module, *arguments.flags])
+        arguments.flags = []
     given = {flag.lstrip("-").split("=")[0] for flag in arguments.flags if flag.startswith("-")}
     if taken := sorted(given & _OUR_FLAGS):
         raise UserError(f"The verifier chooses --{taken[0]} itself. Leave it out; see --help.")

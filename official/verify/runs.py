@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from typing import Any
 
 from official.arithmetic import ceil_div
 from official.command import process
+from official.command.process import FIT_FLAGS_VARIABLE
 from official.outputs.checkpoints import Checkpoints
 
 # The first spares a one-file model a second start. TF32 would round more than the tolerances allow.
@@ -53,15 +55,23 @@ def launch(
     module: str, flags: Sequence[str], environment: Mapping[str, str] | None = None
 ) -> tuple[int, str]:
     """Returns the command's status and its standard error."""
+    # A script that calls `api.fit` has no command line of ours, and gets the flags this way.
+    for_fit = {FIT_FLAGS_VARIABLE: json.dumps(list(flags))}
+    arguments = shlex.split(module) if is_script(module) else ["-m", module, *flags]
     done = subprocess.run(
-        [sys.executable, "-m", module, *flags],
-        env={**_ENVIRONMENT, **os.environ, **(environment or {})},
+        [sys.executable, *arguments],
+        env={**_ENVIRONMENT, **os.environ, **for_fit, **(environment or {})},
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
         errors="replace",
     )
     return done.returncode, done.stderr
+
+
+def is_script(module: str) -> bool:
+    """Whether it is a file with its own arguments, as a shell would take them, and no module."""
+    return shlex.split(module)[0].endswith(".py")
 
 
 def rewind(source: Run, step: int, folder: Path) -> None:

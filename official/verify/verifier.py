@@ -45,7 +45,10 @@ class Verifier:
             f"micro-batches of {facts['micro_batch_size']}, against one device\n"
         )
         _print_row("layout", ["examples", "loss", "metrics", "bits", "after a resume"])
-        self._verify_other_micro_batches(2 * facts["micro_batch_size"])
+        if facts.get("micro_batch_is_fixed"):
+            _print_row("other micro-batches", ["not tried: their size is part of the recipe"])
+        else:
+            self._verify_other_micro_batches(2 * facts["micro_batch_size"])
         for name, flags in layouts.items():
             whole = self._run(flags)
             cells = self._judge(name, whole, compare.exactly(reference, whole))
@@ -74,7 +77,11 @@ class Verifier:
         name = f"micro-batches of {size}"
         run = self._run(["--micro_batch_size", str(size), "--max_train_steps", "1"])
         differences = compare.up_to_rounding(self._reference, run) if run.steps else []
-        if self._reference.evaluation and not run.status:
+        if (
+            self._reference.evaluation
+            and self._reference.facts.get("has_modes", True)
+            and not run.status
+        ):
             last = max(self._reference.steps)
             run = self._run(["--micro_batch_size", str(size), "--mode", "eval"], after=last)
             differences += compare.evaluations(self._reference, run)
@@ -107,7 +114,7 @@ class Verifier:
         if len(run.steps) <= self._steps // 2:
             raise UserError(
                 f"{self._module} took {len(run.steps)} steps, not {self._steps}. It must start "
-                "with `cli.main` or `api.main`, and train for long enough; see --train_epochs."
+                "with `cli.main` or `api.main`, or call `api.fit`, and train for long enough."
             )
         return run
 

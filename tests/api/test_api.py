@@ -32,6 +32,20 @@ runs = [api.run(task, deterministic=True, num_workers=n, **recipe) for n in (1, 
 model.load_weights(runs[1]["model_dir"] + "/model.weights.h5")
 print(json.dumps([runs, [w.item() for w in model.get_weights()]]))
 """
+MODULE_WITH_AN_OP = """
+import keras, numpy as np, tensorflow as tf
+from official import api
+
+SCALE = tf.constant(2.0) + 1
+
+def build():
+    layers = keras.layers
+    return keras.Sequential([keras.Input([1]), layers.Lambda(lambda x: SCALE * x), layers.Dense(1)])
+
+def train():
+    task = api.supervised(build, "mse", (np.ones([4, 1]), np.ones(4)))
+    api.run(task, num_workers=2, train_epochs=1, batch_size=4)
+"""
 
 
 def line():
@@ -83,11 +97,6 @@ def test_mistakes_get_a_message():
     def batch_mean(targets, outputs):
         return tf.reduce_mean(targets - outputs)
 
-    class Penalized(keras.layers.Layer):
-        def call(self, x):
-            self.add_loss(tf.reduce_sum(x))
-            return x
-
     def ending(layer):
         return keras.Sequential([keras.Input([1]), layer])
 
@@ -97,7 +106,6 @@ def test_mistakes_get_a_message():
         (api.supervised(line, "mse", (X, Y[:2])), "one row an example"),
         (api.supervised(line, "mse", (["a.png"] * 3, Y)), "For files, give `read`"),
         (api.supervised(lambda: ending(masked), "mse", (X, Y)), "masked outputs"),
-        (api.supervised(lambda: ending(Penalized()), "mse", (X, Y)), "from add_loss"),
         (
             api.supervised(
                 line, "mse", ("12", [0, 0]), read=lambda p: [[1], [0.5]][int(p.name) - 1]
@@ -115,16 +123,22 @@ def test_mistakes_get_a_message():
 
 def test_stock_layers_that_break_the_promise_are_named():
     layers = keras.layers
-    harmless = [
-        layers.LSTM(2, return_sequences=True),
-        layers.Dropout(0),
-        layers.LayerNormalization(),
-    ]
-    assert not hazards.find(keras.Sequential([keras.Input([3, 2]), *harmless]))
+
+    def found(*hidden):
+        return hazards.find(keras.Sequential([keras.Input([3, 2], batch_size=1), *hidden]))
+
+    assert not found(layers.BatchNormalization(), layers.LSTM(2, dropout=0.1))
     for layer in (
-        layers.LSTM(2, dropout=0.1),
-        layers.GaussianNoise(1),
-        layers.BatchNormalization(),
-        layers.Dense(1, activity_regularizer="l2"),
+        layers.LSTM(2, stateful=True),
+        layers.BatchNormalization(synchronized=True),
+        layers.SpectralNormalization(layers.Dense(1)),
     ):
-        assert len(hazards.find(keras.Sequential([keras.Input([3, 2]), layer]))) == 1
+        assert len(found(layer)) == 1
+
+
+@pytest.mark.slow
+def test_a_module_that_runs_an_op_as_it_loads_trains_on_workers(tmp_path):
+    (tmp_path / "network.py").write_text(MODULE_WITH_AN_OP)
+    done = processes.finish(PYTHON, "-c __import__('network').train()")
+    assert done.status == 0, done.output
+    assert "Finished 1 epochs" in done.output

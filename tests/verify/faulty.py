@@ -35,7 +35,7 @@ def load_task():
 
         def build_model(self):
             planted = {
-                "dropout": keras.layers.Dropout(0.5),
+                "dropout": keras.layers.Lambda(lambda x: tf.nn.dropout(x, 0.5)),
                 "batch_norm": keras.layers.BatchNormalization(),
                 "own_norm": keras.layers.Lambda(lambda x: x - tf.reduce_mean(x, 0)),
             }.get(self.settings.fault, keras.layers.Identity())

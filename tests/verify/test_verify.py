@@ -44,8 +44,7 @@ def test_the_worked_example_passes(verify_here, capsys):
 @pytest.mark.parametrize(
     ("fault", "finding"),
     [
-        ("dropout", r"mirrored, 2: differs first at step 1: loss.*\n.*\(Dropout\) draws"),
-        ("batch_norm", r"step 1: .* of net/first/kernel.*\n.*over a replica's share"),
+        ("dropout", r"differs first at step 1: loss.*\n.*without the example's key"),
         ("own_norm", r"step 1: .* of net/first/kernel.*\n.*over a replica's share"),
         ("mean", r"step 1: .*\n.*loss_l2 is averaged per replica"),
         ("augmentation", r"2: differs first at step 1: 'x' of .*\n.*Unkeyed augmentation"),
@@ -58,6 +57,12 @@ def test_planted_faults_are_caught_and_explained(fault, finding, verify_here):
     # Its batch is one micro-batch, which the verifier must cut up.
     findings = verify_here((faulty.FaultySettings, faulty.load_task()), "--fault", fault)
     assert re.search(finding, findings), findings
+
+
+@pytest.mark.slow
+def test_stock_batch_norm_passes_with_its_micro_batch_size(verify_here, capsys):
+    assert not verify_here((faulty.FaultySettings, faulty.load_task()), "--fault", "batch_norm")
+    assert "their size is part of the recipe" in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -83,18 +83,46 @@ def make_strategy(case: Case) -> Any:
     return tf.distribute.MirroredStrategy([f"{kind}:{i}" for i in range(case.replicas)])
 
 
+def model_and_optimizer(case: Case, keras: Any) -> tuple[Any, Any]:
+    if case.workload == "resnet20":
+        return resnet20(keras), keras.optimizers.SGD(1e-4, momentum=0.9)
+    build = mnist if case.workload == "mnist" else two_layers.build
+    return build(keras), keras.optimizers.Adam(1e-4)
+
+
+def compile_model(model: Any, optimizer: Any, keras: Any) -> None:
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(optimizer=optimizer, loss=loss, metrics=["accuracy"])
+
+
+def endless_batches(model: Any, batch_size: int) -> Any:
+    import tensorflow as tf
+
+    # As many examples as ours has, so that neither learns them by heart while it is timed.
+    images = tf.random.uniform([12_800, *model.input_shape[1:]])
+    examples = tf.data.Dataset.from_tensor_slices((images, tf.range(len(images)) % 10))
+    return examples.batch(batch_size, drop_remainder=True).cache().repeat().prefetch(2)
+
+
+def ticking(case: Case, keras: Any, is_chief: bool) -> Any:
+    stopwatch = Stopwatch(is_chief)
+
+    class Tick(keras.callbacks.Callback):
+        async_safe = True  # Like the progress bar, it only looks on.
+
+        def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+            stopwatch.tick(case.batch_size)
+
+    return Tick()
+
+
 def train(case: Case) -> None:
     import tensorflow as tf
 
     keras, strategy, batch_size = tf.keras, make_strategy(case), case.batch_size
     is_chief, callbacks = True, []
     with strategy.scope():
-        if case.workload == "mnist":
-            model, optimizer = mnist(keras), keras.optimizers.Adam(1e-4)
-        elif case.workload == "two_layers":
-            model, optimizer = two_layers.build(keras), keras.optimizers.Adam(1e-4)
-        else:
-            model, optimizer = resnet20(keras), keras.optimizers.SGD(1e-4, momentum=0.9)
+        model, optimizer = model_and_optimizer(case, keras)
         if case.strategy == "horovod":
             import horovod.tensorflow.keras as hvd
 
@@ -104,19 +132,10 @@ def train(case: Case) -> None:
             is_chief, batch_size = hvd.rank() == 0, batch_size // hvd.size()
         elif case.strategy == "multi_worker_mirrored":
             is_chief = strategy.cluster_resolver.task_id == 0
-        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        model.compile(optimizer=optimizer, loss=loss, metrics=["accuracy"])
-    # As many examples as ours has, so that neither learns them by heart while it is timed.
-    images = tf.random.uniform([12_800, *model.input_shape[1:]])
-    examples = tf.data.Dataset.from_tensor_slices((images, tf.range(len(images)) % 10))
-    batches = examples.batch(batch_size, drop_remainder=True).cache().repeat().prefetch(2)
-    stopwatch = Stopwatch(is_chief)
-
-    class Tick(keras.callbacks.Callback):  # type: ignore[name-defined]
-        def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-            stopwatch.tick(case.batch_size)
-
-    model.fit(batches, steps_per_epoch=10**9, callbacks=[*callbacks, Tick()], verbose=0)
+        compile_model(model, optimizer, keras)
+    callbacks.append(ticking(case, keras, is_chief))
+    batches = endless_batches(model, batch_size)
+    model.fit(batches, steps_per_epoch=10**9, callbacks=callbacks, verbose=0)
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ class Loop(TrainingLoop):
         spec = self.readers[0].spec
         self.step = TrainStep(task, state.optimizer, team, plan, spec, side_by_side)
 
-    def train_step(self) -> None:
+    def train_step(self) -> None:  # type: ignore[override]
         super().train_step()
         self._report()
 

@@ -1,0 +1,214 @@
+"""What a call of `fit`, `evaluate` or `predict` does around its batches, in each host's script."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from official.command import agreement, resuming
+from official.distribute.layout import Layout, check_all_reduce, choose_layout
+from official.distribute.watchdog import Watchdog
+from official.errors import Stopped, UserError
+from official.fitting import copying, crew, examination
+from official.fitting.batches import Epochs
+from official.fitting.conductor import Conductor, InputFailed
+from official.fitting.examination import Purpose
+from official.fitting.settings import FitSettings
+from official.fitting.storage import Position, Storage
+from official.fitting.training import Training
+from official.outputs import config, console, exports, model_dir
+from official.outputs.config import DataIdentity, RunConfig
+from official.outputs.results import Results
+from official.training import state
+
+log = logging.getLogger(__name__)
+
+# From the seed to a purpose's data. Only the chief's script calls it.
+DataMakers = Mapping[Purpose, Callable[[int], Epochs]]
+
+
+def call(
+    model: keras.Model,
+    data: DataMakers,
+    given: Mapping[str, Any],
+    verbose: Any,
+    conduct: Callable[[Conductor], Any],
+) -> Any:
+    """Returns what `conduct` returns in the chief's script, in the scripts of all workers."""
+    examination.check_standard(model, list(data))
+    settings = FitSettings.create(given)
+    layout = _layout(settings)
+    if layout.cluster.index:
+        # Not knowing the batch, it gives its worker's threads to the ops.
+        return _follow(model, next(iter(data)), layout, dataclasses.replace(settings, batch_size=1))
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_logging(verbose))
+        stored = config.read(settings.model_dir, settings.model)
+        settings = resuming.resolve(FitSettings, given, stored)
+        epochs = {purpose: make(settings.seed) for purpose, make in data.items()}
+        for each in epochs.values():
+            stack.callback(each.rewind)  # It ends a `PyDataset`'s threads.
+        first_batches = [each.first for each in epochs.values()]
+        settings = dataclasses.replace(settings, batch_size=first_batches[0].size)
+        workers = stack.enter_context(crew.hired(layout, settings))
+        conductor = Conductor(model, epochs, settings, workers)
+        try:
+            result = conduct(conductor)
+        except InputFailed as error:
+            assert error.__cause__ is not None
+            raise error.__cause__ from error.__cause__.__cause__
+        except Stopped as stop:
+            if workers.members:
+                conductor.end(None, stop)
+            raise
+        conductor.end(result)
+        return result
+
+
+def infer(conductor: Conductor, purpose: Purpose, callbacks: Any, verbose: Any) -> Any:
+    listed = _listed(conductor, callbacks, verbose, purpose, epochs=1)
+    with conductor.working():
+        result = conductor.test(listed) if purpose == "test" else conductor.predict(listed)
+    if conductor.signals.stop_requested:
+        raise Stopped("Stopped.")
+    return result
+
+
+def train(
+    conductor: Conductor,
+    callbacks: Any,
+    verbose: Any,
+    epochs: range,
+    validation_freq: int | Collection[int],
+) -> dict[str, Any]:
+    """Returns the attributes of the `History`."""
+    model, settings = conductor.model, conductor.settings
+    listed = _listed(conductor, callbacks, verbose, "train", epochs.stop)
+    position = Position(epochs.start, int(model.optimizer.iterations.numpy()), epochs.start)
+    folder = Path(settings.model_dir) if settings.model_dir else None
+    storage = None
+    with contextlib.ExitStack() as stack:
+        if folder:
+            stack.enter_context(model_dir.locked(folder))
+            storage = Storage(
+                folder, settings.keep_checkpoints, conductor.variables, listed.callbacks
+            )
+            if stored := config.read(folder, settings.model):
+                position = storage.read()
+                _warn_of_changes(settings, stored)
+            identity = DataIdentity(None, None, {})
+            flags = dataclasses.asdict(settings)
+            RunConfig(settings.model, flags, identity, agreement.versions()).write(folder)
+        with conductor.working(position.step):
+            training = Training(conductor, listed, position, storage, validation_freq)
+            training.run(epochs.stop)
+            history = getattr(model, "history", None) or keras.callbacks.History()
+            if folder:
+                _write_results(conductor, training, position, folder)
+    epoch = getattr(history, "epoch", [])
+    return {"history": history.history, "epoch": epoch, "params": history.params}
+
+
+def _follow(model: keras.Model, purpose: Purpose, layout: Layout, settings: FitSettings) -> Any:
+    """Gives this host's worker the model, and takes the trained values from it at the end."""
+    with crew.hired(layout, settings) as workers:
+        workers.assemble(purpose, settings)
+        [request] = workers.answers()
+        for each, (structure, outlines) in request["examples"].items():
+            # Arrays of these shapes that take no memory.
+            blanks = {k: np.broadcast_to(np.empty([], t), s) for k, (s, t) in outlines.items()}
+            examination.build(model, each, structure, blanks)
+        copy = copying.dump(model, with_optimizer=purpose == "train")
+        workers.tell(model=copy.content)
+        signals = Watchdog()
+        with signals.stopping_gracefully():
+            while not workers.links[0].has_message(seconds=0.1):
+                if signals.stop_requested:
+                    signals.stop_requested = False
+                    workers.request_stop()
+        [ending] = workers.answers()
+        for index, value in ending["values"].items():
+            copy.variables[index].assign(value)
+    if ending["stop"]:
+        raise Stopped(ending["stop"])
+    return ending["result"]
+
+
+def _layout(settings: FitSettings) -> Layout:
+    layout = choose_layout(
+        settings.distribution_strategy,
+        settings.num_gpus,
+        settings.num_workers,
+        settings.worker_hosts,
+        settings.task_index,
+    )
+    check_all_reduce(layout.strategy, settings.all_reduce_alg, settings.num_packs)
+    if layout.cluster.is_elastic:
+        raise UserError(
+            "The chief's script holds the data and the callbacks, so its team cannot be elastic. "
+            "Give a model_dir, and start the job again after a failure."
+        )
+    return layout
+
+
+def _listed(
+    conductor: Conductor, callbacks: Any, verbose: Any, purpose: Purpose, epochs: int
+) -> keras.callbacks.CallbackList:
+    if isinstance(callbacks, keras.callbacks.CallbackList):
+        return callbacks
+    return keras.callbacks.CallbackList(
+        callbacks,
+        add_history=purpose == "train",
+        add_progbar=verbose != 0,
+        model=conductor.model,
+        verbose=verbose,
+        epochs=epochs,
+        steps=conductor.streams[purpose].epochs.steps_per_epoch,
+    )
+
+
+@contextlib.contextmanager
+def _logging(verbose: Any) -> Iterator[None]:
+    """With `verbose=0`, only warnings are printed."""
+    screen = console.Console()
+    screen.begin("")
+    screen.setLevel(logging.WARNING if verbose == 0 else logging.INFO)
+    yield
+    screen.setLevel(logging.INFO)
+
+
+def _warn_of_changes(settings: FitSettings, stored: RunConfig) -> None:
+    for name, before, after in resuming.changes(settings, stored):
+        log.info(f"{name} changes from {before or 'none'} to {after or 'none'}.")
+    if settings.deterministic and (changed := agreement.changed_versions(stored.versions)):
+        log.warning(f"The bits may change with the versions: {', '.join(changed)}.")
+
+
+def _write_results(
+    conductor: Conductor, training: Training, position: Position, folder: Path
+) -> None:
+    model, crew = conductor.model, conductor.crew
+    validated = {
+        k.removeprefix("val_"): v for k, v in position.logs.items() if k.startswith("val_")
+    }
+    if not validated and "test" in conductor.streams:  # Training has ended within an epoch.
+        validated = training.validate(keras.callbacks.CallbackList())
+    exports.write_weights(model, folder)
+    Results(
+        model=conductor.settings.model,
+        strategy=crew.layout.strategy,
+        device=crew.members[0]["device_type"],
+        num_replicas=conductor.num_replicas,
+        step=position.step,
+        train_examples_per_second=None,
+        weights_sha256=state.State(model).weights_sha256(),
+        data="your data",
+        skipped_files=[],
+        eval=console.scalars(validated) or None,
+    ).write(folder / "results.json")

@@ -1,0 +1,132 @@
+"""A fit's `model_dir`: checkpoints of all that the user's process holds, and the results."""
+
+import collections
+import dataclasses
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from official.errors import UserError
+from official.outputs import checkpoints
+from official.outputs.checkpoints import Checkpoints
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass
+class Position:
+    """Where a fit stands. Checkpoints store these fields by name."""
+
+    first_epoch: int
+    first_iteration: int  # The optimizer's, so that a second fit draws other numbers.
+    epoch: int  # The one under way, or the next.
+    batches: int = 0  # Of that epoch, that are trained.
+    step: int = 0
+    validations: int = 0
+    last_batch: str = ""  # A digest, which shows whether a pipeline has repeated itself.
+    form: dict[str, Any] = dataclasses.field(default_factory=dict)  # As in `Stream`.
+    logs: dict[str, Any] = dataclasses.field(default_factory=dict)  # Of the last batch or epoch.
+    stop_training: bool = False
+
+
+class Storage:
+    """Saves and restores `variables`, and what `callbacks` have noted since training began."""
+
+    def __init__(
+        self, folder: Path, keep: int, variables: Sequence[tf.Variable], callbacks: Sequence[Any]
+    ) -> None:
+        self._checkpoints = Checkpoints(folder)
+        self._keep = keep
+        self._variables = variables
+        seen = collections.Counter[str]()
+        self._callbacks = {}
+        for callback in callbacks:
+            if not isinstance(callback, keras.callbacks.ProgbarLogger):
+                name = type(callback).__name__
+                self._callbacks[f"{name}#{seen[name]}"] = callback
+                seen[name] += 1
+        self._at_start: dict[str, dict[str, Any]] = {}
+        self._arrays: dict[str, np.ndarray] = {}
+        self._notes: dict[str, dict[str, Any]] = {}
+
+    def note_start(self) -> None:
+        """Attributes that stay as they are now are settings, which a later call may change."""
+        self._at_start = {name: _attributes(c, {}) for name, c in self._callbacks.items()}
+
+    def save(self, position: Position) -> None:
+        arrays = {f"variable/{i}": variable.numpy() for i, variable in enumerate(self._variables)}
+        notes = {}
+        for name, callback in self._callbacks.items():
+            now, before = _attributes(callback, arrays), self._at_start[name]
+            notes[name] = {
+                key: now[key] for key in now if key not in before or now[key] != before[key]
+            }
+        content = {"position": _encode(vars(position), arrays), "callbacks": notes}
+        self._checkpoints.save(position.step, checkpoints.encode(arrays, content), self._keep, None)
+
+    def read(self) -> Position:
+        self._arrays, content = checkpoints.decode(self._checkpoints.read())
+        self._notes = content["callbacks"]
+        count = sum(name.startswith("variable/") for name in self._arrays)
+        stored = [self._arrays[f"variable/{i}"].shape for i in range(count)]
+        if stored != [tuple(variable.shape) for variable in self._variables]:
+            raise UserError(
+                f"{self._checkpoints.folder.parent} holds a run of another model, optimizer or set "
+                f"of metrics: its {count} variables do not have the shapes of these "
+                f"{len(self._variables)}. Use a new model_dir."
+            )
+        return Position(**_decode(content["position"], self._arrays))
+
+    def restore(self) -> None:
+        """Puts back what `read` found."""
+        for index, variable in enumerate(self._variables):
+            variable.assign(self._arrays[f"variable/{index}"])
+        for name, callback in self._callbacks.items():
+            vars(callback).update(_decode(self._notes.get(name, {}), self._arrays))
+
+
+def _attributes(callback: Any, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+    """Those that are numbers, text or arrays, or containers of them."""
+    found = {}
+    for name, value in vars(callback).items():
+        try:
+            found[name] = _encode(value, arrays)
+        except TypeError:
+            continue
+    return found
+
+
+def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
+    """Returns JSON, in which a list's first entry says what it holds. Arrays go into `arrays`."""
+    if isinstance(value, np.ndarray | np.generic | tf.Tensor):
+        array = np.asarray(value)
+        if array.dtype.kind not in "biuf":
+            raise TypeError
+        name = f"array/{len(arrays)}"
+        arrays[name] = array
+        return ["array", name]
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if type(value) is dict and all(isinstance(key, str) for key in value):
+        return {key: _encode(part, arrays) for key, part in value.items()}
+    if type(value) in (list, tuple):
+        return [type(value).__name__, *(_encode(part, arrays) for part in value)]
+    raise TypeError
+
+
+def _decode(content: Any, arrays: dict[str, np.ndarray]) -> Any:
+    match content:
+        case ["array", name]:
+            return arrays[name].copy()[()]
+        case ["list", *parts]:
+            return [_decode(part, arrays) for part in parts]
+        case ["tuple", *parts]:
+            return tuple(_decode(part, arrays) for part in parts)
+        case dict():
+            return {key: _decode(part, arrays) for key, part in content.items()}
+    return content

@@ -1,0 +1,209 @@
+"""The epochs of a fit, in the order in which Keras's own goes through them."""
+
+import collections
+import itertools
+import logging
+from collections.abc import Collection, Iterator
+
+import keras
+
+from official import internals
+from official.datasets.source import digest
+from official.errors import Stopped, UserError
+from official.fitting.batches import Epochs, GlobalBatch
+from official.fitting.conductor import Conductor, InputFailed, Logs
+from official.fitting.storage import Position, Storage
+from official.training.step_loop import NotFinite
+
+log = logging.getLogger(__name__)
+
+
+class Training:
+    """Trains from `position`, which it moves.
+
+    Args:
+        conductor: It runs the batches.
+        callbacks: With a `History` among them.
+        position: That of a new fit, or of a checkpoint that `storage` has read.
+        storage: None if nothing is saved.
+        validation_freq: As for Keras.
+    """
+
+    def __init__(
+        self,
+        conductor: Conductor,
+        callbacks: keras.callbacks.CallbackList,
+        position: Position,
+        storage: Storage | None,
+        validation_freq: int | Collection[int],
+    ) -> None:
+        self._conductor = conductor
+        self._model = conductor.model
+        self._settings = conductor.settings
+        self._weights = conductor.weights
+        self._stream = conductor.streams["train"]
+        self._callbacks = callbacks
+        self._position = position
+        self._storage = storage
+        self._validation_freq = validation_freq
+        self._last_batch: GlobalBatch | None = None
+
+    def run(self, epochs: int) -> None:
+        """Whatever ends it, the user's model has the last weights that the workers can give."""
+        try:
+            with self._weights.watched():
+                self._begin()
+                self._train(epochs)
+        except InputFailed:
+            self._save()
+            raise
+        except NotFinite:
+            self._weights.fetch()
+            raise
+
+    def _train(self, epochs: int) -> None:
+        position, model = self._position, self._model
+        while position.epoch < epochs and not self._has_reached_limit():
+            if model.stop_training and not position.batches:
+                break
+            self._train_epoch()
+            if self._has_reached_limit():
+                break
+            logs = dict(position.logs)
+            if self._validation_is_due():
+                validated = self.validate(self._callbacks)
+                logs |= {f"val_{name}": value for name, value in validated.items()}
+                position.validations += 1
+            with self._weights.current():
+                self._callbacks.on_epoch_end(position.epoch, logs)
+            position.epoch += 1
+            position.batches = 0
+            position.logs = logs
+            self._save()
+        if self._has_reached_limit():
+            self._save()
+        with self._weights.current():
+            if epochs > 0:  # It puts in the averaged weights of `use_ema`.
+                model.optimizer.finalize_variable_values(model.trainable_weights)
+            self._callbacks.on_train_end(position.logs or None)
+
+    def _begin(self) -> None:
+        model, position = self._model, self._position
+        model.stop_training = False
+        model.predict_function = model.test_function = None  # `Weights` must see them traced.
+        for callback in self._callbacks.callbacks:
+            if position.step and isinstance(callback, keras.callbacks.CSVLogger):
+                callback.append = True
+        with self._weights.current():
+            self._callbacks.on_train_begin()
+            if self._storage:
+                self._storage.note_start()
+            if self._storage and position.step:
+                log.info(f"Resuming at step {position.step}.")
+                self._storage.restore()
+                model.stop_training = position.stop_training
+                self._stream.form = position.form
+        if not position.step and (epoch := internals.restored_epoch(model)):
+            position.epoch = position.first_epoch = epoch
+        self._skip(self._stream.epochs, position.epoch - position.first_epoch)
+        if "test" in self._conductor.streams:
+            self._skip(self._conductor.streams["test"].epochs, position.validations, rewinds=True)
+
+    def _skip(self, data: Epochs, epochs: int, rewinds: bool = False) -> None:
+        """Brings a pipeline to where it was. To be exact, it must make every element again."""
+        is_exact = data.steps is not None or (self._settings.deterministic and not data.are_arrays)
+        for _ in range(epochs):
+            collections.deque(itertools.islice(data.next_epoch(), None if is_exact else 1), 0)
+            if rewinds or not is_exact:
+                data.rewind()
+
+    def _train_epoch(self) -> None:
+        position, optimizer = self._position, self._model.optimizer
+        self._model.reset_metrics()
+        with self._weights.current():
+            self._callbacks.on_epoch_begin(position.epoch)
+            if self._storage and position.batches:  # The callbacks have begun this epoch before.
+                self._storage.restore()
+        if self._model.optimizer is not optimizer:
+            raise UserError("A callback has compiled the model anew. Call `fit` for each stage.")
+
+        def pauses_after(number: int) -> bool:
+            return self._save_is_due(number + 1 - position.first_iteration)
+
+        steps = self._conductor.run("train", self._rest(), self._callbacks, pauses_after)
+        try:
+            for self._last_batch, position.logs in steps:
+                position.batches += 1
+                position.step += 1
+                if self._save_is_due(position.step):
+                    self._save()
+        except NotFinite as error:
+            callbacks = self._callbacks.callbacks
+            if not any(
+                isinstance(callback, keras.callbacks.TerminateOnNaN) for callback in callbacks
+            ):
+                raise
+            log.warning(error)
+            position.logs = position.logs | {"loss": float("nan")}
+            with self._weights.current():
+                self._callbacks.on_train_batch_end(position.batches, position.logs)
+        self._stop_if_asked()
+
+    def _rest(self) -> Iterator[tuple[int, int, GlobalBatch]]:
+        """Yields the epoch's batches that are still to be trained."""
+        position = self._position
+        batches = self._stream.epochs.next_epoch()
+        if position.batches:
+            last = collections.deque(itertools.islice(batches, position.batches), maxlen=1)
+            if _digest(last[0]) != position.last_batch:
+                log.warning(
+                    "The data does not repeat itself, so this epoch will see some examples twice "
+                    "and others not. For an exact resume, give its shuffling a seed."
+                )
+        limit = self._settings.max_train_steps
+        left = None if limit is None else limit - position.step
+        indices = itertools.count(position.batches)
+        numbers = itertools.count(position.first_iteration + position.step)
+        yield from zip(indices, numbers, itertools.islice(batches, left), strict=False)
+
+    def validate(self, callbacks: keras.callbacks.CallbackList) -> Logs:
+        logs = self._conductor.test(callbacks)
+        self._stop_if_asked()  # A resume starts with this validation again.
+        return logs
+
+    def _validation_is_due(self) -> bool:
+        epoch, frequency = self._position.epoch + 1, self._validation_freq
+        is_due = epoch % frequency == 0 if isinstance(frequency, int) else epoch in frequency
+        return is_due and "test" in self._conductor.streams
+
+    def _has_reached_limit(self) -> bool:
+        limit = self._settings.max_train_steps
+        return limit is not None and self._position.step >= limit
+
+    def _save_is_due(self, step: int) -> bool:
+        return bool(self._storage) and step % self._settings.checkpoint_every_steps == 0
+
+    def _stop_if_asked(self) -> None:
+        if self._conductor.signals.stop_requested:
+            self._save()
+            step = self._position.step
+            if not self._storage:
+                raise Stopped(f"Stopped at step {step}. The model has the weights of that step.")
+            stop = Stopped(f"Stopped and saved at step {step}.")
+            stop.advise(f", call this again with model_dir={self._settings.model_dir!r}.")
+            raise stop
+
+    def _save(self) -> None:
+        self._weights.fetch()
+        position = self._position
+        if self._storage and position.step:
+            position.last_batch = (
+                _digest(self._last_batch) if self._last_batch else position.last_batch
+            )
+            position.form = self._stream.form
+            position.stop_training = bool(self._model.stop_training)
+            self._storage.save(position)
+
+
+def _digest(batch: GlobalBatch) -> str:
+    return digest(batch.fields.values())

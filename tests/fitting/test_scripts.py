@@ -1,0 +1,112 @@
+"""Whole scripts: under each launcher, across a kill, and in the verifier."""
+
+import contextlib
+import functools
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.fitting.conftest import LAYOUTS
+from tests.support import ROOT, processes
+from tests.support.processes import PYTHON
+
+pytestmark = pytest.mark.slow
+SCRIPT = ROOT / "tests/fitting/script.py"
+
+
+def command(**arguments):
+    return PYTHON, SCRIPT, json.dumps(arguments, separators=(",", ":"))
+
+
+def seen_in(*finished):
+    assert all(process.status == 0 for process in finished), [p.output for p in finished]
+    lines = [line for p in finished for line in re.findall("SEEN (.*)", p.output)]
+    return [json.loads(line) for line in lines]
+
+
+@functools.cache
+def alone(network="small"):
+    [(seen, calls)] = seen_in(
+        processes.finish(*command(network=network, also_infers=True), timeout=900)
+    )
+    assert calls == [0, 1]
+    return seen
+
+
+def assert_as_alone(scripts):
+    """Every script has the chief's result, and one has run the callbacks."""
+    assert [seen for seen, _ in scripts] == [{key: alone()[key] for key in scripts[0][0]}] * 2
+    assert sorted(calls for _, calls in scripts) == [[], [0, 1]]
+
+
+def test_under_tf_config():
+    cluster = {"worker": processes.free_addresses(2)}
+    with contextlib.ExitStack() as stack:
+        scripts = []
+        for index in range(2):
+            config = {"cluster": cluster, "task": {"type": "worker", "index": index}}
+            env = {"TF_CONFIG": json.dumps(config)}
+            scripts.append(
+                stack.enter_context(processes.Process(*command(also_infers=True), env=env))
+            )
+        assert_as_alone(seen_in(*(script.finish() for script in scripts)))
+
+
+def test_under_slurm():
+    step = {
+        "SLURM_STEP_NUM_TASKS": "2",
+        "SLURM_STEP_NODELIST": "127.0.0.1",
+        "SLURM_STEP_TASKS_PER_NODE": "2",
+        "SLURM_JOB_ID": str(os.getpid()),
+        "SLURM_NODEID": "0",
+    }
+    with contextlib.ExitStack() as stack:
+        envs = [step | {"SLURM_LOCALID": rank} for rank in "01"]
+        scripts = [stack.enter_context(processes.Process(*command(), env=env)) for env in envs]
+        assert_as_alone(seen_in(*(script.finish() for script in scripts)))
+
+
+def test_under_horovodrun():
+    processes.require_horovod()
+    horovodrun = Path(sys.executable).with_name("horovodrun")
+    assert_as_alone(seen_in(processes.finish(horovodrun, "--gloo -np 2", *command())))
+
+
+def test_under_mpirun_with_two_calls():
+    processes.require_horovod(mpi=True)
+    mpirun = "mpirun --allow-run-as-root --oversubscribe -np 2 --mca btl self,vader"
+    assert_as_alone(seen_in(processes.finish(mpirun, *command(also_infers=True))))
+
+
+def assert_resumes_to_the_same_bits(network):
+    run = {"network": network, "model_dir": "run", "checkpoint_every_steps": 2}
+    killed = processes.finish(*command(kill_at=3, num_workers=2, **run), timeout=900)
+    assert re.search(r"RunError: Worker \d .*(killed|died)", killed.output), killed.output
+    [(seen, _)] = seen_in(processes.finish(*command(num_gpus=3, **run), timeout=900))
+    assert seen == {key: alone(network)[key] for key in seen}
+
+
+def test_a_killed_worker_ends_the_call_and_another_layout_resumes():
+    assert_resumes_to_the_same_bits("small")
+
+
+@pytest.mark.skipif(not os.environ.get("MORE_LAYOUTS"), reason="It takes long; set MORE_LAYOUTS=1")
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("network", ["MobileNetV3Small", "EfficientNetB0"])
+def test_applications_have_one_hash_in_all_layouts(network):
+    processes.require_horovod()
+    assert_resumes_to_the_same_bits(network)
+    for flags in filter(None, LAYOUTS.values()):
+        [(seen, _)] = seen_in(processes.finish(*command(network=network, **flags), timeout=900))
+        assert seen == {key: alone(network)[key] for key in seen}, flags
+
+
+def test_the_verifier_checks_a_script():
+    verify = PYTHON, "-m official.verify --steps 4 --strategies mirrored"
+    done = processes.finish(*verify, SCRIPT, timeout=900)
+    assert done.status == 0, done.output
+    assert re.search(r"\nmirrored, 2( +same){5}\n", done.output)

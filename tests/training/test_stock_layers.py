@@ -1,0 +1,68 @@
+"""Keras's own layers in a task."""
+
+import json
+import math
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+from official import api
+from official.api.running import settings_class
+from tests.support import run
+
+X = np.random.default_rng(0).normal(size=[40, 3]).astype(np.float32)
+ONE_STEP = "--optimizer sgd -lr 0.1 -te 1 -bs 40 --lr_schedule constant"
+
+
+def train(build, flags, loss="mse", y=X):
+    task = api.supervised(build, loss, (X[: len(y)], y), (X[: len(y)], y))
+    return run((settings_class(task), task), flags)
+
+
+def test_batch_norm_and_dropout_train_alike_and_save_on_two_replicas(capsys):
+    def build():
+        noise = layers.Lambda(lambda x: x + keras.random.normal(ops.shape(x)))
+        hidden = [layers.BatchNormalization(), layers.Dropout(0.5), layers.Dense(3), noise]
+        return keras.Sequential([keras.Input([3]), *hidden])
+
+    one, two = (train(build, f"-bs 40 -te 2 -ng {n} --model_dir run{n}") for n in (1, 2))
+    assert (one["weights_sha256"], one["eval"]) == (two["weights_sha256"], two["eval"])
+    assert json.loads(Path("run2/config.json").read_text())["settings"]["micro_batch_size"] == 32
+    assert "Micro-batches of 32 are part of the recipe" in capsys.readouterr().out
+    model = build()
+    model.load_weights("run2/model.weights.h5")
+    assert model.layers[0].moving_mean.numpy() == pytest.approx((1 - 0.99**2) * X.mean(0), abs=1e-6)
+
+
+class Penalized(layers.Layer):
+    def call(self, x):
+        self.add_loss(0.01 * ops.sum(ops.abs(x)))
+        self.add_loss(keras.losses.MeanSquaredError()(x, ops.ones_like(x)))
+        return x
+
+
+def test_added_losses_activity_regularizers_and_constraints_are_those_of_keras():
+    def build():
+        options = {"activity_regularizer": "l2", "kernel_constraint": "non_neg"}
+        dense = layers.Dense(3, kernel_initializer="identity", **options)
+        return keras.Sequential([keras.Input([3]), dense, Penalized()])
+
+    results = train(build, f"{ONE_STEP} -ng 3 --micro_batch_size 7 --model_dir run")
+    ours, theirs = build(), build()
+    ours.load_weights("run/model.weights.h5")
+    theirs.compile(keras.optimizers.SGD(0.1), "mse")
+    theirs.fit(X, X, batch_size=40, verbose=0)
+    assert ours.get_weights()[0] == pytest.approx(theirs.get_weights()[0], abs=1e-6)
+    assert results["eval"]["loss"] == pytest.approx(theirs.evaluate(X, X, 40, verbose=0), rel=1e-5)
+
+
+def test_supervised_leaves_out_void_labels_and_says_which_optimizer_it_uses(capsys):
+    model = keras.Sequential([keras.Input([3]), layers.Dense(2, kernel_initializer="zeros")])
+    model.compile(keras.optimizers.RMSprop(0.5))
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=255)
+    results = train(model, "-lr 0 -te 1 -bs 4 -ng 2", loss, np.array([255, 255, 255, 1]))
+    assert results["eval"]["loss"] == pytest.approx(math.log(2))
+    assert "compiled with RMSprop, but `supervised` trains with adam" in capsys.readouterr().err
