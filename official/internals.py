@@ -172,14 +172,11 @@ def watching(
         on_use(variable)
         return vars(variable)["_value"]
 
-    @functools.cache
-    def watched(kind: type) -> type:
-        return type(kind.__name__, (kind,), {"_value": property(get)})
-
+    watched = type("Variable", (keras.Variable,), {"_value": property(get)})
     with contextlib.ExitStack() as stack:
         for variable in variables:
             stack.callback(setattr, variable, "__class__", type(variable))
-            variable.__class__ = watched(type(variable))
+            variable.__class__ = watched
         yield
 
 

@@ -122,7 +122,7 @@ class _Collectives:
             if frame.f_globals.get("__name__") == internals.KERAS_TRAINER_MODULE:
                 raise UserError(
                     "Keras 3's fit, evaluate and predict do not work across workers. Use "
-                    "official.api.supervised, or a loop of your own with strategy.run."
+                    "official.api.fit, or a loop of your own with strategy.run."
                 )
             frame = frame.f_back
 

@@ -65,8 +65,9 @@ def build(model: keras.Model, purpose: Purpose, structure: Any, examples: Rows) 
         name: keras.KerasTensor(array.shape, tf.as_dtype(array.dtype).name)
         for name, array in examples.items()
     }
+    x, y, sample_weight = batches.unpack(structure, inputs)
     try:
-        internals.build_for(model, *batches.unpack(structure, inputs), scores=purpose != "predict")
+        internals.build_for(model, x, y, sample_weight, scores=purpose != "predict")
     except (ValueError, TypeError) as error:
         raise UserError(f"The model or its loss does not take this data. {error}") from error
     if purpose == "train" and not model.trainable_variables:

@@ -84,7 +84,7 @@ class Tally:
 
 def _flat(results: dict[str, Any]) -> dict[str, Any]:
     """A metric may have several results by name."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, result in results.items():
         flat |= _flat(result) if isinstance(result, dict) else {name: result}
     return flat

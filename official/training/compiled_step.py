@@ -24,7 +24,10 @@ class CompiledStep:
     def run(self, shares: Sequence[Batch], controls: Controls) -> Outcome:
         with tf.device(HOST):  # The results stay there too.
             control_vector = tf.constant(np.array(controls, np.float32))
-            tensors = self._graph(shares, control_vector)
+            graph = self._graph
+            if self._step.sends_varying_shapes:
+                graph = graph.with_new_collectives()
+            tensors = graph(shares, control_vector)
         return self._structure.unflatten(map(np.asarray, tensors))
 
     @functools.cached_property

@@ -39,6 +39,7 @@ class CoupledStep(Step):
     """Takes the arguments of `Step`, with a `CoupledTask`."""
 
     _task: CoupledTask
+    sends_varying_shapes = True
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)

@@ -39,6 +39,10 @@ class Traced(Generic[T]):
 
         return Traced(self._function, [own(tensor) for tensor in self._captured])
 
+    def with_new_collectives(self) -> "Traced[T]":
+        """TensorFlow holds a collective to its first shape, unless it gets a new instance key."""
+        return Traced(self._function, self._function.captured_inputs)
+
     @functools.cached_property
     def suits_any_replica(self) -> bool:
         """False if it holds the id of a replica, as `tf.random.Generator` does, or a collective."""

@@ -100,7 +100,10 @@ class Linearity:
         if op.type.endswith("Slice") and op.inputs[0].op.type == "Shape" and (axes := _slice(op)):
             return self._of_sizes(op.inputs[0].op.inputs[0], axes)
 
-        inputs = [self._of(source) for source in op.inputs]
+        sources = list(op.inputs)
+        if op.type.endswith("CrossEntropyWithLogits"):  # Its wrapper's reshape loses the sizes.
+            sources = [s.op.inputs[0] if s.op.type == "Reshape" else s for s in sources]
+        inputs = [self._of(source) for source in sources]
         if set(inputs) <= {Kind.FIXED}:
             return Kind.FIXED
         if Kind.COUPLED in inputs:

@@ -78,6 +78,8 @@ class Step:
         observers: They are shown the all-reduce while it is traced.
     """
 
+    sends_varying_shapes = False
+
     def __init__(
         self,
         task: Task[Any],

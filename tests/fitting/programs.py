@@ -44,7 +44,13 @@ def class_weights_and_a_schedule(rng):
     model.compile(optimizers.Adam(rate), "categorical_crossentropy", metrics=metrics)
     x, y = rng.normal(size=[EXAMPLES, 4]), np.eye(3)[rng.integers(3, size=EXAMPLES)]
     weights = {0: 3.0, 2: 0.5}
-    return model, {"x": x, "y": y, "batch_size": 6, "class_weight": weights, "validation_split": 0.2}
+    return model, {
+        "x": x,
+        "y": y,
+        "batch_size": 6,
+        "class_weight": weights,
+        "validation_split": 0.2,
+    }
 
 
 @program
@@ -77,7 +83,13 @@ def several_outputs_and_sample_weights(rng):
     x = {"right": noise(rng, 2), "left": noise(rng, 3)}
     y = {"size": noise(rng, 1), "kind": np.float32(noise(rng, 1) > 0)}
     weights = rng.random(EXAMPLES)
-    return model, {"x": x, "y": y, "sample_weight": weights, "batch_size": BATCH, "validation_data": (x, y)}
+    return model, {
+        "x": x,
+        "y": y,
+        "sample_weight": weights,
+        "batch_size": BATCH,
+        "validation_data": (x, y),
+    }
 
 
 class Autoencoder(keras.Model):
@@ -107,7 +119,13 @@ def subclassed_with_losses_of_its_own(rng):
     model = Autoencoder(encoder, layers.Dense(4), scales=np.float32([1, 2, 3, 4]))
     model.compile(optimizers.AdamW(0.03, weight_decay=0.5), "mse")
     x = noise(rng, 4)
-    return model, {"x": x, "y": x, "batch_size": BATCH, "validation_data": (x, x), "validation_batch_size": 5}
+    return model, {
+        "x": x,
+        "y": x,
+        "batch_size": BATCH,
+        "validation_data": (x, x),
+        "validation_batch_size": 5,
+    }
 
 
 class Sentences(keras.utils.PyDataset):
@@ -238,5 +256,11 @@ def callbacks_that_decide(rng):
         keras.callbacks.EarlyStopping(patience=2, restore_best_weights=True),
     ]
     x, y = noise(rng, 3), noise(rng, 1)
-    arguments = {"x": x, "y": y, "batch_size": BATCH, "validation_data": (x, -y), "callbacks": callbacks}
+    arguments = {
+        "x": x,
+        "y": y,
+        "batch_size": BATCH,
+        "validation_data": (x, -y),
+        "callbacks": callbacks,
+    }
     return model, arguments | {"epochs": 9}

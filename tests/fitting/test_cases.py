@@ -216,7 +216,12 @@ def resumable(stop_at=None):
         keras.callbacks.EarlyStopping(patience=3, restore_best_weights=True),
         keras.callbacks.CSVLogger("log.csv"),
     ]
-    arguments = {"epochs": 9, "verbose": 0, "callbacks": callbacks, "validation_data": (x, -x[:, :1])}
+    arguments = {
+        "epochs": 9,
+        "verbose": 0,
+        "callbacks": callbacks,
+        "validation_data": (x, -x[:, :1]),
+    }
     return model, data, arguments | {"deterministic": True, "micro_batch_size": 2}
 
 
