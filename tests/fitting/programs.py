@@ -202,7 +202,7 @@ class WorstError(keras.Metric):
         self.worst.assign(ops.maximum(self.worst, ops.max(ops.abs(y_true - y_pred))))
 
     def result(self):
-        return self.worst
+        return self.worst + 0  # In Keras's logs, the variable itself would change in validation.
 
 
 @program
