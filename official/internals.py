@@ -28,7 +28,7 @@ from tensorflow.python.distribute import (
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import concrete_function
 from tensorflow.python.framework import auto_control_deps, ops
-from tensorflow.python.ops import gen_math_ops, handle_data_util
+from tensorflow.python.ops import control_flow_v2_func_graphs, gen_math_ops, handle_data_util
 
 from official.errors import UserError
 
@@ -345,6 +345,16 @@ def replacing_gradients(by_op: Mapping[str, Callable[..., Any]]) -> Iterator[Non
         yield
     finally:
         registry.update(stock)
+
+
+def is_traced_into(graph: tf.Graph) -> bool:
+    """Whether new ops go into `graph`, or into branches of a `tf.cond` in it."""
+    current = tf.compat.v1.get_default_graph()
+    while current is not graph and isinstance(
+        current, control_flow_v2_func_graphs.CondBranchFuncGraph
+    ):
+        current = current.outer_graph
+    return current is graph
 
 
 def call_options(**grappler: Any) -> Any:

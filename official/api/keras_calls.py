@@ -60,8 +60,8 @@ def fit(
     if validation_split and validation_data is None:
         train, validation_data = batches.split_off(train, validation_split)
     data: dict[Purpose, Any] = {
-        "train": lambda seed: Epochs(
-            train, batch_size, steps_per_epoch, shuffle, seed, class_weight
+        "train": lambda draw: Epochs(
+            train, batch_size, steps_per_epoch, shuffle, draw, class_weight
         )
     }
     if validation_data is not None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
+import scipy.sparse
 import tensorflow as tf
 
 from official import internals
@@ -19,6 +20,16 @@ from official.errors import UserError
 log = logging.getLogger(__name__)
 
 _DEFAULT_BATCH_SIZE = 32  # Keras's.
+
+
+class Draw(NamedTuple):
+    """What a fit's random numbers follow from."""
+
+    seed: int
+    first_iteration: int  # The optimizer's, so that a second fit draws other numbers.
+
+
+_FIRST_DRAW = Draw(0, 0)
 
 
 class GlobalBatch(NamedTuple):
@@ -61,7 +72,7 @@ class Epochs:
         batch_size: For arrays. A dataset has its own batches.
         steps: The batches of an epoch, after which the next goes on. None is one pass.
         shuffle: For arrays and a `PyDataset`.
-        seed: Decides the order of arrays.
+        draw: Decides the order of arrays.
         class_weight: Becomes the sample weights.
     """
 
@@ -71,7 +82,7 @@ class Epochs:
         batch_size: int | None,
         steps: int | None,
         shuffle: bool | str = False,
-        seed: int = 0,
+        draw: Draw = _FIRST_DRAW,
         class_weight: Mapping[int, float] | None = None,
     ) -> None:
         for name, value in (("The batch size", batch_size), ("The number of steps", steps)):
@@ -81,18 +92,19 @@ class Epochs:
         if self.are_arrays:
             whole = _standardize(data, None)
             size = batch_size or (ceil_div(whole.size, steps) if steps else _DEFAULT_BATCH_SIZE)
-            self._adapter = _Arrays(whole, size, shuffle, seed)
+            self._adapter = _Arrays(whole, size, shuffle, draw)
         else:
             self._adapter = _adapter_of(data, bool(shuffle))
         self.steps = steps
         self._class_weight = class_weight
-        self._is_in_pass = False
+        self._is_in_epoch = False
         self._pass: Iterator[GlobalBatch] = iter(())
         self.steps_per_epoch: int | None = steps or self._adapter.num_batches
 
     @functools.cached_property
     def first(self) -> GlobalBatch:
         """The first batch, which the first epoch will still yield."""
+        self._begin_epoch()
         self._pass = self._new_pass()
         if (batch := next(self._pass, None)) is None:
             raise UserError("The data has no batch. Check the dataset, and its drop_remainder.")
@@ -100,6 +112,7 @@ class Epochs:
         return batch
 
     def next_epoch(self) -> Iterator[GlobalBatch]:
+        self._begin_epoch()
         count = 0
         for _ in range(2):  # The last epoch may have ended just where its pass did.
             for batch in itertools.islice(self._pass, self.steps):
@@ -108,6 +121,7 @@ class Epochs:
             if count:
                 break
             self._pass = self._new_pass()
+        self._end_epoch()
         if not count:
             raise UserError("The data gives no more batches. A generator must not end.")
         if self.steps and count < self.steps:
@@ -116,19 +130,23 @@ class Epochs:
     def rewind(self) -> None:
         """Ends the current pass, so that the next epoch starts a new one."""
         self._pass = iter(())
-        if self._is_in_pass:
-            self._is_in_pass = False
+        self._end_epoch()
+
+    def _begin_epoch(self) -> None:
+        if not self._is_in_epoch:
+            self._is_in_epoch = True
+            self._adapter.on_epoch_begin()
+
+    def _end_epoch(self) -> None:
+        if self._is_in_epoch:
+            self._is_in_epoch = False
             self._adapter.on_epoch_end()
 
     def _new_pass(self) -> Iterator[GlobalBatch]:
-        self._is_in_pass = True
-        self._adapter.on_epoch_begin()
         for element in self._adapter.get_numpy_iterator():
             batch = _standardize(keras.utils.unpack_x_y_sample_weight(element), self._class_weight)
             if batch.size:
                 yield batch
-        self._is_in_pass = False
-        self._adapter.on_epoch_end()
 
     def _like_first(self, batch: GlobalBatch) -> GlobalBatch:
         """Types may differ, as those of a `PyDataset` do. Sizes may too, but not ranks."""
@@ -150,16 +168,18 @@ class Epochs:
 class _Arrays:
     """What Keras's adapter for arrays does, but by our seed, and with no copy of the whole."""
 
-    def __init__(self, whole: GlobalBatch, batch_size: int, shuffle: bool | str, seed: int) -> None:
+    def __init__(
+        self, whole: GlobalBatch, batch_size: int, shuffle: bool | str, draw: Draw
+    ) -> None:
         self._whole = whole
         self._batch_size = batch_size
         self._shuffle = shuffle
-        self._seed = seed
-        self._epoch = -1
+        self._seed = draw.seed
+        self._passes = itertools.count(draw.first_iteration)
         self.num_batches = ceil_div(whole.size, batch_size)
 
     def on_epoch_begin(self) -> None:
-        self._epoch += 1
+        pass
 
     def on_epoch_end(self) -> None:
         pass
@@ -168,7 +188,7 @@ class _Arrays:
         size = self._whole.size
         # "batch" shuffles within each batch, which changes nothing.
         shuffles = self._shuffle and self._shuffle != "batch"
-        ids = order.epoch_order(self._seed, self._epoch, size) if shuffles else None
+        ids = order.epoch_order(self._seed, next(self._passes), size) if shuffles else None
         for start in range(0, size, self._batch_size):
             rows = slice(start, start + self._batch_size)
             fields = _take(self._whole.fields, rows if ids is None else ids[rows])
@@ -176,7 +196,11 @@ class _Arrays:
 
 
 def _holds_arrays(x: Any) -> bool:
-    return isinstance(x, list | tuple | Mapping | tf.RaggedTensor) or hasattr(x, "__array__")
+    return isinstance(x, list | tuple | Mapping) or hasattr(x, "__array__") or _is_uneven(x)
+
+
+def _is_uneven(value: Any) -> bool:
+    return isinstance(value, tf.RaggedTensor | tf.SparseTensor) or scipy.sparse.issparse(value)
 
 
 def _adapter_of(data: Any, shuffle: bool) -> Any:
@@ -218,10 +242,11 @@ def _sorted(nest: Any) -> Any:
 
 
 def _as_array(value: Any, part: str) -> np.ndarray:
-    if isinstance(value, tf.RaggedTensor | tf.SparseTensor) or not np.ndim(value):
+    if _is_uneven(value) or not np.ndim(value):
         raise UserError(
             f"{part} holds a {type(value).__name__}, where a dense array with a row an example "
-            "is needed. Batch the dataset, pad what is ragged, and make arrays of lists."
+            "is needed. Batch the dataset, pad what is ragged, and make arrays of lists "
+            "and of sparse matrices."
         )
     array = np.asarray(value)
     if array.dtype.kind in "SU":

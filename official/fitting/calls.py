@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import itertools
 import logging
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,22 +16,24 @@ from official.command import agreement, resuming
 from official.distribute.layout import Layout, check_all_reduce, choose_layout
 from official.distribute.watchdog import Watchdog
 from official.errors import Stopped, UserError
-from official.fitting import copying, crew, examination
-from official.fitting.batches import Epochs
+from official.fitting import copying, crew, examination, origin
+from official.fitting.batches import Draw, Epochs
 from official.fitting.conductor import Conductor, InputFailed
 from official.fitting.examination import Purpose
 from official.fitting.settings import FitSettings
 from official.fitting.storage import Position, Storage
 from official.fitting.training import Training
 from official.outputs import config, console, exports, model_dir
-from official.outputs.config import DataIdentity, RunConfig
+from official.outputs.config import RunConfig
 from official.outputs.results import Results
 from official.training import state
 
 log = logging.getLogger(__name__)
 
-# From the seed to a purpose's data. Only the chief's script calls it.
-DataMakers = Mapping[Purpose, Callable[[int], Epochs]]
+# For each purpose, what makes its data. Only the chief's script calls them.
+DataMakers = Mapping[Purpose, Callable[[Draw], Epochs]]
+# Counts each model's calls, so that dropout in inference draws anew in each.
+_inferences = weakref.WeakKeyDictionary[keras.Model, Iterator[int]]()
 
 
 def call(
@@ -51,7 +55,8 @@ def call(
         stack.enter_context(_logging(verbose))
         stored = config.read(settings.model_dir, settings.model)
         settings = resuming.resolve(FitSettings, given, stored)
-        epochs = {purpose: make(settings.seed) for purpose, make in data.items()}
+        draw = Draw(settings.seed, origin.first_iteration(model, stored))
+        epochs = {purpose: make(draw) for purpose, make in data.items()}
         for each in epochs.values():
             stack.callback(each.rewind)  # It ends a `PyDataset`'s threads.
         first_batches = [each.first for each in epochs.values()]
@@ -74,7 +79,8 @@ def call(
 def infer(conductor: Conductor, purpose: Purpose, callbacks: Any, verbose: Any) -> Any:
     listed = _listed(conductor, callbacks, verbose, purpose, epochs=1)
     with conductor.working():
-        result = conductor.test(listed) if purpose == "test" else conductor.predict(listed)
+        run = conductor.test if purpose == "test" else conductor.predict
+        result = run(listed, next(_inferences.setdefault(conductor.model, itertools.count())))
     if conductor.signals.stop_requested:
         raise Stopped("Stopped.")
     return result
@@ -90,23 +96,29 @@ def train(
     """Returns the attributes of the `History`."""
     model, settings = conductor.model, conductor.settings
     listed = _listed(conductor, callbacks, verbose, "train", epochs.stop)
-    position = Position(epochs.start, int(model.optimizer.iterations.numpy()), epochs.start)
+    position = Position(first_epoch=epochs.start, epoch=epochs.start)
     folder = Path(settings.model_dir) if settings.model_dir else None
-    storage = None
+    storage, stored = None, None
     with contextlib.ExitStack() as stack:
         if folder:
             stack.enter_context(model_dir.locked(folder))
-            storage = Storage(
-                folder, settings.keep_checkpoints, conductor.variables, listed.callbacks
-            )
+            keep = settings.keep_checkpoints
+            storage = Storage(folder, keep, conductor.variables, listed.callbacks)
+            identity = origin.describe(model, conductor.streams["train"].epochs)
             if stored := config.read(folder, settings.model):
                 position = storage.read()
+                origin.check_same(stored.data, identity, folder)
+                identity = stored.data
                 _warn_of_changes(settings, stored)
-            identity = DataIdentity(None, None, {})
+                if position.epoch >= epochs.stop or position.stop_training:
+                    log.warning(f"{folder} holds a finished run. The model gets its weights.")
             flags = dataclasses.asdict(settings)
             RunConfig(settings.model, flags, identity, agreement.versions()).write(folder)
+        first_iteration = origin.first_iteration(model, stored)
         with conductor.working(position.step):
-            training = Training(conductor, listed, position, storage, validation_freq)
+            training = Training(
+                conductor, listed, position, storage, validation_freq, first_iteration
+            )
             training.run(epochs.stop)
             history = getattr(model, "history", None) or keras.callbacks.History()
             if folder:
@@ -124,7 +136,7 @@ def _follow(model: keras.Model, purpose: Purpose, layout: Layout, settings: FitS
             # Arrays of these shapes that take no memory.
             blanks = {k: np.broadcast_to(np.empty([], t), s) for k, (s, t) in outlines.items()}
             examination.build(model, each, structure, blanks)
-        copy = copying.dump(model, with_optimizer=purpose == "train")
+        copy = copying.dump(model, trains=purpose == "train")
         workers.tell(model=copy.content)
         signals = Watchdog()
         with signals.stopping_gracefully():

@@ -48,7 +48,7 @@ class Conductor:
         for purpose, epochs in data.items():
             examination.build(model, purpose, epochs.first.structure, epochs.first.fields)
         model.reset_metrics()
-        self._copy = copying.dump(model, with_optimizer="train" in data)
+        self._copy = copying.dump(model, trains="train" in data)
         self.variables = self._copy.variables
         self.streams = {purpose: Stream(model, purpose, data[purpose]) for purpose in data}
         self._main = next(iter(self.streams.values()))
@@ -58,6 +58,7 @@ class Conductor:
             dtype=_dtype_of(model),
         )
         self._given_settings = settings
+        self._unanswered = 0  # Batches that the workers have been told to compute.
         self.weights = Weights(model, self.variables, crew)
 
     @contextlib.contextmanager
@@ -76,7 +77,9 @@ class Conductor:
         size = self._plans[self._main.purpose].micro_batch_size
         begin = {
             "flags": dataclasses.asdict(self.settings) | {"micro_batch_size": size},
-            "methods": {purpose: vars(stream.method) for purpose, stream in self.streams.items()},
+            "treatments": {
+                purpose: vars(stream.treatment) for purpose, stream in self.streams.items()
+            },
             "examples": {p: _outline(stream.epochs.first) for p, stream in self.streams.items()},
             "step": step,
         }
@@ -98,7 +101,7 @@ class Conductor:
         purpose: Purpose,
         numbered: Iterable[tuple[int, int, GlobalBatch]],
         callbacks: keras.callbacks.CallbackList,
-        pauses_after: Callable[[int], bool] = lambda number: False,
+        pauses_before: Callable[[int], bool] = lambda number: False,
     ) -> Iterator[tuple[GlobalBatch, Logs]]:
         """Has the workers compute batches, and yields each with its logs.
 
@@ -109,7 +112,7 @@ class Conductor:
             purpose: What is done with them.
             numbered: The batches, each after its index in the epoch and its number in the run.
             callbacks: They are told of each batch.
-            pauses_after: Whether the workers must be idle when the batch of this number is yielded.
+            pauses_before: Whether to yield all earlier batches before that of a number runs.
         """
         waits = internals.acts_on_batches(callbacks, purpose)
         lending = self.weights.on_demand if waits else contextlib.nullcontext
@@ -118,7 +121,7 @@ class Conductor:
         def finish(all_but: int) -> Iterator[tuple[GlobalBatch, Logs]]:
             while len(ordered) > all_but:
                 index, batch = ordered.popleft()
-                logs = self._collect(purpose, batch, outstanding=len(ordered))
+                logs = self._collect(purpose, batch)
                 with lending():
                     getattr(callbacks, f"on_{purpose}_batch_end")(index, logs)
                 yield batch, logs
@@ -134,13 +137,14 @@ class Conductor:
                 failure = error
                 break
             self._send(purpose, batch, number)
-            if waits or pauses_after(number - 1):
+            if waits or pauses_before(number):
                 yield from finish(all_but=0)
                 if self._is_told_to_stop(purpose):
                     break
             with lending():
                 getattr(callbacks, f"on_{purpose}_batch_begin")(index)
             self.crew.tell(verb=purpose)
+            self._unanswered += 1
             ordered.append((index, batch))
             if purpose == "train":
                 self.weights.outdate()
@@ -149,27 +153,39 @@ class Conductor:
         if failure:
             raise InputFailed from failure
 
-    def test(self, callbacks: keras.callbacks.CallbackList) -> Logs:
+    def await_orders(self) -> None:
+        """After an error: lets the workers finish, and drops their answers."""
+        while self._unanswered:
+            self.crew.answers()
+            self._unanswered -= 1
+
+    def test(self, callbacks: keras.callbacks.CallbackList, draw: int) -> Logs:
+        """`draw` decides what layers draw that are random in inference too."""
         with self.weights.current():
             callbacks.on_test_begin()
-        last = collections.deque(self._infer("test", callbacks), maxlen=1)
+        last = collections.deque(self._infer("test", callbacks, draw), maxlen=1)
         logs = last[0] if last else {}
         with self.weights.current():
             callbacks.on_test_end(logs)
         return logs
 
-    def predict(self, callbacks: keras.callbacks.CallbackList) -> Any:
+    def predict(self, callbacks: keras.callbacks.CallbackList, draw: int) -> Any:
         with self.weights.current():
             callbacks.on_predict_begin()
-        outputs = [logs["outputs"] for logs in self._infer("predict", callbacks)]
+        outputs = [logs["outputs"] for logs in self._infer("predict", callbacks, draw)]
         callbacks.on_predict_end()
         return keras.tree.map_structure(_concatenate, *outputs) if outputs else None
 
-    def _infer(self, purpose: Purpose, callbacks: keras.callbacks.CallbackList) -> Iterator[Logs]:
+    def _infer(
+        self, purpose: Purpose, callbacks: keras.callbacks.CallbackList, draw: int
+    ) -> Iterator[Logs]:
         epochs = self.streams[purpose].epochs
         setattr(self.model, _STOP_FLAGS[purpose], False)
         self.model.reset_metrics()
-        numbered = ((index, index, batch) for index, batch in enumerate(epochs.next_epoch()))
+        first = (draw + 1) << 32  # No training step has such a number.
+        numbered = (
+            (index, first + index, batch) for index, batch in enumerate(epochs.next_epoch())
+        )
         yield from (logs for _, logs in self.run(purpose, numbered, callbacks))
         epochs.rewind()
 
@@ -180,12 +196,12 @@ class Conductor:
             own = [shares[replica] for replica in member["replicas"]]
             self.crew.tell_one(link, verb="batch", size=batch.size, form=stream.form, shares=own)
 
-    def _collect(self, purpose: Purpose, batch: GlobalBatch, outstanding: int) -> Logs:
+    def _collect(self, purpose: Purpose, batch: GlobalBatch) -> Logs:
         answers = self.crew.answers()
+        self._unanswered -= 1
         self.signals.stop_requested |= any(answer["stop_requested"] for answer in answers)
         if fault := answers[0].get("fault"):
-            for _ in range(outstanding):
-                self.crew.answers()
+            self.await_orders()
             raise NotFinite(fault)
         stream = self.streams[purpose]
         parts = [part for answer in answers for part in answer["parts"]]
@@ -197,7 +213,7 @@ class Conductor:
         return self.signals.stop_requested or getattr(self.model, _STOP_FLAGS[purpose])
 
     def _announce(self) -> None:
-        members, method = self.crew.members, self._main.method
+        members, treatment = self.crew.members, self._main.treatment
         plan = self._plans[self._main.purpose]
         size = min(plan.micro_batch_size, plan.batch_size)
         log.info(
@@ -205,10 +221,10 @@ class Conductor:
             f"{members[0]['device_type']} (workers x replicas); batch {plan.batch_size} in "
             f"micro-batches of {size}; {members[0]['hardware']}"
         )
-        if method.gathers_loss or method.gathers_metrics:
-            what = "The loss" if method.gathers_loss else "A metric"
+        if treatment.gathers_outputs:
+            what = "The loss" if treatment.gathers_loss else "A metric"
             log.info(f"{what} may couple the examples, so it gets the outputs of the global batch.")
-        if reason := method.whole_batch_because:
+        if reason := treatment.whole_batch_because:
             if size < plan.batch_size:
                 log.warning(f"The model takes each micro-batch of {size} alone, though {reason}.")
             elif self.num_replicas > 1:
@@ -217,7 +233,7 @@ class Conductor:
                     "and change the result, give micro_batch_size."
                 )
             return
-        if method.has_batch_norm or method.is_random:
+        if treatment.has_batch_norm or treatment.is_random:
             log.info(tuning.PART_OF_THE_RECIPE.format(size))
         tuning.warn_of_idle_replicas(plan, group_size=None, dashes="")
 

@@ -22,9 +22,11 @@ import tensorflow as tf
 
 from official import internals
 from official.errors import UserError
+from official.fitting import scoring
 
 # What Keras leaves on a model from earlier calls.
 _LEFT_BEHIND = {"history", "train_function", "test_function", "predict_function"}
+_KERAS_SETTINGS = ("epsilon", "floatx", "image_data_format")
 
 
 class Copy(NamedTuple):
@@ -32,12 +34,16 @@ class Copy(NamedTuple):
     variables: list[tf.Variable]  # All that the model reaches, as `load` will number them.
 
 
-def dump(model: keras.Model, with_optimizer: bool) -> Copy:
+def dump(model: keras.Model, trains: bool) -> Copy:
+    # `compute_loss` may read the optimizer's step.
+    is_read = scoring.computes_own_loss(model) and model.compiled and model.optimizer is not None
+    with_optimizer = trains or is_read
     file = io.BytesIO()
     pickler = _Pickler(file, with_optimizer)
     owners = [model, model.optimizer] if with_optimizer else [model]
     try:
         with _own_modules_by_value():
+            pickler.dump({name: getattr(keras.config, name)() for name in _KERAS_SETTINGS})
             pickler.dump([internals.backing_variable(v) for o in owners for v in o.variables])
             pickler.dump(model)
             # One object at a time, since a deep network would pass Python's limit of recursion.
@@ -55,7 +61,9 @@ def dump(model: keras.Model, with_optimizer: bool) -> Copy:
 def load(content: bytes) -> tuple[keras.Model, list[tf.Variable]]:
     """Call it in the strategy's scope. The variables start as zeros."""
     unpickler = _Unpickler(io.BytesIO(content))
-    unpickler.load()
+    for name, value in unpickler.load().items():
+        getattr(keras.config, f"set_{name}")(value)
+    unpickler.load()  # The variables that come first.
     model = unpickler.load()
     for blank, attributes in iter(unpickler.load, None):
         vars(blank).update(attributes)
@@ -118,8 +126,10 @@ def _blank(kind: type) -> Any:
     return object.__new__(kind)
 
 
-def _table(keys: tf.Tensor, values: tf.Tensor, default: tf.Tensor) -> tf.lookup.StaticHashTable:
+def _table(keys: tf.Tensor, values: tf.Tensor, default: tf.Tensor) -> Any:
     with tf.device("CPU:0"):
+        if not len(keys):  # Such as the counts that `adapt` has used. A static one cannot be empty.
+            return tf.lookup.experimental.MutableHashTable(keys.dtype, values.dtype, default)
         return tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(keys, values), default)
 
 

@@ -17,7 +17,7 @@ from official.fitting import batches, scoring
 from official.fitting.batches import GlobalBatch
 from official.fitting.scoring import OutputNest
 from official.layers import batch_norm, context
-from official.training import graphs, hazards
+from official.training import graphs, hazards, linearity
 from official.training.linearity import Kind, Linearity
 
 Purpose = Literal["train", "test", "predict"]  # Keras's words, as in `test_step`.
@@ -26,7 +26,7 @@ _ASSIGNING_OPS = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableO
 
 
 @dataclasses.dataclass(frozen=True)
-class Method:
+class Treatment:
     """How the workers treat the batches of one purpose. Its fields can cross a `Link`."""
 
     structure: Any  # As in `GlobalBatch`.
@@ -37,6 +37,10 @@ class Method:
     whole_batch_because: str  # If not empty, why a batch must take a single forward pass.
     has_batch_norm: bool
     is_random: bool
+
+    @property
+    def gathers_outputs(self) -> bool:
+        return self.gathers_loss or self.gathers_metrics
 
 
 def check_standard(model: Any, purposes: list[Purpose]) -> None:
@@ -72,36 +76,53 @@ def build(model: keras.Model, purpose: Purpose, structure: Any, examples: Rows) 
         raise UserError(f"The model or its loss does not take this data. {error}") from error
     if purpose == "train" and not model.trainable_variables:
         raise UserError("The model has no trainable weights. Set `trainable` on a layer.")
+    if purpose == "train" and (
+        other := [v for v in model.trainable_variables if v.dtype != "float32"]
+    ):
+        raise UserError(
+            f"{other[0].path} is {other[0].dtype}, but weights must be float32. For 16 bits, use a "
+            "mixed dtype policy."
+        )
     if purpose == "train" and not model.optimizer.built:
         model.optimizer.build(model.trainable_variables)
 
 
-def examine(model: keras.Model, purpose: Purpose, batch: GlobalBatch) -> tuple[Method, OutputNest]:
+def examine(
+    model: keras.Model, purpose: Purpose, batch: GlobalBatch
+) -> tuple[Treatment, OutputNest]:
     """Traces a pass, and tries a few examples of `batch`. No variable changes."""
-    found: list[tuple[Method, OutputNest]] = []
+    found: list[tuple[Treatment, OutputNest]] = []
 
     def trace(fields: Batch, keys: tf.Tensor) -> None:
         with _pass(model, batches.unpack(batch.structure, fields), keys) as run:
             run.call(training=purpose == "train")
-            method = _read_graph(model, purpose, run, batch.structure)
-        found.append((method, OutputNest.of(run.outputs)))
+            treatment = _read_graph(model, purpose, run, batch.structure)
+        found.append((treatment, OutputNest.of(run.outputs)))
 
     specs = {k: tf.TensorSpec([None, *v.shape[1:]], v.dtype) for k, v in batch.fields.items()}
-    traced = graphs.trace(trace, specs, tf.TensorSpec([None, 2], tf.int64))
+    try:
+        traced = graphs.trace(trace, specs, tf.TensorSpec([None, 2], tf.int64))
+    except (TypeError, ValueError) as error:
+        raise UserError(
+            "The model, its loss or a metric cannot be traced for batches of any size. Take that "
+            f"size from `keras.ops.shape(x)[0]`, and not from `x.shape[0]`. The error is: {error}"
+        ) from error
     if any(node.op in _ASSIGNING_OPS for node in graphs.all_nodes(traced.graph)):
         raise UserError(
-            "The model assigns to a trainable weight, to a tf.Variable, or inside a branch or "
-            "loop, which each replica would do on its own. Assign to non-trainable weights from "
-            "`add_weight`, outside any branch, or use a constraint or a callback."
+            "The model changes a variable in a way that each replica would do on its own. It "
+            "assigns to a trainable weight or a tf.Variable: use a constraint or a callback. Or it "
+            "has batch norm or a random layer inside a tf.function or a loop: take it out."
         )
-    method, outputs = found[-1]
-    if not method.whole_batch_because and batch.size > 1:
+    treatment, outputs = found[-1]
+    if not treatment.whole_batch_because and batch.size > 1:
         reason = _mixing(model, purpose == "train", batch)
-        method = dataclasses.replace(method, whole_batch_because=reason)
-    return method, outputs
+        treatment = dataclasses.replace(treatment, whole_batch_because=reason)
+    return treatment, outputs
 
 
-def _read_graph(model: keras.Model, purpose: Purpose, run: scoring.Pass, structure: Any) -> Method:
+def _read_graph(
+    model: keras.Model, purpose: Purpose, run: scoring.Pass, structure: Any
+) -> Treatment:
     training = purpose == "train"
     norms = _batch_norms(model) if training else []
     reasons = []
@@ -116,10 +137,17 @@ def _read_graph(model: keras.Model, purpose: Purpose, run: scoring.Pass, structu
             raise UserError(f"The model assigns to {variable.path} outside training. Do not.")
         if id(variable) not in statistics and inside.of_figure(value) is not Kind.MEAN:
             reasons.append(f"what it assigns to {variable.path} is no mean over the examples")
-    method = Method(structure, [], [], False, False, "", bool(norms), run.has_drawn)
+    treatment = Treatment(structure, [], [], False, False, "", bool(norms), run.has_drawn)
     if purpose == "predict":
-        return dataclasses.replace(method, whole_batch_because=next(iter(reasons), ""))
+        return dataclasses.replace(treatment, whole_batch_because=next(iter(reasons), ""))
     own_kinds = [inside.of_figure(loss) for loss in run.own_losses()]
+    for variable, state, start in zip(
+        run.metric_variables, run.metric_states(), run.starts, strict=True
+    ):
+        if linearity.terms_added(state, start) is None:
+            raise UserError(
+                f"A layer's metric does more than add to {variable.path}. Give it to `compile`."
+            )
     metric_kinds = _of_increments(inside, run.metric_states(), run.starts)
     if Kind.COUPLED in own_kinds + list(metric_kinds.values()):
         reasons.append("a loss or metric of a layer is neither a sum nor a mean over the examples")
@@ -153,7 +181,7 @@ def _read_graph(model: keras.Model, purpose: Purpose, run: scoring.Pass, structu
 
     metric_kinds |= of_loss | of_metrics
     return dataclasses.replace(
-        method,
+        treatment,
         loss_kinds=[kind.value for kind in (loss_kind, *own_kinds)],
         metric_kinds=[metric_kinds.get(index, Kind.SUM).value for index in range(len(states))],
         gathers_loss=loss_is_coupled and not reasons,
@@ -163,13 +191,11 @@ def _read_graph(model: keras.Model, purpose: Purpose, run: scoring.Pass, structu
 
 
 def _of_increments(
-    linearity: Linearity, after: list[tf.Tensor], before: list[tf.Tensor]
+    kinds: Linearity, after: list[tf.Tensor], before: list[tf.Tensor]
 ) -> dict[int, Kind]:
     """By the index of each metric's variable that has changed."""
     pairs = enumerate(zip(after, before, strict=True))
-    return {
-        index: linearity.of_increment(new, old) for index, (new, old) in pairs if new is not old
-    }
+    return {index: kinds.of_increment(new, old) for index, (new, old) in pairs if new is not old}
 
 
 def _stock_counters(model: keras.Model, run: scoring.Pass) -> set[int]:

@@ -17,7 +17,7 @@ from official.distribute.layout import Layout, choose_layout
 from official.distribute.team import Team
 from official.errors import UserError
 from official.fitting import copying
-from official.fitting.examination import Method
+from official.fitting.examination import Treatment
 from official.fitting.link import Link
 from official.fitting.orders import Orders
 from official.fitting.settings import FitSettings
@@ -93,8 +93,8 @@ def _work(parent: Link, setup: dict[str, Any], team: Team, parallel: int) -> Non
 
     settings = FitSettings.create(begin["flags"])
     tasks = {
-        purpose: KerasTask(settings, model, Method(**method))
-        for purpose, method in begin["methods"].items()
+        purpose: KerasTask(settings, model, Treatment(**treatment))
+        for purpose, treatment in begin["treatments"].items()
     }
     loop = WorkerLoop(tasks, variables, orders, team, parallel, begin["step"])
     with team.watchdog.stopping_gracefully():

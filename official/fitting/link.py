@@ -18,7 +18,7 @@ _LENGTH = struct.Struct("<Q")
 
 
 class Link:
-    """One end of a connection. Both methods raise `OSError` once the other end is gone."""
+    """One end of a connection. Both treatments raise `OSError` once the other end is gone."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.settimeout(None)  # The watchdog bounds the waits.

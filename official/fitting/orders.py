@@ -1,6 +1,6 @@
 """A worker's side of the link to the conductor. Each order has a `verb`, and most get an answer.
 
-begin    The model, the flags, and the `Method` for each purpose.
+begin    The model, the flags, and the `Treatment` for each purpose.
 batch    This worker's rows of the next global batch. They go to the devices at once.
 train, test, predict   Computes that batch. The answer has the sums, and any outputs.
 read     The chief answers with the values of some variables.

@@ -23,7 +23,6 @@ class Position:
     """Where a fit stands. Checkpoints store these fields by name."""
 
     first_epoch: int
-    first_iteration: int  # The optimizer's, so that a second fit draws other numbers.
     epoch: int  # The one under way, or the next.
     batches: int = 0  # Of that epoch, that are trained.
     step: int = 0

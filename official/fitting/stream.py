@@ -37,28 +37,30 @@ class Stream:
     def __init__(self, model: keras.Model, purpose: Purpose, epochs: Epochs) -> None:
         self.purpose = purpose
         self.epochs = epochs
-        self.method, self.output_nest = examination.examine(model, purpose, epochs.first)
+        self.treatment, self.output_nest = examination.examine(model, purpose, epochs.first)
         training = purpose == "train"
         has_scores = purpose != "predict"
-        self.tally = Tally(model, self.method, self.output_nest, training) if has_scores else None
+        self.tally = (
+            Tally(model, self.treatment, self.output_nest, training) if has_scores else None
+        )
         self.form: dict[str, Any] = {"fields": {}, "micro_batch_size": 0, "micro_batches": 0}
         self._is_whole = False
 
     def fixed_micro_batch_size(self) -> int | None:
         """The default in every layout, if the size decides more than rounding."""
-        method, size = self.method, self.epochs.first.size
-        if method.whole_batch_because:
+        treatment, size = self.treatment, self.epochs.first.size
+        if treatment.whole_batch_because:
             return size
-        if method.has_batch_norm:
+        if treatment.has_batch_norm:
             return min(size, stock_layers.BATCH_NORM_GROUP)
-        if method.is_random:
+        if treatment.is_random:
             return min(size, max(stock_layers.BATCH_NORM_GROUP, ceil_div(size, _REPLICAS_TO_SERVE)))
         return None
 
     def plan(self, settings: FitSettings, num_replicas: int, on_gpu: bool) -> Plan:
         size = settings.micro_batch_size or self.fixed_micro_batch_size()
         batch_size = self.epochs.first.size
-        self._is_whole = bool(self.method.whole_batch_because and size and size >= batch_size)
+        self._is_whole = bool(self.treatment.whole_batch_because and size and size >= batch_size)
         settings = dataclasses.replace(settings, batch_size=batch_size, micro_batch_size=size)
         return tuning.make_plan(settings, num_replicas, on_gpu)
 

@@ -12,7 +12,7 @@ from official import internals
 from official.datasets.source import Batch, Rows
 from official.fitting import batches, scoring
 from official.fitting.batches import GlobalBatch
-from official.fitting.examination import Method
+from official.fitting.examination import Treatment
 from official.training import graphs
 
 Part = dict[str, Any]  # Of a batch, any of: "loss" and "increments", as `KerasTask` has, "outputs".
@@ -27,10 +27,14 @@ class Tally:
     """For the batches of one purpose."""
 
     def __init__(
-        self, model: keras.Model, method: Method, output_nest: scoring.OutputNest, training: bool
+        self,
+        model: keras.Model,
+        treatment: Treatment,
+        output_nest: scoring.OutputNest,
+        training: bool,
     ) -> None:
         self._model = model
-        self._method = method
+        self._treatment = treatment
         self._output_nest = output_nest
         self._training = training
         self._variables = scoring.metric_variables(model)
@@ -45,7 +49,7 @@ class Tally:
         """Returns the logs so far, after a batch whose parts have come from all workers."""
         sums = [np.append(part["loss"], part["increments"]) for part in parts if "loss" in part]
         figures = sum(sums) / batch.size
-        if self._method.gathers_loss or self._method.gathers_metrics:
+        if self._treatment.gathers_outputs:
             with internals.calling_with(self._in_order):
                 figures += self._score_whole(batch.fields, joined_outputs(parts)).numpy()
         results = self._add_sums(tf.constant(np.append(batch.size, figures)))
@@ -53,13 +57,13 @@ class Tally:
 
     def _score(self, fields: Batch, outputs: Batch) -> tf.Tensor:
         """Does what was left to the whole batch. Returns what the loss adds to the figures."""
-        x, y, sample_weight = data = batches.unpack(self._method.structure, fields)
+        x, y, sample_weight = data = batches.unpack(self._treatment.structure, fields)
         outputs = self._output_nest.restore(outputs)
-        if self._method.gathers_metrics:
+        if self._treatment.gathers_metrics:
             self._model.compute_metrics(x, y, outputs, sample_weight)
         with scoring.Pass(self._model, data, tf.zeros([1, 2], tf.int64)) as run:
             run.outputs = outputs
-            loss = run.compiled_loss(self._training) if self._method.gathers_loss else 0.0
+            loss = run.compiled_loss(self._training) if self._treatment.gathers_loss else 0.0
         return tf.concat([tf.cast([loss], tf.float64), *run.metric_increments()], axis=0)
 
     def _add(self, figures: tf.Tensor) -> list[tf.Tensor]:

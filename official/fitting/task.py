@@ -11,7 +11,7 @@ import tensorflow as tf
 from official import internals
 from official.datasets.source import Batch
 from official.fitting import batches, scoring
-from official.fitting.examination import Method
+from official.fitting.examination import Treatment
 from official.fitting.settings import FitSettings
 from official.layers import context, device_side
 from official.training import stock_layers
@@ -31,9 +31,9 @@ class KerasTask(CoupledTask):
     `batch_size` [examples]: That of the global batch.
     """
 
-    def __init__(self, settings: FitSettings, model: keras.Model, method: Method) -> None:
+    def __init__(self, settings: FitSettings, model: keras.Model, treatment: Treatment) -> None:
         self._copy = model
-        self.method = method
+        self.treatment = treatment
         self._output_nest = scoring.OutputNest(None)
         super().__init__(settings, Data())
 
@@ -55,11 +55,11 @@ class KerasTask(CoupledTask):
             variable of the metrics. What is gathered is left out of both. In its place, the
             outputs are the records.
         """
-        method = self.method
+        treatment = self.treatment
         with self._pass(batch, training) as run:
-            compiled = tf.zeros([]) if method.gathers_loss else run.compiled_loss(training)
+            compiled = tf.zeros([]) if treatment.gathers_loss else run.compiled_loss(training)
             losses = [compiled, *run.own_losses()]
-            if not method.gathers_metrics:
+            if not treatment.gathers_metrics:
                 run.update_metrics()
         examples = device_side.size(batch["id"], 0, tf.float32)
         batch_size = batch["batch_size"][0]
@@ -70,26 +70,26 @@ class KerasTask(CoupledTask):
             pairs = zip(figures, map(Kind, kinds), strict=True)
             return [times_examples(figure, kind, examples, batch_size) for figure, kind in pairs]
 
-        loss = tf.add_n(parts(losses, method.loss_kinds))
-        increments = tf.concat(parts(run.metric_increments(), method.metric_kinds), axis=0)
+        loss = tf.add_n(parts(losses, treatment.loss_kinds))
+        increments = tf.concat(parts(run.metric_increments(), treatment.metric_kinds), axis=0)
         outputs = self._output_nest.flatten(run.outputs)
-        if method.gathers_loss and training:
+        if treatment.gathers_loss and training:
             loss += batch_size * _with_gradients(outputs, batch)
-        is_gathered = method.gathers_loss or method.gathers_metrics
-        return Outputs({"model": loss}, {"increments": increments}, outputs if is_gathered else {})
+        records = outputs if treatment.gathers_outputs else {}
+        return Outputs({"model": loss}, {"increments": increments}, records)
 
     def outputs(self, batch: Batch, training: bool) -> Batch:
         with self._pass(batch, training) as run:
             return self._output_nest.flatten(run.outputs)
 
     def loss_inputs(self, share: Batch, outputs: Batch) -> Batch:
-        if not self.method.gathers_loss:
+        if not self.treatment.gathers_loss:
             return {}
-        targets = filter(None, tf.nest.flatten(self.method.structure[1:]))
+        targets = filter(None, tf.nest.flatten(self.treatment.structure[1:]))
         return outputs | {name: share[name] for name in targets}
 
     def output_gradients(self, whole: Batch) -> Batch:
-        y, sample_weight = batches.unpack(self.method.structure[1:], whole)
+        y, sample_weight = batches.unpack(self.treatment.structure[1:], whole)
         outputs = {
             name: values
             for name, values in whole.items()
@@ -116,10 +116,10 @@ class KerasTask(CoupledTask):
         """For the audit only. Keras's own metrics give the figures, in the user's process."""
         return {"sum of the metrics' states": float(metrics["increments"].sum()) / examples**2}
 
-    def _pass(
-        self, batch: Batch, training: bool
-    ) -> contextlib.AbstractContextManager[scoring.Pass]:
-        run = scoring.Pass(self.model, batches.unpack(self.method.structure, batch), batch["key"])
+    def _pass(self, batch: Batch, training: bool) -> scoring.Pass:
+        run = scoring.Pass(
+            self.model, batches.unpack(self.treatment.structure, batch), batch["key"]
+        )
         if training:  # Our own batch norm takes the micro-batch, as Keras's does.
             context.current().group_size = context.current().max_examples
         with run, internals.unscaled_losses():

@@ -9,7 +9,7 @@ import keras
 
 from official import internals
 from official.datasets.source import digest
-from official.errors import Stopped, UserError
+from official.errors import RunError, Stopped, UserError
 from official.fitting.batches import Epochs, GlobalBatch
 from official.fitting.conductor import Conductor, InputFailed, Logs
 from official.fitting.storage import Position, Storage
@@ -27,6 +27,7 @@ class Training:
         position: That of a new fit, or of a checkpoint that `storage` has read.
         storage: None if nothing is saved.
         validation_freq: As for Keras.
+        first_iteration: As in `Draw`.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class Training:
         position: Position,
         storage: Storage | None,
         validation_freq: int | Collection[int],
+        first_iteration: int,
     ) -> None:
         self._conductor = conductor
         self._model = conductor.model
@@ -46,6 +48,7 @@ class Training:
         self._position = position
         self._storage = storage
         self._validation_freq = validation_freq
+        self._first_iteration = first_iteration
         self._last_batch: GlobalBatch | None = None
 
     def run(self, epochs: int) -> None:
@@ -57,8 +60,10 @@ class Training:
         except InputFailed:
             self._save()
             raise
-        except NotFinite:
-            self._weights.fetch()
+        except Exception as error:
+            if isinstance(error, NotFinite) or not isinstance(error, RunError):  # The workers live.
+                self._conductor.await_orders()
+                self._weights.fetch()
             raise
 
     def _train(self, epochs: int) -> None:
@@ -67,7 +72,10 @@ class Training:
             if model.stop_training and not position.batches:
                 break
             self._train_epoch()
-            if self._has_reached_limit():
+            if (
+                self._has_reached_limit()
+                and position.batches != self._stream.epochs.steps_per_epoch
+            ):
                 break
             logs = dict(position.logs)
             if self._validation_is_due():
@@ -127,12 +135,14 @@ class Training:
         if self._model.optimizer is not optimizer:
             raise UserError("A callback has compiled the model anew. Call `fit` for each stage.")
 
-        def pauses_after(number: int) -> bool:
-            return self._save_is_due(number + 1 - position.first_iteration)
+        def pauses_before(number: int) -> bool:
+            return self._save_is_due(number - self._first_iteration)
 
-        steps = self._conductor.run("train", self._rest(), self._callbacks, pauses_after)
+        steps = self._conductor.run("train", self._rest(), self._callbacks, pauses_before)
         try:
-            for self._last_batch, position.logs in steps:
+            for batch, logs in steps:
+                self._last_batch = batch
+                position.logs = logs
                 position.batches += 1
                 position.step += 1
                 if self._save_is_due(position.step):
@@ -163,11 +173,11 @@ class Training:
         limit = self._settings.max_train_steps
         left = None if limit is None else limit - position.step
         indices = itertools.count(position.batches)
-        numbers = itertools.count(position.first_iteration + position.step)
+        numbers = itertools.count(self._first_iteration + position.step)
         yield from zip(indices, numbers, itertools.islice(batches, left), strict=False)
 
     def validate(self, callbacks: keras.callbacks.CallbackList) -> Logs:
-        logs = self._conductor.test(callbacks)
+        logs = self._conductor.test(callbacks, self._first_iteration + self._position.step)
         self._stop_if_asked()  # A resume starts with this validation again.
         return logs
 

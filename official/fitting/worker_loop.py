@@ -98,7 +98,9 @@ class WorkerLoop(StepLoop):
             with contextlib.nullcontext() if is_traced else self.team.watchdog.patient():
                 outcome = super().train_step()
         except NotFinite as error:  # The conductor will want the last good weights.
-            self._fault = str(error).replace("--learning_rate", "the learning rate")
+            self._fault = str(error).replace(
+                "--learning_rate", "the learning rate, scale the targets"
+            )
             self._orders.answer(fault=self._fault)
             return None
         parts = [{"outputs": outputs} for outputs in outcome.outputs]
@@ -135,7 +137,7 @@ class WorkerLoop(StepLoop):
         size = self._micro_batch_size = form["micro_batch_size"]
         plan = Plan(form["micro_batches"] * size, size, self.team.num_replicas)
         assert self._optimizer is not None
-        kind = CoupledStep if task.method.gathers_loss or task.method.gathers_metrics else Step
+        kind = CoupledStep if task.treatment.gathers_outputs else Step
         step = kind(task, self._optimizer, self.team, plan, spec, self._parallel, self.observers)
         return CompiledStep(step, warns_of_races=self.settings.deterministic)
 
@@ -179,8 +181,10 @@ def _observers(task: KerasTask, team: Team) -> list[Observer]:
         observers.append(Profiler(settings.profile_steps, team, Path(settings.model_dir)))
     if settings.audit:
         plan = Plan(settings.batch_size, settings.micro_batch_size, team.num_replicas)
-        method = task.method
-        is_fixed = method.has_batch_norm or method.is_random or bool(method.whole_batch_because)
+        treatment = task.treatment
+        is_fixed = (
+            treatment.has_batch_norm or treatment.is_random or bool(treatment.whole_batch_because)
+        )
         facts = {"micro_batch_is_fixed": is_fixed, "hazards": [], "has_modes": False}
         observers.append(Audit(task, team, plan, Path(settings.model_dir), **facts))
     return observers

@@ -30,12 +30,12 @@ def _names(text: str) -> frozenset[str]:
 
 
 _ELEMENTWISE = _names("""
-    Abs Acos Add AddN AddV2 Asin Atan Atan2 BiasAdd BitwiseAnd Bitcast BroadcastTo Cast Ceil CheckNumerics ClipByValue
-    Cos Cosh Div DivNoNan Elu EnsureShape Equal Erf Exp Expm1 Fill Floor FloorDiv FloorMod Greater
-    GreaterEqual Identity IsFinite IsInf IsNan Less LessEqual Lgamma Log Log1p LogicalAnd LogicalNot
-    LogicalOr Maximum Minimum Mul MulNoNan Neg NotEqual OnesLike Pow RealDiv Reciprocal Relu Round
-    Rsqrt Select SelectV2 Sigmoid Sign Sin Sinh Softplus Sqrt Square SquaredDifference StopGradient
-    Sub Tan Tanh Xdivy Xlog1py Xlogy ZerosLike
+    Abs Acos Add AddN AddV2 Asin Atan Atan2 BiasAdd Bitcast BitwiseAnd BroadcastTo Cast Ceil
+    CheckNumerics ClipByValue Cos Cosh Div DivNoNan Elu EnsureShape Equal Erf Exp Expm1 Fill Floor
+    FloorDiv FloorMod Greater GreaterEqual Identity IsFinite IsInf IsNan Less LessEqual Lgamma Log
+    Log1p LogicalAnd LogicalNot LogicalOr Maximum Minimum Mul MulNoNan Neg NotEqual OnesLike Pow
+    RealDiv Reciprocal Relu Round Rsqrt Select SelectV2 Sigmoid Sign Sin Sinh Softplus Sqrt Square
+    SquaredDifference StopGradient Sub Tan Tanh Xdivy Xlog1py Xlogy ZerosLike
 """)
 # If the result's first axis is the only one of unknown size, these have left the rows apart.
 _WITHIN_ROWS = _names("""
@@ -75,12 +75,8 @@ class Linearity:
 
     def of_increment(self, after: tf.Tensor, before: tf.Tensor) -> Kind:
         """The kind of what was added to `before`. A maximum or a moving average adds nothing."""
-        kinds = set()
-        while after is not before:
-            if after.op.type not in ("AddV2", "Cast", "Identity"):
-                return Kind.COUPLED
-            after, *terms = after.op.inputs
-            kinds |= {self.of_figure(term) for term in terms}
+        terms = terms_added(after, before)
+        kinds = {Kind.COUPLED} if terms is None else set(map(self.of_figure, terms))
         return Kind.COUPLED if len(kinds) > 1 else next(iter(kinds), Kind.SUM)
 
     def _of(self, tensor: tf.Tensor) -> Kind:
@@ -120,6 +116,17 @@ class Linearity:
         if not unknown or (self._trusts_rows and 0 not in unknown):
             return Kind.FIXED
         return Kind.COUNT if self._of(tensor) is Kind.ROWS else Kind.COUPLED
+
+
+def terms_added(after: tf.Tensor, before: tf.Tensor) -> list[tf.Tensor] | None:
+    """What was added to `before` to give `after`, or None if more than that was done."""
+    if after is before:
+        return []
+    if after.op.type in ("AddV2", "Cast", "Identity"):
+        for source in after.op.inputs:
+            if (earlier := terms_added(source, before)) is not None:
+                return earlier + [term for term in after.op.inputs if term is not source]
+    return None
 
 
 def _keeps_rows_apart(result: tf.Tensor, inputs: list[Kind]) -> bool:

@@ -41,6 +41,7 @@ class Scope(keras.StatelessScope):
         self, model: keras.Model, keys: tf.Tensor, withheld: Iterable[keras.Variable]
     ) -> None:
         super().__init__(collect_losses=True)
+        self.has_drawn_out_of_reach = False
         self.added_losses: list[tf.Tensor] = []
         self.updates: dict[int, tuple[keras.Variable, tf.Tensor]] = {}
         self._graph = tf.compat.v1.get_default_graph()
@@ -55,7 +56,7 @@ class Scope(keras.StatelessScope):
         return bool(self._draws)
 
     def get_current_value(self, variable: keras.Variable) -> Any:
-        if internals.is_seed_state(variable):
+        if self._replaces_seed(variable):
             return self._next_seed(variable)
         if id(variable) in self.updates:
             return self.updates[id(variable)][1]
@@ -63,18 +64,23 @@ class Scope(keras.StatelessScope):
 
     def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:
         variable, value = update
-        if internals.is_seed_state(variable):
+        if self._replaces_seed(variable):
             return
         # What a branch or an inner function computes cannot leave it.
         is_in_reach = tf.compat.v1.get_default_graph() is self._graph
         if id(variable) in self._withheld and is_in_reach:
             self.updates[id(variable)] = update
         else:
+            self.has_drawn_out_of_reach |= internals.is_seed_state(variable)
             internals.backing_variable(variable).assign(value)
 
     def add_loss(self, loss: tf.Tensor) -> None:
         super().add_loss(loss)
         self.added_losses.append(loss)
+
+    def _replaces_seed(self, variable: keras.Variable) -> bool:
+        """A loop would repeat one seed, and a `tf.function` would keep it for its later callers."""
+        return internals.is_seed_state(variable) and internals.is_traced_into(self._graph)
 
     def _next_seed(self, state: keras.Variable) -> tf.Tensor:
         stream = self._streams.setdefault(id(state), -1 - len(self._draws))
@@ -101,6 +107,8 @@ def forward(task: Task[Any], batch: Batch, training: bool, batch_size: Any) -> O
     statistics = [v for layer in _batch_norms(task.model) for v in layer.non_trainable_weights]
     with internals.unscaled_losses(), Scope(task.model, batch["key"], statistics) as scope:
         outputs = task.forward(batch, training=training)
+    if scope.has_drawn_out_of_reach:
+        log.warning("Layouts will not agree. A Keras layer draws inside a loop or a tf.function.")
     examples = device_side.size(batch["id"], 0, tf.float32)
     if training:
         average(scope.updates.values(), examples)

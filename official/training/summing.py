@@ -26,6 +26,9 @@ Tensors = list[tf.Tensor]
 SCALE = 2.0**40  # Fixed point has this many steps from 0 to 1.
 _LARGEST = 2.0**62  # A total stays well inside int64.
 _MOST_LEDGER_TERMS = 2**16
+_HIGH_UNIT = 2.0**46  # That many terms below it can be added.
+_MOST_HIGH_UNITS = 2**29  # So a ledger takes floats up to 2**75.
+_MISFIT = 2**46  # In place of the high part, it outweighs any sum of true ones.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,18 +123,22 @@ class Ledger:
 
 
 def to_fixed_point(floats: tf.Tensor) -> tf.Tensor:
-    """From [n] to int64 [3n]: the whole parts, the fractions, and 1 for each that does not fit."""
+    """From [n] to int64 [3n]: the whole parts, the fractions, and the multiples of 2**46."""
     floats = tf.cast(floats, tf.float64)
-    fits = tf.abs(floats) < _LARGEST / _MOST_LEDGER_TERMS
-    whole, fractions = split(tf.where(fits, floats, 0))
-    return tf.concat([whole, fractions, tf.cast(~fits, tf.int64)], axis=0)
+    fits = tf.abs(floats) < _HIGH_UNIT * _MOST_HIGH_UNITS
+    floats = tf.where(fits, floats, 0)
+    high = tf.cast(floats / _HIGH_UNIT, tf.int64)
+    whole, fractions = split(floats - tf.cast(high, tf.float64) * _HIGH_UNIT)
+    return tf.concat([whole, fractions, high + tf.cast(~fits, tf.int64) * _MISFIT], axis=0)
 
 
 def from_fixed_point(vector: tf.Tensor) -> tf.Tensor:
     """From a sum of those vectors to float64 [n], with NaN where any term did not fit."""
     sections = tf.reshape(vector, [3, -1])
-    whole, fractions, overflows = sections[0], sections[1], sections[2]
-    return tf.where(overflows > 0, tf.constant(np.nan, tf.float64), join(whole, fractions))
+    whole, fractions, high = sections[0], sections[1], sections[2]
+    totals = tf.cast(high, tf.float64) * _HIGH_UNIT + join(whole, fractions)
+    fits = high < _MOST_HIGH_UNITS * _MOST_LEDGER_TERMS
+    return tf.where(fits, totals, tf.constant(np.nan, tf.float64))
 
 
 def total_over_replicas(parts: Mapping[str, tf.Tensor], num_replicas: int) -> dict[str, tf.Tensor]:

@@ -139,6 +139,9 @@ class Sentences(keras.utils.PyDataset):
             words = rng.integers(1, 7, [size, length]) * (np.arange(length) < lengths)
             self.batches.append((words, words % 3))
 
+    def on_epoch_end(self):
+        self.batches.reverse()
+
     def __len__(self):
         return len(self.batches)
 
@@ -220,10 +223,18 @@ def own_compute_loss_and_a_maximum(rng):
 @program
 def text_from_an_endless_dataset(rng):
     texts = [" ".join(rng.choice(list("abcdé"), 3)) for _ in range(EXAMPLES)]
-    words = layers.TextVectorization(vocabulary=list("abé"), output_mode="count")
+    words = layers.TextVectorization(max_tokens=4, output_mode="tf_idf")
+    words.adapt(texts)
     model = keras.Sequential([keras.Input([], dtype="string"), words, layers.Dense(1)])
     model.compile(optimizers.Nadam(0.05), "mse")
     return model, {"x": dataset(texts, noise(rng, 1)).repeat(), "steps_per_epoch": 2}
+
+
+@program
+def large_targets(rng):
+    model = keras.Sequential([keras.Input([3]), layers.Dense(1)])
+    model.compile(optimizers.Adam(0.1), "mse", metrics=["root_mean_squared_error"])
+    return model, {"x": noise(rng, 3), "y": 1e8 * noise(rng, 1), "batch_size": BATCH}
 
 
 @program

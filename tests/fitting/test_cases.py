@@ -99,6 +99,57 @@ def test_stock_dropout_gives_each_example_and_step_another_mask(two):
     assert min((a != b).sum() for a, b in itertools.combinations(masks, 2)) > 12
 
 
+def test_each_call_shuffles_and_draws_anew(two):
+    model, orders = counter(8), []
+    for _ in range(2):
+        before = model.get_weights()[0]
+        api.fit(model, np.arange(8), np.zeros(8), 1, steps_per_epoch=4, verbose=0, **two)
+        orders.append(np.flatnonzero(model.get_weights()[0] - before).tolist())
+    assert orders[0] != orders[1] and len(orders[0]) == len(orders[1]) == 4
+
+    inputs = keras.Input([64])
+    model = keras.Model(inputs, layers.Dropout(0.5)(inputs, training=True))
+    first, second = (api.predict(model, np.ones([2, 64]), verbose=0, **two) for _ in range(2))
+    assert (first != second).sum() > 24
+
+
+def test_a_py_dataset_hears_of_each_epoch_however_short(two):
+    class Shifting(keras.utils.PyDataset):
+        num_batches = 100
+        epoch = 0
+
+        def __getitem__(self, index):
+            return np.array([self.epoch]), np.zeros(1)
+
+        def on_epoch_end(self):
+            self.epoch += 1
+
+    model = counter(3)
+    api.fit(model, Shifting(), epochs=3, steps_per_epoch=2, verbose=0, **two)
+    assert model.get_weights()[0].ravel().tolist() == [-2, -2, -2]
+
+
+def test_an_error_in_a_callback_leaves_the_trained_weights(two):
+    model = counter(3)
+    fail = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: 1 / (batch - 1))
+    with pytest.raises(ZeroDivisionError):
+        api.fit(model, np.arange(3), np.zeros(3), 1, shuffle=False, callbacks=[fail], **two)
+    assert model.get_weights()[0].ravel().tolist() == [-1, -1, 0]
+
+
+def test_another_fit_is_not_taken_for_a_resume(two, capsys):
+    def fit(rate=0.01, y=X, **more):
+        return api.fit(line(keras.optimizers.SGD(rate)), X, y, model_dir="run", **more, **two)
+
+    assert fit(epochs=2, max_train_steps=1).epoch == [0]
+    assert fit().epoch == [0]
+    assert "holds a finished run" in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"had the learning_rate 0\.00999.*, and not 0\.5"):
+        fit(rate=0.5, epochs=2)
+    with pytest.raises(UserError, match="a run on other arrays"):
+        fit(y=2 * X, epochs=2)
+
+
 def test_layers_with_one_seed_draw_alike(two):
     inputs = keras.Input([2, 2, 1])
     flipped = [layers.RandomFlip(seed=seed)(inputs) for seed in (1, 1, 2)]
@@ -233,7 +284,7 @@ def test_a_resume_goes_on_at_the_same_element_with_the_callbacks_as_they_were(tw
 
     whole = fit()
     assert 3 < len(whole[1]) < 9
-    with pytest.raises(Stopped, match="saved at step 10. To go on, call this again"):
+    with pytest.raises(Stopped, match=r"saved at step 10\. To go on, call this again"):
         fit(stop_at=10, model_dir="run")
     for _ in range(2):  # The second time, the run is finished.
         np.testing.assert_equal(fit(model_dir="run"), whole)

@@ -61,7 +61,7 @@ def test_the_kind_in_the_graph_is_the_one_that_numbers_show(kind, figure):
     assert linearity.of_figure(graph.outputs[0]) == kind
 
 
-def method_of(model, x, y, weights=None):
+def treatment_of(model, x, y, weights=None):
     batch = Epochs((x, y, weights), None, None).first
     examination.build(model, "train", batch.structure, batch.fields)
     return examination.examine(model, "train", batch)[0]
@@ -71,11 +71,11 @@ def gathers(loss, metric, shape=(3,), sparse=False):
     model = keras.Sequential([keras.Input(shape), layers.Dense(3, "softmax")])
     model.compile("sgd", loss, weighted_metrics=[metric])
     x = np.random.default_rng(0).random([4, *shape])
-    method = method_of(
+    treatment = treatment_of(
         model, x, x.argmax(-1) if sparse else x, np.ones(4)[:, *[None] * (len(shape) - 1)]
     )
-    assert not method.whole_batch_because
-    return method.gathers_loss, method.gathers_metrics
+    assert not treatment.whole_batch_because
+    return treatment.gathers_loss, treatment.gathers_metrics
 
 
 @pytest.mark.parametrize("shape", [(3,), (2, 2, 3)])
@@ -127,19 +127,54 @@ def test_what_is_coupled_inside_the_model_takes_the_whole_batch_in_one_pass(laye
     model.compile("sgd", "mse")
     before = [variable.numpy() for variable in model.variables]
     x = np.random.default_rng(0).normal(size=[16, 3])
-    found = method_of(model, x, x).whole_batch_because
+    found = treatment_of(model, x, x).whole_batch_because
     assert reason in found and bool(found) == bool(reason)
     np.testing.assert_equal([variable.numpy() for variable in model.variables], before)
     assert len(model.trainable_weights) >= 2
 
 
-def test_a_layer_that_assigns_to_a_trainable_weight_is_refused():
-    class Shrinking(layers.Dense):
-        def call(self, x):
-            self.kernel.assign(self.kernel / 2)
-            return super().call(x)
+class Shrinking(layers.Dense):
+    def call(self, x):
+        self.kernel.assign(self.kernel / 2)
+        return super().call(x)
 
-    model = keras.Sequential([keras.Input([3]), Shrinking(3)])
+
+class Decorated(layers.Dropout):
+    @tf.function
+    def call(self, x, training=False):
+        return super().call(x, training)
+
+
+class Looping(layers.Dropout):
+    def call(self, x, training=False):
+        return ops.map(lambda row: layers.Dropout.call(self, row, training), x)
+
+
+class Watching(layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.worst = programs.WorstError()
+
+    def call(self, x):
+        self.worst.update_state(x, 0 * x)
+        return x
+
+
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [
+        (lambda: Shrinking(3), "assigns to a trainable weight"),
+        (lambda: Decorated(0.5), "inside a tf.function"),
+        (lambda: Looping(0.5), "or a loop"),
+        (Watching, "does more than add"),
+        (lambda: layers.Lambda(lambda x: x / x.shape[0], (3,)), "batches of any size"),
+        (lambda: layers.Dense(3, dtype="float64"), "must be float32"),
+    ],
+)
+def test_what_cannot_be_shared_out_is_refused_and_keras_can_still_train_it(layer, message):
+    model = keras.Sequential([keras.Input([3]), layers.Dense(3), layer()])
     model.compile("sgd", "mse")
-    with pytest.raises(UserError, match="assigns to a trainable weight"):
-        method_of(model, np.ones([4, 3]), np.ones([4, 3]))
+    x = np.ones([4, 3])
+    with pytest.raises(UserError, match=message):
+        treatment_of(model, x, x)
+    assert np.isfinite(model.train_on_batch(x, x)).all()

@@ -7,6 +7,7 @@ import threading
 import keras
 import numpy as np
 import pytest
+import scipy.sparse
 import tensorflow as tf
 from keras import layers
 
@@ -54,6 +55,7 @@ def elements(values):
             "no sample weights",
         ),
         (lambda: api.predict(compiled(), tf.ragged.constant([[1], []])), "pad what is ragged"),
+        (lambda: api.predict(compiled(), scipy.sparse.eye(4)), "sparse matrices"),
         (lambda: api.evaluate(compiled(), X, X, model_dir="run"), "no argument 'model_dir'"),
     ],
 )
@@ -66,8 +68,8 @@ def test_mistakes_get_a_message(call, message, monkeypatch):
 def test_an_object_that_cannot_be_copied_is_named():
     model = compiled()
     model.lock = threading.Lock()
-    with pytest.raises(UserError, match="cannot be sent to a worker: .*lock"):
-        copying.dump(model, with_optimizer=False)
+    with pytest.raises(UserError, match=r"cannot be sent to a worker: .*lock"):
+        copying.dump(model, trains=False)
 
 
 def test_a_link_carries_arrays_and_runs_no_code():
@@ -80,7 +82,7 @@ def test_a_link_carries_arrays_and_runs_no_code():
     near.send(nest={"a": (None, arrays)})
     np.testing.assert_equal(far.receive(), {"nest": {"a": (None, arrays)}})
     near.send(call=print)
-    with pytest.raises(pickle.UnpicklingError, match="may not name builtins.print"):
+    with pytest.raises(pickle.UnpicklingError, match=r"may not name builtins\.print"):
         far.receive()
     near.close()
     with pytest.raises(OSError):

@@ -19,6 +19,13 @@ def test_a_ledger_sums_to_the_exact_total(values):
     assert unpacked == pytest.approx(math.fsum(values), rel=1e-15, abs=1e-11)
 
 
+@pytest.mark.parametrize("values", [(2.0**70, 0.25, -(2.0**70)), (-(2.0**46), -(2.0**60), 2.0**45)])
+def test_a_ledger_takes_the_squared_errors_of_unscaled_targets(values):
+    ledger = summing.Ledger()
+    total = sum(ledger.pack({"x": tf.constant(value)}) for value in values)
+    assert float(ledger.unpack(total)["x"]) == math.fsum(values)
+
+
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, 1e30])
 def test_a_value_that_does_not_fit_spoils_only_itself(bad):
     ledger = summing.Ledger()
