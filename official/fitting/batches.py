@@ -104,6 +104,7 @@ class Epochs:
     @functools.cached_property
     def first(self) -> GlobalBatch:
         """The first batch, which the first epoch will still yield."""
+        self.reset()
         self._begin_epoch()
         self._pass = self._new_pass()
         if (batch := next(self._pass, None)) is None:
@@ -131,6 +132,11 @@ class Epochs:
         """Ends the current pass, so that the next epoch starts a new one."""
         self._pass = iter(())
         self._end_epoch()
+
+    def reset(self) -> None:
+        """Before a fit and each validation, Keras tells a `PyDataset` of one more end."""
+        self.rewind()
+        self._adapter.on_epoch_end()
 
     def _begin_epoch(self) -> None:
         if not self._is_in_epoch:

@@ -187,7 +187,7 @@ class Conductor:
             (index, first + index, batch) for index, batch in enumerate(epochs.next_epoch())
         )
         yield from (logs for _, logs in self.run(purpose, numbered, callbacks))
-        epochs.rewind()
+        epochs.reset()
 
     def _send(self, purpose: Purpose, batch: GlobalBatch, number: int) -> None:
         stream = self.streams[purpose]

@@ -7,6 +7,7 @@ gets the results.
 
 import os
 import socket
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,8 @@ def _work(parent: Link, setup: dict[str, Any], team: Team, parallel: int) -> Non
     console = Console()
     console.muted = not team.is_chief
     console.begin("")
+    if not team.is_chief:  # Keras would warn once for each worker.
+        warnings.simplefilter("ignore")
     versions = agreement.versions() | {"Samestep's protocol": str(agreement.PROTOCOL)}
     agreement.check_same(team, versions, "Install the same versions everywhere.")
     shared = {"the call": setup["call"], "deterministic": setup["flags"]["deterministic"]}

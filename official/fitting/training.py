@@ -115,14 +115,16 @@ class Training:
             position.epoch = position.first_epoch = epoch
         self._skip(self._stream.epochs, position.epoch - position.first_epoch)
         if "test" in self._conductor.streams:
-            self._skip(self._conductor.streams["test"].epochs, position.validations, rewinds=True)
+            self._skip(self._conductor.streams["test"].epochs, position.validations, resets=True)
 
-    def _skip(self, data: Epochs, epochs: int, rewinds: bool = False) -> None:
+    def _skip(self, data: Epochs, epochs: int, resets: bool = False) -> None:
         """Brings a pipeline to where it was. To be exact, it must make every element again."""
         is_exact = data.steps is not None or (self._settings.deterministic and not data.are_arrays)
         for _ in range(epochs):
             collections.deque(itertools.islice(data.next_epoch(), None if is_exact else 1), 0)
-            if rewinds or not is_exact:
+            if resets:
+                data.reset()
+            elif not is_exact:
                 data.rewind()
 
     def _train_epoch(self) -> None:

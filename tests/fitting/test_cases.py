@@ -116,7 +116,7 @@ def test_each_call_shuffles_and_draws_anew(two):
 def test_a_py_dataset_hears_of_each_epoch_however_short(two):
     class Shifting(keras.utils.PyDataset):
         num_batches = 100
-        epoch = 0
+        epoch = -1  # As in Keras, an end comes first.
 
         def __getitem__(self, index):
             return np.array([self.epoch]), np.zeros(1)
