@@ -59,7 +59,7 @@ def call(
         epochs = {purpose: make(draw) for purpose, make in data.items()}
         for each in epochs.values():
             stack.callback(each.rewind)  # It ends a `PyDataset`'s threads.
-        first_batches = [each.first for each in epochs.values()]
+        first_batches = [each.first for each in epochs.values()]  # Bad data starts no worker.
         settings = dataclasses.replace(settings, batch_size=first_batches[0].size)
         workers = stack.enter_context(crew.hired(layout, settings))
         conductor = Conductor(model, epochs, settings, workers)

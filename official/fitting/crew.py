@@ -47,9 +47,8 @@ class Crew:
         self._processes: list[int] = []
         self._resources = contextlib.ExitStack()
 
-        folder = Path(
-            self._resources.enter_context(tempfile.TemporaryDirectory(prefix="samestep-"))
-        )
+        private = tempfile.TemporaryDirectory(prefix="samestep-")  # Only this user can enter it.
+        folder = Path(self._resources.enter_context(private))
         (folder / "path.json").write_text(json.dumps(list(map(str, sys.path))))
         (folder / "layout.pickle").write_bytes(pickle.dumps(layout))
         server = socket.create_server(str(folder / "socket"), family=socket.AF_UNIX)
@@ -78,11 +77,9 @@ class Crew:
                 while server and len(self.links) < cluster.size:
                     self._admit(self._accept(server), token)
         if cluster.index == 0:
-            pairs = sorted(
-                zip(self.answers(), self.links, strict=True), key=lambda p: p[0]["replicas"]
-            )
-            self.members = [member for member, _ in pairs]
-            self.links = [link for _, link in pairs]
+            said = dict(zip(self.links, self.answers(), strict=True))
+            self.links.sort(key=lambda link: said[link]["replicas"])
+            self.members = [said[link] for link in self.links]
 
     def tell(self, **message: Any) -> None:
         for link in self.links:
@@ -126,9 +123,8 @@ class Crew:
     def _run_launcher(self, folder: Path, settings: FitSettings) -> None:
         command = [sys.executable, str(Path(__file__).with_name("start.py")), str(folder)]
         # Where the cluster is given, the launcher must not make one of its own.
-        layout = (
-            self.layout if self.layout.workers_to_start else Layout("off", self.layout.num_gpus)
-        )
+        alone = Layout("off", self.layout.num_gpus)
+        layout = self.layout if self.layout.workers_to_start else alone
         environment = process.environment(settings, self.layout)
         try:
             launcher.launch(command, layout, settings.peer_timeout, env=environment)

@@ -44,8 +44,10 @@ class Orders:
         return order
 
     def answer(self, **content: Any) -> None:
+        watchdog = self._team.watchdog
         try:
-            self._conductor.send(stop_requested=self._team.watchdog.stop_requested, **content)
+            with watchdog.patient():  # A large answer waits until the conductor reads it.
+                self._conductor.send(stop_requested=watchdog.stop_requested, **content)
         except OSError:
             while True:  # Its last order may say why.
                 self.next()

@@ -1,8 +1,11 @@
 """Runs a model's own command with `--audit`, and reads what it recorded."""
 
+import contextlib
 import dataclasses
+import importlib.util
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -56,7 +59,7 @@ def launch(
 ) -> tuple[int, str]:
     """Returns the command's status and its standard error."""
     # A script that calls `api.fit` has no command line of ours, and gets the flags this way.
-    for_fit = {FIT_FLAGS_VARIABLE: json.dumps(list(flags))}
+    for_fit = {FIT_FLAGS_VARIABLE: json.dumps(list(flags))} if _may_call_fit(module) else {}
     arguments = shlex.split(module) if is_script(module) else ["-m", module, *flags]
     done = subprocess.run(
         [sys.executable, *arguments],
@@ -72,6 +75,17 @@ def launch(
 def is_script(module: str) -> bool:
     """Whether it is a file with its own arguments, as a shell would take them, and no module."""
     return shlex.split(module)[0].endswith(".py")
+
+
+def _may_call_fit(module: str) -> bool:
+    """Such a program gets seeded, which in a task would hide data that differs by process."""
+    if is_script(module):
+        return True
+    with contextlib.suppress(ImportError, ValueError):  # The run will say what is wrong.
+        spec = importlib.util.find_spec(module)
+        if spec and spec.has_location and spec.origin:
+            return re.search(rb"\bfit\(", Path(spec.origin).read_bytes()) is not None
+    return False
 
 
 def rewind(source: Run, step: int, folder: Path) -> None:
