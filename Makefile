@@ -9,7 +9,7 @@ REPLICAS = $(if $(and $(GPU),$(filter 1,$(COUNT_GPUS))),1,2)
 COMMA := ,
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: mnist setup horovod test test-mock test-gpu lint check
+.PHONY: mnist setup horovod test test-keras test-mock test-gpu lint check
 
 mnist: setup
 	$(BIN)/python -m official.mnist --num_gpus $(REPLICAS) $(FLAGS)
@@ -20,13 +20,16 @@ horovod: setup
 	$(BIN)/python utils/install_horovod.py
 
 test: $(VENV)/.dev $(VENV)/.horovod
-	$(BIN)/python -m pytest --ignore tests/gpu $(FLAGS)
+	$(BIN)/python -m pytest --ignore tests/gpu --ignore tests/fitting $(FLAGS)
+
+test-keras: $(VENV)/.dev $(VENV)/.horovod
+	$(BIN)/python -m pytest tests/fitting $(FLAGS)
 
 test-mock: $(VENV)/.dev $(VENV)/.horovod
 	$(BIN)/python -m pytest tests/gpu $(FLAGS)
 
 test-gpu: $(if $(GPU),$(VENV)/.dev $(VENV)/.horovod)
-	$(if $(GPU),,$(error This machine has no NVIDIA card. `make test` checks on mock GPUs instead))
+	$(if $(GPU),,$(error This machine has no NVIDIA card. `make test-mock` checks on mock GPUs instead))
 	$(BIN)/python -m tests.gpu.report $(FLAGS)
 
 check: lint

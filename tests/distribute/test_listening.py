@@ -39,4 +39,4 @@ def test_gloos_interface_may_have_only_ipv6(monkeypatch):
     ]
     monkeypatch.setattr("psutil.net_if_addrs", lambda: {"wire": addresses})
     monkeypatch.setenv("HOROVOD_GLOO_IFACE", "wire")
-    assert assembly._own_host(Cluster(size=2)) == "fd00:99::1"
+    assert assembly.own_host(Cluster(size=2)) == "fd00:99::1"
