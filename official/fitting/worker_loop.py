@@ -98,9 +98,7 @@ class WorkerLoop(StepLoop):
             with contextlib.nullcontext() if is_traced else self.team.watchdog.patient():
                 outcome = super().train_step()
         except NotFinite as error:  # The conductor will want the last good weights.
-            self._fault = str(error).replace(
-                "--learning_rate", "the learning rate, scale the targets"
-            )
+            self._fault = str(error).replace("--learning_rate", "the learning rate")
             self._orders.answer(fault=self._fault)
             return None
         parts = [{"outputs": outputs} for outputs in outcome.outputs]

@@ -17,6 +17,7 @@ class Scaling(NamedTuple):
     batch_size: tf.Tensor  # The normalizer of every other term.
     loss_scale: tf.Tensor  # 1, except under fp16.
     weight: tf.Tensor  # 0 for a row that only stands in; see `in_one_pass`.
+    unit: tf.Tensor  # That of a gradient in fixed point.
 
 
 class Terms(NamedTuple):

@@ -37,6 +37,7 @@ class Controls(NamedTuple):
     # These two are summed over the replicas, so that all learn what one worker has to say.
     stop_requested: Any = False
     input_failed: Any = False
+    unit: Any = 1.0  # That of a gradient in fixed point; see `summing.LARGER_UNITS`.
 
 
 class GlobalSums(NamedTuple):
@@ -148,7 +149,13 @@ class Step:
 
         # Count over the global batch.
         normalizers = self._total_normalizers(share)
-        scaling = Scaling(normalizers, controls.batch_size, controls.loss_scale, weight=tf.ones([]))
+        scaling = Scaling(
+            normalizers,
+            controls.batch_size,
+            controls.loss_scale,
+            weight=tf.ones([]),
+            unit=controls.unit,
+        )
 
         # Add up this replica's micro-batches.
         if self._settings.couples_whole_batch:
@@ -183,7 +190,7 @@ class Step:
         gradients = [_dense(g, v) for g, v in zip(gradients, self._variables, strict=True)]
 
         # Bring the results into a form that can be added up.
-        gradients, overflows = self._summing.encode(gradients, scaling.loss_scale)
+        gradients, overflows = self._summing.encode(gradients, scaling.loss_scale, scaling.unit)
         ledger = self._ledger.pack((sums, overflows))
         return Terms(gradients, ledger, self._moving_averages.pack(layer_context))
 
@@ -247,7 +254,8 @@ class Step:
 
     def _gradient(self, totals: GlobalSums) -> Tensors:
         """The global gradient of each trainable variable, before weight decay and clipping."""
-        buffers = self._summing.decode(totals.gradients, totals.controls.loss_scale)
+        controls = totals.controls
+        buffers = self._summing.decode(totals.gradients, controls.loss_scale, controls.unit)
         return self._buffers.split(buffers)
 
 

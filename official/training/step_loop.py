@@ -12,7 +12,7 @@ import numpy as np
 from official.datasets.source import Batch
 from official.distribute.team import Team
 from official.errors import RunError, UserError, agreed
-from official.training import advice
+from official.training import advice, summing
 from official.training.compiled_step import CompiledStep
 from official.training.metrics import Sums
 from official.training.observer import Observer, StepReport
@@ -100,7 +100,7 @@ class StepLoop(abc.ABC):
             # While the devices work, report the last step.
             reporting = self._reporter.submit(self._report)
             with watchdog.waiting():
-                outcome = step.run(shares, controls)
+                outcome = self._run(step, shares, controls)
             reporting.result()
 
         sums, verdict = outcome.sums, outcome.verdict
@@ -131,6 +131,15 @@ class StepLoop(abc.ABC):
         )
         if any(observer.must_know_now(number) for observer in self.observers):
             self._report()
+        return outcome
+
+    def _run(self, step: CompiledStep, shares: Sequence[Batch], controls: Controls) -> Outcome:
+        """A step whose gradient is too large for fixed point changes nothing, and is repeated."""
+        outcome = step.run(shares, controls)
+        if self.settings.deterministic and self.settings.dtype != "fp16":
+            for unit in summing.LARGER_UNITS:
+                if not outcome.verdict.gradient_is_finite:
+                    outcome = step.run(shares, controls._replace(unit=unit))
         return outcome
 
     @property

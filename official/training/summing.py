@@ -24,6 +24,8 @@ from official.training.settings import Settings
 Tensors = list[tf.Tensor]
 
 SCALE = 2.0**40  # Fixed point has this many steps from 0 to 1.
+# A gradient that is too large for that is summed again in these units, one after the other.
+LARGER_UNITS = (2.0**20, 2.0**40)
 _LARGEST = 2.0**62  # A total stays well inside int64.
 _MOST_LEDGER_TERMS = 2**16
 _HIGH_UNIT = 2.0**46  # That many terms below it can be added.
@@ -39,18 +41,23 @@ class FixedPointSumming:
     dtype = tf.int64
     sent_dtype = tf.int64
 
-    def encode(self, gradients: Tensors, loss_scale: tf.Tensor) -> tuple[Tensors, tf.Tensor]:
+    def encode(
+        self, gradients: Tensors, loss_scale: tf.Tensor, unit: tf.Tensor
+    ) -> tuple[Tensors, tf.Tensor]:
         """Returns one micro-batch's terms, and whether they are NaN or too large to be added."""
-        squared_norm = _squared_norm(gradients) / loss_scale**2
+        divisor = loss_scale * unit
+        squared_norm = _squared_norm(gradients) / divisor**2
         overflows = ~gradient_fits(squared_norm, self.num_terms)
-        terms = [tf.cast(gradient * (SCALE / loss_scale), tf.int64) for gradient in gradients]
+        factor = SCALE / divisor
+        terms = [tf.cast(gradient * factor, tf.int64) for gradient in gradients]
         return terms, overflows
 
     def is_finite(self, totals: Tensors) -> tf.Tensor:
         return tf.constant(True)  # `encode` has checked each term.
 
-    def decode(self, totals: Tensors, loss_scale: tf.Tensor) -> Tensors:
-        return [tf.cast(total, tf.float32) * (1 / SCALE) for total in totals]
+    def decode(self, totals: Tensors, loss_scale: tf.Tensor, unit: tf.Tensor) -> Tensors:
+        factor = unit / SCALE
+        return [tf.cast(total, tf.float32) * factor for total in totals]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,13 +69,15 @@ class FloatSumming:
     deterministic: bool
     dtype = tf.float32
 
-    def encode(self, gradients: Tensors, loss_scale: tf.Tensor) -> tuple[Tensors, tf.Tensor]:
+    def encode(
+        self, gradients: Tensors, loss_scale: tf.Tensor, unit: tf.Tensor
+    ) -> tuple[Tensors, tf.Tensor]:
         return gradients, tf.constant(False)
 
     def is_finite(self, totals: Tensors) -> tf.Tensor:
         return tf.math.is_finite(_squared_norm(totals))
 
-    def decode(self, totals: Tensors, loss_scale: tf.Tensor) -> Tensors:
+    def decode(self, totals: Tensors, loss_scale: tf.Tensor, unit: tf.Tensor) -> Tensors:
         if self.deterministic:
             # -0 + 0 is 0, which has other bits than -0. A layout with an idle replica adds such a
             # zero, so all layouts must. It is computed, since TensorFlow would drop a constant.

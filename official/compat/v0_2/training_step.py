@@ -69,7 +69,7 @@ class TrainStep(step.Step):
         )
 
     def gradient(self, totals: Totals) -> list[np.ndarray]:
-        buffers = self._summing.decode(totals.gradients[0], tf.constant(1.0))
+        buffers = self._summing.decode(totals.gradients[0], tf.constant(1.0), tf.constant(1.0))
         return [np.asarray(part) for part in self._buffers.split(buffers)]
 
     @functools.cached_property
