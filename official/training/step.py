@@ -113,7 +113,9 @@ class Step:
         use_xla = task.settings.enable_xla and not task.compiles_itself
         add_up = accumulation.over_share(self._micro_batch, plan, parallel_micro_batches, use_xla)
         copies = len(team.devices)
-        inline = copies == 1 or copies * len(self._variables) < _FEW_VARIABLES
+        is_small = copies == 1 or copies * len(self._variables) < _FEW_VARIABLES
+        # Grappler fuses other ops in a function that stands apart, which changes the rounding.
+        inline = is_small or task.settings.deterministic
         # After a single pass, a GPU sends its first gradients while it computes the rest.
         overlaps = team.device_type == "GPU" and plan.num_micro_batches <= plan.num_replicas
         self._add_up_micro_batches = graphs.TracedOnce(add_up, team.strategy, inline or overlaps)

@@ -37,6 +37,28 @@ def test_batch_norm_and_dropout_train_alike_and_save_on_two_replicas(capsys):
     assert model.layers[0].moving_mean.numpy() == pytest.approx((1 - 0.99**2) * X.mean(0), abs=1e-6)
 
 
+@pytest.mark.slow
+def test_a_graph_with_many_variables_has_the_bits_of_one_device(monkeypatch):
+    """Swish is among the ops that Grappler would fuse in one layout, and not in another."""
+
+    def build():
+        def swish(layer, x):
+            return layers.Activation("swish")(layers.BatchNormalization()(layer(x)))
+
+        inputs = keras.Input([3])
+        images = layers.Reshape([4, 4, 3])(layers.Dense(48)(inputs))
+        x = swish(layers.Conv2D(8, 3, use_bias=False), images)
+        x = swish(layers.DepthwiseConv2D(3, padding="same", use_bias=False), x)
+        pooled = layers.Conv2D(4, 1, activation="swish")(layers.AveragePooling2D()(x))
+        x = x * layers.Conv2D(8, 1, activation="sigmoid")(pooled)
+        return keras.Model(inputs, layers.Dense(3)(layers.GlobalAveragePooling2D()(x)))
+
+    monkeypatch.setattr("official.training.step._FEW_VARIABLES", 0)
+    flags = "--deterministic -bs 6 --micro_batch_size 2 -te 1"
+    one, three = (train(build, f"{flags} -ng {n}", y=X[:6]) for n in (1, 3))
+    assert one["weights_sha256"] == three["weights_sha256"]
+
+
 class Penalized(layers.Layer):
     def call(self, x):
         self.add_loss(0.01 * ops.sum(ops.abs(x)))
