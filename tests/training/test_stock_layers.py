@@ -49,7 +49,7 @@ def test_a_graph_with_many_variables_has_the_bits_of_one_device(monkeypatch):
         images = layers.Reshape([4, 4, 3])(layers.Dense(48)(inputs))
         x = swish(layers.Conv2D(8, 3, use_bias=False), images)
         x = swish(layers.DepthwiseConv2D(3, padding="same", use_bias=False), x)
-        pooled = layers.Conv2D(4, 1, activation="swish")(layers.AveragePooling2D()(x))
+        pooled = layers.Conv2D(4, 1, activation="swish")(layers.AveragePooling2D(2)(x))
         x = x * layers.Conv2D(8, 1, activation="sigmoid")(pooled)
         return keras.Model(inputs, layers.Dense(3)(layers.GlobalAveragePooling2D()(x)))
 
