@@ -17,6 +17,7 @@ from official.layers import context, device_side
 from official.training import stock_layers
 from official.training.coupled_step import CoupledTask
 from official.training.linearity import Kind, times_examples
+from official.training.optimizer import fuse
 from official.training.state import Progress
 from official.training.task import Data, Facts, Outputs
 
@@ -149,6 +150,7 @@ class KerasOptimizer:
         self._optimizer = model.optimizer.inner_optimizer if is_scaling else model.optimizer
         self._optimizer.loss_scale_factor = None  # The gradients come unscaled.
         internals.drop_all_reduce(self._optimizer)
+        fuse(self._optimizer)
 
     def on_first_replica(self) -> contextlib.AbstractContextManager[None]:
         return internals.updating_first_replica([self._optimizer])

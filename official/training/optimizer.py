@@ -112,6 +112,19 @@ class Optimizer:
         return optimizer
 
 
+def fuse(optimizer: keras.Optimizer) -> None:
+    """Has Keras's own Adam or SGD take one op a variable. Any other stays as it is."""
+    if type(optimizer) is keras.optimizers.SGD:
+        optimizer.__class__ = _SGD
+    is_adam = type(optimizer) in (keras.optimizers.Adam, keras.optimizers.AdamW)
+    if (
+        is_adam
+        and not optimizer.amsgrad
+        and type(optimizer.beta_1) is type(optimizer.beta_2) is float
+    ):
+        optimizer.__class__ = _Adam
+
+
 def _clip_by_global_norm(gradients: Sequence[tf.Tensor], largest: float) -> list[tf.Tensor]:
     # In float64, so that hosts that add in different orders still clip alike.
     half_squares = [tf.nn.l2_loss(tf.cast(gradient, tf.float64)) for gradient in gradients]
@@ -127,11 +140,11 @@ class _Adam(internals.OptimizerWithoutAllReduce, keras.optimizers.Adam):
     _beta_1_power: tf.Tensor | None = None
     _beta_2_power: tf.Tensor | None = None
 
-    def apply(self, gradients: Sequence[tf.Tensor]) -> None:
+    def apply(self, gradients: Sequence[tf.Tensor], variables: Any = None) -> None:
         step = tf.cast(self.iterations + 1, tf.float32)
         self._beta_1_power = self.beta_1**step
         self._beta_2_power = self.beta_2**step
-        super().apply(gradients)
+        super().apply(gradients, variables)
 
     def update_step(self, gradient: tf.Tensor, variable: tf.Variable, rate: Any) -> None:
         first_moment, second_moment = internals.adam_slots(self, variable)
