@@ -8,12 +8,12 @@ from typing import Any
 
 import keras
 
-from official import internals
 from official.command.process import FIT_FLAGS_VARIABLE
 from official.errors import UserError
 from official.fitting import batches, calls, settings
 from official.fitting.batches import Epochs
 from official.fitting.examination import Purpose
+from official.internals import keras_hooks
 
 if FIT_FLAGS_VARIABLE in os.environ:  # Each of its runs must build the same model.
     keras.utils.set_random_seed(0)
@@ -104,7 +104,7 @@ def evaluate(
     data: calls.DataMakers = {"test": lambda _: Epochs((x, y, sample_weight), batch_size, steps)}
     conduct = functools.partial(calls.infer, purpose="test", callbacks=callbacks, verbose=verbose)
     logs = calls.call(model, data, given, verbose, conduct)
-    return logs if return_dict else internals.in_order_of_metrics(model, logs)
+    return logs if return_dict else keras_hooks.in_order_of_metrics(model, logs)
 
 
 def predict(

@@ -11,10 +11,10 @@ import cloudpickle
 import keras
 import tensorflow as tf
 
-from official import internals
 from official.api import pairs
 from official.datasets.source import Batch
 from official.errors import UserError
+from official.internals import keras_hooks
 from official.training.optional_flags import BatchNormFlags
 from official.training.settings import Settings
 from official.training.task import Data, Endpoint, Facts, Outputs, SavePicture, Task
@@ -182,7 +182,7 @@ def _check_outputs(network: keras.Model, inputs: tf.Tensor) -> None:
         raise UserError(f"The model does not take inputs of {inputs.shape[1:]}: {error}") from None
     for found, what in (
         (tf.nest.is_nested(outputs), "several outputs"),
-        (internals.mask_of(outputs) is not None, "masked outputs"),
+        (keras_hooks.mask_of(outputs) is not None, "masked outputs"),
     ):
         if found:
             raise UserError(f"The model has {what}. Use `api.fit`, or write a Task.")
@@ -191,7 +191,7 @@ def _check_outputs(network: keras.Model, inputs: tf.Tensor) -> None:
 def _each(score: Score, targets: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
     """One value for each example."""
     values = score(targets, outputs)
-    if internals.mask_of(values) is not None:
+    if keras_hooks.mask_of(values) is not None:
         raise UserError(
             f"{getattr(score, '__name__', score)} masks some values, which would count as zeros. "
             "Give the loss as keras.losses.SparseCategoricalCrossentropy, or use `api.fit`."
@@ -211,7 +211,7 @@ def _copier(model: keras.Model) -> Callable[[], keras.Model]:
         raise UserError("The model has no weights yet. Give it a keras.Input, or call it once.")
     stored, weights = keras.saving.serialize_keras_object(model), model.get_weights()
     stored.pop("compile_config", None)
-    classes = {type(layer).__name__: type(layer) for layer in internals.all_layers(model)}
+    classes = {type(layer).__name__: type(layer) for layer in keras_hooks.all_layers(model)}
     own = {name: kind for name, kind in classes.items() if not kind.__module__.startswith("keras.")}
 
     def build() -> keras.Model:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from official.command import flags, process, resuming
 from official.distribute import exits, launcher
 from official.distribute.cluster import LAUNCHER_VARIABLE, Cluster, find_cluster
-from official.distribute.layout import Layout, check_all_reduce, choose_layout
+from official.distribute.layout import Layout
 from official.errors import RunError, Stopped, UserError
 from official.outputs import config, model_dir
 from official.outputs.console import Console
@@ -91,14 +91,7 @@ def run(
     # Decide who computes.
     given = _with_absolute_paths(settings_class, given)
     settings = _local_settings(settings_class, given)
-    layout = choose_layout(
-        settings.distribution_strategy,
-        settings.num_gpus,
-        settings.num_workers,
-        settings.worker_hosts,
-        settings.task_index,
-    )
-    check_all_reduce(layout.strategy, settings.all_reduce_alg, settings.num_packs)
+    layout = settings.choose_layout()
     if settings.mode in ("predict", "export"):  # These take one device, whatever trained them.
         if layout.cluster.index:
             return None

@@ -8,9 +8,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from official import internals
 from official.distribute import cards, devices
 from official.errors import UserError
+from official.internals import tf_hooks
 
 log = logging.getLogger(__name__)
 
@@ -120,7 +120,7 @@ class _Nccl(_PackingOnlyFloats, tf.distribute.NcclAllReduce):
 
 def _kept(total: Any) -> Any:
     for copy in total.values:
-        internals.always_run(copy)
+        tf_hooks.always_run(copy)
     return total
 
 

@@ -16,12 +16,12 @@ from typing import Any
 import horovod.tensorflow as hvd
 import tensorflow as tf
 
-from official import internals
 from official.distribute import all_reduce, cards
 from official.distribute.cluster import Cluster
 from official.distribute.devices import claim_devices, claimed_gpus
 from official.distribute.layout import Layout
 from official.errors import UserError
+from official.internals import tf_hooks
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class HorovodStrategy(tf.distribute.Strategy):
         on_gpu = spec.device_type == "GPU"
         takes_nccl = on_gpu and _takes_nccl(spec.device_index or 0)
         collectives = _Collectives(through_host=on_gpu and not takes_nccl)
-        super().__init__(internals.ExtendedOnCollectives(self, device, collectives))
+        super().__init__(tf_hooks.ExtendedOnCollectives(self, device, collectives))
         on_host = "Gloo" if hvd.gloo_enabled() else "MPI"
         all_reduce.record(self, "NCCL" if takes_nccl else on_host)
 
@@ -75,7 +75,7 @@ def _takes_nccl(gpu: int) -> bool:
 
 
 class _Collectives:
-    """Horovod's, as `internals.Collectives` describes them."""
+    """Horovod's, as `tf_hooks.Collectives` describes them."""
 
     def __init__(self, through_host: bool) -> None:
         self._through_host = through_host
@@ -99,7 +99,7 @@ class _Collectives:
         sent = tf.cast(local, tf.float32) if local.dtype == tf.bfloat16 else local
         with self._placed():
             total = hvd.allreduce(_opaque(sent), op=hvd.Sum, name="HorovodAllreduce")
-        return tf.cast(_divide(op, internals.always_run(total)), local.dtype)
+        return tf.cast(_divide(op, tf_hooks.always_run(total)), local.dtype)
 
     def all_gather(self, local: tf.Tensor, axis: int) -> tf.Tensor:
         # Horovod gathers along the first axis. This swaps `axis` with that one, both ways.
@@ -119,7 +119,7 @@ class _Collectives:
     def check_caller(self) -> None:
         frame = inspect.currentframe()
         while frame:
-            if frame.f_globals.get("__name__") == internals.KERAS_TRAINER_MODULE:
+            if frame.f_globals.get("__name__") == tf_hooks.KERAS_TRAINER_MODULE:
                 raise UserError(
                     "Keras 3's fit, evaluate and predict do not work across workers. Use "
                     "official.api.fit, or a loop of your own with strategy.run."
@@ -128,7 +128,7 @@ class _Collectives:
 
     def _concatenate(self, local: tf.Tensor) -> tf.Tensor:
         with self._placed():
-            return internals.always_run(hvd.allgather(_opaque(local), name="HorovodAllgather"))
+            return tf_hooks.always_run(hvd.allgather(_opaque(local), name="HorovodAllgather"))
 
 
 def _divide(op: tf.distribute.ReduceOp, total: tf.Tensor) -> tf.Tensor:

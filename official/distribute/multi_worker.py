@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from official import internals
 from official.distribute import all_reduce, network
 from official.distribute.cluster import Cluster, bypass_proxies, split_address
 from official.errors import UserError, agreed
+from official.internals import tf_hooks
 
 _Implementation = tf.distribute.experimental.CommunicationImplementation
 _HOSTS_GROUP_KEY = 1 << 30  # Far from TensorFlow's own keys, which count up from 1.
@@ -31,11 +31,11 @@ class MultiWorkerStrategy(tf.distribute.MultiWorkerMirroredStrategy):
         if cluster.addresses:
             _check_port_is_free(cluster.addresses[cluster.index])
             bypass_proxies([split_address(address)[0] for address in cluster.addresses])
-            internals.disable_coordination_service()
+            tf_hooks.disable_coordination_service()
         options = tf.distribute.experimental.CommunicationOptions(
             implementation=_Implementation.RING
         )
-        extended = internals.ExtendedOnDevices(devices, self, _resolver(cluster), options)
+        extended = tf_hooks.ExtendedOnDevices(devices, self, _resolver(cluster), options)
         tf.distribute.Strategy.__init__(self, extended)
 
         # The workers can compare their cards only now. Each collective reads `options` anew.

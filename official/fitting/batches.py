@@ -11,11 +11,11 @@ import numpy as np
 import scipy.sparse
 import tensorflow as tf
 
-from official import internals
 from official.arithmetic import ceil_div
 from official.datasets import order
 from official.datasets.source import Rows
 from official.errors import UserError
+from official.internals import keras_hooks
 
 log = logging.getLogger(__name__)
 
@@ -213,7 +213,7 @@ def _adapter_of(data: Any, shuffle: bool) -> Any:
     x, y, sample_weight = data
     try:
         shuffles = shuffle and isinstance(x, keras.utils.PyDataset)
-        return internals.data_adapter(x, y, sample_weight, shuffle=shuffles)
+        return keras_hooks.data_adapter(x, y, sample_weight, shuffle=shuffles)
     except ValueError as error:
         raise UserError(f"Keras does not take this data. {error}") from None
 

@@ -13,7 +13,7 @@ import keras
 import numpy as np
 
 from official.command import agreement, resuming
-from official.distribute.layout import Layout, check_all_reduce, choose_layout
+from official.distribute.layout import Layout
 from official.distribute.watchdog import Watchdog
 from official.errors import Stopped, UserError
 from official.fitting import copying, crew, examination, origin
@@ -153,14 +153,7 @@ def _follow(model: keras.Model, purpose: Purpose, layout: Layout, settings: FitS
 
 
 def _layout(settings: FitSettings) -> Layout:
-    layout = choose_layout(
-        settings.distribution_strategy,
-        settings.num_gpus,
-        settings.num_workers,
-        settings.worker_hosts,
-        settings.task_index,
-    )
-    check_all_reduce(layout.strategy, settings.all_reduce_alg, settings.num_packs)
+    layout = settings.choose_layout()
     if layout.cluster.is_elastic:
         raise UserError(
             "The chief's script holds the data and the callbacks, so its team cannot be elastic. "

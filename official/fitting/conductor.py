@@ -11,7 +11,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from official import internals
 from official.command import tuning
 from official.distribute.watchdog import Watchdog
 from official.errors import Stopped
@@ -19,9 +18,11 @@ from official.fitting import batches, copying, examination, tally
 from official.fitting.batches import Epochs, GlobalBatch
 from official.fitting.crew import Crew
 from official.fitting.examination import Purpose
+from official.fitting.feeding import Feeding
 from official.fitting.settings import FitSettings
 from official.fitting.stream import Stream
 from official.fitting.weights import Weights
+from official.internals import keras_hooks
 from official.training.step_loop import NotFinite
 
 log = logging.getLogger(__name__)
@@ -59,6 +60,7 @@ class Conductor:
         )
         self._given_settings = settings
         self._unanswered = 0  # Batches that the workers have been told to compute.
+        self._feeding = Feeding()
         self.weights = Weights(model, self.variables, crew)
 
     @contextlib.contextmanager
@@ -114,7 +116,7 @@ class Conductor:
             callbacks: They are told of each batch.
             pauses_before: Whether to yield all earlier batches before that of a number runs.
         """
-        waits = internals.acts_on_batches(callbacks, purpose)
+        waits = keras_hooks.acts_on_batches(callbacks, purpose)
         lending = self.weights.on_demand if waits else contextlib.nullcontext
         ordered = collections.deque[tuple[int, GlobalBatch]]()
 
@@ -130,7 +132,8 @@ class Conductor:
         items = iter(numbered)
         while not self._is_told_to_stop(purpose):
             try:
-                index, number, batch = next(items)
+                with self._feeding.making_a_batch():
+                    index, number, batch = next(items)
             except StopIteration:
                 break
             except Exception as error:  # The user's pipeline may raise anything.
@@ -203,6 +206,8 @@ class Conductor:
         if fault := answers[0].get("fault"):
             self.await_orders()
             raise NotFinite(fault)
+        if purpose == "train":
+            self._feeding.after_step(answers[0]["seconds"])
         stream = self.streams[purpose]
         parts = [part for answer in answers for part in answer["parts"]]
         if stream.tally:
@@ -260,5 +265,5 @@ def _outline(batch: GlobalBatch) -> Any:
 def _dtype_of(model: keras.Model) -> Any:
     if isinstance(getattr(model, "optimizer", None), keras.optimizers.LossScaleOptimizer):
         return "fp16"
-    has_bf16 = any(layer.compute_dtype == "bfloat16" for layer in internals.all_layers(model))
+    has_bf16 = any(layer.compute_dtype == "bfloat16" for layer in keras_hooks.all_layers(model))
     return "bf16" if has_bf16 else "fp32"

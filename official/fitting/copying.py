@@ -20,9 +20,9 @@ import cloudpickle
 import keras
 import tensorflow as tf
 
-from official import internals
 from official.errors import UserError
 from official.fitting import scoring
+from official.internals import keras_hooks
 
 # What Keras leaves on a model from earlier calls.
 _LEFT_BEHIND = {"history", "train_function", "test_function", "predict_function"}
@@ -44,7 +44,7 @@ def dump(model: keras.Model, trains: bool) -> Copy:
     try:
         with _own_modules_by_value():
             pickler.dump({name: getattr(keras.config, name)() for name in _KERAS_SETTINGS})
-            pickler.dump([internals.backing_variable(v) for o in owners for v in o.variables])
+            pickler.dump([keras_hooks.backing_variable(v) for o in owners for v in o.variables])
             pickler.dump(model)
             # One object at a time, since a deep network would pass Python's limit of recursion.
             while pickler.unfilled:
@@ -89,23 +89,23 @@ class _Pickler(cloudpickle.Pickler):
         index = self._indices.setdefault(id(value), len(self.variables))
         if index == len(self.variables):
             self.variables.append(value)
-        shape, key = tuple(value.shape), internals.optimizer_key(value)
+        shape, key = tuple(value.shape), keras_hooks.optimizer_key(value)
         return index, shape, value.dtype.name, value.trainable, key
 
     def reducer_override(self, value: Any) -> Any:
         is_idle = isinstance(value, keras.Optimizer) and not self._with_optimizer
         if is_idle or tf.is_symbolic_tensor(value):  # The second is left from an earlier trace.
             return type(None), ()
-        if isinstance(value, internals.KERAS_OBJECTS):
+        if isinstance(value, keras_hooks.KERAS_OBJECTS):
             self.unfilled.append(value)
             return _blank, (type(value),)
         if isinstance(value, tf.distribute.Strategy):
             return tf.distribute.get_strategy, ()
         if isinstance(value, tf.types.experimental.PolymorphicFunction):
             return tf.function, (value.python_function, value.input_signature)
-        if isinstance(value, internals.LOOKUP_TABLES):
-            return _table, internals.table_content(value)
-        return internals.reduce_tracked(value) or super().reducer_override(value)
+        if isinstance(value, keras_hooks.LOOKUP_TABLES):
+            return _table, keras_hooks.table_content(value)
+        return keras_hooks.reduce_tracked(value) or super().reducer_override(value)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -117,7 +117,7 @@ class _Unpickler(pickle.Unpickler):
         index, shape, dtype, trainable, key = description
         if index == len(self.variables):
             variable = tf.Variable(lambda: tf.zeros(shape, dtype), trainable=trainable)
-            internals.set_optimizer_key(variable, key)
+            keras_hooks.set_optimizer_key(variable, key)
             self.variables.append(variable)
         return self.variables[index]
 

@@ -10,12 +10,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from official import internals
 from official.datasets.source import Batch, Rows
 from official.errors import UserError
 from official.fitting import batches, scoring
 from official.fitting.batches import GlobalBatch
 from official.fitting.scoring import OutputNest
+from official.internals import keras_hooks
 from official.layers import batch_norm, context
 from official.training import graphs, hazards, linearity
 from official.training.linearity import Kind, Linearity
@@ -71,7 +71,7 @@ def build(model: keras.Model, purpose: Purpose, structure: Any, examples: Rows) 
     }
     x, y, sample_weight = batches.unpack(structure, inputs)
     try:
-        internals.build_for(model, x, y, sample_weight, scores=purpose != "predict")
+        keras_hooks.build_for(model, x, y, sample_weight, scores=purpose != "predict")
     except (ValueError, TypeError) as error:
         raise UserError(f"The model or its loss does not take this data. {error}") from error
     if purpose == "train" and not model.trainable_variables:
@@ -212,7 +212,7 @@ def _stock_counters(model: keras.Model, run: scoring.Pass) -> set[int]:
 
 def _reads_weights(loss: tf.Tensor, outputs: Batch, model: keras.Model) -> bool:
     """Whether a trainable weight reaches the loss by another way than through the outputs."""
-    handles = {id(internals.backing_variable(v).handle) for v in model.trainable_variables}
+    handles = {id(keras_hooks.backing_variable(v).handle) for v in model.trainable_variables}
     weights = {inner.ref() for outer, inner in loss.graph.captures if id(outer) in handles}
     seen = {output.ref() for output in outputs.values()}
     waiting = [loss]
@@ -290,7 +290,7 @@ def _pass(model: keras.Model, data: Any, keys: tf.Tensor) -> Iterator[scoring.Pa
 
 def _batch_norms(model: keras.Model) -> list[keras.Layer]:
     kinds = keras.layers.BatchNormalization | batch_norm.BatchNorm
-    return [x for x in internals.all_layers(model) if isinstance(x, kinds) and x.trainable]
+    return [x for x in keras_hooks.all_layers(model) if isinstance(x, kinds) and x.trainable]
 
 
 @contextlib.contextmanager

@@ -7,8 +7,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from official import internals
 from official.datasets.source import Batch
+from official.internals import keras_hooks
 from official.training import stock_layers
 
 
@@ -28,12 +28,12 @@ class Pass(stock_layers.Scope):
         self.x, self.y, self.sample_weight = data
         self.outputs: Any = None
         # The metrics' states before this pass. In a worker they are those of an epoch's start.
-        self.starts = [tf.identity(internals.backing_variable(v)) for v in self.metric_variables]
+        self.starts = [tf.identity(keras_hooks.backing_variable(v)) for v in self.metric_variables]
         for variable, start in zip(self.metric_variables, self.starts, strict=True):
             self.add_update((variable, start))
 
     def call(self, training: bool) -> None:
-        self.outputs = internals.call_model(self._model, self.x, training)
+        self.outputs = keras_hooks.call_model(self._model, self.x, training)
 
     def own_losses(self) -> list[tf.Tensor]:
         """Those of `add_loss` and regularizers, unless the model's `compute_loss` sees to them."""
@@ -42,11 +42,11 @@ class Pass(stock_layers.Scope):
 
     def compiled_loss(self, training: bool) -> tf.Tensor:
         model, y, weights = self._model, self.y, self.sample_weight
-        with internals.unscaled_losses():
+        with keras_hooks.unscaled_losses():
             if computes_own_loss(model):
-                loss = internals.compute_loss(model, self.x, y, self.outputs, weights, training)
+                loss = keras_hooks.compute_loss(model, self.x, y, self.outputs, weights, training)
             else:
-                loss = internals.compiled_loss(model, y, self.outputs, weights)
+                loss = keras_hooks.compiled_loss(model, y, self.outputs, weights)
         return tf.reduce_sum(tf.cast(0 if loss is None else loss, tf.float32))
 
     def update_metrics(self) -> None:
@@ -79,7 +79,7 @@ def overrides(model: keras.Model, method: str) -> bool:
 
 def metrics_of(model: keras.Model) -> list[keras.Metric]:
     """Each metric once, with the list that `compile` makes opened up."""
-    found = [part for metric in model.metrics for part in internals.metrics_within(metric)]
+    found = [part for metric in model.metrics for part in keras_hooks.metrics_within(metric)]
     return list({id(metric): metric for metric in found}.values())
 
 
@@ -101,7 +101,7 @@ class OutputNest:
         fields = {}
         for index, output in enumerate(keras.tree.flatten(outputs)):
             fields[f"output/{index}"] = output
-            for name, attached in internals.attachments(output).items():
+            for name, attached in keras_hooks.attachments(output).items():
                 fields[f"{name}/{index}"] = attached
         return fields
 
@@ -109,7 +109,7 @@ class OutputNest:
         outputs = []
         for index in range(len(keras.tree.flatten(self.structure))):
             outputs.append(fields[f"output/{index}"])
-            for name in internals.ATTACHMENTS:
+            for name in keras_hooks.ATTACHMENTS:
                 if tf.is_tensor(attached := fields.get(f"{name}/{index}")):
-                    internals.attach(outputs[-1], name, attached)
+                    keras_hooks.attach(outputs[-1], name, attached)
         return keras.tree.pack_sequence_as(self.structure, outputs)

@@ -8,11 +8,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from official import internals
 from official.datasets.source import Batch, Rows
 from official.fitting import batches, scoring
 from official.fitting.batches import GlobalBatch
 from official.fitting.examination import Treatment
+from official.internals import keras_hooks, tf_hooks
 from official.training import graphs
 
 Part = dict[str, Any]  # Of a batch, any of: "loss" and "increments", as `KerasTask` has, "outputs".
@@ -42,7 +42,7 @@ class Tally:
         self._logs: Any = None  # The structure of the results.
         self._add_sums = graphs.trace(self._add, tf.TensorSpec([2 + sum(self._sizes)], tf.float64))
         # That pass of Grappler would make sums whose order depends on timing.
-        self._in_order = internals.call_options(arithmetic_optimization="OFF")
+        self._in_order = tf_hooks.call_options(arithmetic_optimization="OFF")
         self._score_whole = tf.function(self._score, autograph=False, reduce_retracing=True)
 
     def add(self, batch: GlobalBatch, parts: Sequence[Part]) -> dict[str, Any]:
@@ -50,7 +50,7 @@ class Tally:
         sums = [np.append(part["loss"], part["increments"]) for part in parts if "loss" in part]
         figures = sum(sums) / batch.size
         if self._treatment.gathers_outputs:
-            with internals.calling_with(self._in_order):
+            with tf_hooks.calling_with(self._in_order):
                 figures += self._score_whole(batch.fields, joined_outputs(parts)).numpy()
         results = self._add_sums(tf.constant(np.append(batch.size, figures)))
         return dict(zip(self._logs, map(_as_in_logs, results), strict=True))
@@ -69,7 +69,7 @@ class Tally:
     def _add(self, figures: tf.Tensor) -> list[tf.Tensor]:
         size, loss, *parts = tf.split(figures, [1, 1, *self._sizes])
         increments = dict(zip(map(id, self._variables), parts, strict=True))
-        total_loss, *by_output = internals.loss_trackers(self._model)
+        total_loss, *by_output = keras_hooks.loss_trackers(self._model)
         increments |= {id(total_loss.total): loss * size, id(total_loss.count): size}
         for tracker in by_output:  # Keras itself counts a short batch as one example here.
             mean = tf.math.divide_no_nan(

@@ -8,11 +8,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from official import internals
 from official.datasets.source import Batch
-from official.fitting import batches, scoring
+from official.fitting import batches, fused_norm, scoring
 from official.fitting.examination import Treatment
 from official.fitting.settings import FitSettings
+from official.internals import keras_hooks
 from official.layers import context, device_side
 from official.training import stock_layers
 from official.training.coupled_step import CoupledTask
@@ -43,9 +43,10 @@ class KerasTask(CoupledTask):
         return Data()  # The user's process sends it.
 
     def build_model(self) -> keras.Model:
-        for layer in internals.all_layers(self._copy):
+        for layer in keras_hooks.all_layers(self._copy):
             if isinstance(layer, keras.layers.BatchNormalization):
                 layer.synchronized = False  # Its micro-batch is the whole batch.
+                fused_norm.fuse(layer)
         return self._copy
 
     def forward(self, batch: Batch, training: bool) -> Outputs:
@@ -123,7 +124,7 @@ class KerasTask(CoupledTask):
         )
         if training:  # Our own batch norm takes the micro-batch, as Keras's does.
             context.current().group_size = context.current().max_examples
-        with run, internals.unscaled_losses():
+        with run, keras_hooks.unscaled_losses():
             run.call(training)
         self._output_nest = scoring.OutputNest.of(run.outputs)
         return run
@@ -149,11 +150,11 @@ class KerasOptimizer:
         self.scaler = model.optimizer if is_scaling else None
         self._optimizer = model.optimizer.inner_optimizer if is_scaling else model.optimizer
         self._optimizer.loss_scale_factor = None  # The gradients come unscaled.
-        internals.drop_all_reduce(self._optimizer)
+        keras_hooks.drop_all_reduce(self._optimizer)
         fuse(self._optimizer)
 
     def on_first_replica(self) -> contextlib.AbstractContextManager[None]:
-        return internals.updating_first_replica([self._optimizer])
+        return keras_hooks.updating_first_replica([self._optimizer])
 
     def set_rate(self, rate: tf.Tensor) -> None:
         """The optimizer has its own."""

@@ -7,12 +7,12 @@ from collections.abc import Collection, Iterator
 
 import keras
 
-from official import internals
 from official.datasets.source import digest
 from official.errors import RunError, Stopped, UserError
 from official.fitting.batches import Epochs, GlobalBatch
 from official.fitting.conductor import Conductor, InputFailed, Logs
 from official.fitting.storage import Position, Storage
+from official.internals import keras_hooks
 from official.training.step_loop import NotFinite
 
 log = logging.getLogger(__name__)
@@ -111,7 +111,7 @@ class Training:
                 self._storage.restore()
                 model.stop_training = position.stop_training
                 self._stream.form = position.form
-        if not position.step and (epoch := internals.restored_epoch(model)):
+        if not position.step and (epoch := keras_hooks.restored_epoch(model)):
             position.epoch = position.first_epoch = epoch
         self._skip(self._stream.epochs, position.epoch - position.first_epoch)
         if "test" in self._conductor.streams:

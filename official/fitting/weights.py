@@ -7,9 +7,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from official import internals
 from official.fitting import scoring
 from official.fitting.crew import Crew
+from official.internals import keras_hooks
 
 
 class Weights:
@@ -25,7 +25,7 @@ class Weights:
         indices = {id(variable): index for index, variable in enumerate(variables)}
 
         def by_index(found: Iterable[keras.Variable]) -> dict[int, keras.Variable]:
-            pairs = ((id(internals.backing_variable(variable)), variable) for variable in found)
+            pairs = ((id(keras_hooks.backing_variable(variable)), variable) for variable in found)
             return {indices[key]: variable for key, variable in pairs if key in indices}
 
         optimizer = getattr(model, "optimizer", None)
@@ -95,4 +95,4 @@ class Weights:
                 with tf.init_scope():
                     self.fetch([indices[id(variable)]] if is_small else None)
 
-        return internals.watching(self._trained.values(), on_use)
+        return keras_hooks.watching(self._trained.values(), on_use)

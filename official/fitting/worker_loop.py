@@ -1,6 +1,7 @@
 """A worker's loop: our step, on the batches and at the pace of the conductor."""
 
 import contextlib
+import time
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -94,6 +95,7 @@ class WorkerLoop(StepLoop):
 
     def train_step(self) -> Outcome | None:  # type: ignore[override]
         is_traced = self._graphs.get("train", [None])[0] == self._batch["form"]
+        started = time.perf_counter()
         try:
             with contextlib.nullcontext() if is_traced else self.team.watchdog.patient():
                 outcome = super().train_step()
@@ -105,7 +107,7 @@ class WorkerLoop(StepLoop):
         if self.team.is_chief:  # All have the same sums.
             sums = outcome.sums
             parts.append({"loss": sums.losses["model"], "increments": sums.metrics["increments"]})
-        self._orders.answer(parts=parts)
+        self._orders.answer(parts=parts, seconds=time.perf_counter() - started)
         return outcome
 
     def _infer(self, purpose: str) -> list[dict[str, Any]]:

@@ -8,8 +8,8 @@ from official.training.observer import Observer, StepReport
 
 log = logging.getLogger(__name__)
 
-_TOLERATED = 0.1  # The part of the time that a worker may wait.
-_LEAST_SECONDS = 5  # A shorter stretch says too little.
+TOLERATED = 0.1  # The part of the time that a worker may wait.
+LEAST_SECONDS = 5  # A shorter stretch says too little.
 
 
 class InputWatch(Observer):
@@ -37,10 +37,10 @@ class InputWatch(Observer):
     def on_pause(self) -> None:
         if self._has_warned:
             return
-        waited = self._input_seconds / self._seconds if self._seconds >= _LEAST_SECONDS else 0.0
+        waited = self._input_seconds / self._seconds if self._seconds >= LEAST_SECONDS else 0.0
         workers = self._team.gather([waited, self._team.index, allowed_cores()])
         waited, index, cores = max(workers)
-        if waited > _TOLERATED:
+        if waited > TOLERATED:
             self._has_warned = True
             who = f"Worker {index}" if self._team.size > 1 else "Training"
             log.warning(

@@ -13,8 +13,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from official import internals
 from official.errors import UserError
+from official.internals import tf_hooks
 from official.training import graphs
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ def enable() -> None:
         ) from None
     tf.config.experimental.enable_op_determinism()
     tf.config.optimizer.set_experimental_options({"arithmetic_optimization": False})
-    internals.replace_add_n(_add_in_order)
+    tf_hooks.replace_add_n(_add_in_order)
 
 
 def warn_of_races(graph: tf.Graph) -> None:
@@ -63,7 +63,7 @@ def _order_matters(num_terms: int, dtype: Any) -> bool:
 def _add_in_order(inputs: Sequence[tf.Tensor], name: str | None = None) -> tf.Tensor:
     terms = [tf.convert_to_tensor(term) for term in inputs]
     if not _order_matters(len(terms), terms[0].dtype):
-        return internals.stock_add_n(terms, name=name)
+        return tf_hooks.stock_add_n(terms, name=name)
     total = functools.reduce(tf.add, terms)
     for term in terms:
         total.set_shape(term.shape)  # As with `AddN`, terms of unlike shapes are an error.

@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 import tensorflow as tf
 
-from official import internals
+from official.internals import tf_hooks
 
 T = TypeVar("T")
 
@@ -25,8 +25,8 @@ class Traced(Generic[T]):
         self.graph: tf.Graph = function.graph
 
     def __call__(self, *nests: Any) -> T:
-        with internals.calling_with(self._options):
-            return internals.call_unchecked(self._function, tf.nest.flatten(nests), self._captured)
+        with tf_hooks.calling_with(self._options):
+            return tf_hooks.call_unchecked(self._function, tf.nest.flatten(nests), self._captured)
 
     def for_replica(self, replica: int, strategy: tf.distribute.Strategy) -> "Traced[T]":
         """Returns the same graph, on a local replica's copies of the variables."""
@@ -93,7 +93,7 @@ def trace(function: Callable[..., T], *specs: Any, inline: bool = True) -> Trace
     def flat(*tensors: tf.Tensor) -> T:
         results = function(*tf.nest.pack_sequence_as(specs, tensors))
         if not inline:
-            internals.record_variable_shapes(tf.compat.v1.get_default_graph())
+            tf_hooks.record_variable_shapes(tf.compat.v1.get_default_graph())
         return results
 
     flat.__name__ = function.__name__  # For profiles.
@@ -115,7 +115,7 @@ def _quick_optimization() -> Any:
         # A CPU's step is no slower without these. A GPU's has not been measured, so it keeps them.
         idle = ("arithmetic_optimization", "function_optimization", "loop_optimization")
         grappler |= dict.fromkeys([*idle, "implementation_selector"], "OFF")
-    return internals.call_options(**grappler)
+    return tf_hooks.call_options(**grappler)
 
 
 def placed(device: str, nest: T) -> T:

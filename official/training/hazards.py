@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import keras
 
-from official import internals
+from official.internals import keras_hooks
 
 
 def find(model: keras.Model, allowing_synchronized: bool = False) -> list[str]:
     """Returns a sentence for each kind of such layer in `model`, with the fix."""
     found: dict[str, str] = {}
-    for layer in internals.all_layers(model):
+    for layer in keras_hooks.all_layers(model):
         for fault in _faults(layer, allowing_synchronized):
             found.setdefault(fault, f"The layer {layer.name!r} ({type(layer).__name__}) {fault}")
     return list(found.values())

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import keras
 import tensorflow as tf
 
-from official import internals
+from official.internals import keras_hooks
 from official.training.settings import Settings
 from official.training.task import Task
 
@@ -70,7 +70,7 @@ class Optimizer:
         return [variable for group in self._groups for variable in group.optimizer.variables]
 
     def on_first_replica(self) -> contextlib.AbstractContextManager[None]:
-        return internals.updating_first_replica([group.optimizer for group in self._groups])
+        return keras_hooks.updating_first_replica([group.optimizer for group in self._groups])
 
     def set_rate(self, rate: tf.Tensor) -> None:
         for group in self._groups:
@@ -133,7 +133,7 @@ def _clip_by_global_norm(gradients: Sequence[tf.Tensor], largest: float) -> list
     return [gradient * factor for gradient in gradients]
 
 
-class _Adam(internals.OptimizerWithoutAllReduce, keras.optimizers.Adam):
+class _Adam(keras_hooks.OptimizerWithoutAllReduce, keras.optimizers.Adam):
     """Keras's formula in one op, which passes over the weights once and not ten times."""
 
     # These are the same for all variables, so `apply` computes them once.
@@ -147,7 +147,7 @@ class _Adam(internals.OptimizerWithoutAllReduce, keras.optimizers.Adam):
         super().apply(gradients, variables)
 
     def update_step(self, gradient: tf.Tensor, variable: tf.Variable, rate: Any) -> None:
-        first_moment, second_moment = internals.adam_slots(self, variable)
+        first_moment, second_moment = keras_hooks.adam_slots(self, variable)
         tf.raw_ops.ResourceApplyAdam(
             var=variable.handle,
             m=first_moment.handle,
@@ -162,7 +162,7 @@ class _Adam(internals.OptimizerWithoutAllReduce, keras.optimizers.Adam):
         )
 
 
-class _SGD(internals.OptimizerWithoutAllReduce, keras.optimizers.SGD):
+class _SGD(keras_hooks.OptimizerWithoutAllReduce, keras.optimizers.SGD):
     """Keras's formula, with momentum in one op."""
 
     def update_step(self, gradient: tf.Tensor, variable: tf.Variable, rate: Any) -> None:
@@ -170,7 +170,7 @@ class _SGD(internals.OptimizerWithoutAllReduce, keras.optimizers.SGD):
             return super().update_step(gradient, variable, rate)
         tf.raw_ops.ResourceApplyKerasMomentum(
             var=variable.handle,
-            accum=internals.momentum_slot(self, variable).handle,
+            accum=keras_hooks.momentum_slot(self, variable).handle,
             lr=rate,
             grad=gradient,
             momentum=self.momentum,

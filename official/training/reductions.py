@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from official import internals
+from official.internals import tf_hooks
 from official.layers import device_side
 
 
 def lean_gradients() -> contextlib.AbstractContextManager[None]:
     """Gradients that are taken in this context use these."""
-    return internals.replacing_gradients({"Sum": _sum_gradient, "Mean": _mean_gradient})
+    return tf_hooks.replacing_gradients({"Sum": _sum_gradient, "Mean": _mean_gradient})
 
 
 def _sum_gradient(stock: Callable[..., Any], op: Any, gradient: tf.Tensor) -> Any:

@@ -5,6 +5,7 @@ import enum
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
+from official.distribute import layout
 from official.errors import UserError
 from official.training import recipes
 
@@ -106,6 +107,18 @@ class Hardware:
     heartbeat_port: int = command_flag(
         0, "The chief's port for heartbeats; 0 picks a free one.", least=0, below=65536
     )
+
+    def choose_layout(self) -> layout.Layout:
+        """Who computes, by these flags and the launcher's variables."""
+        chosen = layout.choose_layout(
+            self.distribution_strategy,
+            self.num_gpus,
+            self.num_workers,
+            self.worker_hosts,
+            self.task_index,
+        )
+        layout.check_all_reduce(chosen.strategy, self.all_reduce_alg, self.num_packs)
+        return chosen
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

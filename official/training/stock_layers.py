@@ -15,8 +15,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from official import internals
 from official.datasets.source import Batch
+from official.internals import keras_hooks, tf_hooks
 from official.layers import context, device_side
 from official.training import linearity
 from official.training.linearity import Kind, Linearity
@@ -48,7 +48,7 @@ class Scope(keras.StatelessScope):
         self._withheld = {id(variable) for variable in withheld}
         self._key = tf.cast(keys[0], tf.int32)
         # Layers that were given the same seed draw alike, as for an image and its mask.
-        self._streams = internals.given_seeds(model)
+        self._streams = keras_hooks.given_seeds(model)
         self._draws = collections.Counter[int]()
 
     @property
@@ -60,7 +60,7 @@ class Scope(keras.StatelessScope):
             return self._next_seed(variable)
         if id(variable) in self.updates:
             return self.updates[id(variable)][1]
-        return internals.backing_variable(variable)
+        return keras_hooks.backing_variable(variable)
 
     def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:
         variable, value = update
@@ -71,8 +71,8 @@ class Scope(keras.StatelessScope):
         if id(variable) in self._withheld and is_in_reach:
             self.updates[id(variable)] = update
         else:
-            self.has_drawn_out_of_reach |= internals.is_seed_state(variable)
-            internals.backing_variable(variable).assign(value)
+            self.has_drawn_out_of_reach |= keras_hooks.is_seed_state(variable)
+            keras_hooks.backing_variable(variable).assign(value)
 
     def add_loss(self, loss: tf.Tensor) -> None:
         super().add_loss(loss)
@@ -80,7 +80,7 @@ class Scope(keras.StatelessScope):
 
     def _replaces_seed(self, variable: keras.Variable) -> bool:
         """A loop would repeat one seed, and a `tf.function` would keep it for its later callers."""
-        return internals.is_seed_state(variable) and internals.is_traced_into(self._graph)
+        return keras_hooks.is_seed_state(variable) and tf_hooks.is_traced_into(self._graph)
 
     def _next_seed(self, state: keras.Variable) -> tf.Tensor:
         stream = self._streams.setdefault(id(state), -1 - len(self._draws))
@@ -105,7 +105,7 @@ def forward(task: Task[Any], batch: Batch, training: bool, batch_size: Any) -> O
         batch_size: That of the global batch, for a penalty that is a sum over it.
     """
     statistics = [v for layer in _batch_norms(task.model) for v in layer.non_trainable_weights]
-    with internals.unscaled_losses(), Scope(task.model, batch["key"], statistics) as scope:
+    with keras_hooks.unscaled_losses(), Scope(task.model, batch["key"], statistics) as scope:
         outputs = task.forward(batch, training=training)
     if scope.has_drawn_out_of_reach:
         log.warning("Layouts will not agree. A Keras layer draws inside a loop or a tf.function.")
@@ -145,15 +145,15 @@ def has_random_layer(model: keras.Model) -> bool:
         # Recurrent and attention layers have a generator even when their dropout is off.
         rates = [getattr(layer, name, None) for name in ("rate", "dropout", "recurrent_dropout")]
         rates = [rate for rate in rates if isinstance(rate, int | float)]
-        return internals.has_seed_generator(layer) and (any(rates) or not rates)
+        return keras_hooks.has_seed_generator(layer) and (any(rates) or not rates)
 
-    return any(map(draws, internals.all_layers(model)))
+    return any(map(draws, keras_hooks.all_layers(model)))
 
 
 def _batch_norms(model: keras.Model) -> list[keras.Layer]:
     return [
         layer
-        for layer in internals.all_layers(model)
+        for layer in keras_hooks.all_layers(model)
         if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
     ]
 

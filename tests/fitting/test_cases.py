@@ -7,6 +7,7 @@ import math
 import os
 import signal
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
@@ -17,6 +18,7 @@ from PIL import Image
 
 from official import api
 from official.errors import RunError, Stopped, UserError
+from official.fitting import feeding, fused_norm
 from tests.fitting import programs
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -176,6 +178,43 @@ def test_batch_norm_takes_groups_of_32_beyond_32_and_says_so(two, capsys):
     assert float(norm.moving_mean[0]) == pytest.approx(34.5)
     assert "Micro-batches of 32 are part of the recipe" in capsys.readouterr().out
     assert '"micro_batch_size": 32' in Path("run/config.json").read_text()
+
+
+@pytest.mark.parametrize("options", [{}, {"center": False}, {"scale": False}, {"axis": 1}])
+def test_fused_batch_norm_has_the_outputs_gradients_and_averages_of_keras(options):
+    x = tf.constant(np.random.default_rng(0).normal(3, 2, [3, 2, 4, 5]), tf.float32)
+
+    def figures(change):
+        norm = layers.BatchNormalization(momentum=0.5, **options)
+        norm.build(x.shape)
+        change(norm)
+
+        def step(x):
+            y = norm(x, training=True)
+            return y, tf.gradients(y**3, [x, *(w.value for w in norm.trainable_weights)])
+
+        graph = tf.function(step).get_concrete_function(x)
+        is_fused = any(op.type == "FusedBatchNormV3" for op in graph.graph.get_operations())
+        return is_fused, tf.nest.flatten([graph(x), norm.get_weights()])
+
+    (is_fused, fused), (_, stock) = figures(fused_norm.fuse), figures(lambda _: None)
+    assert is_fused == ("axis" not in options)
+    for actual, expected in zip(fused, stock, strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("making", "warnings"), [(1.05, []), (4, ["75%"])])
+def test_a_slow_pipeline_is_named_once(making, warnings, monkeypatch):
+    monkeypatch.setattr(
+        feeding, "time", mock.Mock(perf_counter=itertools.count(0, making).__next__)
+    )
+    monkeypatch.setattr(feeding, "log", mock.Mock())
+    watch = feeding.Feeding()
+    for _ in range(20):
+        with watch.making_a_batch():
+            pass
+        watch.after_step(1)
+    assert [call.args[0].split()[5] for call in feeding.log.warning.mock_calls] == warnings
 
 
 def test_a_folder_of_images_trains_and_stock_callbacks_write_their_files(two, tmp_path):

@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.eager import context
 
-from official import internals
+from official.internals import tf_hooks
 from tests.detr.scenarios import TINY
 from tests.detr.support import coco_content, write_coco
 from tests.support import run
@@ -36,7 +36,7 @@ def test_no_optimized_graph_of_detr_adds_three_floats_at_once(tmp_path):
 def test_a_sum_that_was_traced_elsewhere_gets_a_warning(capsys):
     @tf.function(input_signature=[tf.TensorSpec([None])])
     def from_elsewhere(x):
-        return internals.stock_add_n([x, x * x, -x])
+        return tf_hooks.stock_add_n([x, x * x, -x])
 
     def loss(model, batch):
         return from_elsewhere(batch["x"]) * model.w

@@ -1,0 +1,29 @@
+"""Every use of a private part of Keras or TensorFlow. Each module checks its own when imported.
+
+Most of them would fail loudly once renamed. An override would not: it would just stop being
+called, and Keras would then multiply the gradient by the number of replicas. Attributes that
+only instances have cannot be looked up here, and are covered by the tests.
+"""
+
+import operator
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+
+import keras
+import tensorflow as tf
+
+from official.errors import UserError
+
+
+def check(hooks: Mapping[ModuleType, Sequence[str]]) -> None:
+    """Raises `UserError` if one of these modules lacks one of its dotted names."""
+    for module, paths in hooks.items():
+        for path in paths:
+            try:
+                operator.attrgetter(path)(module)
+            except AttributeError:
+                raise UserError(
+                    f"Samestep needs {module.__name__}.{path}, which TensorFlow {tf.__version__} "
+                    f"with Keras {keras.__version__} lacks. Install the tested versions, with "
+                    "`pip install --constraint constraints.txt .` in a Samestep checkout."
+                ) from None

@@ -1,0 +1,267 @@
+"""The private parts of Keras: of its layers, its `fit`, its objects and its optimizers."""
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.losses import loss as keras_loss
+from keras.src.saving import keras_saveable
+from keras.src.trainers import compile_utils, data_adapters
+from keras.src.utils import backend_utils, tracking
+from tensorflow.python.distribute import (
+    distribute_lib,
+)
+
+from official import internals
+
+HOOKS = {
+    keras: [
+        "Layer._flatten_layers",
+        "Model._compute_loss",
+        "Model._flatten_metrics_in_order",
+        "src.backend.compute_output_spec",
+        "src.backend.tensorflow.trainer",
+        "src.utils.is_default",
+        "Optimizer._all_reduce_sum_gradients",
+        "optimizers.Adam._get_variable_index",
+    ],
+    keras_loss: ["scale_loss_for_distribution", "unscale_loss_for_distribution"],
+    distribute_lib: [
+        "UpdateContext",
+        "_get_default_replica_mode",
+        "_pop_per_thread_mode",
+        "_push_per_thread_mode",
+    ],
+}
+internals.check(HOOKS)
+
+
+# Keras's layers
+
+
+def all_layers(model: keras.Layer) -> list[keras.Layer]:
+    """The model itself, and its layers at any depth."""
+    return model._flatten_layers()
+
+
+def has_seed_generator(layer: keras.Layer) -> bool:
+    return bool(layer._seed_generators)
+
+
+def mask_of(outputs: Any) -> tf.Tensor | None:
+    return getattr(outputs, "_keras_mask", None)
+
+
+# What a loss may find on an output. Cross-entropy takes the logits behind a sigmoid or softmax.
+ATTACHMENTS = ("mask", "logits")
+
+
+def attachments(output: tf.Tensor) -> dict[str, tf.Tensor]:
+    found = {name: getattr(output, f"_keras_{name}", None) for name in ATTACHMENTS}
+    if found["logits"] is None and output.op.type in ("Sigmoid", "Softmax"):
+        found["logits"] = output.op.inputs[0]
+    return {name: tensor for name, tensor in found.items() if tensor is not None}
+
+
+def attach(output: tf.Tensor, name: str, tensor: tf.Tensor) -> None:
+    setattr(output, f"_keras_{name}", tensor)
+
+
+def given_seeds(model: keras.Layer) -> dict[int, int]:
+    """For each generator that was made with a seed: the id of its state, and that seed."""
+    return {
+        id(generator.state): generator._initial_seed
+        for layer in all_layers(model)
+        for generator in layer._seed_generators
+        if generator._initial_seed is not None
+    }
+
+
+def is_seed_state(variable: keras.Variable) -> bool:
+    return bool(variable.name == "seed_generator_state")
+
+
+def backing_variable(variable: keras.Variable) -> tf.Variable:
+    """Unlike `variable.value`, it asks no scope."""
+    return variable._value
+
+
+@contextlib.contextmanager
+def unscaled_losses() -> Iterator[None]:
+    """Meanwhile, Keras's losses are not divided by the number of replicas."""
+
+    def unchanged(value: tf.Tensor) -> tf.Tensor:
+        return value
+
+    names = ("scale_loss_for_distribution", "unscale_loss_for_distribution")
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            stack.callback(setattr, keras_loss, name, getattr(keras_loss, name))
+            setattr(keras_loss, name, unchanged)
+        yield
+
+
+@contextlib.contextmanager
+def watching(
+    variables: Iterable[keras.Variable], on_use: Callable[[keras.Variable], None]
+) -> Iterator[None]:
+    """Meanwhile, `on_use` is called before Python reads or assigns any of these."""
+
+    def get(variable: keras.Variable) -> tf.Variable:
+        on_use(variable)
+        return vars(variable)["_value"]
+
+    watched = type("Variable", (keras.Variable,), {"_value": property(get)})
+    with contextlib.ExitStack() as stack:
+        for variable in variables:
+            stack.callback(setattr, variable, "__class__", type(variable))
+            variable.__class__ = watched
+        yield
+
+
+# Keras's `fit`
+
+
+def call_model(model: keras.Model, x: Any, training: bool) -> Any:
+    return model(x, training=training) if model._call_has_training_arg else model(x)
+
+
+def compiled_loss(model: keras.Model, y: Any, outputs: Any, sample_weight: Any) -> tf.Tensor | None:
+    """The loss that `compile` was given, without the model's own."""
+    return model._compile_loss(y, outputs, sample_weight) if model._compile_loss else None
+
+
+def compute_loss(model: keras.Model, *arguments: Any) -> tf.Tensor:
+    """Calls `model.compute_loss`, with or without its last argument, `training`."""
+    return model._compute_loss(*arguments)
+
+
+def loss_trackers(model: keras.Model) -> list[keras.metrics.Mean]:
+    """The metric "loss", and that of each output if there are several."""
+    return [model._loss_tracker, *(model._compile_loss.metrics if model._compile_loss else ())]
+
+
+def metrics_within(metric: keras.Metric) -> list[keras.Metric]:
+    return metric.metrics if isinstance(metric, compile_utils.CompileMetrics) else [metric]
+
+
+def in_order_of_metrics(model: keras.Model, logs: Mapping[str, Any]) -> Any:
+    """What `evaluate` returns."""
+    return model._flatten_metrics_in_order(logs)
+
+
+def restored_epoch(model: keras.Model) -> int | None:
+    """Where the callback `BackupAndRestore` wants training to start."""
+    return model._initial_epoch
+
+
+def build_for(model: keras.Model, x: Any, y: Any, sample_weight: Any, scores: bool) -> None:
+    """Makes the variables of the layers and, with `scores`, the metrics, from `KerasTensor`s."""
+    parts = [model._compile_loss, model._compile_metrics] if scores else []
+    if all(part is None or part.built for part in [*all_layers(model), *parts]):
+        return
+    infer = keras.src.backend.compute_output_spec
+    outputs = infer(functools.partial(call_model, model, training=False), x)
+    if scores:
+        infer(model.compute_metrics, x, y, outputs, sample_weight)
+        infer(compiled_loss, model, y, outputs, sample_weight)
+
+
+def data_adapter(x: Any, y: Any, sample_weight: Any, shuffle: bool) -> Any:
+    return data_adapters.get_data_adapter(x, y, sample_weight, shuffle=shuffle)
+
+
+def acts_on_batches(callbacks: keras.callbacks.CallbackList, purpose: str) -> bool:
+    """Whether a callback has code for a batch, which may use or change the model."""
+    prefixes = [f"on_{purpose}_batch", *["on_batch"] * (purpose == "train")]
+    return any(
+        not keras.src.utils.is_default(getattr(callback, f"{prefix}_{moment}"))
+        for callback in callbacks.callbacks
+        if type(callback) is not keras.callbacks.ProgbarLogger
+        and not getattr(callback, "async_safe", False)
+        for prefix in prefixes
+        for moment in ("begin", "end")
+    )
+
+
+# Copies of Keras's objects
+
+KERAS_OBJECTS = (keras_saveable.KerasSaveable, backend_utils.DynamicBackend)
+LOOKUP_TABLES = (tf.lookup.StaticHashTable, tf.lookup.experimental.MutableHashTable)
+
+
+def table_content(table: Any) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """The keys, the values and the default."""
+    return (*table.export(), table._default_value)
+
+
+def reduce_tracked(value: Any) -> tuple[Any, ...] | None:
+    """Pickles the containers that Keras puts into attributes as plain ones."""
+    if type(value).__module__ != tracking.__name__:
+        return None
+    if isinstance(value, dict):
+        return dict, (), None, None, iter(value.items())
+    if isinstance(value, list):
+        return list, (), None, iter(value)
+    return (set, (list(value),)) if isinstance(value, set) else None
+
+
+def optimizer_key(variable: tf.Variable) -> str:
+    """What a built optimizer finds a variable's slots by."""
+    return str(variable._unique_id)
+
+
+def set_optimizer_key(variable: tf.Variable, key: str) -> None:
+    getattr(variable, "_primary", variable)._unique_id = key
+
+
+# Keras's optimizers
+
+
+def drop_all_reduce(optimizer: keras.Optimizer) -> None:
+    """Does for an existing optimizer what `OptimizerWithoutAllReduce` does."""
+    vars(optimizer)["_all_reduce_sum_gradients"] = list
+
+
+class OptimizerWithoutAllReduce(keras.Optimizer):
+    """For gradients that are global sums already. Keras has no switch for its own all-reduce."""
+
+    def _all_reduce_sum_gradients(self, gradients_and_variables: Any) -> Any:
+        return gradients_and_variables
+
+
+@contextlib.contextmanager
+def updating_first_replica(optimizers: Sequence[keras.Optimizer]) -> Iterator[None]:
+    """Meanwhile, assignments and `optimizers` change only the first copy of a mirrored variable.
+
+    Otherwise each of them would be repeated for every copy.
+    """
+
+    def update(variable: Any, function: Any, args: Sequence[Any] = (), group: bool = True) -> Any:
+        return function(variable, *args)
+
+    direct = types.SimpleNamespace(extended=types.SimpleNamespace(update=update))
+    with contextlib.ExitStack() as stack:
+        for optimizer in optimizers:
+            strategy = optimizer._distribution_strategy
+            stack.callback(object.__setattr__, optimizer, "_distribution_strategy", strategy)
+            object.__setattr__(optimizer, "_distribution_strategy", direct)
+        # The caller may be in a strategy's scope, where Keras would take yet another way.
+        distribute_lib._push_per_thread_mode(distribute_lib._get_default_replica_mode())
+        stack.callback(distribute_lib._pop_per_thread_mode)
+        with distribute_lib.UpdateContext(0):
+            yield
+
+
+def adam_slots(adam: keras.optimizers.Adam, variable: tf.Variable) -> tuple[Any, Any]:
+    """The first and the second moment of `variable`."""
+    index = adam._get_variable_index(variable)
+    return adam._momentums[index].value, adam._velocities[index].value
+
+
+def momentum_slot(sgd: keras.optimizers.SGD, variable: tf.Variable) -> Any:
+    return sgd.momentums[sgd._get_variable_index(variable)].value
