@@ -19,9 +19,9 @@ from official.training.task import Task
 def run(task: type[Task[Any]], **settings: Any) -> dict[str, Any]:
     """Does what the command line does, with flags as keywords, and returns what it wrote.
 
-    That is `results.json` for the modes `train` and `eval`, `predictions` for `predict`, and
-    `export_dir` for `export`; and `model_dir` for all. In a cluster, every worker calls this,
-    before TensorFlow has run an op there.
+    That is `results.json` for the modes `train` and `eval`, `inspection.json` for `inspect`,
+    `predictions` for `predict`, and `export_dir` for `export`; and `model_dir` for all. In a
+    cluster, every worker calls this, before TensorFlow has run an op there.
 
     Raises:
         UserError: A setting or file is wrong.

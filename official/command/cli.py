@@ -92,10 +92,11 @@ def run(
     given = _with_absolute_paths(settings_class, given)
     settings = _local_settings(settings_class, given)
     layout = settings.choose_layout()
-    if settings.mode in ("predict", "export"):  # These take one device, whatever trained them.
+    if settings.mode in ("predict", "export", "inspect"):  # These take one device.
         if layout.cluster.index:
             return None
-        layout = Layout("one_device", 0 if settings.num_gpus == 0 else None)
+        on_cpu = settings.num_gpus == 0 or settings.mode == "inspect"
+        layout = Layout("one_device", 0 if on_cpu else None)
         given |= {"all_reduce_alg": None, "num_packs": 1}
         settings = _local_settings(settings_class, given)
 

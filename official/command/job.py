@@ -30,6 +30,10 @@ class Job:
     plan: Plan
     parallel_micro_batches: int
 
+    @property
+    def reads_as_0_2(self) -> bool:
+        return self.config is not None and self.config.reads_as_0_2
+
 
 def agree_on_job(
     task_class: type[Task[Any]],

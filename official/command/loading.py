@@ -1,5 +1,6 @@
 """Loads a job's data on every worker, and checks that it suits the run and the mode."""
 
+import contextlib
 import dataclasses
 import logging
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from official.command import agreement
 from official.command.job import Job
-from official.datasets import sharing
+from official.datasets import progress, sharing, vintage
 from official.datasets.pipeline import find_fault
 from official.datasets.screening import unreadable
 from official.datasets.source import Source
@@ -29,26 +30,14 @@ def known_facts(job: Job) -> Facts | None:
     """The facts of the weights that the job starts from, if the data must fit those."""
     if job.config:
         return job.config.data.facts
-    if job.settings.mode == "train":
+    if not job.settings.needs_weights:
         return None
     return job.team.on_chief(lambda: job.task_class.pretrained_facts(job.settings))
 
 
 def load_data(job: Job) -> LoadedData:
     settings, team = job.settings, job.team
-    known = known_facts(job)
-
-    def load() -> Data:
-        with sharing.among(team):
-            return job.task_class.load_data(settings, known)
-
-    data = team.together(load)
-
-    skipped: list[str] = []
-    if settings.skips_bad_examples:
-        train = skip_unreadable(job, data.train, skipped) if settings.mode == "train" else None
-        held_out = skip_unreadable(job, data.eval, skipped)
-        data = dataclasses.replace(data, train=train, eval=held_out)
+    data, skipped = _read_as_the_run_did(job)
 
     # Data with no split of its own is evaluated whole, unless this run trained on a part of it.
     is_own_data = job.config is not None and job.config.data.eval == _describe(data.eval)
@@ -61,6 +50,37 @@ def load_data(job: Job) -> LoadedData:
     agreement.check_same(team, vars(identity), "Give every worker the same data.")
     _check_usable(job, data, identity)
     return LoadedData(data, identity, skipped)
+
+
+def _read_as_the_run_did(job: Job) -> tuple[Data, list[str]]:
+    """A run of 0.2.0 gets that release's readers for its own data, and today's for any other."""
+    if job.config is None or not job.reads_as_0_2:
+        return _read(job, as_0_2=False)
+    if job.settings.mode == "train":
+        return _read(job, as_0_2=True)
+    with contextlib.suppress(UserError):
+        data, skipped = _read(job, as_0_2=True)
+        if job.team.on_chief(lambda: _describe(data.eval)) == job.config.data.eval:
+            return data, skipped
+    return _read(job, as_0_2=False)
+
+
+def _read(job: Job, as_0_2: bool) -> tuple[Data, list[str]]:
+    """Returns the data, and the names of the examples that were left out as unreadable."""
+    settings, team = job.settings, job.team
+    known = known_facts(job)
+
+    def load() -> Data:
+        with sharing.among(team), progress.shown(team.is_chief), vintage.of_0_2(as_0_2):
+            return job.task_class.load_data(settings, known)
+
+    data = team.together(load)
+    skipped: list[str] = []
+    if settings.skips_bad_examples:
+        train = None if settings.mode == "eval" else skip_unreadable(job, data.train, skipped)
+        held_out = skip_unreadable(job, data.eval, skipped)
+        data = dataclasses.replace(data, train=train, eval=held_out)
+    return data, skipped
 
 
 def skip_unreadable(job: Job, source: Source | None, skipped: list[str]) -> Source | None:
@@ -82,7 +102,7 @@ def _check_usable(job: Job, data: Data, identity: DataIdentity) -> None:
     trains = settings.mode == "train"
     if trains and not data.train:
         raise UserError(f"There are no training examples in {data.description}.")
-    if not trains and not data.eval:
+    if settings.mode == "eval" and not data.eval:
         raise UserError(f"There are no evaluation examples in {data.description}.")
     stops_early = settings.stop_threshold is not None or settings.early_stopping_patience
     if stops_early and not data.eval:

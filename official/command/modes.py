@@ -10,7 +10,7 @@ from typing import Any
 from PIL import Image
 
 from official import files
-from official.command import agreement, resuming, tuning
+from official.command import agreement, inspection, resuming, tuning
 from official.command.job import Job, suited_to
 from official.command.preparation import Prepared
 from official.datasets import folders
@@ -40,6 +40,8 @@ def train(job: Job, prepared: Prepared, observers: Sequence[Observer] = ()) -> R
         log.info("The evaluation data has changed, so the best checkpoint is chosen anew.")
         state.progress.forget_scores()
     team.on_chief(lambda: write_config(job, prepared.loaded.identity))
+    if not (job.config or job.settings.use_synthetic_data):
+        team.on_chief(lambda: inspection.save_contact_sheet(job, task.data))
 
     def make_loop() -> TrainingLoop:
         standard = standard_observers(task, state.progress, team, job.plan, job.folder)
@@ -112,7 +114,10 @@ def export(task: Task[Any]) -> Path:
 
 def write_config(job: Job, identity: DataIdentity) -> None:
     settings = dataclasses.asdict(job.settings)
-    RunConfig(job.settings.model, settings, identity, agreement.versions()).write(job.folder)
+    run_config = RunConfig(job.settings.model, settings, identity, agreement.versions())
+    if job.config:
+        run_config = dataclasses.replace(run_config, format_version=job.config.format_version)
+    run_config.write(job.folder)
 
 
 def write_results(

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from official.command import loading
+from official.command import inspection, loading
 from official.command.job import Job
 from official.command.loading import LoadedData
 from official.errors import UserError
@@ -52,7 +52,7 @@ def with_data(job: Job, console: Console, carried: State | None = None) -> Itera
         is_saved = restore(job, task, state, carried)
         if not job.config:  # Only now, so that wrong pretrained weights leave no folder behind.
             lock(job, stack)
-        console.begin(describe_data(loaded.data))
+        console.begin(inspection.first_lines(loaded.data))
         yield Prepared(task, state, loaded, is_saved)
 
 
@@ -112,12 +112,6 @@ def describe_weights(job: Job, state: State) -> str:
     return f"Weights: {origin}"
 
 
-def describe_data(data: Data) -> str:
-    sources = {"train": data.train, "evaluate": data.eval}
-    counts = ", ".join(f"{len(source):,} to {use}" for use, source in sources.items() if source)
-    return "; ".join(filter(None, [f"Data: {data.description}", data.how_split, counts]))
-
-
 def _check_has_weights(job: Job) -> None:
-    if job.settings.mode != "train" and not (job.config or job.settings.starts_pretrained):
+    if job.settings.needs_weights and not (job.config or job.settings.starts_pretrained):
         raise UserError(f"{job.folder} holds no trained run. Check --model_dir.")

@@ -10,6 +10,9 @@ from official.training.settings import OnResume, Settings
 
 S = TypeVar("S", bound=Settings)
 
+# These say how to read one data folder, and would mislead about another.
+_HOW_TO_READ = {"data_format", "label_column", "class_depth", "images_dir", "masks_dir"}
+
 
 class Change(NamedTuple):
     """A setting that differs from the run's, with both values as the command line writes them."""
@@ -63,5 +66,6 @@ def _still_in_force(
         dropped |= {"data_dir", "use_synthetic_data"}
     if given.get("data_dir") not in (None, config.settings.get("data_dir")):
         dropped |= {name for name, about in settings_class.about().items() if about.is_path}
+        dropped |= _HOW_TO_READ
     remembered = _remembered(settings_class, config)
     return {name: value for name, value in remembered.items() if name not in dropped}

@@ -9,8 +9,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from official.command import modes, preparation, tuning
+from official.command import inspection, loading, modes, preparation, tuning
 from official.command.job import Job, agree_on_job
+from official.datasets import vintage
 from official.distribute import exits
 from official.distribute.assembly import assemble
 from official.distribute.layout import Layout
@@ -84,10 +85,15 @@ def run_job(
                 return vars(modes.evaluate(job, prepared))
         case "predict":
             task = preparation.for_inference(job, console)
-            return {"predictions": modes.predict(task, job.folder)}
+            with vintage.of_0_2(job.reads_as_0_2):
+                return {"predictions": modes.predict(task, job.folder)}
         case "export":
             task = preparation.for_inference(job, console)
             return {"export_dir": str(modes.export(task))}
+        case "inspect":
+            loaded = loading.load_data(job)
+            console.begin(inspection.first_lines(loaded.data))
+            return inspection.inspect(job, loaded.data, loaded.skipped)
 
 
 def in_team(

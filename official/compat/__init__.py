@@ -25,15 +25,14 @@ MOVED = {
     "official.datasets.idx": "official.datasets.formats.idx",
     "official.datasets.records": "official.datasets.formats.records",
     "official.detr.coco": "official.datasets.formats.coco",
-    "official.detr.locate": "official.datasets.formats.coco_folders",
+    "official.detr.locate": "official.compat.first_readers.locate",
     "official.resnet.cifar": "official.datasets.formats.cifar",
     "official.training.checkpoints": "official.outputs.checkpoints",
     "official.training.flags": "official.command.flags",
     "official.training.tuning": "official.command.tuning",
     "official.training.worker": "official.command.worker",
-    "official.unet.class_list": "official.datasets.formats.class_list",
-    "official.unet.pairs": "official.datasets.formats.mask_pairs",
-    "official.unet.pictures": "official.datasets.formats.pages",
+    "official.unet.pairs": "official.compat.first_readers.pairs",
+    "official.unet.pictures": "official.compat.first_readers.pictures",
 }
 
 

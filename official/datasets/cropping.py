@@ -3,6 +3,7 @@
 import abc
 from collections.abc import Callable
 
+import numpy as np
 import tensorflow as tf
 
 from official.datasets import images, jpeg
@@ -86,9 +87,16 @@ class Encoded(Croppable):
     Args:
         content: The file's bytes, a string [].
         name: What messages call it, a string [].
+        read_unusual: From `name`, which is then a path, to uint8 [height, width, 3]. It reads the
+            files that TensorFlow cannot, in place of `images.read_rgb`.
     """
 
-    def __init__(self, content: tf.Tensor, name: tf.Tensor) -> None:
+    def __init__(
+        self,
+        content: tf.Tensor,
+        name: tf.Tensor,
+        read_unusual: Callable[[str], np.ndarray] | None = None,
+    ) -> None:
         self._content = content
         self._name = name
         with images.explaining_faults(content, name):
@@ -96,7 +104,7 @@ class Encoded(Croppable):
         pixels = tf.cond(
             self._header.is_plain,
             lambda: tf.zeros([0, 0, 3], tf.uint8),
-            lambda: images.decode_other_than_plain_jpeg(content, name),
+            lambda: images.decode_other_than_plain_jpeg(content, name, read_unusual),
         )
         self._other = Decoded(pixels)
         self.size = tf.where(self._header.is_plain, self._header.size, self._other.size)
@@ -177,6 +185,9 @@ class _Transformed(Source):
         """Decodes the whole image, so that damage shows wherever a later crop may meet it."""
         image, fields = self._source.open(tf.convert_to_tensor(index, tf.int64))
         return self._transform(Decoded(image.whole()), fields, tf.zeros([2], tf.int64))
+
+    def as_read(self) -> Source:
+        return self._source
 
     def fingerprint(self) -> str:
         return self._source.fingerprint()

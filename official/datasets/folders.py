@@ -1,13 +1,18 @@
 """Lists folders as people see them: in a fixed order, without what tools leave there."""
 
 import os
+import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import TypeVar
 
+from official.datasets import vintage
 from official.errors import UserError
 
 __all__ = ["existing", "files_in", "folders_in", "images_below"]
+
+T = TypeVar("T")
 
 IMAGE_SUFFIXES = (
     ".jpg",
@@ -21,10 +26,12 @@ IMAGE_SUFFIXES = (
     ".tiff",
     ".ppm",
     ".pgm",
+    ".avif",
 )
 TRAIN_NAMES = ("train", "training")
 EVAL_NAMES = ("val", "valid", "validation", "test")  # The first that exists is used.
-_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir"}
+CONTACT_SHEET = "contact_sheet.png"  # Every run has one, and may lie inside its data folder.
+_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", CONTACT_SHEET}
 
 
 def existing(path: str | Path, flag: str = "--data_dir") -> Path:
@@ -47,6 +54,37 @@ def plain(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
+def words(name: str) -> list[str]:
+    """The words and numbers of a name or a path: "instances_val2017" has "val" and "2017"."""
+    return re.findall(r"[a-z]+|\d+", name.lower())
+
+
+def split_named(name: str) -> str | None:
+    """Returns "train", one of `EVAL_NAMES`, or None if a name or a path has no such word."""
+    present = set(words(name))
+    if present.intersection(TRAIN_NAMES):
+        return "train"
+    return next((word for word in EVAL_NAMES if word in present), None)
+
+
+def is_split(name: str) -> bool:
+    """Whether a whole name is that of a split, such as "train" or "Validation"."""
+    return name.lower() in TRAIN_NAMES + EVAL_NAMES
+
+
+def natural_order(name: str) -> list[str | int]:
+    """A sort key that puts slice 2 before slice 10."""
+    parts = re.split("([0-9]{1,100})", name)  # Text and numbers alternate, and text comes first.
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
+
+
+def by_use(by_split: Mapping[str | None, T]) -> dict[str, T]:
+    """Chooses, among the results of `split_named`, what to train on and what to evaluate on."""
+    preferences = {"train": ("train", None), "eval": EVAL_NAMES}
+    best = {use: [s for s in splits if s in by_split][:1] for use, splits in preferences.items()}
+    return {use: by_split[split] for use, splits in best.items() for split in splits}
+
+
 def files_in(folder: Path) -> list[Path]:
     """The files directly in `folder`, by name."""
     return [Path(entry.path) for entry in _entries(folder) if not entry.is_dir()]
@@ -55,6 +93,19 @@ def files_in(folder: Path) -> list[Path]:
 def folders_in(folder: Path) -> list[Path]:
     """The folders directly in `folder`, by name."""
     return [Path(entry.path) for entry in _entries(folder) if entry.is_dir()]
+
+
+def nested(folder: Path) -> Iterator[Path]:
+    """Yields `folder`, its only subfolder, that one's only subfolder, and so on, above any split.
+
+    Archives unpack into a folder of their own, and tensorflow-datasets nests a name and a version.
+    """
+    while folder.is_dir():
+        yield folder
+        inner = folders_in(folder)
+        if len(inner) != 1 or is_split(inner[0].name):
+            return
+        folder = inner[0]
 
 
 def child(folder: Path, names: Iterable[str]) -> Path | None:
@@ -67,6 +118,8 @@ def images_below(
     folder: str | Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES, _above: tuple[str, ...] = ()
 ) -> Iterator[str]:
     """Yields the paths of the image files at any depth. Strings keep a large index small."""
+    if vintage.is_0_2():
+        suffixes = tuple(suffix for suffix in suffixes if suffix != ".avif")
     real = os.path.realpath(folder)
     for entry in _entries(folder) if real not in _above else ():  # A link may lead in a circle.
         if entry.is_dir():
@@ -84,10 +137,18 @@ def input_files(inputs: Path, suffixes: tuple[str, ...]) -> list[Path]:
     return found
 
 
+def scan(folder: str | Path) -> tuple[list[os.DirEntry[str]], int]:
+    """Returns the entries by name, and how many more are hidden or litter."""
+    with os.scandir(folder) as iterator:
+        entries = list(iterator)
+    # Office marks an open file with one whose name starts with "~$".
+    visible = [entry for entry in entries if not entry.name.startswith((".", "~$"))]
+    kept = [entry for entry in visible if entry.name.lower() not in _LITTER]
+    return sorted(kept, key=lambda entry: plain(entry.name)), len(entries) - len(kept)
+
+
 def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
     try:
-        with os.scandir(folder) as entries:
-            kept = [e for e in entries if e.name[0] != "." and e.name.lower() not in _LITTER]
+        return scan(folder)[0]
     except OSError as error:
         raise UserError(f"The folder {folder} cannot be read: {error.strerror}.") from None
-    return sorted(kept, key=lambda entry: plain(entry.name))

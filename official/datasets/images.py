@@ -4,7 +4,7 @@ import contextlib
 import io
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +17,7 @@ from official.errors import UserError
 __all__ = ["decode_rgb", "load_rgb", "read", "read_rgb"]
 
 MAX_PIXELS = 100_000_000
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
 _ORIENTATION = 0x0112
 File = str | bytes | Path
 
@@ -116,10 +116,21 @@ def decode_rgb(content: tf.Tensor, name: tf.Tensor) -> tf.Tensor:
     return tf.ensure_shape(pixels, [None, None, 3])
 
 
-def decode_other_than_plain_jpeg(content: tf.Tensor, name: tf.Tensor) -> tf.Tensor:
-    """The rest of `decode_rgb`, for a caller that has read the JPEG header itself."""
+def decode_other_than_plain_jpeg(
+    content: tf.Tensor, name: tf.Tensor, read_unusual: Callable[[str], np.ndarray] | None = None
+) -> tf.Tensor:
+    """The rest of `decode_rgb`, for a caller that has read the JPEG header itself.
+
+    `read_unusual` stands in for Pillow, and gets the file's name.
+    """
+
+    def read_named(path: np.ndarray) -> np.ndarray:
+        assert read_unusual is not None
+        return read_unusual(os.fsdecode(np.asarray(path, object).item()))
 
     def with_pillow() -> tf.Tensor:
+        if read_unusual:
+            return tf.numpy_function(read_named, [name], tf.uint8, stateful=False)
         return tf.numpy_function(_read_content, [content, name], tf.uint8, stateful=False)
 
     header = png.read_header(content, MAX_PIXELS)

@@ -8,12 +8,15 @@ so that nobody waits for a worker that will not come.
 import contextlib
 import contextvars
 import io
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol, TypeVar
 
 import numpy as np
 
+from official.datasets import progress
+from official.datasets.source import digest
 from official.distribute.devices import allowed_cores
 from official.errors import RunError
 
@@ -31,6 +34,8 @@ class Workers(Protocol):
 
 
 _workers = contextvars.ContextVar[Workers | None]("workers", default=None)
+_CHUNK = 256
+_LABEL = "Reading files"
 _LEAVING = b""  # What a worker asks for when it has nothing more to share.
 
 
@@ -76,8 +81,31 @@ def map_files(
     # This includes an item that failed on some worker, so its error is raised as it is alone.
     missing = [number for number in range(len(items)) if number not in results]
     with ThreadPoolExecutor(allowed_cores()) as pool:
-        results.update(zip(missing, pool.map(read, [items[n] for n in missing]), strict=True))
+        arrays = pool.map(read, [items[number] for number in missing])
+        results.update(zip(missing, progress.over(arrays, _LABEL, len(missing)), strict=True))
     return [results[number] for number in range(len(items))]
+
+
+def map_headers(read: Callable[[str], Sequence[float]], paths: Sequence[str]) -> np.ndarray:
+    """`map_files` for a few numbers from each of many files. Returns them as [files, numbers]."""
+
+    def read_chunk(chunk: Sequence[str]) -> Arrays:
+        return [np.array([read(path) for path in chunk])]
+
+    chunks = [paths[start : start + _CHUNK] for start in range(0, len(paths), _CHUNK)]
+    results = map_files(read_chunk, chunks, lambda: identify_files(paths))
+    return np.concatenate([rows for [rows] in results]) if results else np.empty([0, 0])
+
+
+def identify_files(paths: Iterable[str]) -> str:
+    """A digest of the files' names and sizes, which is the same in any folder."""
+
+    def name_and_size(path: str) -> str:
+        with contextlib.suppress(OSError):  # Reading the file names the fault.
+            return f"{os.path.basename(path)} {os.path.getsize(path)}"
+        return ""
+
+    return digest(map(name_and_size, paths))
 
 
 def _read_together(
@@ -85,8 +113,9 @@ def _read_together(
 ) -> dict[int, Arrays]:
     """Each worker reads every n-th item, up to its first fault. Returns the results by number."""
     local = io.BytesIO()
+    own = items[workers.index :: workers.size]
     with contextlib.suppress(RunError), ThreadPoolExecutor(allowed_cores()) as pool:
-        for arrays in pool.map(read, items[workers.index :: workers.size]):
+        for arrays in progress.over(pool.map(read, own), _LABEL, len(own)):
             for array in (np.array(len(arrays)), *arrays):
                 np.save(local, array, allow_pickle=False)
 

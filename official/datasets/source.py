@@ -48,13 +48,20 @@ class Source(abc.ABC):
         """What messages call an example."""
         return f"Example {index}"
 
-    def map(self, transform: Callable[[Example, tf.Tensor], Example]) -> "Source":
+    def as_read(self) -> "Source":
+        """The same examples before `map` cropped, resized or augmented them."""
+        return self
+
+    def map(
+        self, transform: Callable[[Example, tf.Tensor], Example], is_reading: bool = False
+    ) -> "Source":
         """Returns a source of transformed examples.
 
         Args:
             transform: From an example and its key to another example, inside `tf.data`.
+            is_reading: Whether `as_read` keeps it, as it should one that numbers the classes.
         """
-        return _View(self, transform=transform)
+        return _View(self, transform=transform, is_reading=is_reading)
 
     def select(self, indices: np.ndarray) -> "Source":
         """Returns a source of only some examples.
@@ -108,8 +115,14 @@ class _View(Source):
         source: Source,
         indices: np.ndarray | None = None,
         transform: Callable[[Example, tf.Tensor], Example] | None = None,
+        is_reading: bool = False,
     ) -> None:
         self._source, self._indices, self._transform = source, indices, transform
+        self._is_reading = is_reading
+
+    def as_read(self) -> Source:
+        transform = self._transform if self._is_reading else None
+        return _View(self._source.as_read(), self._indices, transform, self._is_reading)
 
     @functools.cached_property
     def _index_tensor(self) -> tf.Tensor | None:

@@ -1,16 +1,23 @@
 """Reads text files in the encodings and line ends that editors save them with."""
 
 import json
+import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from xml.etree.ElementTree import Element, ParseError
 
 import charset_normalizer
+import defusedxml.ElementTree
+import yaml
 
+from official.datasets import vintage
 from official.errors import UserError
 
-__all__ = ["read_json", "read_lines", "read_text"]
+__all__ = ["read_json", "read_lines", "read_text", "read_xml", "read_yaml"]
 
 MAX_BYTES = 1 << 31
+MAX_MARKUP_BYTES = 1 << 23  # Of YAML and XML, whose parsers are slow.
 
 # Among all encodings, a short class list fits too many. "utf_16" and "utf_32" need a BOM.
 _ENCODINGS = [
@@ -27,22 +34,29 @@ _ENCODINGS = [
 # Of the encodings that fit, these are the likeliest. The library's own ranking goes by language,
 # of which a list of names has too little.
 _RANKS = {"ascii": 0, "utf_8": 0, "cp1252": 1}
+# Nearly any bytes are valid Windows-1252. Those of other scripts come out as such strings.
+_GIBBERISH = re.compile(
+    r"[^\0-\x7f]{3}|(?<![A-Za-z])[^\0-\x7f]{2}(?![A-Za-z])|[\u0192\u02c6\u2030]."
+)
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
     """Reads a file in UTF-8, UTF-16, UTF-32 or Windows-1252, and drops its BOM.
 
     UTF-16 without a BOM needs more than three characters to show its byte order.
 
     Args:
-        path: A file of at most `MAX_BYTES`.
+        path: The file.
+        max_bytes: A larger one is refused.
     """
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise UserError(f"{path} is larger than the limit of {MAX_BYTES:,} bytes. Split it.")
+        if path.stat().st_size > max_bytes:
+            raise UserError(f"{path} is larger than the limit of {max_bytes:,} bytes. Split it.")
         content = path.read_bytes()
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+    if content.isascii() and b"\0" not in content:  # A data set may have 100,000 such files.
+        return content.decode()
     matches = charset_normalizer.from_bytes(
         content,
         cp_isolation=_ENCODINGS,
@@ -55,12 +69,19 @@ def read_text(path: Path) -> str:
         preemptive_behaviour=False,  # An encoding that the text names may predate its last save.
     )
     fitting = [encoding for match in matches for encoding in match.could_be_from_charset]
-    if not fitting:
+    likeliest = min(fitting, key=lambda encoding: _RANKS.get(encoding, 2), default=None)
+    if likeliest is None or (_is_another_script(content, likeliest) and not vintage.is_0_2()):
         raise UserError(
             f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252. Save it as UTF-8."
         )
-    likeliest = min(fitting, key=lambda encoding: _RANKS.get(encoding, 2))
     return content.decode(likeliest).removeprefix("\ufeff")
+
+
+def _is_another_script(content: bytes, encoding: str) -> bool:
+    """Whether GBK, Shift-JIS or the like just happens to be valid in this encoding."""
+    if encoding == "cp1252":
+        return bool(_GIBBERISH.search(content.decode(encoding)))
+    return encoding in ("utf_16_le", "utf_16_be") and b"\0" not in content
 
 
 def read_lines(path: Path) -> list[str]:
@@ -72,13 +93,40 @@ def read_lines(path: Path) -> list[str]:
     return [line.strip() for line in read_text(path).splitlines() if line.strip()]
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path, parse: Callable[[str], Any] = json.loads) -> Any:
     """Reads a JSON file.
 
     Args:
         path: As for `read_text`.
+        parse: What stands in for `json.loads`.
     """
     try:
-        return json.loads(read_text(path))
+        return parse(read_text(path))
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}. Fix it or export it again.") from None
+
+
+def read_yaml(path: Path) -> Any:
+    """Reads a YAML file as lists, dicts and strings. So a class may be called "no" or "007".
+
+    Args:
+        path: A file of at most `MAX_MARKUP_BYTES`.
+    """
+    try:
+        # This loader is stricter than `safe_load`: it acts on no tag at all.
+        return yaml.load(read_text(path, MAX_MARKUP_BYTES), yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        reason = " ".join(str(error).split())
+        raise UserError(f"{path} is not valid YAML: {reason}. Fix it.") from None
+
+
+def read_xml(path: Path) -> Element:
+    """Returns the root of an XML file. One that defines entities is refused.
+
+    Args:
+        path: A file of at most `MAX_MARKUP_BYTES`.
+    """
+    try:
+        return defusedxml.ElementTree.fromstring(read_text(path, MAX_MARKUP_BYTES).strip())
+    except (ParseError, ValueError) as error:
+        raise UserError(f"{path} is not plain, valid XML: {error}. Fix it.") from None

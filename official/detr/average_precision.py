@@ -20,7 +20,6 @@ _ALL_SIZES = 0
 _SMALL = 1
 _MEDIUM = 2
 _LARGE = 3
-_UP_TO_100_DETECTIONS = 2  # Its limits for an image are 1, 10 and 100.
 
 
 def summarize(
@@ -30,6 +29,8 @@ def summarize(
     detections: Mapping[str, np.ndarray],
 ) -> dict[str, Any]:
     """Scores the detected boxes against the annotations.
+
+    Every query counts. COCO counts 100 for an image and class, which is the same up to 100 queries.
 
     Args:
         pictures: The ground truth. Only the pictures that `detections` names are scored.
@@ -51,6 +52,7 @@ def summarize(
         detected_entries=_detected_entries(detections),
         image_ids=image_ids,
         num_classes=len(class_names),
+        max_detections=detections["scores"].shape[1],
     )
     any_size = precision[..., _ALL_SIZES]  # [IoU thresholds, recalls, classes]
 
@@ -112,15 +114,17 @@ def _precision_table(
     detected_entries: Sequence[_Entry],
     image_ids: Sequence[int],
     num_classes: int,
+    max_detections: int,
 ) -> np.ndarray:
     """Returns [IoU thresholds, recalls, classes, object sizes], with -1 where no object exists."""
     with contextlib.redirect_stdout(io.StringIO()):  # pycocotools prints its progress.
         ground_truth = _as_coco(true_entries, image_ids, num_classes)
         detected = _as_coco(detected_entries, image_ids, num_classes)
         evaluator = COCOeval(ground_truth, detected, iouType="bbox")
+        evaluator.params.maxDets = [max_detections]
         evaluator.evaluate()
         evaluator.accumulate()
-    return evaluator.eval["precision"][..., _UP_TO_100_DETECTIONS]
+    return evaluator.eval["precision"][..., 0]
 
 
 def _as_coco(entries: Sequence[_Entry], image_ids: Sequence[int], num_classes: int) -> COCO:

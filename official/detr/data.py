@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from official.datasets import cropping, splits
 from official.datasets.cropping import Croppable
-from official.datasets.formats import categories, coco_folders
+from official.datasets.formats import categories, detection_folders
 from official.datasets.formats.detection_source import DetectionSource
 from official.datasets.formats.objects import AnnotatedImages, Annotations, DetectionSplits
 from official.datasets.source import Example
@@ -75,6 +75,7 @@ def load(settings: DetrSettings, known: Facts | None, pretrained: Facts | None =
         description=f"{dataset.description}, {num_boxes:,} boxes in {len(ids_by_name)} classes",
         facts=facts,
         extras=eval_source,
+        account=dataset.account,
     )
     if dataset.eval is not None:
         return data
@@ -88,8 +89,9 @@ def _open(settings: DetrSettings) -> DetectionSplits:
     if settings.use_synthetic_data:
         return generated.noise(settings.image_size, max_objects=settings.num_queries)
     if settings.data_dir or settings.train_annotations or settings.eval_annotations:
-        return coco_folders.open_splits(
+        return detection_folders.open_splits(
             settings.data_dir,
+            data_format=settings.data_format,
             train_annotations=settings.train_annotations,
             eval_annotations=settings.eval_annotations,
             eval_only=settings.mode == "eval",
@@ -112,13 +114,14 @@ def _choose_classes(ids_by_name: dict[str, int], pretrained: Facts | None) -> Fa
 
 def _check_object_counts(annotations: Annotations, num_queries: int, is_trained_on: bool) -> None:
     """Refuses a training image with more objects than queries, and warns of any other."""
-    for picture in annotations.pictures:
-        num_objects = len(picture.single_objects())
-        if num_objects > num_queries:
-            message = (
-                f"{picture.file_name} has {num_objects} boxes, but the model finds at most "
-                f"{num_queries}. Raise --num_queries, or cut the image up."
-            )
-            if is_trained_on:
-                raise UserError(message)
-            log.warning(message)
+    counts = np.array([len(picture.single_objects()) for picture in annotations.pictures], int)
+    if not (counts > num_queries).any():
+        return
+    message = (
+        f"{annotations.pictures[counts.argmax()].file_name} has {counts.max()} boxes, but the "
+        f"model finds at most {num_queries} ({np.sum(counts > num_queries):,} such in all). "
+        "Raise --num_queries, or cut the images up."
+    )
+    if is_trained_on:
+        raise UserError(message)
+    log.warning(message)

@@ -5,15 +5,16 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 from pycocotools import mask as rle
 
-from official.training.drawing import PALETTE
+from official.training.drawing import PALETTE, Drawing
 from official.training.task import Facts
 
 _MASK_THRESHOLD = 0.5
 _MASK_OPACITY = 110  # Out of 255.
 _DRAWING_SIZE = 384  # Smaller images are enlarged towards this, so that the labels can be read.
+_SAMPLE_SIZE = 256
 
 
 def decode(logits: tf.Tensor, boxes: tf.Tensor, sizes: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -94,8 +95,7 @@ def draw(pixels: np.ndarray, detections: Sequence[Mapping[str, Any]]) -> Image.I
     font = ImageFont.load_default(size=max(12, longer_side * zoom // 50))
 
     for detection in reversed(detections):  # The best is drawn last, on top of the others.
-        colour_index = detection["category_id"] % len(PALETTE)
-        colour = tuple(PALETTE[colour_index].tolist())
+        colour = tuple(_colour(detection["category_id"]).tolist())
         if "segmentation" in detection:
             mask = _enlarge(rle.decode(detection["segmentation"]), zoom)
             drawing.paste(colour, mask=Image.fromarray(mask * _MASK_OPACITY))
@@ -108,6 +108,31 @@ def draw(pixels: np.ndarray, detections: Sequence[Mapping[str, Any]]) -> Image.I
         pen.rectangle(pen.textbbox(caption_corner, caption, font=font), fill=colour)
         pen.text(caption_corner, caption, fill="black", font=font)
     return drawing
+
+
+def draw_example(example: Mapping[str, np.ndarray], facts: Facts) -> Drawing:
+    """Draws the boxes and masks that an example is annotated with.
+
+    Args:
+        example: From `transforms.prepare`.
+        facts: The "category_ids" of the labels.
+    """
+    picture = ImageOps.contain(Image.fromarray(example["image"]), (_SAMPLE_SIZE, _SAMPLE_SIZE))
+    pen = ImageDraw.Draw(picture)
+    labels = example["labels"].tolist()
+    legend = {label: _colour(facts["category_ids"][label]) for label in labels}
+    for index, label in enumerate(labels):
+        colour = tuple(legend[label].tolist())
+        if "masks" in example:
+            opacity = Image.fromarray((example["masks"][index] * _MASK_OPACITY).astype(np.uint8))
+            picture.paste(colour, mask=opacity.resize(picture.size))
+        centre, sides = example["boxes"][index].reshape(2, 2) * picture.size
+        pen.rectangle([*(centre - sides / 2), *(centre + sides / 2)], outline=colour, width=2)
+    return Drawing(picture, f"boxes: {len(labels)}", legend)
+
+
+def _colour(category_id: int) -> np.ndarray:
+    return PALETTE[category_id % len(PALETTE)]
 
 
 def _encode_mask(probabilities: np.ndarray, image_sides: Sequence[int]) -> dict[str, Any]:

@@ -50,7 +50,10 @@ class DetrSettings(PretrainedFlags, ImageFileFlags):
     augment: bool = flag(True, "Flips, scales and crops training images.")
     dropout: float = flag(0.1, "The rate of dropout in the transformer.", least=0, below=1)
     backbone_rate_factor: float = flag(0.1, "Scales the rate of a pretrained backbone.", least=0)
-    train_annotations: str | None = flag(None, "The COCO file to train on.", is_path=True)
+    data_format: Literal["auto", "coco", "yolo", "voc"] = flag("auto", "If --data_dir has several.")
+    train_annotations: str | None = flag(
+        None, "The COCO file to train on, or YOLO's YAML file.", is_path=True
+    )
     eval_annotations: str | None = flag(None, "The COCO file to evaluate on.", is_path=True)
     score_threshold: float = flag(0.5, "The least score that predict reports.", least=0, below=1)
 

@@ -26,6 +26,7 @@ from official.arithmetic import round_up
 from official.datasets.images import read_rgb
 from official.datasets.source import Batch
 from official.errors import UserError
+from official.training.drawing import Drawing
 from official.training.task import Data, Endpoint, Facts, Outputs, SavePicture, Task
 
 from . import (
@@ -64,6 +65,10 @@ class DetrTask(Task[DetrSettings]):
         if settings.pretrained and not known:
             pretrained_classes = weights.classes_of(weights.find(settings))
         return data.load(settings, known, pretrained_classes)
+
+    @classmethod
+    def draw_example(cls, example: Mapping[str, np.ndarray], facts: Facts) -> Drawing:
+        return detections.draw_example(example, facts)
 
     def build_model(self) -> keras.Model:
         settings = self.settings

@@ -7,6 +7,7 @@ import numpy as np
 
 from official.datasets import digits, download, folders, splits
 from official.datasets.formats import idx
+from official.datasets.listing import Account, Listing
 from official.datasets.source import ArraySource
 from official.errors import UserError
 from official.training.task import Data, Facts
@@ -36,6 +37,7 @@ SHA256 = {
 class _Dataset:
     description: str  # What messages call it.
     splits: dict[str, idx.Labelled]  # "train", "eval" or both.
+    account: Account | None = None
 
 
 def load(settings: MnistSettings, known: Facts | None) -> Data:
@@ -62,13 +64,14 @@ def load(settings: MnistSettings, known: Facts | None) -> Data:
         for split_name, split in dataset.splits.items()
     }
     train_source = sources.get("train")
+    eval_source = sources.get("eval", train_source)
+    data = Data(train_source, eval_source, dataset.description, facts, account=dataset.account)
     if "eval" in sources:
-        return Data(train_source, sources["eval"], dataset.description, facts)
+        return data
 
-    # There are no test files. Start with every example on both sides, and then divide them.
-    unsplit = Data(train_source, train_source, dataset.description, facts)
+    # There are no test files. Every example is on both sides so far, and now they are divided.
     held_out_ids, how_split = splits.at_random(dataset.splits["train"].labels, HELD_OUT)
-    return unsplit.hold_out(held_out_ids, how_split)
+    return data.hold_out(held_out_ids, how_split)
 
 
 def _read_dataset(settings: MnistSettings) -> _Dataset:
@@ -87,7 +90,9 @@ def _read_dataset(settings: MnistSettings) -> _Dataset:
             f"{folder} has neither IDX files, such as train-images-idx3-ubyte.gz, nor mnist.npz. "
             "Check --data_dir, or fetch MNIST with --download."
         )
-    return _Dataset(str(folder), dataset_splits)
+    used = {split_name: [split.files] for split_name, split in dataset_splits.items()}
+    account = Listing(folder).account("IDX", used) if folder.is_dir() else None
+    return _Dataset(str(folder), dataset_splits, account)
 
 
 def _synthetic_dataset() -> _Dataset:

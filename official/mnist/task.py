@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from official.datasets.source import Batch
 from official.layers import augment
 from official.training import classification
+from official.training.drawing import Drawing
 from official.training.task import Data, Endpoint, Facts, Outputs, SavePicture, Task
 
 from . import data, model, preprocessing
@@ -24,6 +26,10 @@ class MnistTask(Task[MnistSettings]):
     @classmethod
     def load_data(cls, settings: MnistSettings, known: Facts | None) -> Data:
         return data.load(settings, known)
+
+    @classmethod
+    def draw_example(cls, example: Mapping[str, np.ndarray], facts: Facts) -> Drawing:
+        return classification.draw(example, facts)
 
     def build_model(self) -> keras.Model:
         facts = self.data.facts

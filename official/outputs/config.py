@@ -12,7 +12,7 @@ from official.outputs.checkpoints import Checkpoints
 
 __all__ = ["DataIdentity", "RunConfig"]
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # It has the fields of 1, but its data was read by other rules.
 _OTHER_OUTPUTS = ("checkpoints", "results.json", "metrics.jsonl", "model.weights.h5")
 _ADVICE = "Give --model_dir a new folder."
 
@@ -34,6 +34,11 @@ class RunConfig:
     settings: dict[str, Any]  # By flag. Tuples come back as lists.
     data: DataIdentity
     versions: dict[str, str]  # Of Samestep and its libraries.
+    format_version: int = FORMAT_VERSION  # A run keeps the one that it began with.
+
+    @property
+    def reads_as_0_2(self) -> bool:
+        return self.format_version == 1
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "RunConfig":
@@ -43,10 +48,11 @@ class RunConfig:
             settings=dict(content["settings"]),
             data=DataIdentity(data["train"], data["eval"], data["facts"]),
             versions=dict(content.get("versions", {})),
+            format_version=int(content["format_version"]),
         )
 
     def to_json(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **vars(self), "data": vars(self.data).copy()}
+        return {"format_version": self.format_version, **vars(self), "data": vars(self.data).copy()}
 
     def write(self, folder: Path) -> None:
         files.write_json(folder / "config.json", self.to_json())

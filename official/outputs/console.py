@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 _MOST_METRICS = 8
+_CONTROL_CHARACTER = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Console(logging.Handler):
@@ -52,6 +54,7 @@ class Console(logging.Handler):
         if not self.muted:
             try:
                 encoding = stream.encoding or "utf-8"
+                text = _CONTROL_CHARACTER.sub(lambda match: ascii(match[0])[1:-1], text)
                 tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), stream)
                 stream.flush()
             except OSError:  # Ctrl-C also ends the `tee` behind us. The run must still save.

@@ -9,8 +9,9 @@ import tensorflow as tf
 
 from official.datasets import cropping, digits, folders, splits
 from official.datasets.cropping import Croppable
-from official.datasets.formats import class_splits, labelled_images
+from official.datasets.formats import class_splits, labelled_images, pixel_range
 from official.datasets.formats.class_splits import Split, Splits
+from official.datasets.listing import Account
 from official.datasets.source import ArraySource, Example, Source, on_host
 from official.errors import UserError
 from official.training.task import Data, Facts
@@ -26,6 +27,8 @@ _IMAGENET_CLASSES = 1000
 class _Dataset:
     description: str  # What messages call it.
     splits: Splits  # "train", "eval" or both.
+    account: Account | None = None
+    pixel_range: list[float] | None = None
 
     @property
     def class_names(self) -> list[str]:
@@ -42,11 +45,14 @@ def load(settings: ResNetSettings, known: Facts | None) -> Data:
             has None.
 
     Returns:
-        Sources of {"image": uint8 [image_size, image_size, 3], "label": int32 []}, and one fact:
+        Sources of {"image": uint8 [image_size, image_size, 3], "label": int32 []}, and the facts:
             "class_names": The name of each label.
+            "pixel_range": For images of more than 8 bits, the values of black and of white.
     """
-    dataset = _read_dataset(settings)
-    facts = known or {"class_names": dataset.class_names}
+    dataset = _read_dataset(settings, known)
+    facts = dict(known or {"class_names": dataset.class_names})
+    if dataset.pixel_range:
+        facts["pixel_range"] = dataset.pixel_range
     model_classes = facts["class_names"]
     if settings.mode == "train" and len(model_classes) < 2:
         raise UserError(
@@ -74,22 +80,47 @@ def load(settings: ResNetSettings, known: Facts | None) -> Data:
         crops_at_random = settings.augment and settings.augmentation == "resized_crop"
         train_source = examples("train", random_crop if crops_at_random else centre_crop)
     description = f"{dataset.description}, {len(dataset.class_names)} classes"
+    eval_source = examples("eval" if "eval" in dataset.splits else "train", centre_crop)
+    data = Data(train_source, eval_source, description, facts, account=dataset.account)
     if "eval" in dataset.splits:
-        return Data(train_source, examples("eval", centre_crop), description, facts)
+        return data
 
-    # There is no evaluation split. Start with every example on both sides, and then divide them.
-    unsplit = Data(train_source, examples("train", centre_crop), description, facts)
+    # There is no evaluation split. Every example is on both sides so far, and now they are divided.
     held_out_ids, how_split = splits.at_random(dataset.splits["train"].labels, HELD_OUT)
-    return unsplit.hold_out(held_out_ids, how_split)
+    return data.hold_out(held_out_ids, how_split)
 
 
-def _read_dataset(settings: ResNetSettings) -> _Dataset:
+def _read_dataset(settings: ResNetSettings, known: Facts | None) -> _Dataset:
     if settings.data_dir:
-        images = labelled_images.recognise(folders.existing(settings.data_dir))
-        return _Dataset(f"{settings.data_dir} ({images.format_name})", images.splits)
+        return _read_files(settings, known)
     if settings.use_synthetic_data:
         return _synthetic_dataset(settings)
     return _Dataset(digits.DESCRIPTION, class_splits.from_arrays(digits.read_splits()))
+
+
+def _read_files(settings: ResNetSettings, known: Facts | None) -> _Dataset:
+    choices = labelled_images.Choices(
+        data_format=settings.data_format,
+        labels=settings.labels,
+        eval_labels=settings.eval_labels,
+        label_column=settings.label_column,
+        class_depth=settings.class_depth,
+    )
+    root = folders.existing(str(settings.data_dir))
+    images = labelled_images.open_splits(root, choices, settings.skip_bad_files)
+    description = f"{settings.data_dir} ({images.format_name})"
+
+    # Weights keep the scale that they were trained with.
+    sources = images.image_files()
+    if known:
+        black_and_white = known.get("pixel_range")
+    else:
+        black_and_white = pixel_range.measure([path for source in sources for path in source.paths])
+    for source in sources:
+        source.pixel_range = black_and_white
+    if black_and_white:
+        description += ", pixels from {:g} to {:g}".format(*black_and_white)
+    return _Dataset(description, images.splits, images.account, black_and_white)
 
 
 def _synthetic_dataset(settings: ResNetSettings) -> _Dataset:
@@ -115,8 +146,9 @@ def _with_model_labels(split: Split, model_classes: Sequence[str], description: 
         return split.source
 
     model_label_by_name = {name: label for label, name in enumerate(model_classes)}
-    model_labels = np.zeros(max(split.names) + 1, np.int32)  # Indexed by the split's own labels.
-    for label in np.unique(split.labels):
+    own_labels = np.unique(split.labels)
+    model_labels = []
+    for label in own_labels:
         name = split.names[label]
         if name not in model_label_by_name:
             first_classes = ", ".join(model_classes[:3])
@@ -125,13 +157,14 @@ def _with_model_labels(split: Split, model_classes: Sequence[str], description: 
                 f"{len(model_classes)} that the model learns ({first_classes}, ...). "
                 "Rename or remove it."
             )
-        model_labels[label] = model_label_by_name[name]
-    lookup_table = on_host(model_labels)
+        model_labels.append(model_label_by_name[name])
+    sorted_labels, lookup_table = on_host(own_labels), on_host(model_labels, tf.int32)
 
     def relabel(example: Example, key: tf.Tensor) -> Example:
-        return {**example, "label": tf.gather(lookup_table, example["label"])}
+        position = tf.searchsorted(sorted_labels, example["label"][None])[0]
+        return {**example, "label": tf.gather(lookup_table, position)}
 
-    return split.source.map(relabel)
+    return split.source.map(relabel, is_reading=True)
 
 
 def _are_imagenet_ids(names: list[str]) -> bool:

@@ -65,6 +65,13 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags):
     resnet_size: Literal[20, 32, 44, 56, 110, 18, 34, 50, 101, 152] = fixed_flag(
         20, "The first five are for CIFAR, the others for ImageNet (v1.5)."
     )
+    data_format: Literal[
+        "auto", "folders", "table", "records", "tfds", "cifar", "tiny_imagenet", "idx"
+    ] = flag("auto", "If --data_dir has several.")
+    labels: str | None = flag(None, "A table of file names and labels.", is_path=True)
+    eval_labels: str | None = flag(None, "That of the images to evaluate on.", is_path=True)
+    label_column: str | None = flag(None, "The label's column in a table, or feature in records.")
+    class_depth: int | None = flag(None, "How many levels of folders name a class.", least=1)
     image_size: int = flag(32, "The side of the square that the model sees.", least=8)
     augment: bool = flag(
         True,
@@ -153,6 +160,12 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags):
 
     def check(self) -> None:
         super().check()
+        if (self.labels or self.eval_labels) and not self.data_dir:
+            raise UserError(
+                "A table of labels needs its images. Name their folder with --data_dir."
+            )
+        if self.labels and self.data_format not in ("auto", "table"):
+            raise UserError(f"--data_format {self.data_format} takes no --labels. Drop one.")
         if self.largest_shift >= self.image_size:
             raise UserError(f"--shift {self.shift} would leave nothing of the image. Lower it.")
         if self.freeze_bn and not self.pretrained:

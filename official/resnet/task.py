@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from official.datasets.source import Batch
 from official.layers import augment
 from official.training import classification
+from official.training.drawing import Drawing
 from official.training.pretrained import Pretrained
 from official.training.task import Data, Endpoint, Facts, Outputs, SavePicture, Task
 
@@ -30,6 +32,10 @@ class ResNetTask(Task[ResNetSettings]):
     @classmethod
     def load_data(cls, settings: ResNetSettings, known: Facts | None) -> Data:
         return data.load(settings, known)
+
+    @classmethod
+    def draw_example(cls, example: Mapping[str, np.ndarray], facts: Facts) -> Drawing:
+        return classification.draw(example, facts)
 
     def build_model(self) -> keras.Model:
         num_classes = len(self.data.facts["class_names"])

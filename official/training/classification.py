@@ -1,16 +1,17 @@
 """What all image classifiers share: their labels, loss, metrics and predictions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from official.datasets import images
-from official.training.task import Outputs, Task
+from official.datasets.formats import pixel_range
+from official.training.drawing import Drawing, as_picture
+from official.training.task import Facts, Outputs, Task
 
-__all__ = ["answer", "outputs", "predict"]
+__all__ = ["answer", "draw", "outputs", "predict"]
 
 TOP = 5
 
@@ -54,6 +55,18 @@ def answer(logits: tf.Tensor, class_names: Sequence[str]) -> dict[str, tf.Tensor
     return {"probabilities": probabilities, "index": index, "label": tf.gather(class_names, index)}
 
 
+def draw(example: Mapping[str, np.ndarray], facts: Facts) -> Drawing:
+    """Shows an image above its label, for `Task.draw_example`.
+
+    Args:
+        example: It has "image" and "label".
+        facts: They have "class_names".
+    """
+    label = int(example["label"])
+    name = facts["class_names"][label]
+    return Drawing(as_picture(example["image"]), name if name == str(label) else f"{label}: {name}")
+
+
 def predict(task: Task[Any], file: Path) -> dict[str, Any]:
     """Returns the likeliest classes of an image file as "top", with a "summary" to print.
 
@@ -61,7 +74,7 @@ def predict(task: Task[Any], file: Path) -> dict[str, Any]:
         task: Its default endpoint returns `answer`, and its facts have "class_names".
         file: An image.
     """
-    image = images.read_rgb(file)
+    image = pixel_range.read_rgb(str(file), task.data.facts.get("pixel_range"))
     probabilities = task.serve_graph(image[None])["probabilities"].numpy()[0]
     names = task.data.facts["class_names"]
     likeliest = np.argsort(-probabilities, kind="stable")[:TOP]

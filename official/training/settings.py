@@ -159,8 +159,8 @@ class Recipe:
 class Run:
     """The run"""
 
-    mode: Literal["train", "eval", "predict", "export"] = command_flag(
-        "train", "train also evaluates."
+    mode: Literal["train", "eval", "predict", "export", "inspect"] = command_flag(
+        "train", "train also evaluates; inspect only shows what is read from the data."
     )
     data_dir: str | None = flag(None, "Your data. Without it, a small embedded set.", is_path=True)
     use_synthetic_data: bool = flag(False, "Uses random data in memory, to measure speed.")
@@ -260,6 +260,11 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
         return False
 
     @property
+    def needs_weights(self) -> bool:
+        """Whether the mode is of use only with trained weights."""
+        return self.mode not in ("train", "inspect")
+
+    @property
     def starts_pretrained(self) -> bool:
         """Whether there are weights worth using before any training."""
         return False
@@ -295,5 +300,5 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
                 raise UserError(f"--mode {mode} and --{name} go together. Give both or neither.")
         if self.mode == "train" and self.checkpoint == "best":
             raise UserError("Training resumes from the last weights. Drop --checkpoint best.")
-        if self.mode != "train" and not (self.model_dir or self.starts_pretrained):
+        if self.needs_weights and not (self.model_dir or self.starts_pretrained):
             raise UserError(f"--mode {self.mode} needs weights. Name a run with --model_dir.")

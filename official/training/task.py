@@ -13,8 +13,10 @@ import tensorflow as tf
 from PIL import Image
 
 from official.datasets.folders import IMAGE_SUFFIXES
+from official.datasets.listing import Account
 from official.datasets.source import Batch, Example, Source
 from official.errors import UserError
+from official.training.drawing import Drawing
 from official.training.settings import Settings
 
 __all__ = ["Data", "Endpoint", "Facts", "Outputs", "SavePicture", "Task"]
@@ -38,6 +40,7 @@ class Data:
         how_split: Set by `hold_out`: which examples are evaluated, in words.
         unsplit: Set by `hold_out`: all examples, for weights that trained on none of them.
         extras: Whatever else the task's own `summarize` needs. It is not stored.
+        account: What became of the files in the data folder, for the first lines of output.
     """
 
     train: Source | None = None
@@ -47,6 +50,7 @@ class Data:
     how_split: str = ""
     unsplit: Source | None = None
     extras: Any = None
+    account: Account | None = None
 
     def hold_out(self, ids: np.ndarray, how: str) -> "Data":
         """Splits data whose `train` and `eval` are the same examples.
@@ -198,6 +202,16 @@ class Task(abc.ABC, Generic[S]):
 
     def load_pretrained(self) -> None:
         """Gives a new run its first weights, if the settings name any."""
+
+    @classmethod
+    def draw_example(cls, example: Mapping[str, np.ndarray], facts: Facts) -> Drawing | None:
+        """Draws an example with its labels for the contact sheet. By default there is no sheet.
+
+        Args:
+            example: From `Data.train` or `Data.eval`.
+            facts: Those of the data.
+        """
+        return None
 
     def pictures(self) -> Mapping[str, np.ndarray]:
         """Returns sample pictures for TensorBoard by name, as uint8 [height, width, 3]."""

@@ -1,8 +1,8 @@
 """Gives the U-Net its examples: random crops for training, and whole images for evaluation.
 
 An example has:
-    "image": [height, width, channels], in stored pixel values. A whole image is uint8 or uint16,
-        and a training crop is float32 with sides of --crop_size.
+    "image": [height, width, channels], in stored pixel values. A whole image is uint8, uint16 or
+        float32, and a training crop is float32 with sides of --crop_size.
     "mask": uint8 [height, width], each pixel's class or `masks.IGNORED`.
 
 The facts, which a run stores, are the fields of `mask_survey.Survey`:
@@ -14,10 +14,9 @@ The facts, which a run stores, are the fields of `mask_survey.Survey`:
 
 import dataclasses
 
-import numpy as np
 import tensorflow as tf
 
-from official.datasets import folders
+from official.datasets import folders, splits
 from official.datasets.formats import mask_survey, paired_files
 from official.datasets.formats.paired_files import PairedFiles
 from official.datasets.source import Example
@@ -69,29 +68,30 @@ def load(settings: UNetSettings, known: Facts | None) -> Data:
 
 def _load_files(settings: UNetSettings, known: Facts | None) -> Data:
     root = folders.existing(str(settings.data_dir))
-    splits = paired_files.find(root, skip_bad_files=settings.skip_bad_files)
+    dataset = paired_files.find(
+        root,
+        images_dir=settings.images_dir,
+        masks_dir=settings.masks_dir,
+        class_list_file=settings.class_list,
+        skip_bad_files=settings.skip_bad_files,
+    )
     if known:
         facts = known
     else:
         survey = mask_survey.survey(
-            splits,
-            root,
+            dataset,
             num_classes=settings.num_classes,
             ignore_label=settings.ignore_label,
             skip_bad_files=settings.skip_bad_files,
         )
         facts = survey.as_facts()
 
-    sources = {split: PairedFiles(pairs, facts, root) for split, pairs in splits.items()}
+    sources = {use: PairedFiles(pairs, facts, root) for use, pairs in dataset.splits.items()}
+    train = sources.get("train")  # A folder that is only evaluated on has none.
+    data = Data(train, sources.get("eval", train), str(root), facts, account=dataset.account)
     if "eval" in sources:
-        train = sources.get("train")  # A folder that is only evaluated on has none.
-        return Data(train=train, eval=sources["eval"], description=str(root), facts=facts)
+        return data
 
     # The last examples are held out, and not random ones, because neighbouring slices and frames
     # are nearly the same picture.
-    everything = sources["train"]
-    total = len(everything)
-    held_out = max(round(HELD_OUT * total), 1)
-    held_out = min(held_out, total - 1)  # One example must be left to train on.
-    unsplit = Data(train=everything, eval=everything, description=str(root), facts=facts)
-    return unsplit.hold_out(np.arange(total - held_out, total), f"the last {held_out} by name")
+    return data.hold_out(*splits.last(dataset.kinds(), HELD_OUT))

@@ -29,6 +29,9 @@ class UNetSettings(ImageFileFlags):
 
     depth: int = fixed_flag(4, "How often the image is halved.", least=1, below=8)
     base_filters: int = fixed_flag(16, "The first level's width; the paper has 64.", least=2)
+    images_dir: str | None = flag(None, "The name of the images' folders in --data_dir.")
+    masks_dir: str | None = flag(None, "The name of the masks' folders in --data_dir.")
+    class_list: str | None = flag(None, "A file that names the classes.", is_path=True)
     num_classes: int | None = fixed_flag(None, "By default, the masks decide.", least=2, below=256)
     ignore_label: int | None = fixed_flag(
         None, "The mask value to ignore; -1 ignores none. By default 255, unless that is a class."

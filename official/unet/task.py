@@ -11,6 +11,7 @@ import tensorflow as tf
 from official.arithmetic import round_up
 from official.datasets.formats import mask_pairs, pages
 from official.datasets.source import Batch
+from official.training.drawing import Drawing
 from official.training.task import Data, Endpoint, Facts, Outputs, SavePicture, Task
 
 from . import data, model, overlays, scores, tiles
@@ -42,6 +43,10 @@ class UNetTask(Task[UNetSettings]):
     @classmethod
     def load_data(cls, settings: UNetSettings, known: Facts | None) -> Data:
         return data.load(settings, known)
+
+    @classmethod
+    def draw_example(cls, example: Mapping[str, np.ndarray], facts: Facts) -> Drawing:
+        return overlays.draw_example(example["image"], example["mask"], facts)
 
     def build_model(self) -> keras.Model:
         return model.build(

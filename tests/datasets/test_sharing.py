@@ -151,11 +151,11 @@ def test_a_shared_survey_reads_each_pair_once_and_finds_the_same(monkeypatch):
     for number in range(5):
         save(Path(f"images/{number}.png"), np.full((2, 2), 10 * number, np.uint8))
         save(Path(f"masks/{number}.png"), np.full((2, 2), number, np.uint8))
-    splits = paired_files.find(Path())
+    dataset = paired_files.find(Path())
     read = counting(monkeypatch, paired_files, "read_pair")
-    for survey in on_workers(3, lambda _: mask_survey.survey(splits, Path())):
+    for survey in on_workers(3, lambda _: mask_survey.survey(dataset)):
         assert (survey.coding.values, survey.mean) == ([0, 1, 2, 3, 4], [20])
-    assert sorted(read) == splits["train"]
+    assert sorted(read) == dataset.splits["train"]
 
 
 @pytest.mark.slow

@@ -87,7 +87,7 @@ def test_lists_in_other_languages_read_as_in_0_2(encoding):
     regressions = [
         content
         for content in class_lists(vocabularies, 1000)
-        if read(content, encoding) != content == decode_as_0_2_did(encode(content, encoding))
+        if decode_as_0_2_did(encode(content, encoding)) == content != read(content, encoding)
     ]
     assert not regressions
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import struct
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -55,9 +56,30 @@ def write_idx_set(folder, name="{split}-{kind}-idx{rank}-ubyte", test="t10k", pa
 
 
 def save(path, pixels, **options):
+    path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     (pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)).save(path, **options)
     return path
+
+
+def noise(seed=0, side=16):
+    return np.random.RandomState(seed).randint(0, 256, (side, side, 3), np.uint8)
+
+
+def bands(*values, dtype=np.uint8, width=4, height=16):
+    """Upright bands of equal width, in these greys or colours."""
+    return np.array([values] * height, dtype).repeat(width, axis=1)
+
+
+def indexed(indices, colours):
+    image = Image.fromarray(np.uint8(indices))
+    image.putpalette(np.uint8(colours).tobytes())
+    return image
+
+
+def write_text(path, content):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(content)
 
 
 def write_class_folders(folder, bad=False, classes=("cat", "dog"), **sizes):

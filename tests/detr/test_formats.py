@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from official.datasets import screening
-from official.datasets.formats import categories, coco_folders
+from official.datasets.formats import categories, detection_folders
 from official.datasets.formats.detection_source import DetectionSource
 from official.datasets.formats.objects import Annotations
 from official.errors import UserError
@@ -23,7 +23,7 @@ def test_a_folder_becomes_examples_without_its_crowds():
     content = coco_content([0, 3])
     content["annotations"][0]["iscrowd"] = 1
     write_coco(Path("data/train"), content)
-    dataset = coco_folders.open_splits("data", with_masks=True)
+    dataset = detection_folders.open_splits("data", with_masks=True)
     assert (dataset.description, dataset.eval) == ("data", None)
     assert dataset.train.annotations.count_objects() == 3
 
@@ -38,22 +38,22 @@ def test_a_folder_becomes_examples_without_its_crowds():
 def test_evaluation_does_not_read_the_training_split():
     write_coco(Path("data/val"), coco_content([1]))
     write_coco(Path("data/train"), coco_content([1])).write_text("")
-    assert coco_folders.open_splits("data", eval_only=True).train is None
+    assert detection_folders.open_splits("data", eval_only=True).train is None
     with pytest.raises(UserError, match="not valid JSON"):
-        coco_folders.open_splits("data")
+        detection_folders.open_splits("data")
 
 
 def test_a_file_in_cocos_layout_is_enough_to_find_its_images():
     path = write_coco(Path("data/val2017"), coco_content([1]))
     Path("data/annotations").mkdir()
     path = path.rename("data/annotations/instances_val2017.json")
-    dataset = coco_folders.open_splits(None, eval_annotations=path)
+    dataset = detection_folders.open_splits(None, eval_annotations=path)
     assert source_of(dataset.eval).name(0) == "data/val2017/0.png"
 
 
 def test_naming_no_data_is_refused():
-    with pytest.raises(UserError, match="No COCO data is named"):
-        coco_folders.open_splits(None)
+    with pytest.raises(UserError, match="No data is named"):
+        detection_folders.open_splits(None)
 
 
 def test_skipped_images_are_those_that_screening_finds():
@@ -61,7 +61,7 @@ def test_skipped_images_are_those_that_screening_finds():
     Path("data/0.png").unlink()
     Path("data/1.png").write_bytes(b"")
     Path("data/2.png").write_bytes(Path("data/3.png").read_bytes())  # It has another size.
-    source = source_of(coco_folders.open_splits("data", skip_bad_files=True).train)
+    source = source_of(detection_folders.open_splits("data", skip_bad_files=True).train)
     assert screening.unreadable(source, 0, 1, lambda: None) == [0, 1, 2]
 
 

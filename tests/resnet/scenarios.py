@@ -5,7 +5,7 @@ import dataclasses
 import keras
 import numpy as np
 
-from official.datasets.formats.labelled_images import recognise
+from official.datasets.formats.labelled_images import open_splits
 from official.errors import UserError
 from official.layers.batch_norm import BatchNorm
 from official.training.optional_flags import BatchNormFlags
@@ -35,7 +35,7 @@ def observe(series):
 
 
 def reader_of(folder):
-    return toy(lambda model, _: model.w, recognise(folder)[1]["train"].source)
+    return toy(lambda model, _: model.w, open_splits(folder).splits["train"].source)
 
 
 def sync_bn(series):

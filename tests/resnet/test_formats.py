@@ -21,8 +21,8 @@ from tests.datasets.writers import (
     write_class_folders,
     write_idx_set,
 )
+from tests.resnet.support import PIXELS, write_shard
 
-PIXELS = np.random.RandomState(0).randint(0, 256, (3, 32, 32, 3), np.uint8)
 ROWS = PIXELS.transpose(0, 3, 1, 2).reshape(3, -1)
 
 
@@ -130,18 +130,6 @@ def test_tiny_imagenet(tmp_path):
     assert contents(found.eval) == expected(1)
 
 
-def write_shard(path, image_key, label_key, labels):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tf.io.TFRecordWriter(str(path)) as writer:
-        for pixels, label in zip(PIXELS, labels, strict=False):
-            example = tf.train.Example()
-            example.features.feature[image_key].bytes_list.value.append(
-                tf.io.encode_png(pixels).numpy()
-            )
-            example.features.feature[label_key].int64_list.value.append(label)
-            writer.write(example.SerializeToString())
-
-
 def test_imagenet_shards_are_indexed_once(tmp_path, monkeypatch):
     shards = {
         "train-00000-of-00002": [3, 1],
@@ -152,7 +140,7 @@ def test_imagenet_shards_are_indexed_once(tmp_path, monkeypatch):
         write_shard(tmp_path / "data" / name, "image/encoded", "image/class/label", labels)
     assert contents(load("data").train) == expected(2, 0) + expected(1)
     with monkeypatch.context() as patch:
-        patch.delattr(record_index, "_records")
+        patch.delattr(record_index, "_scan")
         assert contents(load("data").eval) == expected(2)
     shard = tmp_path / "data/train-00001-of-00002"
     shard.write_bytes(shard.read_bytes()[:-1])
@@ -178,10 +166,14 @@ def test_records_are_read_in_any_order_without_python(tmp_path):
 def test_a_record_with_a_flipped_bit_is_named(tmp_path):
     shard = tmp_path / "shard"
     write_shard(shard, "image", "label", [1, 1, 1])
+    source = records.RecordSource([shard], records.Keys("image", "label"))
     content = bytearray(shard.read_bytes())
     content[len(content) // 2] ^= 4
     shard.write_bytes(content)
-    source = records.RecordSource([shard], records.Keys("image", "label"))
+    with pytest.raises(UserError, match=f"Record 1 of {shard} fails its checksum"):
+        records.RecordSource([shard], records.Keys("image", "label"))
+
+    # The first source was indexed before the damage.
     first, second, third = (pipeline.find_fault(source, index) for index in range(3))
     assert (first, third) == (None, None)
     assert second.startswith(f"Record 1 of {shard} cannot be read: corrupted record")

@@ -186,8 +186,8 @@ def test_float_masks_are_labels_in_every_file():
 def test_the_readers_work_without_the_unet():
     write()
     Path("classes.txt").write_text("sky\nroad\n")
-    splits = paired_files.find(Path("."))
-    facts = mask_survey.survey(splits, Path(".")).as_facts()
+    dataset = paired_files.find(Path("."))
+    facts = mask_survey.survey(dataset).as_facts()
     assert facts == {
         "class_names": ["sky", "road"],
         "coding": {"values": [0, 1], "ignored": 255},
@@ -196,7 +196,7 @@ def test_the_readers_work_without_the_unet():
         "mean": [3.5],
         "std": [2.29],
     }
-    source = paired_files.PairedFiles(splits["train"], facts, Path("."))
+    source = paired_files.PairedFiles(dataset.splits["train"], facts, Path("."))
     assert (len(source), source.peek(1)["mask"].numpy().tolist()) == (2, MASK.tolist())
 
 
@@ -212,8 +212,8 @@ def paletted(colours):
 
 
 def pairs_and_source():
-    pairs = paired_files.find(Path("."))["train"]
-    facts = mask_survey.survey({"train": pairs}, Path(".")).as_facts()
+    dataset = paired_files.find(Path("."))
+    pairs, facts = dataset.splits["train"], mask_survey.survey(dataset).as_facts()
     return pairs, facts, paired_files.PairedFiles(pairs, facts, Path("."))
 
 

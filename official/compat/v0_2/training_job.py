@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from official.command import loading, modes, preparation
+from official.command import inspection, loading, modes, preparation
 from official.command.job import agree_on_job
 from official.command.loading import LoadedData
 from official.command.modes import log
@@ -77,7 +77,7 @@ class Job:
     def first_line(self, data: Data) -> str:
         if self.settings.mode in ("predict", "export"):
             return preparation.describe_weights(self._job, self.state)
-        return preparation.describe_data(data)
+        return inspection.first_lines(data)
 
     def train(self) -> dict[str, Any]:
         return vars(modes.train(self._job, self._prepared()))

@@ -5,12 +5,15 @@ Splits may number their categories differently, so categories are matched by nam
 """
 
 import collections
+import logging
 from collections.abc import Sequence
 
 from official.datasets.formats.objects import Annotations
 from official.errors import UserError
 
 __all__ = ["labels_by_id", "merge"]
+
+log = logging.getLogger(__name__)
 
 
 def merge(splits: Sequence[Annotations]) -> dict[str, int]:
@@ -28,6 +31,32 @@ def merge(splits: Sequence[Annotations]) -> dict[str, int]:
             ids_by_name.setdefault(name, category_id)
     ordered_names = sorted(ids_by_name, key=lambda name: (ids_by_name[name], name))
     return {name: ids_by_name[name] for name in ordered_names}
+
+
+def check_spelling(splits: Sequence[Annotations]) -> None:
+    """Refuses one class under two spellings, and warns of a class that only evaluation has."""
+    first_seen: dict[str, tuple[str, Annotations]] = {}
+    for annotations in splits:
+        own_names = set(annotations.categories.values())
+        for name in sorted(own_names):
+            other, owner = first_seen.setdefault(_spelling(name), (name, annotations))
+            if other != name and owner is not annotations and other not in own_names:
+                raise UserError(
+                    f"{owner.origin} has the category {other!r}, and {annotations.origin} has "
+                    f"{name!r}. Spell them alike, or more unlike if they are two classes."
+                )
+            if other != name and owner is annotations:
+                log.warning(f"{owner.origin} has both {other!r} and {name!r}, as two classes.")
+    for evaluated in splits[1:]:
+        if unseen := set(evaluated.categories.values()) - set(splits[0].categories.values()):
+            log.warning(
+                f"{evaluated.origin} has {len(unseen)} categories that are not trained on, such "
+                f"as {min(unseen)!r}."
+            )
+
+
+def _spelling(name: str) -> str:
+    return name.casefold().replace("_", " ").replace("-", " ")
 
 
 def labels_by_id(annotations: Annotations, class_names: Sequence[str]) -> dict[int, int]:

@@ -20,6 +20,8 @@ from official.errors import UserError
 
 __all__ = ["Cifar", "read_splits"]
 
+NAMES_FILES = ("batches.meta.txt", "fine_label_names.txt", "batches.meta", "meta")
+
 _SIDE = 32
 _IMAGE_BYTES = 3 * _SIDE * _SIDE
 _FILE_NAME_BY_SPLIT = {
@@ -88,7 +90,7 @@ def _read_split(paths: list[Path], folder: Path) -> idx.Labelled:
     labels = np.concatenate([batch.labels for batch in batches])
     channels_first = image_rows.reshape(-1, 3, _SIDE, _SIDE)
     channels_last = np.ascontiguousarray(channels_first.transpose(0, 2, 3, 1))
-    return idx.Labelled(channels_last, labels.astype(np.int32))
+    return idx.Labelled(channels_last, labels.astype(np.int32), paths)
 
 
 def _read_binary_batch(path: Path) -> _Batch:
@@ -117,15 +119,14 @@ def _read_pickled_batch(path: Path) -> _Batch:
 
 
 def _read_class_names(folder: Path) -> list[str]:
-    for path in (folder / "batches.meta.txt", folder / "fine_label_names.txt"):
-        if path.exists():
-            return text.read_lines(path)
-    for path in (folder / "batches.meta", folder / "meta"):
-        if path.is_file():
-            content = _unpickle(path)
-            names_key = "fine_label_names" if "fine_label_names" in content else "label_names"
-            return [array_pickles.as_str(name) for name in content.get(names_key, [])]
-    return []
+    path = next((folder / name for name in NAMES_FILES if (folder / name).is_file()), None)
+    if path is None:
+        return []
+    if path.suffix == ".txt":
+        return text.read_lines(path)
+    content = _unpickle(path)
+    names_key = "fine_label_names" if "fine_label_names" in content else "label_names"
+    return [array_pickles.as_str(name) for name in content.get(names_key, [])]
 
 
 def _unpickle(path: Path) -> dict[str, Any]:

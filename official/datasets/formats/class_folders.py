@@ -1,40 +1,60 @@
 """Reads images that are sorted into a folder for each class.
 
-With splits, the layout is `train/cat/1.jpg` and `val/cat/2.jpg`. Without, it is `cat/1.jpg`.
+cat/1.jpg                           No splits.
+train/cat/1.jpg, val/cat/2.jpg      Splits above the classes.
+cat/train/1.jpg, cat/test/2.jpg     Splits inside them.
+train/a/alley/1.jpg                 Letters above the classes, as in Places and SUN.
 """
 
+import collections
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from official.datasets import folders
-from official.datasets.formats import class_splits
+from official.datasets.formats import class_splits, mask_names
 from official.datasets.formats.class_splits import Split, Splits
+from official.datasets.listing import Listing
 
-__all__ = ["images_by_class", "read_splits"]
+__all__ = ["ClassFolders", "find", "images_by_class"]
+
+# The images in each folder that has any. A key is the names that lead to the folder.
+Tree = dict[tuple[str, ...], list[str]]
+TreeBySplit = dict[str | None, tuple[Path, Tree]]  # With the folder that each tree starts at.
+
+_PART_OF_A_DOWNLOAD = re.compile(r"(.*[-_ ])?(part|batch|chunk|shard|fold|images?)[-_ ]?\d+")
 
 
-def read_splits(root: Path) -> Splits:
+class ClassFolders(NamedTuple):
+    """A folder, read as class folders."""
+
+    splits: Splits  # "train", "eval" or both. It is empty if no images are in subfolders.
+    objection: str  # Why the folders are likely no classes, if they are not.
+    warnings: list[str]  # What to tell the user, if this reading is taken.
+    unlabelled: Path | None  # A folder such as `val` that has no class folders.
+
+
+def find(listing: Listing, class_depth: int | None = None) -> ClassFolders:
     """Lists the images in class folders. None is decoded yet.
 
     Args:
-        root: A folder of splits, such as `train` and `val`, or a folder of classes.
-
-    Returns:
-        The splits that exist. A folder of classes is all "train". It is empty if there are no
-        class folders with images.
+        listing: The data folder.
+        class_depth: How many levels of folders make a class's name. By default one, or two where
+            the first only sorts the classes by letter.
     """
-    subfolders = folders.folders_in(root)
-    train = _find_split(subfolders, folders.TRAIN_NAMES)
-    evaluation = _find_split(subfolders, folders.EVAL_NAMES)
+    root, tree = _innermost(listing.root, _tree(listing))
+    warnings: list[str] = []
+    by_split, unlabelled = _splits_above(root, tree)
+    by_split = by_split or _splits_inside(root, tree)
+    objection = "" if by_split else _objection(tree, warnings)
 
-    # Images that lie directly in `train` and `test` are unlabelled, and not of those two classes.
-    has_only_split_folders = all(is_split_folder(folder) for folder in subfolders)
-    if train is None and evaluation is None and not has_only_split_folders:
-        train = class_splits.from_files(root, images_by_class(root))
-
-    splits = {"train": train, "eval": evaluation}
-    return {split_name: split for split_name, split in splits.items() if split is not None}
+    splits = {}
+    for use, (folder, classes) in folders.by_use(by_split or {None: (root, tree)}).items():
+        if split := _as_split(folder, classes, class_depth, warnings):
+            splits[use] = split
+    return ClassFolders(splits, objection, warnings, unlabelled)
 
 
 def images_by_class(folder: Path) -> dict[str, list[str]]:
@@ -52,33 +72,111 @@ def images_by_class(folder: Path) -> dict[str, list[str]]:
     }
 
 
-def is_split_folder(folder: Path) -> bool:
-    """Whether the folder's whole name is that of a split, such as `train` or `Validation`."""
-    return folder.name.lower() in folders.TRAIN_NAMES + folders.EVAL_NAMES
+def _tree(listing: Listing) -> Tree:
+    by_folder = collections.defaultdict(list)
+    for path in mask_names.without_masks(listing.with_suffix(*folders.IMAGE_SUFFIXES)):
+        by_folder[os.path.dirname(listing.relative(path))].append(path)
+    return {Path(folder).parts: paths for folder, paths in by_folder.items()}
 
 
-def _find_split(subfolders: Sequence[Path], split_words: Sequence[str]) -> Split | None:
-    """Returns the first folder that is named after the split and has class folders.
-
-    One without class folders is skipped: it holds unlabelled test images, or the class "train".
-    """
-    for word in split_words:
-        for folder in _folders_with_word(subfolders, word):
-            split_folder = _skip_repeated_names(folder)
-            split = class_splits.from_files(split_folder, images_by_class(split_folder))
-            if split is not None:
-                return split
-    return None
+def _children(tree: Tree) -> dict[str, Tree]:
+    children: dict[str, Tree] = collections.defaultdict(dict)
+    for parts, paths in tree.items():
+        if parts:
+            children[parts[0]][parts[1:]] = paths
+    return children
 
 
-def _folders_with_word(subfolders: Sequence[Path], word: str) -> list[Path]:
-    """For "train" these are `train`, `seg_train` and the like, with the shortest name first."""
-    matches = [folder for folder in subfolders if word in re.findall("[a-z]+", folder.name.lower())]
-    return sorted(matches, key=lambda folder: len(folder.name))
+def _innermost(root: Path, tree: Tree) -> tuple[Path, Tree]:
+    """Goes down while one folder, which is no split and no class, holds all the others."""
+    while len(children := _children(tree)) == 1:
+        [(name, inner)] = children.items()
+        if folders.is_split(name) or not _children(inner):
+            break
+        root, tree = root / name, inner
+    return root, tree
 
 
-def _skip_repeated_names(folder: Path) -> Path:
-    """Goes from `train` to `train/train`, where an archive was unpacked into its own folder."""
-    while folders.folders_in(folder) == [folder / folder.name]:
-        folder = folder / folder.name
-    return folder
+def _splits_above(root: Path, tree: Tree) -> tuple[TreeBySplit, Path | None]:
+    """A folder without subfolders is no split: it holds unlabelled images, or the class "train"."""
+    by_split: TreeBySplit = {}
+    flat = []
+    children = _children(tree)
+    for name in sorted(filter(folders.split_named, children), key=len):
+        folder, inner = root / name, children[name]
+        # An archive may have been unpacked into its own folder, and Kaggle adds "images".
+        while len(below := _children(inner)) == 1:
+            [only] = below
+            if only.lower() not in (name.lower(), *mask_names.IMAGE_WORDS):
+                break
+            folder, inner = folder / only, below[only]
+        if below:
+            by_split.setdefault(folders.split_named(name), (folder, inner))
+        elif folders.split_named(name) not in ("train", "test"):  # Tests often have no labels.
+            flat.append(folder)
+    return by_split, flat[0] if by_split and flat else None
+
+
+def _splits_inside(root: Path, tree: Tree) -> TreeBySplit:
+    in_classes = {parts: paths for parts, paths in tree.items() if parts}
+    if not all(len(parts) > 1 and folders.is_split(parts[1]) for parts in in_classes):
+        return {}
+    by_split: TreeBySplit = {}
+    for (class_name, split_name, *below), paths in in_classes.items():
+        _, classes = by_split.setdefault(folders.split_named(split_name), (root, {}))
+        classes.setdefault((class_name, *below), []).extend(paths)
+    return by_split
+
+
+def _objection(tree: Tree, warnings: list[str]) -> str:
+    """Looks at folders that would be the classes of data without splits."""
+    names = list(_children(tree))
+    like_splits = [name for name in names if folders.split_named(name)]
+    uses = folders.by_use(dict.fromkeys(map(folders.split_named, like_splits)))
+    if len(uses) == 2 or like_splits == names:
+        return f"{_listed(like_splits)} look like splits"
+    if all(mask_names.role(name) for name in names):
+        return f"{_listed(names)} look like images and their masks"
+    if all(_PART_OF_A_DOWNLOAD.fullmatch(name.lower()) for name in names):
+        return f"{_listed(names)} look like the parts of a download"
+    for name in like_splits:
+        if folders.is_split(name) and name.lower() != "train":
+            warnings.append(f"The folder {name} is read as a class. If it is none, move it away.")
+    return ""
+
+
+def _as_split(
+    folder: Path, tree: Tree, class_depth: int | None, warnings: list[str]
+) -> Split | None:
+    tree = {parts: paths for parts, paths in tree.items() if parts}
+    has_two_levels = all(len(parts) > 1 for parts in tree)
+    by_letter = has_two_levels and all(len(p[0]) == 1 and _starts_with(*p[:2]) for p in tree)
+    if class_depth is None and has_two_levels and not by_letter:
+        _warn_of_second_level(tree, warnings)
+
+    paths_by_class: dict[str, list[str]] = collections.defaultdict(list)
+    for parts, paths in tree.items():
+        # Below a letter, each folder with images is a class, such as a/arena/hockey.
+        name = parts[1:] if by_letter and class_depth is None else parts[: class_depth or 1]
+        paths_by_class[folders.plain("/".join(name))] += paths
+    for paths in paths_by_class.values():
+        paths.sort(key=lambda path: folders.plain(path).split(os.sep))
+    return class_splits.from_files(folder, dict(sorted(paths_by_class.items())))
+
+
+def _starts_with(letter: str, name: str) -> bool:
+    return letter.isalpha() and name.lower().startswith(letter.lower()) and len(name) > 1
+
+
+def _warn_of_second_level(tree: Tree, warnings: list[str]) -> None:
+    second_level = list(dict.fromkeys(parts[:2] for parts in tree))
+    if len(second_level) > len(_children(tree)):
+        first, second = second_level[0]
+        warnings.append(
+            f"The classes are folders such as {first}, which have folders in them. "
+            f"--class_depth 2 would make them such as {first}/{second}. --class_depth 1 keeps them."
+        )
+
+
+def _listed(names: Iterable[str]) -> str:
+    return " and ".join(list(names)[:2])

@@ -1,115 +1,207 @@
-"""Reads the file that names a segmentation data set's classes, and may give their colours.
+"""Reads the file that names a segmentation data set's classes, and may give their mask values.
 
-classes.txt, class_names.txt    One name a line.
-labelmap.txt                    CVAT's lines, such as "road:128,64,128::".
-class_dict.csv                  A table with the columns name, r, g and b.
+classes.txt         A name on each line, or a number and a name.
+labelmap.txt        CVAT's lines, such as "road:128,64,128::".
+label_colors.txt    CamVid's lines, such as "128 64 128 Road".
+class_dict.csv      A table of names with the columns r, g and b, or a colour, or a value.
 """
 
-import csv
+import dataclasses
+import logging
+import os
 import re
 from pathlib import Path
-from typing import NamedTuple
 
-from official.datasets import folders, text
+from official.datasets import folders, tables, text
+from official.datasets.listing import Listing
 from official.errors import UserError
 
-__all__ = ["ClassList", "Colour", "read"]
+__all__ = ["ClassList", "Colour", "find", "read"]
+
+log = logging.getLogger(__name__)
 
 Colour = tuple[int, int, int]  # Red, green and blue, from 0 to 255.
 
-_FILE_NAMES = ("classes.txt", "class_names.txt", "labelmap.txt", "class_dict.csv")
-_CSV_COLUMNS = ("name", "r", "g", "b")
-_CSV_DELIMITERS = (",", ";", "\t", "|")
-_CVAT_COLOUR = re.compile(r":\d+,\d+,\d+")
+# A class list's name has only these words, and one of the first group.
+_FILE_WORDS = {"class", "classes", "labelmap", "map", "names", "colors", "colours"}
+_MORE_FILE_WORDS = {"label", "labels", "dict", "list", "seg"}
+_SUFFIXES = (".txt", ".csv", ".tsv", ".xlsx")
 _LABELME_VOID = "__ignore__"  # LabelMe lists this before the classes, but it is not one.
+_VOID_NAMES = {"void", "ignore", "ignored", "unlabeled", "unlabelled", "unknown", "nodata", "none"}
+_BACKGROUND_NAMES = {"background", "bg"}
+
+_RGB = r"(?P<r>\d+)[\s,]+(?P<g>\d+)[\s,]+(?P<b>\d+)"
+_CVAT_LINE = re.compile(rf"(?P<name>.+?)\s*:\s*{_RGB}\s*(:.*)?")
+_LINE_FORMS = (
+    _CVAT_LINE,
+    re.compile(rf"{_RGB}[\s,]+(?P<name>.+)"),
+    re.compile(rf"(?P<name>.+?)[\s,]+{_RGB}"),
+    re.compile(r"(?P<value>\d+)[\s:,;=]+(?P<name>.+)"),
+    re.compile(r"(?P<name>.+?)\s*[\t:,;=]\s*(?P<value>\d+)"),
+)
+_MAX_LINE_LENGTH = 500
+# For each field, the titles of its column, as `tables.column_key` spells them.
+_TITLES = {
+    "name": ("name", "classname", "classnames", "labelname", "class", "label", "category"),
+    "r": ("r", "red"),
+    "g": ("g", "green"),
+    "b": ("b", "blue"),
+    "colour": ("color", "colour", "hex", "rgb"),
+    "value": ("pixelvalue", "value", "id", "classid", "labelid", "index"),
+}
+
+_Record = dict[str, str]  # The text of one class's fields, under keys of `_TITLES`.
 
 
-class ClassList(NamedTuple):
-    """The classes in the order of the file."""
+@dataclasses.dataclass(frozen=True)
+class ClassList:
+    """The classes in the order of the file. `colours` and `values` are empty if it has none."""
 
-    names: list[str]
-    colours: list[Colour]  # One for each name, or empty if the file gives no colours.
+    names: list[str] = dataclasses.field(default_factory=list)
+    colours: list[Colour] = dataclasses.field(default_factory=list)
+    values: list[int] = dataclasses.field(default_factory=list)
+    path: Path | None = dataclasses.field(default=None, compare=False)
+    ignores_others: bool = False  # Whether masks may hold more values, which count nowhere.
+
+    @property
+    def count(self) -> int | None:
+        """The number of classes. A single name is that of the objects, and does not give it."""
+        return len(self.names) if len(self.names) > 1 else None
+
+    def is_void(self, number: int) -> bool:
+        return tables.column_key(self.names[number]) in _VOID_NAMES | _BACKGROUND_NAMES
+
+    def names_of_object(self) -> list[str]:
+        """The names of the background and the objects, if the list is just of those."""
+        if len(self.names) == 1:
+            return ["background", *self.names]
+        return self.names if len(self.names) == 2 and self.is_void(0) else []
+
+    def check_colours_differ(self) -> None:
+        _check_distinct(self, self.colours, "colour")
 
 
-class _Row(NamedTuple):
-    """One class of a file with colours, before its numbers are parsed."""
-
-    name: str
-    rgb: list[str]
-
-
-def read(data_dir: Path) -> ClassList:
-    """Reads a data set's class list.
+def find(listing: Listing) -> ClassList:
+    """Reads the class lists that lie highest in a data folder. They must agree.
 
     Args:
-        data_dir: The folder that may hold the file. Its subfolders are not searched.
-
-    Returns:
-        The names and the colours. Both are empty if there is no such file.
+        listing: The folder's files.
     """
-    path = _find_file(data_dir)
-    if path is None:
-        return ClassList(names=[], colours=[])
+    paths = [path for path in listing.with_suffix(*_SUFFIXES) if _is_named_like_a_list(path)]
+    top = min((path.count(os.sep) for path in paths), default=0)
+    lists = [read(Path(path)) for path in paths if path.count(os.sep) == top]
+    best = max(lists, key=lambda one: (len(one.colours), len(one.values)), default=ClassList())
+    for other in lists:
+        only_repeats_names = not other.colours and not other.values and other.names == best.names
+        if other != best and not only_repeats_names:
+            raise UserError(
+                f"{best.path} and {other.path} list the classes differently. Choose one with "
+                "--class_list."
+            )
+    return best
 
-    lines = [line for line in text.read_lines(path) if not _is_skipped(line)]
-    if path.suffix.lower() == ".csv":
-        rows = _csv_rows(lines, path)
-    elif any(_CVAT_COLOUR.search(line) for line in lines):
-        rows = [_cvat_row(line) for line in lines]
-    else:
-        return ClassList(names=lines, colours=[])
-    return ClassList(
-        names=[row.name for row in rows],
-        colours=[_parse_colour(row, path) for row in rows],
+
+def read(path: Path) -> ClassList:
+    """Reads a class list.
+
+    Args:
+        path: A table, or a text file with a class on each line.
+    """
+    is_table = path.suffix.lower() in tables.SUFFIXES
+    records = _table_records(path) if is_table else _line_records(path)
+    fields = records[0].keys() if records else set()
+    listed = ClassList(
+        names=[record["name"] for record in records],
+        colours=[_colour(record, path) for record in records if fields & {"r", "colour"}],
+        values=[_value(record, path) for record in records if "value" in fields],
+        path=path,
     )
+    _check_distinct(listed, listed.values, "value")
+    return listed
 
 
-def _find_file(data_dir: Path) -> Path | None:
-    """The first of `_FILE_NAMES` that exists, in any letter case."""
-    files = {path.name.lower(): path for path in folders.files_in(data_dir)}
-    for name in _FILE_NAMES:
-        if name in files:
-            return files[name]
-    return None
+def _is_named_like_a_list(path: str) -> bool:
+    words = set(folders.words(os.path.splitext(os.path.basename(path))[0]))
+    return bool(words & _FILE_WORDS) and words <= _FILE_WORDS | _MORE_FILE_WORDS
 
 
-def _is_skipped(line: str) -> bool:
-    return line.startswith("#") or line == _LABELME_VOID
+def _line_records(path: Path) -> list[_Record]:
+    lines = text.read_lines(path)
+    lines = [line for line in lines if line != _LABELME_VOID and not re.match(r"#+(\s|$)", line)]
+    if any(len(line) > _MAX_LINE_LENGTH for line in lines):
+        raise UserError(f"{path} has a line too long for a name. Put each class on its own line.")
+    uncommented = [line for line in lines if not line.startswith("#")]
+    for form in _LINE_FORMS:
+        matches = [match for line in lines if (match := form.fullmatch(line))]
+        if matches and all(map(form.fullmatch, uncommented)):
+            records = [match.groupdict() for match in matches]
+            # In "1 euro" and "2 euro", the number belongs to the name.
+            if "r" in records[0] or len({record["name"] for record in records}) > 1:
+                return records
+        elif matches and form is _CVAT_LINE:
+            odd_line = next(line for line in uncommented if not form.fullmatch(line))
+            raise UserError(f"{odd_line!r} in {path} needs a colour, as in road:128,64,128.")
+    if len(uncommented) < len(lines):
+        name = next(line for line in lines if line.startswith("#"))
+        log.warning(f"{name!r} in {path} is taken for a class. A comment has a space after its #.")
+    return [{"name": line} for line in lines]
 
 
-def _cvat_row(line: str) -> _Row:
-    """Splits "name:r,g,b:parts:actions"."""
-    fields = re.split("[:,]", line)
-    return _Row(name=fields[0].strip(), rgb=fields[1:4])
+def _table_records(path: Path) -> list[_Record]:
+    """The header may stand below a title, and notes may stand below the table."""
+    rows = [row.cells for row in tables.read(path)]
+    headers = [_columns(cells) for cells in rows]
+    start = max(range(len(rows)), key=lambda row: len(headers[row]), default=0)
+    if not rows or not headers[start]:
+        if any(any(cells[1:]) for cells in rows):
+            raise UserError(
+                f"{path} needs a header with the column name, and either r, g and b or value."
+            )
+        return [{"name": cells[0]} for cells in rows]
+    columns = headers[start]
+    records = [{field: cells[at] for field, at in columns.items()} for cells in rows[start + 1 :]]
+    required = columns.keys() - {"name"} or {"name"}
+    return [record for record in records if any(record[field] for field in required)]
 
 
-def _csv_rows(lines: list[str], path: Path) -> list[_Row]:
-    """Looks for the header under each delimiter. It may stand below a title."""
-    for delimiter in _CSV_DELIMITERS:
-        table = list(csv.reader(lines, delimiter=delimiter))
-        for index, cells in enumerate(table):
-            header = [cell.strip().lower() for cell in cells]
-            if all(column in header for column in _CSV_COLUMNS):
-                return _rows_below(header, table[index + 1 :])
-    raise UserError(f"{path} needs a header with the columns {', '.join(_CSV_COLUMNS)}.")
+def _columns(cells: list[str]) -> dict[str, int]:
+    """Returns the column of each field that a header has, or nothing if this is no header."""
+    keys = list(map(tables.column_key, cells))
+    columns = {
+        field: keys.index(present[0])
+        for field, titles in _TITLES.items()
+        if (present := [title for title in titles if title in keys])
+    }
+    return columns if "name" in columns else {}
 
 
-def _rows_below(header: list[str], body: list[list[str]]) -> list[_Row]:
-    rows = []
-    for cells in body:
-        record = dict(zip(header, cells, strict=False))
-        name, *rgb = [record.get(column, "").strip() for column in _CSV_COLUMNS]
-        if any(rgb):  # Spreadsheets leave empty rows and notes below a table.
-            rows.append(_Row(name, rgb))
-    return rows
+def _colour(record: _Record, path: Path) -> Colour:
+    if "r" in record:
+        rgb = [tables.whole_number(record.get(channel, "")) for channel in "rgb"]
+    elif re.fullmatch(r"#?[0-9A-Fa-f]{6}", record["colour"]):
+        rgb = list(bytes.fromhex(record["colour"].removeprefix("#")))
+    else:
+        rgb = [int(number) for number in re.findall(r"\d{1,9}", record["colour"])]
+    numbers = [number for number in rgb if number is not None and 0 <= number <= 255]
+    if len(numbers) != 3 or len(rgb) != 3:
+        raise UserError(
+            f"The colour of {record['name']!r} in {path} must be three numbers from 0 to 255."
+        )
+    return numbers[0], numbers[1], numbers[2]
 
 
-def _parse_colour(row: _Row, path: Path) -> Colour:
-    message = f"The colour of {row.name!r} in {path} must be three numbers from 0 to 255."
-    try:
-        red, green, blue = [float(cell) for cell in row.rgb]  # Spreadsheets may write 255.0.
-    except ValueError:
-        raise UserError(message) from None
-    if not all(value.is_integer() and 0 <= value <= 255 for value in (red, green, blue)):
-        raise UserError(message)
-    return int(red), int(green), int(blue)
+def _value(record: _Record, path: Path) -> int:
+    value = tables.whole_number(record["value"])
+    if value is None or abs(value) >= 2**24:
+        raise UserError(f"The value of {record['name']!r} in {path} must be a whole number.")
+    return value
+
+
+def _check_distinct(listed: ClassList, keys: list[Colour] | list[int], what: str) -> None:
+    name_by_key: dict[object, str] = {}
+    for key, name in zip(keys, listed.names, strict=False):
+        if name_by_key.setdefault(key, name) != name:
+            raise UserError(
+                f"{name_by_key[key]!r} and {name!r} have the same {what}, {key}, in {listed.path}. "
+                "Remove one."
+            )

@@ -1,6 +1,7 @@
 """The splits that every reader of labelled images returns, made from arrays or from image files."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,7 +11,8 @@ import tensorflow as tf
 
 from official.datasets import folders
 from official.datasets.cropping import Croppable, Encoded, ImageSource
-from official.datasets.formats import idx
+from official.datasets.formats import idx, pixel_range
+from official.datasets.listing import Paths
 from official.datasets.source import ArraySource, Example, Source, digest, on_host
 
 __all__ = ["ImageFiles", "Split", "Splits", "from_arrays", "from_files"]
@@ -27,6 +29,7 @@ class Split:
     source: Source  # {"image": uint8 [height, width, 1 or 3], "label": int32 []}
     labels: np.ndarray  # int32 [examples]: every label, known without decoding an image.
     names: Mapping[int, str]  # The class name of each label, in the order of the labels.
+    files: Sequence[Paths] = ()  # What it was read from, by sort: the images, and a table, say.
 
 
 Splits = dict[str, Split]  # The keys are "train", "eval" or both.
@@ -52,7 +55,7 @@ def from_arrays(arrays: Mapping[str, idx.Labelled], names: Sequence[str] = ()) -
     splits = {}
     for split_name, labelled in arrays.items():
         source = ArraySource(image=labelled.images, label=labelled.labels)
-        splits[split_name] = Split(source, labelled.labels, name_by_label)
+        splits[split_name] = Split(source, labelled.labels, name_by_label, [labelled.files])
     return splits
 
 
@@ -73,7 +76,7 @@ def from_files(root: Path, paths_by_class: Mapping[str, Sequence[str]]) -> Split
     paths = [path for name in class_names for path in paths_by_class[name]]
     class_sizes = [len(paths_by_class[name]) for name in class_names]
     labels = np.repeat(np.arange(len(class_names), dtype=np.int32), class_sizes)
-    return Split(ImageFiles(root, paths, labels), labels, names=dict(enumerate(class_names)))
+    return Split(ImageFiles(root, paths, labels), labels, dict(enumerate(class_names)), [paths])
 
 
 class ImageFiles(ImageSource):
@@ -84,6 +87,10 @@ class ImageFiles(ImageSource):
             data may move.
         paths: The image files.
         labels: int32 [files].
+
+    Attributes:
+        paths: As given.
+        pixel_range: What `pixel_range.measure` found, if it is set before any example is read.
     """
 
     def __init__(self, root: Path, paths: Sequence[str], labels: np.ndarray) -> None:
@@ -92,16 +99,20 @@ class ImageFiles(ImageSource):
         self._fingerprint = digest([digest(relative_paths), labels])
         self._paths = on_host([os.fsencode(path) for path in paths])
         self._labels = on_host(labels)
+        self.paths = paths
+        self.pixel_range: Sequence[float] | None = None
 
     def __len__(self) -> int:
         return len(self._labels)
 
     def open(self, index: tf.Tensor) -> tuple[Croppable, Example]:
         path = tf.gather(self._paths, index)
-        return Encoded(tf.io.read_file(path), path), {"label": tf.gather(self._labels, index)}
+        read_scaled = functools.partial(pixel_range.read_rgb, pixel_range=self.pixel_range)
+        image = Encoded(tf.io.read_file(path), path, read_scaled if self.pixel_range else None)
+        return image, {"label": tf.gather(self._labels, index)}
 
     def fingerprint(self) -> str:
         return self._fingerprint
 
     def name(self, index: int) -> str:
-        return os.fsdecode(self._paths[index].numpy())
+        return self.paths[index]

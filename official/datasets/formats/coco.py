@@ -1,16 +1,19 @@
-"""Reads a COCO JSON file.
+"""Reads a COCO JSON file, or one of LVIS.
 
 Annotation tools bend the format, so numbers may be written as text, and whatever can be derived
-may be missing: an image's size, an annotation's id, or the box around a polygon.
+may be missing: an image's size, an annotation's id, or the box around a mask.
 """
 
+import json
 import math
+import re
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+from pycocotools import mask as rle
 
-from official.datasets import folders, text
+from official.datasets import folders, images, text
+from official.datasets.formats import objects
 from official.datasets.formats.objects import Annotations, Box, Picture, Thing
 from official.errors import UserError
 
@@ -22,6 +25,9 @@ _RunLengths = dict[str, Any]  # "size" is [height, width], and "counts" a list o
 
 _MIN_POLYGON_COORDINATES = 6  # Fewer than three points enclose nothing.
 _MAX_COORDINATE = 1e6  # To draw a polygon, pycocotools takes memory in proportion to its outline.
+_POLYGONS = re.compile(
+    r'("segmentation"\s*:\s*)(\[\s*(?:\[[-+.,\seE0-9]*+\][,\s]*+)++\])', re.ASCII
+)
 
 
 def read(path: Path, with_masks: bool = False) -> Annotations:
@@ -37,23 +43,37 @@ def read(path: Path, with_masks: bool = False) -> Annotations:
     Raises:
         UserError: The file is not COCO, or has an entry that cannot be used.
     """
-    content = text.read_json(path)
+    content = text.read_json(path, json.loads if with_masks else _parse_without_polygons)
     for key in ("images", "annotations"):
         if not isinstance(content, dict) or not isinstance(content.get(key), list):
             raise UserError(f'{path} is not a COCO file: it has no list of "{key}".')
     category_names, pictures = _parse_entries(content, path, with_masks)
 
-    objects = [thing for picture in pictures for thing in picture.things]
-    if objects and all(thing.is_crowd for thing in objects):
+    things = [thing for picture in pictures for thing in picture.things]
+    if things and all(thing.is_crowd for thing in things):
         raise UserError(
             f"Every annotation in {path} has iscrowd 1, so nothing could be learned or scored. "
             "Set it to 0 for single objects; some tools set it for every mask."
         )
 
-    used_ids = sorted({thing.category for thing in objects})
+    used_ids = sorted({thing.category for thing in things})
     # A file with no list of categories has only ids, which then serve as names.
     categories = {id: category_names.get(id, str(id)) for id in used_ids}
-    return Annotations(origin=str(path), pictures=pictures, categories=categories)
+    return Annotations(str(path), pictures, categories, files=[str(path)])
+
+
+def _parse_without_polygons(document: str) -> Any:
+    """Polygons are nine tenths of a file. As strings they cost little, until one is needed."""
+
+    def drop_needless(entry: _Entry) -> _Entry:
+        if entry.get("bbox"):
+            entry.pop("segmentation", None)
+        elif isinstance(polygons := entry.get("segmentation"), str) and polygons.startswith("["):
+            entry["segmentation"] = json.loads(polygons)
+        return entry
+
+    quoted = _POLYGONS.sub(r'\1"\2"', document)
+    return json.loads(quoted, object_hook=drop_needless, strict=False)
 
 
 def _parse_entries(
@@ -95,7 +115,9 @@ def _parse_image(entry: _Entry) -> Picture:
     height = _parse_integer(entry.get("height") or 0)
     width = _parse_integer(entry.get("width") or 0)
     size = (height, width) if height and width else None
-    return Picture(file_name=str(entry["file_name"]), size=size, things=[])
+    # LVIS has only a URL. Nothing is fetched: its end names the file.
+    name = entry.get("file_name") or entry.get("coco_url") or entry["file_name"]
+    return Picture(file_name=str(name), size=size, things=[])
 
 
 def _parse_annotation(entry: _Entry, position: int, with_masks: bool) -> Thing:
@@ -107,7 +129,9 @@ def _parse_annotation(entry: _Entry, position: int, with_masks: bool) -> Thing:
     if has_box:
         x, y, width, height = map(float, entry["bbox"])
     elif isinstance(segmentation, list):
-        x, y, width, height = _box_around(segmentation)
+        x, y, width, height = objects.box_around(segmentation)
+    elif segmentation:
+        x, y, width, height = _box_around_runs(segmentation)
     else:
         raise KeyError("bbox")
     if not math.isfinite(x + y + width + height):
@@ -124,11 +148,14 @@ def _parse_annotation(entry: _Entry, position: int, with_masks: bool) -> Thing:
     )
 
 
-def _box_around(polygons: list[_Polygon]) -> Box:
-    points = np.concatenate(polygons).reshape(-1, 2)
-    left, top = points.min(axis=0).tolist()
-    right, bottom = points.max(axis=0).tolist()
-    return left, top, right - left, bottom - top
+def _box_around_runs(runs: _RunLengths) -> Box:
+    height, width = runs["size"]
+    if not (height > 0 and 0 < height * width <= images.MAX_PIXELS):
+        raise ValueError("its mask has the size of no image")
+    is_compressed = isinstance(runs["counts"], str)
+    encoded = runs if is_compressed else rle.frPyObjects(runs, height, width)
+    x, y, box_width, box_height = rle.toBbox(encoded).tolist()
+    return x, y, box_width, box_height
 
 
 def _parse_segmentation(value: Any) -> _RunLengths | list[_Polygon] | None:

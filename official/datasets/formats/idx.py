@@ -12,6 +12,7 @@ import re
 import struct
 import zipfile
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +43,7 @@ class Labelled:
 
     images: np.ndarray  # uint8 [examples, height, width, 1 or 3]
     labels: np.ndarray  # int32 [examples]
+    files: Sequence[Path] = dataclasses.field(default=(), compare=False)  # Where they were.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -155,7 +157,8 @@ def _read_idx_files(idx_files: list[_IdxFile], data_dir: Path) -> dict[str, Labe
         if images_path and labels_path:
             images = _read_upright_images(images_path)
             labels = read_idx(labels_path)
-            splits[split] = _checked_pair(images, labels, str(images_path), str(labels_path))
+            pair = _checked_pair(images, labels, str(images_path), str(labels_path))
+            splits[split] = dataclasses.replace(pair, files=[images_path, labels_path])
         elif images_path:
             raise UserError(f"{images_path} has no file of labels beside it. Add it.")
         elif labels_path:
@@ -217,7 +220,8 @@ def _read_npz(path: Path) -> dict[str, Labelled]:
         raise UserError(
             f"{path} must hold the arrays x_train, y_train, x_test and y_test, but: {error}"
         ) from None
-    return {"train": train, "eval": test}
+    splits = {"train": train, "eval": test}
+    return {use: dataclasses.replace(split, files=[path]) for use, split in splits.items()}
 
 
 def _checked_pair(

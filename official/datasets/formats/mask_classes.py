@@ -1,35 +1,32 @@
-"""Works out a data set's classes from the values in all of its masks.
+"""Works out a data set's classes from the values in all of its masks, and from its class list.
 
-colours    RGB masks. Each colour is a class.
+colours    RGB masks, or palettes that differ from file to file. Each colour is a class.
 shades     A few greys far apart, such as 0, 128 and 255. Each grey is a class.
 indices    Greys or palette indices that are the classes' numbers. 255 is ignored.
 """
 
+import collections
+import dataclasses
+import logging
 from collections.abc import Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from official.datasets.formats import class_list, masks
-from official.datasets.formats.masks import Coding, Mask
+from official.datasets.formats import mask_greys, mask_noise, mask_values, masks
+from official.datasets.formats.class_list import ClassList
+from official.datasets.formats.mask_values import Summary, Values
+from official.datasets.formats.masks import Coding
 from official.datasets.formats.pages import Page
 from official.errors import UserError
 
 __all__ = ["Classes", "infer"]
 
+log = logging.getLogger(__name__)
+
 _MAX_CLASSES = masks.IGNORED  # Labels are bytes, and the last one marks ignored pixels.
 _IGNORE_NOTHING = -1  # As a value of --ignore_label.
-_VOID_INDEX = 255
 _VOC_VOID_COLOUR = masks.COLOUR + 0xE0E0C0
-_BLACK_AND_WHITE = ([0, 255], [0, 65535])  # In 8 and in 16 bits.
-
-# Greys are shades if the largest is above this, and they lie more than this far apart on average.
-_MAX_SPARSE_INDEX = 49
-_MAX_INDEX_SPACING = 4
-# More shades than this, or an index this close to white, come from smoothed edges.
-_MAX_SHADES = 32
-_MAX_INDEX_BESIDE_WHITE = 240
 
 
 class Classes(NamedTuple):
@@ -40,8 +37,8 @@ class Classes(NamedTuple):
 
 
 def infer(
-    mask_by_page: Mapping[Page, Mask],
-    data_dir: Path,
+    summaries: Mapping[Page, Summary],
+    listed: ClassList,
     *,
     num_classes: int | None = None,
     ignore_label: int | None = None,
@@ -49,9 +46,9 @@ def infer(
     """Decides which mask value is which class.
 
     Args:
-        mask_by_page: Every mask of the data set. Each need hold only its distinct values.
-        data_dir: The folder that may hold a class list.
-        num_classes: How many classes grey or palette masks have, if the user has said so.
+        summaries: Of every mask in the data set.
+        listed: The data set's class list, which may be empty.
+        num_classes: How many classes there are, if the user has said so.
         ignore_label: The mask value to ignore, or -1 for none. By default it is 255 among
             indices, and VOC's void colour among colours.
 
@@ -59,111 +56,154 @@ def infer(
         The coding and the class names. Where no class list fits, classes are named by value.
 
     Raises:
-        UserError: If the masks have only one class, or look smoothed, or contradict each other.
+        UserError: If the masks have only one class or too many, or can be read in two ways.
     """
-    listed = class_list.read(data_dir)
-    values = _distinct([mask.values for mask in mask_by_page.values()])
-    if len(values) == 1:
-        first_page = next(iter(mask_by_page))
-        raise UserError(
-            f"All masks hold only {masks.show(values[0])}, such as {first_page}. Save their "
-            "labels as PNG, in the colours and not in the transparency."
-        )
-
-    if masks.is_colour(max(values)):
-        coding = _colour_coding(mask_by_page, listed.colours, ignore_label)
-        # Names without colours do not say which colour each belongs to.
-        names = listed.names if listed.colours else []
-    else:
-        if not num_classes and len(listed.names) > 1:
-            num_classes = len(listed.names)
-        coding = _grey_coding(mask_by_page, values, num_classes, ignore_label)
-        names = listed.names
-
+    coding, names = _by_table(summaries, listed, ignore_label) or _by_values(
+        mask_values.gather(summaries), listed, num_classes, ignore_label
+    )
     if len(coding.values) < 2:
         raise UserError("The masks have only one class.")
     if len(coding.values) > _MAX_CLASSES:
-        raise _smoothed_masks_error(mask_by_page)
-    if len(set(names)) != len(coding.values):
-        names = [masks.show(value) for value in coding.values]
+        raise _too_many_error(len(coding.values))
+    return Classes(coding, _told_apart(names, coding, listed))
+
+
+def _by_table(
+    summaries: Mapping[Page, Summary], listed: ClassList, ignore_label: int | None
+) -> Classes | None:
+    """The table's colours are the classes, unless the masks hold indices and not those colours."""
+    if not listed.colours:
+        return None
+    table = masks.pack_rgb(np.array(listed.colours)).tolist()
+    ignored = _ignored_colour(ignore_label)
+    if ignore_label is None and ignored in table and not listed.is_void(table.index(ignored)):
+        ignored = None
+
+    shown = Values(summaries, by_colour=True)
+    in_masks = (
+        np.asarray(masks.pack_grey(shown.distinct)) if shown.are_shown_greys else shown.distinct
+    )
+    is_known = np.isin(in_masks, [*table, ignored or 0])
+    is_noisy = not is_known.all() and _is_noise(shown, is_known)
+    if not (is_known.all() or is_noisy):
+        stored = mask_values.gather(summaries)
+        if not stored.are_colours and not stored.are_shown_greys:
+            if stored.are_indices:
+                log.warning(f"The masks' palette is not that of {listed.path}. Its order is used.")
+            return None
+    listed.check_colours_differ()
+
+    name_by_colour = dict(zip(table, listed.names, strict=True))
+    name_by_colour.pop(ignored, None)
+    coding = Coding(list(name_by_colour), ignored)
+    if is_noisy:
+        coding = mask_noise.snapping(coding, shown)
+    elif not is_known.all():
+        stray = int(in_masks[~is_known][0])
+        page = next(page for page, summary in summaries.items() if stray in summary.mask.colours())
+        raise UserError(
+            f"{page} has the colour {masks.show(stray)}, which {listed.path} lacks. Add it there, "
+            "or fix the mask."
+        )
+    return Classes(coding, list(name_by_colour.values()))
+
+
+def _is_noise(shown: Values, is_known: np.ndarray) -> bool:
+    """Whether the values that a table lacks come from compression or smoothing."""
+    if shown.lossy_pages:
+        return True
+    drawn = mask_noise.classes_under_noise(shown, None)
+    return drawn is not None and bool(np.isin(drawn, shown.distinct[is_known]).all())
+
+
+def _by_values(
+    values: Values, listed: ClassList, num_classes: int | None, ignore_label: int | None
+) -> Classes:
+    if len(values.distinct) == 1:
+        raise UserError(
+            f"All masks hold only {masks.show(values.distinct[0])}, such as {values.richest()[0]}. "
+            "Save their labels as PNG, in the colours and not in the transparency."
+        )
+    stated_count = num_classes or listed.count
+    drawn = None
+    if values.lossy_pages or (stated_count or 0) < len(values.distinct) - 1:
+        drawn = mask_noise.classes_under_noise(values, stated_count)
+    if not drawn and len(values.distinct) > _MAX_CLASSES + 1 and num_classes != 2:
+        if values.are_colours and values.is_solid.mean() < 0.5:
+            raise mask_noise.smoothed_error(values)
+        raise _too_many_error(len(values.distinct))
+
+    if (
+        not drawn
+        and not listed.values
+        and (coding := mask_noise.merging_objects(values, stated_count))
+    ):
+        classes = Classes(coding, listed.names_of_object() or ["background", "object"])
+    elif values.are_colours:
+        classes = _by_colour(values, drawn, listed, num_classes, ignore_label)
+    else:
+        classes = Classes(*mask_greys.interpret(values, drawn, listed, num_classes, ignore_label))
+
+    coding = classes.coding
     if coding.ignored == _IGNORE_NOTHING:
-        coding = Coding(coding.values, ignored=None)
-    return Classes(coding, names)
+        coding = dataclasses.replace(coding, ignored=None)
+    if drawn:
+        coding = mask_noise.snapping(coding, values)
+    return Classes(_as_colours(coding) if values.are_shown_greys else coding, classes.names)
 
 
-def _colour_coding(
-    mask_by_page: Mapping[Page, Mask],
-    listed_colours: list[class_list.Colour],
-    ignore_label: int | None,
-) -> Coding:
-    """The classes are the class list's colours, or else all colours in the masks."""
-    ignored = _VOC_VOID_COLOUR if ignore_label is None else int(masks.pack_grey(ignore_label))
-    if listed_colours:
-        return Coding(masks.pack_rgb(np.array(listed_colours)).tolist(), ignored)
-    colours = _distinct([mask.colours() for mask in mask_by_page.values()])
-    return Coding([colour for colour in colours if colour != ignored], ignored)
-
-
-def _grey_coding(
-    mask_by_page: Mapping[Page, Mask],
-    values: list[int],
+def _by_colour(
+    values: Values,
+    drawn: list[int] | None,
+    listed: ClassList,
     num_classes: int | None,
     ignore_label: int | None,
-) -> Coding:
-    """Tells shades from indices. `values` are the sorted, distinct values of all masks."""
-    class_values = [value for value in values if value != ignore_label]
-    may_be_binary = not num_classes or num_classes <= 2
-    if may_be_binary and class_values in _BLACK_AND_WHITE:
-        return Coding(class_values, ignored=ignore_label)
+) -> Classes:
+    ignored = _ignored_colour(ignore_label)
+    colours = [colour for colour in drawn or values.distinct.tolist() if colour != ignored]
+    is_scattered = len(colours) > mask_noise.FEW_VALUES and values.is_solid.mean() < 0.5
+    if is_scattered and num_classes != len(colours):
+        raise mask_noise.smoothed_error(values)
+    if num_classes not in (None, len(colours)):
+        log.warning(f"--num_classes is not used: each of the {len(colours)} colours is a class.")
 
-    ignored_index = _VOID_INDEX if ignore_label is None else ignore_label
-    largest_index = max((value for value in values if value != ignored_index), default=1)
-
-    # Palette masks always hold indices. Grey ones hold shades if most indices would be unused.
-    has_palette = any(mask.palette is not None for mask in mask_by_page.values())
-    is_sparse = largest_index > max(_MAX_SPARSE_INDEX, _MAX_INDEX_SPACING * len(class_values))
-    count_fits_shades = not num_classes or num_classes == len(class_values)
-    if is_sparse and count_fits_shades and not has_palette:
-        if not num_classes and len(class_values) > _MAX_SHADES:
-            raise _smoothed_masks_error(mask_by_page)
-        return Coding(class_values, ignored=ignore_label)
-
-    white_is_unexplained = _VOID_INDEX in values and not num_classes and ignore_label is None
-    if white_is_unexplained and not has_palette:
-        _check_that_white_is_void(mask_by_page, values, largest_index)
-    num_classes = num_classes or max(largest_index + 1, 2)
-    return Coding(list(range(num_classes)), ignored=ignored_index)
-
-
-def _check_that_white_is_void(
-    mask_by_page: Mapping[Page, Mask], values: list[int], largest_index: int
-) -> None:
-    """Refuses grey masks in which 255 more likely marks objects than pixels to ignore."""
-    if largest_index > _MAX_INDEX_BESIDE_WHITE:
-        raise _smoothed_masks_error(mask_by_page)
-    if values != [0, 1, 255]:
-        return
-    one_mask_has_both = any(
-        1 in mask.values and 255 in mask.values for mask in mask_by_page.values()
-    )
-    if not one_mask_has_both:
-        raise UserError(
-            "Some masks mark objects with 1, and others with 255. Make them alike, or give "
-            "--ignore_label 255 if that is meant."
+    is_object_on_black = len(colours) == 2 and colours[0] == masks.COLOUR
+    if is_object_on_black and listed.names_of_object():
+        return Classes(Coding(colours, ignored), listed.names_of_object())
+    if listed.names:
+        log.warning(
+            f"The names in {listed.path} are not used, since it does not say which colour each "
+            "has. List them in class_dict.csv, with the columns name, r, g and b."
         )
+    return Classes(Coding(colours, ignored), list(map(masks.show, colours)))
 
 
-def _smoothed_masks_error(mask_by_page: Mapping[Page, Mask]) -> UserError:
-    """Names the mask with the most distinct values."""
-    value_counts = {page: len(np.unique(mask.values)) for page, mask in mask_by_page.items()}
-    worst_page = max(value_counts, key=lambda page: value_counts[page])
+def _ignored_colour(ignore_label: int | None) -> int | None:
+    if ignore_label == _IGNORE_NOTHING:
+        return None
+    return _VOC_VOID_COLOUR if ignore_label is None else int(masks.pack_grey(ignore_label))
+
+
+def _as_colours(coding: Coding) -> Coding:
+    """Makes a coding of greys go by what each file shows, and not by its indices."""
+    greys = [int(masks.pack_grey(value)) for value in coding.values]
+    ignored = None if coding.ignored is None else int(masks.pack_grey(coding.ignored))
+    return dataclasses.replace(coding, values=greys, ignored=ignored)
+
+
+def _told_apart(names: list[str], coding: Coding, listed: ClassList) -> list[str]:
+    """Scores are kept by name, so a name that repeats gets its mask value."""
+    repeated = [name for name, count in collections.Counter(names).items() if count > 1]
+    if repeated:
+        log.warning(f"{listed.path} has {repeated[0]!r} more than once. Each is a class.")
+    return [
+        f"{name} ({masks.show(value)})" if name in repeated else name
+        for name, value in zip(names, coding.values, strict=True)
+    ]
+
+
+def _too_many_error(count: int) -> UserError:
     return UserError(
-        f"{worst_page} has {value_counts[worst_page]} different values, as masks do that were "
-        "smoothed or resized. Export them without that, or give --num_classes "
-        f"(at most {_MAX_CLASSES})."
+        f"The masks have {count:,} classes, and the limit is {_MAX_CLASSES}. Merge some. If the "
+        "values number objects (instances), --num_classes 2 tells those from the background."
     )
-
-
-def _distinct(arrays: list[np.ndarray]) -> list[int]:
-    """The values that occur in any of the arrays, in ascending order."""
-    return np.unique(np.concatenate(arrays, axis=None)).tolist()

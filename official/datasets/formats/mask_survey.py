@@ -3,21 +3,17 @@
 Every pair is read, so that a bad file shows at the start and not hours into the run.
 """
 
-import contextlib
 import dataclasses
 import logging
-import os
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from official.arithmetic import ceil_div
 from official.datasets import sharing
-from official.datasets.formats import mask_classes, masks, pages, paired_files
-from official.datasets.formats.paired_files import PagePair
-from official.datasets.source import digest
+from official.datasets.formats import mask_classes, mask_values, masks, pages, paired_files
+from official.datasets.formats.paired_files import PagePair, PairedDataset
 from official.errors import UserError
 
 __all__ = ["BRIGHTNESS_IMAGES", "Brightness", "Survey", "measure_brightness", "survey"]
@@ -43,34 +39,33 @@ class Survey:
     class_names: list[str]
     coding: masks.Coding
     channels: int
-    dtype: str  # "uint8" or "uint16"
+    dtype: str  # "uint8", "uint16" or "float32"
     mean: list[float]  # [channels]
     std: list[float]  # [channels]
 
     def as_facts(self) -> dict[str, Any]:
-        """Returns the fields as JSON, in which "coding" is {"values": [...], "ignored": ...}."""
-        return dataclasses.asdict(self)
+        """Returns the fields as JSON, in which "coding" holds the arguments of `masks.Coding`."""
+        return vars(self) | {"coding": self.coding.as_facts()}
 
 
 class _PairSummary(NamedTuple):
     """What the survey keeps of a pair, so that a large data set fits in memory."""
 
-    mask: masks.Mask  # Only its distinct values.
+    mask: mask_values.Summary
     thumbnail: np.ndarray  # Only one pixel, for its format, unless brightness is measured on it.
+    channels: int  # Without an alpha channel that hides nothing.
 
     def as_arrays(self) -> sharing.Arrays:
-        palette = [] if self.mask.palette is None else [self.mask.palette]
-        return [self.thumbnail, self.mask.values, *palette]
+        return [self.thumbnail, np.array(self.channels), *self.mask.as_arrays()]
 
     @classmethod
     def from_arrays(cls, arrays: sharing.Arrays) -> "_PairSummary":
-        thumbnail, *values_and_palette = arrays
-        return cls(masks.Mask(*values_and_palette), thumbnail)
+        thumbnail, channels, *mask = arrays
+        return cls(mask_values.Summary.from_arrays(mask), thumbnail, int(channels))
 
 
 def survey(
-    splits: Mapping[str, Sequence[PagePair]],
-    data_dir: Path,
+    dataset: PairedDataset,
     *,
     num_classes: int | None = None,
     ignore_label: int | None = None,
@@ -79,8 +74,7 @@ def survey(
     """Reads and checks every pair of a data set.
 
     Args:
-        splits: The pairs under "train", "eval" or both, as `paired_files.find` lists them.
-        data_dir: The data set's folder, which may hold a class list.
+        dataset: What `paired_files.find` returns.
         num_classes: See `mask_classes.infer`.
         ignore_label: See `mask_classes.infer`.
         skip_bad_files: Whether a bad pair is left out of the survey, and not an error.
@@ -89,6 +83,7 @@ def survey(
         The classes, the most channels and bits that any image has, and the brightness of the
         training images.
     """
+    splits = dataset.splits
     all_pairs = [*splits.get("train", []), *splits.get("eval", [])]
     train_pairs = splits.get("train", all_pairs)
     stride = max(ceil_div(len(all_pairs), BRIGHTNESS_IMAGES), 1)
@@ -97,21 +92,22 @@ def survey(
     summaries = _summarize_pairs(all_pairs, brightness_pairs, skip_bad_files)
     if not summaries:
         raise UserError(
-            f"No image in {data_dir} can be read with its mask. Drop --skip_bad_files to see why."
+            f"No image in {dataset.root} can be read with its mask. Drop --skip_bad_files to see "
+            "why."
         )
 
     mask_by_page = {pair.mask: summary.mask for pair, summary in summaries.items()}
     classes = mask_classes.infer(
-        mask_by_page, data_dir, num_classes=num_classes, ignore_label=ignore_label
+        mask_by_page, dataset.classes, num_classes=num_classes, ignore_label=ignore_label
     )
     if not skip_bad_files:
-        for page, mask in mask_by_page.items():
-            classes.coding.decode(mask, page)  # This raises for a value that is no class.
-    _warn_of_ignored_pixels(classes.coding, mask_by_page.values())
+        for page, summary in mask_by_page.items():
+            classes.coding.decode(summary.mask, page)  # This raises for a value that is no class.
+    _warn_of_ignored_pixels(classes.coding, (summary.mask for summary in mask_by_page.values()))
 
-    channels = max(summary.thumbnail.shape[-1] for summary in summaries.values())
-    has_16_bits = any(summary.thumbnail.dtype == np.uint16 for summary in summaries.values())
-    dtype = "uint16" if has_16_bits else "uint8"
+    channels = max(summary.channels for summary in summaries.values())
+    dtype = _common_dtype(summaries)
+    _warn_of_transparency(pair.image for pair in train_pairs[::stride] if pair in summaries)
     # All thumbnails are converted, since that raises for an image whose channels do not fit.
     thumbnails = {
         pair: pages.convert(summary.thumbnail, channels=channels, dtype=dtype, page=pair.image)
@@ -140,12 +136,37 @@ def measure_brightness(images: Iterable[np.ndarray]) -> Brightness:
         images: Arrays [height, width, channels], whose heights and widths may differ.
 
     Returns:
-        The means and the standard deviations, rounded to two decimals.
+        The means and the standard deviations, rounded to two decimals if the pixels are integers.
     """
     pixels = np.concatenate([image.reshape(-1, image.shape[-1]) for image in images])
-    mean = pixels.mean(axis=0)
-    std = np.maximum(pixels.std(axis=0), _MIN_STD)
-    return Brightness(mean=mean.round(2).tolist(), std=std.round(2).tolist())
+    mean = pixels.mean(axis=0, dtype=np.float64)
+    std = pixels.std(axis=0, dtype=np.float64)
+    if pixels.dtype.kind == "f":  # Floats may be on any scale.
+        std = np.where(std > 0, std, 1)
+        return Brightness(mean.astype(np.float32).tolist(), std.astype(np.float32).tolist())
+    return Brightness(mean.round(2).tolist(), np.maximum(std, _MIN_STD).round(2).tolist())
+
+
+def _common_dtype(summaries: Mapping[PagePair, _PairSummary]) -> str:
+    page_by_dtype = {
+        summary.thumbnail.dtype.name: pair.image for pair, summary in summaries.items()
+    }
+    dtype = np.result_type(*page_by_dtype).name
+    if "uint8" in page_by_dtype and dtype != "uint8":
+        outcome = "stretched to 16 bits" if dtype == "uint16" else "left at 0 to 255"
+        log.warning(
+            f"{page_by_dtype['uint8']} has 8 bits, but {page_by_dtype[dtype]} has more. The 8-bit "
+            f"images are {outcome}, which may be another scale, so save all alike."
+        )
+    return dtype
+
+
+def _warn_of_transparency(images: Iterable[pages.Page]) -> None:
+    if page := next(filter(pages.is_mostly_translucent, images), None):
+        log.warning(
+            f"{page} is mostly translucent, and is read as it looks over white. If its alpha is a "
+            "measured band, save the images as TIFF."
+        )
 
 
 def _summarize_pairs(
@@ -162,7 +183,7 @@ def _summarize_pairs(
             raise
 
     def identify() -> str:
-        return digest(_name_and_size(page.path) for pair in pairs for page in pair)
+        return sharing.identify_files(page.path for pair in pairs for page in pair.pages())
 
     summaries = sharing.map_files(summarize_or_skip, pairs, identify)
     return {
@@ -170,12 +191,6 @@ def _summarize_pairs(
         for pair, arrays in zip(pairs, summaries, strict=True)
         if arrays
     }
-
-
-def _name_and_size(path: str) -> str:
-    with contextlib.suppress(OSError):  # Reading the file names the fault.
-        return f"{os.path.basename(path)} {os.path.getsize(path)}"
-    return ""
 
 
 def _summarize_pair(pair: PagePair, *, for_brightness: bool) -> _PairSummary:
@@ -186,9 +201,10 @@ def _summarize_pair(pair: PagePair, *, for_brightness: bool) -> _PairSummary:
         thumbnail = pixels[::stride, ::stride]
     else:
         thumbnail = pixels[:1, :1]
-    distinct_values = masks.Mask(np.unique(mask.values), mask.palette)
+    summary = mask_values.summarize(mask, count_pieces=for_brightness)
+    channels = pages.without_opaque_alpha(pixels).shape[-1]
     # Without the copy, the slice would keep the whole image in memory.
-    return _PairSummary(distinct_values, thumbnail.copy())
+    return _PairSummary(summary, thumbnail.copy(), channels)
 
 
 def _warn_of_ignored_pixels(coding: masks.Coding, all_masks: Iterable[masks.Mask]) -> None:

@@ -2,14 +2,16 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
 from pycocotools import mask as rle
 
 from official.datasets.cropping import Croppable
+from official.datasets.listing import Account
 from official.errors import UserError
 
 __all__ = [
@@ -31,6 +33,8 @@ Box = tuple[float, float, float, float]
 # From the index of a picture to uint8 [height, width, 3], or to its undecoded file, in `tf.data`.
 ImageLoader = Callable[[tf.Tensor], tf.Tensor | Croppable]
 
+T = TypeVar("T")
+
 _MAX_IDS_IN_WARNING = 20
 
 
@@ -48,13 +52,14 @@ class Thing:
     segmentation: Any = None
 
     def clipped(self, height: int, width: int) -> "Thing":
-        """Returns a copy whose box is cut to an image of this size."""
+        """Returns the object with its box cut to an image of this size."""
         x, y, box_width, box_height = self.box
         left = max(x, 0)
         top = max(y, 0)
         right = min(x + box_width, width)
         bottom = min(y + box_height, height)
-        return dataclasses.replace(self, box=(left, top, right - left, bottom - top))
+        box = (left, top, right - left, bottom - top)
+        return Thing(self.id, self.category, box, self.area, self.is_crowd, self.segmentation)
 
     def mask(self, height: int, width: int) -> np.ndarray:
         """Returns the segmentation as [height, width] zeros and ones, for an image of this size."""
@@ -98,6 +103,8 @@ class Annotations:
     origin: str  # What messages call them, such as the path of their file.
     pictures: list[Picture]
     categories: dict[int, str]  # From id to name, for the categories that have an object.
+    files: Sequence[str] = ()  # Those that they were read from.
+    other_files: Sequence[str] = ()  # Lists of names or of files that helped.
 
     def count_objects(self) -> int:
         """Returns the number of boxes in all pictures, crowds included."""
@@ -119,10 +126,33 @@ class DetectionSplits:
     description: str
     train: AnnotatedImages | None
     eval: AnnotatedImages | None
+    account: Account | None = None
 
     def all_annotations(self) -> list[Annotations]:
         """Returns the annotations of each split that exists, the training split's first."""
         return [split.annotations for split in (self.train, self.eval) if split is not None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What a format's reader is asked for. `detection_folders.open_splits` explains the fields."""
+
+    named_files: Mapping[str, Path]  # Under "train" or "eval".
+    searches: bool  # Whether other files than those are looked for.
+    eval_only: bool
+    with_masks: bool
+    skip_bad_files: bool
+
+    def wanted(self, by_use: Mapping[str, T]) -> dict[str, T]:
+        """The splits that must be read, the training split first."""
+        uses = ["eval"] if self.eval_only and "eval" in by_use else ["train", "eval"]
+        return {use: by_use[use] for use in uses if use in by_use}
+
+
+def box_around(polygons: Sequence[Sequence[float]]) -> Box:
+    xs = [x for polygon in polygons for x in polygon[0::2]]
+    ys = [y for polygon in polygons for y in polygon[1::2]]
+    return min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)
 
 
 def clean_boxes(annotations: Annotations) -> None:

@@ -1,26 +1,26 @@
-"""Reads images of any channel count and bit depth, and the pages of TIFF stacks."""
+"""Reads images of any channel count and depth, and the slices of TIFF stacks."""
 
 import contextlib
-import struct
-import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import imagecodecs
 import numpy as np
-import tifffile
+from PIL import ImageOps
 
-from official.datasets import images
+from official.datasets import images, vintage
+from official.datasets.formats import tiff
 from official.errors import UserError
 
 __all__ = ["Page", "convert", "list_pages", "read"]
 
-# Classic TIFF and BigTIFF, each in both byte orders.
-_TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_GREY_TIFFS = (tifffile.PHOTOMETRIC.MINISWHITE, tifffile.PHOTOMETRIC.MINISBLACK)
+_PNG_SIGNATURE = b"\x89PNG"
+_PNG_DEPTH_AND_COLOUR = slice(24, 26)
+_DEEP_RGB, _DEEP_RGBA = bytes([16, 2]), bytes([16, 6])
 
 
 class Page(NamedTuple):
-    """One image: a whole file, or one page of a stack."""
+    """One image: a whole file, or one slice of a stack with all its channels."""
 
     path: str
     number: int = 0  # It counts from 0, and messages count from 1.
@@ -36,49 +36,66 @@ def list_pages(path: str) -> list[Page]:
         path: An image or a .npy file.
 
     Returns:
-        Each page of a TIFF, or the one page of any other file.
+        Each slice of a TIFF, or the one page of any other file.
     """
-    if not _is_tiff(path):
+    if vintage.is_0_2():
+        from official.compat.first_readers import pictures
+
+        return pictures.pages(path)
+    if not is_tiff(path):
         return [Page(path)]
-    with reporting_read_errors(path), tifffile.TiffFile(path) as tiff:
-        if not tiff.pages:
-            raise ValueError("it is cut off before its first page")
-        return [Page(path, number) for number in range(len(tiff.pages))]
+    with reporting_read_errors(path):
+        return [Page(path, number) for number in range(tiff.count_planes(path))]
 
 
 def read(page: Page) -> np.ndarray:
-    """Reads an image with the channels and the bit depth that it is stored with.
+    """Reads an image with the channels and the values that it is stored with.
+
+    A TIFF's band that is tagged as alpha is a channel like any other, since near infrared often is.
 
     Args:
         page: The image to read.
 
     Returns:
-        uint8 or uint16 [height, width, channels].
+        [height, width, channels]: uint8 for 8 bits, uint16 for other whole numbers that fit it,
+        and else float32.
 
     Raises:
-        UserError: If the file is damaged or too large, or if its values do not fit 16 bits.
+        UserError: The file is damaged or too large, or has values that are not finite.
     """
+    if vintage.is_0_2():
+        from official.compat.first_readers import pictures
+
+        return pictures.read(page)
     with reporting_read_errors(page):
-        array = read_without_pillow(page)
-        if array is None:
-            return images.read(page.path, page.number)
-        if array.dtype != np.uint8:
-            array = images.as_16_bits(array)
-        return np.atleast_3d(array)
+        values = np.atleast_3d(_read_values(page))
+        if values.dtype == np.uint8:
+            return values
+        if values.dtype == bool:
+            return values * np.uint8(255)
+        fits_16_bits = values.dtype.kind != "f" and values.min() >= 0 and values.max() < 2**16
+        with np.errstate(over="ignore"):
+            values = values.astype(np.uint16 if fits_16_bits else np.float32)
+        if not np.isfinite(values).all():
+            raise ValueError("it has NaN or infinite values, which need a number in their place")
+        return values
 
 
 def convert(pixels: np.ndarray, *, channels: int, dtype: str, page: Page) -> np.ndarray:
-    """Brings an image to the channel count and the bit depth that a model was made for.
+    """Brings an image to the channel count and the type that a model was made for.
 
     Args:
-        pixels: uint8 or uint16 [height, width, any channels].
-        channels: The count to convert to. Only grey and RGB can be turned into each other.
-        dtype: "uint8" or "uint16".
+        pixels: What `read` returns.
+        channels: The count to convert to. Grey and RGB can be turned into each other, and an
+            alpha channel that hides nothing can be dropped.
+        dtype: "uint8", "uint16" or "float32".
         page: Where the pixels came from, for the error message.
 
     Returns:
-        `dtype` [height, width, channels].
+        `dtype` [height, width, channels]. Only between 8 and 16 bits do the values change.
     """
+    if pixels.shape[-1] != channels:
+        pixels = without_opaque_alpha(pixels)
     stored_channels = pixels.shape[-1]
     if stored_channels == 3 and channels == 1:
         grey = pixels.mean(axis=-1, keepdims=True, dtype=np.float32)
@@ -88,46 +105,62 @@ def convert(pixels: np.ndarray, *, channels: int, dtype: str, page: Page) -> np.
     elif stored_channels != channels:
         raise UserError(f"{page} has {stored_channels} channels, but the model takes {channels}.")
 
-    if pixels.dtype == dtype:
-        return pixels
+    if pixels.dtype == dtype or dtype == "float32":
+        return pixels.astype(dtype, copy=False)
     if pixels.dtype == np.uint8:
         return pixels * np.uint16(257)  # This takes 255 to 65535.
-    return (pixels // 256).astype(np.uint8)
+    if pixels.dtype == np.uint16:
+        return (pixels // 256).astype(np.uint8)
+    # Floats may still be on the model's scale, but not if they are fractions of one.
+    if pixels.min() < 0 or pixels.max() > np.iinfo(dtype).max or 0 < pixels.max() <= 1:
+        raise UserError(
+            f"{page} has values from {pixels.min():g} to {pixels.max():g}, but the model takes "
+            f"{dtype}. Save it as the training images were."
+        )
+    return np.rint(pixels).astype(dtype)
 
 
-def read_without_pillow(page: Page) -> np.ndarray | None:
-    """Reads the files that Pillow cannot, or not in full.
+def without_opaque_alpha(pixels: np.ndarray) -> np.ndarray:
+    """Drops the last of two or four channels, if it has the largest possible value throughout."""
+    may_have_alpha = pixels.shape[-1] in (2, 4) and pixels.dtype.kind == "u"
+    if may_have_alpha and pixels[..., -1].min() == np.iinfo(pixels.dtype).max:
+        return pixels[..., :-1]
+    return pixels
 
-    Args:
-        page: Any image.
 
-    Returns:
-        The values as stored, as [height, width] or [height, width, channels]. None if the file is
-        one for Pillow.
-    """
+def is_mostly_translucent(page: Page) -> bool:
+    """Whether `read` blends most pixels with white. It does not do that to a TIFF's."""
+    if is_npy(page.path) or is_tiff(page.path):
+        return False
+    with images.opened(page.path) as image:
+        if "A" not in image.getbands():
+            return False
+        alpha = np.asarray(image.getchannel("A"))
+    return bool(np.mean((alpha > 0) & (alpha < 255)) > 0.5)
+
+
+def _read_values(page: Page) -> np.ndarray:
     if is_npy(page.path):
         return read_npy(page.path)
-    if not _is_tiff(page.path):
-        return None
-    with tifffile.TiffFile(page.path) as tiff:
-        tiff_page = tiff.pages[page.number].aspage()
-        if _pillow_reads_in_full(tiff_page):
-            return None
-        images.check_size(page.path, tiff_page.imagelength, tiff_page.imagewidth)
-        channel_axis = tiff_page.axes.index("S")  # TIFF calls channels samples.
-        return np.moveaxis(tiff_page.asarray(), channel_axis, -1)
+    start = _start_of(page.path)
+    number = 0
+    if start.startswith(tiff.SIGNATURES):
+        if plane := tiff.read(page.path, page.number):
+            return plane.values if plane.palette is None else _in_colour(plane)
+        number = tiff.first_page(page.path, page.number)
+
+    with images.opened(page.path, number) as image:
+        if image.mode == "F" or image.mode.startswith("I"):
+            return np.asarray(ImageOps.exif_transpose(image))
+    if start.startswith(_PNG_SIGNATURE) and start[_PNG_DEPTH_AND_COLOUR] in (_DEEP_RGB, _DEEP_RGBA):
+        with open(page.path, "rb") as file:  # Pillow would keep only the upper 8 bits.
+            return imagecodecs.png_decode(file.read())[..., :3]
+    return images.read(page.path, number)
 
 
-def _pillow_reads_in_full(tiff_page: tifffile.TiffPage) -> bool:
-    """Pillow reads one channel of any depth, and 8-bit colour with or without alpha."""
-    if tiff_page.samplesperpixel == 1:
-        return True
-    extra_channels = tiff_page.extrasamples
-    has_alpha = any(kind != tifffile.EXTRASAMPLE.UNSPECIFIED for kind in extra_channels)
-    if extra_channels and not has_alpha:
-        return False
-    is_colour = tiff_page.photometric not in _GREY_TIFFS
-    return is_colour and tiff_page.bitspersample == 8
+def _in_colour(plane: tiff.Plane) -> np.ndarray:
+    assert plane.palette is not None
+    return plane.palette[plane.values[..., 0].astype(np.intp)]
 
 
 def is_npy(path: str) -> bool:
@@ -136,24 +169,38 @@ def is_npy(path: str) -> bool:
 
 def read_npy(path: str) -> np.ndarray:
     """Returns the numbers in a .npy file, as [height, width] or [height, width, channels]."""
-    # Mapping the file lets its size be checked before it is loaded.
-    mapped = np.load(path, mmap_mode="r", allow_pickle=False)
-    is_numeric = mapped.dtype.kind in "buif"  # Boolean, unsigned, signed or float.
-    if mapped.ndim not in (2, 3) or not is_numeric:
-        raise ValueError(f"it holds {mapped.dtype} {mapped.shape}, not height x width x channels")
-    images.check_size(path, height=mapped.shape[0], width=mapped.shape[1])
-    return np.array(mapped)
+    with reporting_read_errors(path):
+        # Mapping the file lets its size be checked before it is loaded.
+        mapped = np.load(path, mmap_mode="r", allow_pickle=False)
+        is_numeric = mapped.dtype.kind in "buif"  # Boolean, unsigned, signed or float.
+        if mapped.ndim not in (2, 3) or not is_numeric:
+            shape = f"{mapped.dtype} {mapped.shape}"
+            raise ValueError(f"it holds {shape}, not height x width x channels")
+        images.check_size(path, height=mapped.shape[0], width=mapped.shape[1])
+        return np.array(mapped)
 
 
-def _is_tiff(path: str) -> bool:
-    with reporting_read_errors(path), open(path, "rb") as file:
-        return file.read(4) in _TIFF_SIGNATURES
+def is_tiff(path: str) -> bool:
+    return _start_of(path).startswith(tiff.SIGNATURES)
+
+
+def is_plain_png(path: str) -> bool:
+    """Whether it is a PNG of at most 8 bits. This is much quicker than opening it."""
+    start = _start_of(path)
+    return start.startswith(_PNG_SIGNATURE) and start[_PNG_DEPTH_AND_COLOUR] < bytes([16])
+
+
+def _start_of(path: str) -> bytes:
+    with reporting_read_errors(path), open(path, "rb", buffering=0) as file:
+        return file.read(32)
 
 
 @contextlib.contextmanager
 def reporting_read_errors(name: object) -> Iterator[None]:
-    """Turns what NumPy and tifffile raise for a damaged file into a `UserError` with its name."""
+    """Turns what a decoder raises for a damaged file, which may be anything, into a `UserError`."""
     try:
         yield
-    except (OSError, ValueError, EOFError, IndexError, struct.error, zlib.error) as error:
+    except UserError:
+        raise
+    except Exception as error:
         raise UserError(f"{name} cannot be read ({error}). Fix or remove it.") from None

@@ -12,7 +12,6 @@ import tensorflow as tf
 from official.datasets import images, jpeg, png
 from official.datasets.formats import masks
 
-_UNKNOWN = -1  # The label of a value that is neither a class nor ignored.
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg")
 
 
@@ -60,7 +59,7 @@ def decode(
         return nothing(channels, dtype)
     labels = _labels(mask_file, coding)
     have_one_size = tf.reduce_all(tf.shape(image)[:2] == tf.shape(labels))
-    is_valid = have_one_size & (tf.size(labels) > 0) & (tf.reduce_min(labels) != _UNKNOWN)
+    is_valid = have_one_size & (tf.size(labels) > 0) & (tf.reduce_min(labels) != masks.UNKNOWN)
     return Decoded(is_valid, image, tf.cast(labels, tf.uint8))
 
 
@@ -129,10 +128,11 @@ def _pack_rgb(rgb: tf.Tensor) -> tf.Tensor:
 
 
 def _look_up(values: tf.Tensor, coding: masks.Coding) -> tf.Tensor:
-    """Returns the label of each int32 mask value, or `_UNKNOWN`."""
+    """Returns the label of each int32 mask value, or `masks.UNKNOWN`."""
     known_values, known_labels = (tf.constant(array, tf.int32) for array in coding.table())
     flat = tf.reshape(values, [-1])
     positions = tf.minimum(tf.searchsorted(known_values, flat), tf.size(known_values) - 1)
     is_known = tf.gather(known_values, positions) == flat
-    labels = tf.where(is_known, tf.gather(known_labels, positions), _UNKNOWN)
+    others = masks.UNKNOWN if coding.tolerance else coding.others  # Python finds the nearest.
+    labels = tf.where(is_known, tf.gather(known_labels, positions), others)
     return tf.reshape(labels, tf.shape(values))

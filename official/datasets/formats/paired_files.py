@@ -2,12 +2,13 @@
 
 With `mask_survey`, a task's own data takes three calls:
 
-    splits = paired_files.find(root)
-    survey = mask_survey.survey(splits, root)
-    train = paired_files.PairedFiles(splits["train"], survey.as_facts(), root)
+    dataset = paired_files.find(root)
+    survey = mask_survey.survey(dataset)
+    train = paired_files.PairedFiles(dataset.splits["train"], survey.as_facts(), root)
 """
 
 import functools
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,17 +17,23 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from official.datasets import folders
+from official.datasets import folders, progress, vintage
 from official.datasets.caching import ExampleCache
-from official.datasets.formats import mask_pairs, masks, pages, pair_decoding
+from official.datasets.formats import class_list, mask_layouts, masks, pages, pair_decoding
+from official.datasets.formats.class_list import ClassList
+from official.datasets.formats.mask_pairs import Pair
 from official.datasets.formats.pages import Page
+from official.datasets.listing import Account, Listing
 from official.datasets.source import Example, Source, digest, on_host
 from official.errors import UserError
 
-__all__ = ["PagePair", "PairedFiles", "find"]
+__all__ = ["PagePair", "PairedDataset", "PairedFiles", "find"]
+
+log = logging.getLogger(__name__)
 
 # Decoding a whole image for one crop is costly, so each source keeps this much in memory.
 _CACHE_BYTES = 256 * 2**20
+_MAX_FOLDERS_AS_KINDS = 5
 
 
 class PagePair(NamedTuple):
@@ -34,53 +41,122 @@ class PagePair(NamedTuple):
 
     image: Page
     mask: Page
+    more_masks: tuple[Page, ...] = ()  # Their objects are added to those of `mask`.
+
+    def pages(self) -> tuple[Page, ...]:
+        return (self.image, self.mask, *self.more_masks)
 
 
-def find(data_dir: Path, *, skip_bad_files: bool = False) -> dict[str, list[PagePair]]:
-    """Lists a data set's examples. Each page of a TIFF stack is one.
+class PairedDataset(NamedTuple):
+    """A segmentation data set whose images have not been decoded yet."""
+
+    root: Path
+    splits: dict[str, list[PagePair]]  # "train", "eval" or both.
+    classes: ClassList
+    account: Account | None = None
+
+    def kinds(self) -> np.ndarray:
+        """Numbers the training examples by folder, if a few folders sort them by kind.
+
+        Many folders are more likely patients or videos, which should each stay in one split.
+        """
+        parents = [os.path.dirname(pair.image.path) for pair in self.splits["train"]]
+        _, numbers, sizes = np.unique(parents, return_inverse=True, return_counts=True)
+        are_kinds = len(sizes) <= _MAX_FOLDERS_AS_KINDS and sizes.min() > 2
+        return numbers if are_kinds and not vintage.is_0_2() else np.zeros_like(numbers)
+
+
+def find(
+    data_dir: Path,
+    *,
+    images_dir: str | None = None,
+    masks_dir: str | None = None,
+    class_list_file: str | None = None,
+    skip_bad_files: bool = False,
+) -> PairedDataset:
+    """Lists a data set's examples. Each slice of a TIFF stack is one.
 
     Args:
-        data_dir: A folder in one of the layouts that `mask_pairs` knows.
+        data_dir: The data set's folder.
+        images_dir: The name of the images' folders in it, or the end of their path.
+        masks_dir: Likewise. By default, both are recognised.
+        class_list_file: The file that names the classes. By default, it is looked for.
         skip_bad_files: Whether a file that cannot be opened is listed, and not an error.
-
-    Returns:
-        The examples under the keys "train", "eval" or both.
     """
-    splits: dict[str, list[PagePair]] = {}
-    for split, file_pairs in mask_pairs.find(data_dir).items():
-        splits[split] = []
-        for file_pair in file_pairs:
-            splits[split] += _pair_pages(file_pair, skip_bad_files)
-    return splits
+
+    def as_pages(splits: Mapping[str, Sequence[Pair]]) -> dict[str, list[PagePair]]:
+        return {
+            use: [
+                page_pair
+                for pair in progress.over(pairs, "Counting slices")
+                for page_pair in _pair_pages(pair, skip_bad_files)
+            ]
+            for use, pairs in splits.items()
+        }
+
+    if vintage.is_0_2() and not (images_dir or masks_dir):
+        from official.compat.first_readers import pairs as first_pairs
+
+        first = first_pairs.find(data_dir)
+        splits = {use: [Pair(image, (mask,)) for image, mask in first[use]] for use in first}
+        return PairedDataset(data_dir, as_pages(splits), ClassList())
+
+    if data_dir.is_file():
+        raise UserError(f"{data_dir} is a file. Give --data_dir the folder that holds the data.")
+    listing = Listing(data_dir)
+    found = mask_layouts.find(listing, images_dir, masks_dir)
+    if class_list_file:
+        classes = class_list.read(folders.existing(class_list_file, "--class_list"))
+    else:
+        classes = class_list.find(listing)
+    if not classes.names:
+        classes = found.layout.classes or classes
+    _warn_of_several_masks([pair for pairs in found.splits.values() for pair in pairs])
+
+    used = {
+        use: [[pair.image for pair in pairs], [path for pair in pairs for path in pair.masks]]
+        for use, pairs in found.splits.items()
+    }
+    helpers = [*found.lists, *filter(None, [classes.path])]
+    account = listing.account(found.layout.name, used, helpers)
+    return PairedDataset(data_dir, as_pages(found.splits), classes, account)
 
 
-def _pair_pages(files: mask_pairs.Pair, skip_bad_files: bool) -> list[PagePair]:
+def _warn_of_several_masks(pairs: Sequence[Pair]) -> None:
+    if several := [pair for pair in pairs if len(pair.masks) > 1]:
+        log.warning(
+            f"{len(several):,} of the images, such as {several[0].image}, have several masks. "
+            "The objects of all are used."
+        )
+
+
+def _pair_pages(files: Pair, skip_bad_files: bool) -> list[PagePair]:
+    paths = (files.image, *files.masks)
     try:
-        image_pages = pages.list_pages(files.image)
-        mask_pages = pages.list_pages(files.mask)
+        stacks = [pages.list_pages(path) for path in paths]
     except UserError:
         if not skip_bad_files:
             raise
         # The pair fails again when the run screens its examples, and is counted as skipped there.
-        return [PagePair(Page(files.image), Page(files.mask))]
-    if len(image_pages) != len(mask_pages):
-        raise UserError(
-            f"{files.image} has {len(image_pages)} pages, but {files.mask} has {len(mask_pages)}."
-        )
-    return [PagePair(image, mask) for image, mask in zip(image_pages, mask_pages, strict=True)]
+        stacks = [[Page(path)] for path in paths]
+    for path, stack in zip(paths, stacks, strict=True):
+        if len(stack) != len(stacks[0]):
+            raise UserError(
+                f"{files.image} has {len(stacks[0])} pages, but {path} has {len(stack)}. If pages "
+                'are channels, the file must say so, as tifffile does with the axes "CYX".'
+            )
+    return [PagePair(image, mask, tuple(more)) for image, mask, *more in zip(*stacks, strict=True)]
 
 
 class PairedFiles(Source):
     """Whole images with their labels, each at its own size.
 
     An example has:
-        "image": uint8 or uint16 [height, width, channels], not normalized.
+        "image": uint8, uint16 or float32 [height, width, channels], not normalized.
         "mask": uint8 [height, width], each pixel's class or `masks.IGNORED`.
     """
 
-    def __init__(
-        self, items: Sequence[tuple[Page, Page]], facts: Mapping[str, Any], root: Path
-    ) -> None:
+    def __init__(self, items: Sequence[PagePair], facts: Mapping[str, Any], root: Path) -> None:
         """Makes the source, without reading any file.
 
         Args:
@@ -89,7 +165,8 @@ class PairedFiles(Source):
                 are used.
             root: The data set's folder. The fingerprint is of the paths below it.
         """
-        self._pairs = [PagePair(image, mask) for image, mask in items]
+        self._pairs = [PagePair(*item) for item in items]
+        self._reads_as_0_2 = vintage.is_0_2()
         self._root = root
         self._channels: int = facts["channels"]
         self._dtype: str = facts["dtype"]
@@ -123,8 +200,8 @@ class PairedFiles(Source):
     def _usual_paths(self) -> tf.Tensor:
         """Strings [examples, (image, mask)]. They are empty for a pair that only Python reads."""
         rows = []
-        for image, mask in self._pairs:
-            is_usual = pair_decoding.is_worth_trying(image.path, mask.path)
+        for image, mask, more_masks in self._pairs:
+            is_usual = not more_masks and pair_decoding.is_worth_trying(image.path, mask.path)
             rows.append([os.fsencode(page.path) if is_usual else b"" for page in (image, mask)])
         return on_host(rows, tf.string)
 
@@ -151,7 +228,8 @@ class PairedFiles(Source):
 
     def _read(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         pair = self._pairs[int(index)]
-        pixels, mask = read_pair(pair)
+        with vintage.of_0_2(self._reads_as_0_2):
+            pixels, mask = read_pair(pair)
         pixels = pages.convert(pixels, channels=self._channels, dtype=self._dtype, page=pair.image)
         labels = self._coding.decode(mask, pair.mask)
         return pixels, labels
@@ -164,15 +242,22 @@ def read_pair(pair: PagePair) -> tuple[np.ndarray, masks.Mask]:
         pair: The example to read.
 
     Returns:
-        The pixels, as uint8 or uint16 [height, width, channels], and the mask.
+        The pixels, as `pages.read` returns them, and the mask.
     """
     pixels = pages.read(pair.image)
-    mask = masks.read(pair.mask)
     height, width = pixels.shape[:2]
-    mask_height, mask_width = mask.values.shape
-    if (height, width) != (mask_height, mask_width):
-        raise UserError(
-            f"{pair.image} is {width} x {height}, but its mask {pair.mask} is "
-            f"{mask_width} x {mask_height}. Give them one size."
-        )
+
+    def read_mask(page: Page) -> masks.Mask:
+        mask = masks.read(page)
+        mask_height, mask_width = mask.values.shape
+        if (height, width) != (mask_height, mask_width):
+            raise UserError(
+                f"{pair.image} is {width} x {height}, but its mask {page} is "
+                f"{mask_width} x {mask_height}. Give them one size."
+            )
+        return mask
+
+    mask = read_mask(pair.mask)
+    for page in pair.more_masks:
+        mask = masks.merge(mask, read_mask(page), page)
     return pixels, mask

@@ -9,10 +9,11 @@ import dataclasses
 import os
 import struct
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import google_crc32c
 import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
@@ -22,12 +23,13 @@ from official.datasets import sharing
 from official.datasets.source import digest
 from official.errors import UserError
 
-_INDEX_VERSION = "1"  # Raising it makes every cached index stale.
+_INDEX_VERSION = "2"  # Raising it makes every cached index stale.
 # A record is a header, the content and a footer.
 _HEADER = struct.Struct("<QI")  # The content's length, and the checksum of that length.
 _FOOTER = struct.Struct("<I")  # The content's checksum.
 HEADER_BYTES = _HEADER.size
 _SAMPLE_BYTES = 4096
+DAMAGED = -(2**31)  # The label of a record that fails its checksum.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +73,21 @@ def index_shards(shards: Sequence[Path], keys: Keys) -> list[ShardIndex]:
     return indexes
 
 
+def is_header(start: bytes) -> bool:
+    """Whether these bytes begin a record, by the checksum of its length."""
+    if len(start) < _HEADER.size:
+        return False
+    _, checksum = _HEADER.unpack_from(start)
+    return checksum == _masked_checksum(start[:8])
+
+
+def first_features(shard: Path) -> Mapping[str, tf.train.Feature]:
+    """The features of the first record that is whole."""
+    with _reporting_read_errors(shard):
+        content = next((content for _, content, is_whole in _records(shard) if is_whole), b"")
+        return tf.train.Example.FromString(content).features.feature
+
+
 def _signature(shard: Path) -> str:
     """Tells a shard from others of its name, on any host, by its size and its last bytes."""
     with _reporting_read_errors(shard), shard.open("rb") as file:
@@ -112,7 +129,10 @@ def _save_index(index: ShardIndex, path: Path) -> None:
 def _scan(shard: Path, keys: Keys) -> ShardIndex:
     rows = []
     name_by_label = {}
-    for offset, content in _records(shard):
+    for offset, content, is_whole in _records(shard):
+        if not is_whole:
+            rows.append((offset, len(content), DAMAGED))
+            continue
         features = tf.train.Example.FromString(content).features.feature
         if keys.image not in features or not features[keys.label].int64_list.value:
             raise UserError(f"{shard} lacks the features {keys.image} and {keys.label}.")
@@ -126,18 +146,25 @@ def _scan(shard: Path, keys: Keys) -> ShardIndex:
     )
 
 
-def _records(shard: Path) -> Iterator[tuple[int, bytes]]:
-    """Yields the offset and the content of each record."""
+def _records(shard: Path) -> Iterator[tuple[int, bytes, bool]]:
+    """Yields the offset and the content of each record, and whether that fits its checksum."""
     shard_bytes = shard.stat().st_size
-    cut_off_message = f"{shard} is cut off or compressed. Give whole, plain TFRecords."
+    cut_off_message = f"{shard} is cut off, damaged or compressed. Give whole, plain TFRecords."
     with shard.open("rb") as file:
         while file.tell() < shard_bytes:
             header = file.read(_HEADER.size)
-            if len(header) < _HEADER.size:
+            if not is_header(header):
                 raise UserError(cut_off_message)
             length, _checksum = _HEADER.unpack(header)
             offset = file.tell()
             if offset + length + _FOOTER.size > shard_bytes:
                 raise UserError(cut_off_message)
-            yield offset, file.read(length)
-            file.seek(_FOOTER.size, os.SEEK_CUR)
+            content = file.read(length)
+            [checksum] = _FOOTER.unpack(file.read(_FOOTER.size))
+            yield offset, content, checksum == _masked_checksum(content)
+
+
+def _masked_checksum(content: bytes) -> int:
+    """CRC-32C, rotated and shifted as the format prescribes."""
+    crc = google_crc32c.value(content)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF

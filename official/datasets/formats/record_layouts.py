@@ -1,9 +1,10 @@
-"""Finds the TFRecord shards of each split, as ImageNet's scripts and tensorflow-datasets name them.
+"""Opens the TFRecord shards of each split, and finds them by the names that two tools give them.
 
-ImageNet             train-00000-of-01024, validation-00000-of-00128
+ImageNet's scripts   train-00000-of-01024, validation-00000-of-00128
 tensorflow-datasets  cifar10-train.tfrecord-00000-of-00001, dataset_info.json, features.json
 """
 
+import collections
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -12,52 +13,52 @@ from typing import Any
 
 import numpy as np
 
-from official.datasets import folders, text
+from official.datasets import folders, text, vintage
 from official.datasets.formats.class_splits import Split, Splits
 from official.datasets.formats.records import Keys, RecordSource
 from official.errors import UserError
 
-__all__ = ["read_imagenet", "read_tensorflow_datasets"]
+__all__ = ["open_splits", "read_tensorflow_datasets"]
+
+Shards = Mapping[str, Sequence[Path]]  # Under "train", "eval" or both.
 
 # In these patterns for the names of shards, {split} stands for a word such as "train" or "val".
-_IMAGENET_SHARD = r"{split}(\.tfrecords?)?-\d+-of-(?P<num_shards>\d+)(\.tfrecords?)?"
-_TFDS_SHARD = r".+-{split}\.tfrecord-\d+-of-(?P<num_shards>\d+)"
-_IMAGENET_KEYS = Keys(
+IMAGENET_SHARD = r"{split}(\.tfrecords?)?-\d+-of-\d+(\.tfrecords?)?"
+_TFDS_SHARD = r".+-{split}\.tfrecord-\d+-of-\d+"
+IMAGENET_KEYS = Keys(
     image="image/encoded", label="image/class/label", class_name="image/class/synset"
 )
 
 
-def read_imagenet(root: Path) -> Splits:
-    """Opens TFRecords that have the file names and the features of ImageNet's.
+def open_splits(shards: Shards, keys: Keys, skip_bad_files: bool = False) -> Splits:
+    """Opens records whose classes are the labels that occur.
+
+    So ImageNet's labels, which are 1 to 1000, make 1000 classes and not 1001.
 
     Args:
-        root: The folder of the shards. They may also be in subfolders such as `train` and `val`.
-
-    Returns:
-        The splits that exist, or nothing if there are no such shards. The classes are the labels
-        that occur, so ImageNet's, which are 1 to 1000, make 1000 classes and not 1001.
+        shards: The files of "train", "eval" or both.
+        keys: The features to read.
+        skip_bad_files: As for `RecordSource`.
     """
-    paths = folders.files_in(root)
-    for split_words in (folders.TRAIN_NAMES, folders.EVAL_NAMES):
-        split_folder = folders.child(root, split_words)
-        if split_folder is not None:
-            paths += folders.files_in(split_folder)
-    sources = _open_splits(paths, _IMAGENET_SHARD, _IMAGENET_KEYS)
-
+    sources = _open_sources(shards, keys, skip_bad_files)
     labels: set[int] = set()
     recorded_names: dict[int, str] = {}
     for source in sources.values():
         labels.update(np.unique(source.labels).tolist())
         recorded_names.update(source.class_names)
     name_by_label = {label: recorded_names.get(label, str(label)) for label in sorted(labels)}
-    return _as_splits(sources, name_by_label)
+    return {
+        use: Split(source, source.labels, name_by_label, [shards[use]])
+        for use, source in sources.items()
+    }
 
 
-def read_tensorflow_datasets(root: Path) -> Splits:
+def read_tensorflow_datasets(root: Path, skip_bad_files: bool = False) -> Splits:
     """Opens a data set that tensorflow-datasets has prepared, without needing that library.
 
     Args:
         root: The folder of one version, which holds `dataset_info.json` and `features.json`.
+        skip_bad_files: As for `RecordSource`.
 
     Returns:
         The splits that are labelled, or nothing if this is no such folder.
@@ -69,7 +70,8 @@ def read_tensorflow_datasets(root: Path) -> Splits:
         image=_feature_name(features, root, feature_class="Image", preferred_name="image"),
         label=_feature_name(features, root, feature_class="ClassLabel", preferred_name="label"),
     )
-    sources = _open_splits(folders.files_in(root), _TFDS_SHARD, keys)
+    shards = shards_named(folders.files_in(root), _TFDS_SHARD)
+    sources = _open_sources(shards, keys, skip_bad_files)
     # A test split whose labels are secret has the label -1.
     labelled_sources = {
         split_name: source for split_name, source in sources.items() if source.labels.min() >= 0
@@ -84,7 +86,20 @@ def read_tensorflow_datasets(root: Path) -> Splits:
     names_path = root / f"{keys.label}.labels.txt"
     if names_path.exists():
         name_by_label.update(enumerate(text.read_lines(names_path)))
-    return _as_splits(labelled_sources, name_by_label)
+    return {
+        use: Split(source, source.labels, name_by_label, [shards[use]])
+        for use, source in labelled_sources.items()
+    }
+
+
+def shards_named(paths: Sequence[Path], pattern: str) -> Shards:
+    """For each use, returns the shards that are named with the first split word that has any."""
+    shards: dict[str, list[Path]] = {}
+    for use, words in (("train", folders.TRAIN_NAMES), ("eval", folders.EVAL_NAMES)):
+        for word in words:
+            if named := [p for p in paths if re.fullmatch(pattern.format(split=word), p.name)]:
+                shards.setdefault(use, named)
+    return shards
 
 
 def _read_features(path: Path) -> dict[str, Any]:
@@ -111,40 +126,20 @@ def _feature_name(
     return preferred_name if preferred_name in names else names[0]
 
 
-def _open_splits(paths: Sequence[Path], pattern: str, keys: Keys) -> dict[str, RecordSource]:
-    """Returns a source for "train" and for "eval", if they have any records."""
-    sources = {}
-    for split_name, split_words in (("train", folders.TRAIN_NAMES), ("eval", folders.EVAL_NAMES)):
-        shards = _find_shards(paths, pattern, split_words)
-        if not shards:
-            continue
-        source = RecordSource(shards, keys)
-        if len(source) > 0:
-            sources[split_name] = source
-    return sources
+def _open_sources(shards: Shards, keys: Keys, skip_bad_files: bool) -> dict[str, RecordSource]:
+    """Leaves out a split that has no records."""
+    for paths in shards.values():
+        _check_complete(paths)
+    tolerates = skip_bad_files or vintage.is_0_2()
+    sources = {use: RecordSource(paths, keys, tolerates) for use, paths in shards.items()}
+    return {use: source for use, source in sources.items() if len(source)}
 
 
-def _find_shards(paths: Sequence[Path], pattern: str, split_words: Sequence[str]) -> list[Path]:
-    """Returns the shards named with the first of these words that has any. None may be missing."""
-    for word in split_words:
-        shard_name = re.compile(pattern.format(split=word))
-        shards = [path for path in paths if shard_name.fullmatch(path.name)]
-        if not shards:
-            continue
-        first_match = shard_name.fullmatch(shards[0].name)
-        assert first_match is not None
-        num_shards = int(first_match["num_shards"])
-        if len(shards) != num_shards:
+def _check_complete(shards: Sequence[Path]) -> None:
+    """A name such as train-00001-of-00002 tells how many there must be."""
+    names = (re.match(r"(.*?)[-_]?\d+-of-(\d{1,9})", shard.name) for shard in shards)
+    for (stem, total), count in collections.Counter(n.groups() for n in names if n).items():
+        if count != int(total):
             raise UserError(
-                f"{shards[0].parent} has {len(shards)} of the {num_shards} {word} shards. "
-                "Copy the others."
+                f"{shards[0].parent} has {count} of the {int(total)} {stem} shards. Copy the rest."
             )
-        return shards
-    return []
-
-
-def _as_splits(sources: Mapping[str, RecordSource], name_by_label: Mapping[int, str]) -> Splits:
-    return {
-        split_name: Split(source, source.labels, name_by_label)
-        for split_name, source in sources.items()
-    }

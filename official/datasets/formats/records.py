@@ -11,6 +11,7 @@ from official.datasets.cropping import Croppable, Encoded, ImageSource
 from official.datasets.formats import record_index
 from official.datasets.formats.record_index import Keys
 from official.datasets.source import Example, digest, on_host
+from official.errors import UserError
 
 __all__ = ["Keys", "RecordSource"]
 
@@ -24,13 +25,15 @@ class RecordSource(ImageSource):
     Args:
         shards: Uncompressed TFRecord files. Examples are numbered through them in this order.
         keys: The features to read.
+        skip_bad_files: Raises no error for a record that fails its checksum. Its example then
+            fails when it is read, and the screening for bad examples removes it.
 
     Attributes:
         labels: int32 [examples], as the records hold them.
         class_names: The name of each label, where the records give one.
     """
 
-    def __init__(self, shards: Sequence[Path], keys: Keys) -> None:
+    def __init__(self, shards: Sequence[Path], keys: Keys, skip_bad_files: bool = False) -> None:
         self._shards = shards
         self._keys = keys
         indexes = record_index.index_shards(shards, keys)
@@ -39,7 +42,13 @@ class RecordSource(ImageSource):
         self._rows = np.concatenate([index.rows for index in indexes])
 
         content_offsets, _lengths, labels = self._rows.T
-        self.labels = labels.astype(np.int32)
+        is_damaged = labels == record_index.DAMAGED
+        if is_damaged.any() and not skip_bad_files:
+            raise UserError(
+                f"{self.name(int(is_damaged.argmax()))} fails its checksum ({is_damaged.sum():,} "
+                "in all). Copy the file again, or give --skip_bad_files."
+            )
+        self.labels = np.where(is_damaged, labels.max(initial=0), labels).astype(np.int32)
         shard_numbers = np.repeat(np.arange(len(shards)), shard_sizes)
         numbers_in_shard = np.arange(len(labels)) - self._shard_starts[shard_numbers]
         record_offsets = content_offsets - record_index.HEADER_BYTES

@@ -1,0 +1,172 @@
+"""Works out which columns of a table hold the file names, the labels and the splits."""
+
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from official.datasets import folders, tables
+from official.datasets.tables import Row
+from official.errors import UserError
+
+_ROWS_SAMPLED = 200
+_IMAGE_TITLE = re.compile(r".*(image|img|file|path|photo|picture).*|id|idcode|name")
+_LABEL_TITLE = re.compile(
+    r"(labels?|class(es)?|category|target|species|breed|diagnosis|dx|level)(name|id|index|idx)?"
+)
+_SPLIT_TITLE = re.compile(r"(data)?(split|set)|subset|usage|partition")
+_NO_LABEL = {"", "na", "n/a", "#n/a", "nan", "null"}
+
+
+class Entry(NamedTuple):
+    """A row below the header."""
+
+    line: int
+    image: str
+    label: str  # It is empty if the row has none.
+    split: str  # As the table has it. It is empty if there is no such column.
+
+
+class Table(NamedTuple):
+    """A table that names images."""
+
+    path: Path
+    titles: list[str]  # They are empty if it has no header.
+    body: list[Row]
+    image_column: int
+
+    def names_its_labels(self) -> bool:
+        """Whether the header leaves no doubt that it gives classes."""
+        return bool(self._titled(_LABEL_TITLE)) or self._is_one_hot()
+
+    def has_labels(self) -> bool:
+        return bool(self._other_columns())
+
+    def entries(self, label_column: str | None) -> list[Entry]:
+        """`label_column` is the title that the user has given, if any."""
+        label_of = self._label_reader(label_column)
+        split_columns = self._titled(_SPLIT_TITLE)[:1]
+        return [
+            Entry(
+                row.line,
+                row.cells[self.image_column],
+                label_of(row),
+                "".join(row.cells[column] for column in split_columns),
+            )
+            for row in self.body
+        ]
+
+    def _label_reader(self, label_column: str | None) -> Callable[[Row], str]:
+        if label_column is None and not self._titled(_LABEL_TITLE) and self._is_one_hot():
+            columns = self._other_columns()
+            return lambda row: self._title_marked(row, columns)
+        column = self._label_column(label_column)
+        return lambda row: _as_label(row.cells[column])
+
+    def _label_column(self, wanted: str | None) -> int:
+        if wanted is not None:
+            keys = list(map(tables.column_key, self.titles))
+            if tables.column_key(wanted) not in keys:
+                raise UserError(f"{self.path} has no column {wanted!r}. Check --label_column.")
+            return keys.index(tables.column_key(wanted))
+
+        columns = self._titled(_LABEL_TITLE) or self._other_columns()
+        if not columns:
+            raise UserError(f"{self.path} has file names, but no column of labels. Add one.")
+        # A class's number and its name say the same, and the name is of more use.
+        labels = [[row.cells[column] for row in self.body] for column in columns]
+        if all(are_alike(labels[0], other) for other in labels[1:]):
+            return min(columns, key=self._is_numeric)
+        named = " or ".join(self.titles[column] or f"number {column + 1}" for column in columns[:6])
+        raise UserError(
+            f"The labels in {self.path} could be in the column {named}. Give --label_column "
+            "its title."
+        )
+
+    def _other_columns(self) -> list[int]:
+        """Those that might hold labels: not the images, the splits, or pandas's row numbers."""
+        taken = [self.image_column, *self._titled(_SPLIT_TITLE)]
+        has_header = any(self.titles)
+        return [
+            column
+            for column, title in enumerate(self.titles)
+            if column not in taken
+            and any(row.cells[column] for row in self.body)
+            and (not has_header or (title and not title.startswith("Unnamed")))
+        ]
+
+    def _titled(self, pattern: re.Pattern[str]) -> list[int]:
+        keys = map(tables.column_key, self.titles)
+        matching = [column for column, key in enumerate(keys) if pattern.fullmatch(key)]
+        return [column for column in matching if column != self.image_column]
+
+    def _is_numeric(self, column: int) -> bool:
+        return tables.whole_number(self.body[0].cells[column]) is not None
+
+    def _is_one_hot(self) -> bool:
+        """Whether each class has a column of zeros and ones."""
+        columns = self._other_columns()
+        cells = {row.cells[column] for row in self.body for column in columns} - {""}
+        is_binary = all(tables.whole_number(cell) in (0, 1) for cell in cells)
+        return len(columns) > 1 and any(self.titles) and is_binary
+
+    def _title_marked(self, row: Row, columns: Sequence[int]) -> str:
+        marked = [self.titles[c] for c in columns if tables.whole_number(row.cells[c])]
+        if len(marked) > 1:
+            raise UserError(
+                f"Line {row.line} of {self.path} has both {marked[0]} and {marked[1]}, but an "
+                "image has one class here. Give --label_column one of them."
+            )
+        return marked[0] if marked else ""
+
+
+def read(path: Path, is_image: Callable[[str], bool]) -> Table | None:
+    """Returns None unless a column names images. `is_image` says whether a cell does."""
+    rows = tables.read(path)
+    sample = rows[:_ROWS_SAMPLED]
+    width = len(rows[0].cells) if rows else 0
+
+    def fitness(column: int) -> tuple[int, int, bool]:
+        """Numbers in other columns may happen to be the names of images too."""
+        cells = [row.cells[column] for row in sample]
+        found = {cell for cell in set(cells) if cell and is_image(cell)}
+        has_title = any(_IMAGE_TITLE.fullmatch(tables.column_key(cell)) for cell in cells)
+        return sum(map(_has_suffix, found)), len(found), has_title
+
+    by_column = list(map(fitness, range(width)))
+    if not any(num_found for _, num_found, _ in by_column):
+        return None
+    column = by_column.index(max(by_column))
+
+    # Titles and notes may stand above the header, and sums and notes below the table.
+    named = [i for i, row in enumerate(rows) if _is_entry(row, column, is_image)]
+    header = rows[named[0] - 1].cells if named[0] else []
+    has_header = sum(map(bool, header)) > 1 or (bool(header) and width == 1)
+    body = [row for row in rows[named[0] : named[-1] + 1] if row.cells != header]
+    return Table(path, header if has_header else [""] * width, body, column)
+
+
+def are_alike(first: Sequence[object], second: Sequence[object]) -> bool:
+    """Whether two lists of labels sort the examples into the same groups."""
+    return len(set(first)) == len(set(second)) == len(set(zip(first, second, strict=True)))
+
+
+def _is_entry(row: Row, column: int, is_image: Callable[[str], bool]) -> bool:
+    """A row whose image is missing counts too, so that it is reported and not dropped."""
+    cell = row.cells[column]
+    if _has_suffix(cell) and sum(map(bool, row.cells)) > 1:
+        return True
+    looks_like_an_id = bool(re.fullmatch(r"\S*\d\S*", cell)) and all(row.cells)
+    is_title = bool(_IMAGE_TITLE.fullmatch(tables.column_key(cell))) and cell.isalpha()
+    return looks_like_an_id or (bool(cell) and not is_title and is_image(cell))
+
+
+def _has_suffix(cell: str) -> bool:
+    return cell.lower().endswith(folders.IMAGE_SUFFIXES)
+
+
+def _as_label(cell: str) -> str:
+    if cell.lower() in _NO_LABEL:
+        return ""
+    is_decimal = not cell.isdigit() and (number := tables.whole_number(cell)) is not None
+    return str(number) if is_decimal else folders.plain(" ".join(cell.split()))

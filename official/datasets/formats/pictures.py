@@ -1,0 +1,66 @@
+"""Ties the pictures of a split to their image files: their paths and their sizes."""
+
+import collections
+from collections.abc import Sequence
+
+from official.datasets import images, sharing
+from official.datasets.formats.objects import Annotations, Picture
+from official.errors import UserError
+
+
+def place(annotations: Annotations, paths: Sequence[str | None], skip_bad_files: bool) -> None:
+    """Gives each picture the path of its image, which is None if that is missing."""
+    origin = annotations.origin
+    for picture, path in zip(annotations.pictures, paths, strict=True):
+        if path is None and not skip_bad_files:
+            raise UserError(
+                f"{origin} names {picture.file_name}, which is not in the data folder "
+                f"({paths.count(None):,} missing in all). Add it, or give --skip_bad_files."
+            )
+        # The name might lead out of the data folder. This path is sure not to exist, and still
+        # says which image is missing.
+        picture.file_name = path or f"{origin}/|{picture.file_name.replace('/', '|')}"
+
+
+def check_distinct(annotations: Annotations) -> None:
+    """Each of two entries would teach that the other's objects are background."""
+    counts = collections.Counter(picture.file_name for picture in annotations.pictures)
+    for path, count in counts.most_common(1):
+        if count > 1:
+            raise UserError(
+                f"{annotations.origin} has {count} entries for {path}. Merge them, or give each "
+                "its own image."
+            )
+
+
+def measure(annotations: Annotations, skip_bad_files: bool) -> None:
+    """Gives each picture the size of its image, which must be the annotated one if it has any."""
+    paths = [picture.file_name for picture in annotations.pictures]
+    sizes = sharing.map_headers(_size_or_zeros, paths)
+    for picture, (height, width) in zip(annotations.pictures, sizes.tolist(), strict=True):
+        if height and picture.size in (None, (height, width)):
+            picture.size = height, width
+        elif not skip_bad_files:
+            raise _fault_of(picture, annotations.origin)
+
+
+def _size(path: str) -> tuple[int, int]:
+    with images.opened(path) as image:
+        return images.upright_size(image)
+
+
+def _size_or_zeros(path: str) -> tuple[int, int]:
+    try:
+        return _size(path)
+    except UserError:
+        return 0, 0
+
+
+def _fault_of(picture: Picture, origin: str) -> UserError:
+    height, width = _size(picture.file_name)  # This raises if the file cannot be read.
+    annotated_height, annotated_width = picture.size or (0, 0)
+    return UserError(
+        f"{picture.file_name} shows as {width} x {height}, but {origin} has it as "
+        f"{annotated_width} x {annotated_height}, so its boxes would miss. It was turned or "
+        "resized after it was annotated."
+    )

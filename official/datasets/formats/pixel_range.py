@@ -1,0 +1,103 @@
+"""Brings images of 12 or 16 bits, signed or float, to 8-bit RGB on one scale for a data set."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from official.datasets import images, sharing
+from official.datasets.formats import pages
+from official.datasets.formats.pages import Page
+from official.errors import UserError
+
+__all__ = ["measure", "read_rgb"]
+
+log = logging.getLogger(__name__)
+
+_SUFFIXES = (".png", ".tif", ".tiff", ".pgm", ".ppm")  # Only these formats have such images.
+_OUTLIERS = 0.001  # This fraction of an image's values, at either end, may be hot or dead pixels.
+_MAX_VALUES_MEASURED = 1 << 18
+
+# What is measured of each file.
+_MEASURES = np.dtype(
+    [(name, float) for name in ("is_deep", "is_float", "low", "high", "has_more", "has_bands")]
+)
+
+
+def measure(paths: Sequence[str]) -> list[float] | None:
+    """Returns the values that stand for black and for white, or None if all images are ordinary.
+
+    Args:
+        paths: All image files of a data set. Any that cannot be read is passed over.
+    """
+    candidates = [path for path in paths if path.lower().endswith(_SUFFIXES)]
+    if not candidates:
+        return None
+    found = sharing.map_headers(_measure_file, candidates).astype(float).view(_MEASURES)[:, 0]
+    deep = found[found["is_deep"] > 0]
+
+    def first_with(measure: str) -> str:
+        return candidates[found[measure].argmax()]
+
+    if found["has_more"].any():
+        log.warning(f"Of a stack such as {first_with('has_more')}, only the first slice is used.")
+    if found["has_bands"].any():
+        log.warning(
+            f"{first_with('has_bands')} is neither grey nor RGB. The first three channels of such "
+            "images are used, and missing ones are black."
+        )
+    if 0 < len(deep) < len(paths):
+        log.warning(
+            f"{len(deep):,} of the {len(paths):,} images, such as {first_with('is_deep')}, have "
+            "more than 8 bits. They are scaled apart from the others, so save all alike."
+        )
+    if not len(deep):
+        return [0, 255] if found["has_bands"].any() else None
+    return _black_and_white(deep["low"].min(), deep["high"].max(), bool(deep["is_float"].any()))
+
+
+def read_rgb(path: str, pixel_range: Sequence[float] | None) -> np.ndarray:
+    """Returns uint8 [height, width, 3].
+
+    Args:
+        path: An image.
+        pixel_range: What `measure` returned for the data set. It leaves 8-bit images as they are.
+    """
+    if pixel_range is None:
+        return images.read_rgb(path)
+    pixels = pages.without_opaque_alpha(pages.read(Page(path)))[..., :3]
+    if pixels.dtype != np.uint8:
+        black, white = pixel_range
+        fractions = (pixels - np.float32(black)) / np.float32(white - black)
+        pixels = np.rint(255 * fractions.clip(0, 1)).astype(np.uint8)
+    if pixels.shape[-1] == 1:
+        return pixels.repeat(3, axis=-1)
+    return np.pad(pixels, [(0, 0), (0, 0), (0, 3 - pixels.shape[-1])])
+
+
+def _measure_file(path: str) -> list[float]:
+    """Returns the fields of `_MEASURES`."""
+    ordinary = [0.0] * len(_MEASURES.descr)
+    try:
+        if pages.is_plain_png(path):
+            return ordinary
+        has_more = len(pages.list_pages(path)) > 1
+        pixels = pages.without_opaque_alpha(pages.read(Page(path)))
+    except UserError:
+        return ordinary
+    values = pixels[..., :3].ravel()
+    stride = values.size // _MAX_VALUES_MEASURED | 1
+    low, high = np.quantile(values[::stride], [_OUTLIERS, 1 - _OUTLIERS], method="nearest")
+    is_deep = pixels.dtype != np.uint8
+    has_bands = pixels.shape[-1] not in (1, 3)
+    return [is_deep, pixels.dtype.kind == "f", low, high, has_more, has_bands]
+
+
+def _black_and_white(low: float, high: float, is_float: bool) -> list[float]:
+    """Takes the whole scale, such as 0 to 4095 or 0 to 1, if the values use a fair part of it."""
+    bits = max(int(high).bit_length(), 8)
+    full_scale = 1 if is_float and high <= 1 else 2**bits - 1
+    uses_full_scale = low >= 0 and (high - low >= full_scale / 4 or high == low)
+    if uses_full_scale:
+        return [0, full_scale]
+    return [float(low), float(high if high > low else low + 1)]

@@ -1,0 +1,108 @@
+"""Finds TFRecord files of any name by their content, and the features of their labelled images."""
+
+import collections
+import contextlib
+import re
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import tensorflow as tf
+
+from official.datasets import folders, tables
+from official.datasets.formats import record_index, record_layouts
+from official.datasets.formats.class_splits import Splits
+from official.datasets.formats.records import Keys
+from official.datasets.listing import Listing
+from official.errors import UserError
+
+__all__ = ["find", "read_splits"]
+
+_OTHER_SUFFIXES = (*folders.IMAGE_SUFFIXES, *tables.SUFFIXES, ".txt", ".xml", ".json")
+_IMAGE_STARTS = (b"\xff\xd8", b"\x89PNG", b"GIF8", b"BM", b"RIFF", b"II*\0", b"MM\0*")
+_LABEL_NAME = re.compile(r"(image/)?(class/)?(label|class|target|category)(_id)?")
+_BYTES_SNIFFED = 1024
+_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
+
+
+def find(listing: Listing) -> list[Path]:
+    """Returns the record files, compressed or not, except for those of TensorBoard.
+
+    Args:
+        listing: The data folder.
+    """
+    candidates = [path for path in listing.files if not path.lower().endswith(_OTHER_SUFFIXES)]
+    return [Path(path) for path in candidates if "tfevents" not in path and _holds_records(path)]
+
+
+def read_splits(
+    listing: Listing,
+    shards: Sequence[Path],
+    label_feature: str | None = None,
+    skip_bad_files: bool = False,
+) -> Splits:
+    """Opens records of an encoded image and a whole number.
+
+    Args:
+        listing: The data folder.
+        shards: What `find` returned. A word in a file's path tells its split.
+        label_feature: The name of the label. By default the first record's features decide.
+        skip_bad_files: As for `RecordSource`.
+    """
+    by_split = collections.defaultdict(list)
+    for shard in shards:
+        by_split[listing.split_of(shard)].append(shard)
+    first = folders.by_use(by_split).get("train", shards)[0]
+    keys = _choose_keys(record_index.first_features(first), first, label_feature)
+
+    # A contest's test records have no labels.
+    labelled = {
+        split: paths
+        for split, paths in by_split.items()
+        if keys.label in record_index.first_features(paths[0])
+    }
+    by_use = folders.by_use(labelled)
+    for paths in by_use.values():
+        if other := next((path for path in paths if path.parent != paths[0].parent), None):
+            raise UserError(
+                f"{paths[0]} and {other} are of one split, and may hold the same images. "
+                "Give --data_dir one of their folders, or move them into one."
+            )
+    return record_layouts.open_splits(by_use, keys, skip_bad_files)
+
+
+def _holds_records(path: str) -> bool:
+    if not Path(path).is_file():  # Reading a pipe would wait for ever.
+        return False
+    with contextlib.suppress(OSError, zlib.error), open(path, "rb") as file:
+        start = file.read(_BYTES_SNIFFED)
+        if record_index.is_header(start):
+            return True
+        unpacker = zlib.decompressobj(_GZIP_OR_ZLIB)
+        return record_index.is_header(unpacker.decompress(start, record_index.HEADER_BYTES))
+    # If it is named as records are, the reader should say what is wrong with it.
+    return bool(re.search(r"(\.tfrec(ords?)?|\.record|\d-of-\d+)$", path))
+
+
+def _choose_keys(
+    features: Mapping[str, tf.train.Feature], shard: Path, label_feature: str | None
+) -> Keys:
+    names = sorted(features)
+    images = [name for name in names if _is_image(features[name])]
+    numbers = [name for name in names if len(features[name].int64_list.value) == 1]
+    imagenet = record_layouts.IMAGENET_KEYS
+    if imagenet.image in names and imagenet.label in numbers and label_feature is None:
+        return imagenet
+
+    held = f"{shard} has the features {', '.join(names) or '(none)'}"
+    if len(images) != 1:
+        raise UserError(f"{held}. Exactly one must be an encoded image, such as a JPEG.")
+    labels = [label_feature] if label_feature else list(filter(_LABEL_NAME.fullmatch, numbers))
+    if len(labels) != 1 or labels[0] not in numbers:
+        raise UserError(f"{held}. Give --label_column the one that is the label, a whole number.")
+    return Keys(image=images[0], label=labels[0])
+
+
+def _is_image(feature: tf.train.Feature) -> bool:
+    values = feature.bytes_list.value
+    return len(values) == 1 and values[0].startswith(_IMAGE_STARTS)

@@ -1,0 +1,163 @@
+"""Reads Pascal VOC's boxes: an XML file for each image, as LabelImg and Roboflow write them too.
+
+A box is from xmin to xmax, as those tools mean it. Objects marked "difficult" count like others.
+"""
+
+import collections
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+from xml.etree.ElementTree import Element
+
+from official.datasets import folders, progress, text
+from official.datasets.formats import pictures
+from official.datasets.formats.image_index import ImageIndex
+from official.datasets.formats.objects import Annotations, Box, Picture, Request, Thing
+from official.datasets.listing import Listing
+from official.errors import UserError
+
+_LISTS = os.path.join("imagesets", "main")  # The folder of train.txt and val.txt.
+_FILES_SNIFFED = 20
+
+
+class _Document(NamedTuple):
+    file_name: str
+    size: tuple[int, int] | None  # Height and width.
+    objects: list[tuple[str, Box]]  # Each with its class name.
+
+
+def is_present(listing: Listing) -> bool:
+    return any(map(_is_voc, listing.with_suffix(".xml")[:_FILES_SNIFFED]))
+
+
+def read_splits(listing: Listing, request: Request) -> dict[str, Annotations]:
+    """Returns the annotations under "train", "eval" or both, with their images' paths."""
+    index = ImageIndex(listing)
+    documents_by_use = {}
+    lists = request.wanted(_lists(listing))
+    for use, paths in request.wanted(_files_by_use(listing, lists)).items():
+        parsed = {path: _parse(path) for path in progress.over(paths, "Reading annotations")}
+        documents_by_use[use] = {path: document for path, document in parsed.items() if document}
+
+    # The files give no ids, so the names are numbered in order, from 1.
+    all_documents = [d for documents in documents_by_use.values() for d in documents.values()]
+    names = sorted({name for document in all_documents for name, _ in document.objects})
+    ids = {name: number for number, name in enumerate(names, start=1)}
+
+    splits = {}
+    for use, documents in documents_by_use.items():
+        if documents:
+            annotations = splits[use] = _annotations(documents, ids, lists.get(use))
+            images = [_image_of(path, document, index) for path, document in documents.items()]
+            pictures.place(annotations, images, request.skip_bad_files)
+    return splits
+
+
+def _lists(listing: Listing) -> dict[str, str]:
+    """VOC's own lists of each split's files, by use."""
+    by_split: dict[str | None, str] = {}
+    for path in listing.with_suffix(".txt"):
+        folder, name = os.path.split(path.lower())
+        stem = name.removesuffix(".txt")
+        if folder.endswith(_LISTS) and stem in (*folders.TRAIN_NAMES, *folders.EVAL_NAMES):
+            if (other := by_split.setdefault(folders.split_named(stem), path)) != path:
+                raise UserError(f"Both {other} and {path} could be meant. Give --data_dir one set.")
+        elif folder.endswith(_LISTS) and stem == "trainval":
+            by_split[None] = path
+    if "train" not in by_split and None in by_split:
+        by_split.pop("val", None)  # It is a part of "trainval".
+    return folders.by_use(by_split)
+
+
+def _files_by_use(listing: Listing, lists: Mapping[str, str]) -> dict[str, list[str]]:
+    paths = listing.with_suffix(".xml")
+    if lists:
+        return {use: _listed(Path(list_file), paths) for use, list_file in lists.items()}
+    by_split = collections.defaultdict(list)
+    for path in paths:
+        by_split[listing.split_of(os.path.dirname(path))].append(path)
+    return folders.by_use(by_split)
+
+
+def _listed(list_file: Path, paths: Sequence[str]) -> list[str]:
+    by_stem = collections.defaultdict(list)
+    for path in paths:
+        by_stem[folders.plain(Path(path).stem).lower()].append(path)
+    listed = []
+    for line in text.read_lines(list_file):
+        name = folders.plain(line).lower()
+        matches = by_stem.get(name) or by_stem.get(os.path.splitext(name)[0], [])
+        if len(matches) != 1:
+            raise UserError(f"{list_file} names {line}, which has {len(matches)} XML files, not 1.")
+        listed += matches
+    return list(dict.fromkeys(listed))
+
+
+def _image_of(path: str, document: _Document, index: ImageIndex) -> str | None:
+    """Files get renamed in pairs, which leaves the name inside the XML stale."""
+    if image := index.partner_of(path):
+        return image
+    stem = Path(path).stem
+    [image] = index.find([stem if index.has(stem) else document.file_name], path)
+    return image
+
+
+def _annotations(
+    documents: Mapping[str, _Document], ids: Mapping[str, int], list_file: str | None
+) -> Annotations:
+    annotated = []
+    for path, document in documents.items():
+        things = [
+            Thing(f"{os.path.basename(path)}#{number}", ids[name], box)
+            for number, (name, box) in enumerate(document.objects, start=1)
+        ]
+        annotated.append(Picture(document.file_name, document.size, things))
+    categories = {ids[name]: name for d in documents.values() for name, _ in d.objects}
+    folder = os.path.commonpath({os.path.dirname(path) for path in documents}) or "."
+    return Annotations(
+        folder, annotated, categories, list(documents), [list_file] if list_file else []
+    )
+
+
+def _is_voc(path: str) -> bool:
+    try:
+        return text.read_xml(Path(path)).tag == "annotation"
+    except UserError:
+        return False
+
+
+def _parse(path: str) -> _Document | None:
+    """Returns None for XML of another kind."""
+    root = text.read_xml(Path(path))
+    if root.tag != "annotation":
+        return None
+    try:
+        height, width = (round(_number(root, f"size/{side}", "0")) for side in ("height", "width"))
+        found = [_parse_object(element) for element in root.findall("object")]
+    except ValueError as error:
+        raise UserError(f"{path} cannot be used, as {error}. Fix it.") from None
+    file_name = (root.findtext("filename") or "").strip() or Path(path).stem
+    return _Document(file_name, (height, width) if height and width else None, found)
+
+
+def _parse_object(element: Element) -> tuple[str, Box]:
+    name = folders.plain(element.findtext("name") or "").strip()
+    if not name:
+        raise ValueError("an object has no <name>")
+    corners = ("xmin", "ymin", "xmax", "ymax")
+    left, top, right, bottom = (_number(element, f"bndbox/{corner}") for corner in corners)
+    # A box that was drawn from right to left is the same box.
+    return name, (min(left, right), min(top, bottom), abs(right - left), abs(bottom - top))
+
+
+def _number(element: Element, tag: str, default: str = "") -> float:
+    content = (element.findtext(tag) or "").strip() or default
+    try:
+        number = float(content.replace(",", "."))
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number):
+        raise ValueError(f"<{tag}> is {content[:40]!r}, which is not a number")
+    return number

@@ -1,0 +1,147 @@
+"""Finds the splits and the class names of a YOLO data set: in its `data.yaml`, or by its folders.
+
+The paths in that file are those of its author's machine, so only their ends count.
+"""
+
+import collections
+import dataclasses
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from official.datasets import folders, tables, text
+from official.datasets.formats.image_index import ImageIndex
+from official.datasets.listing import Listing
+from official.errors import UserError
+
+_NAME_FILES = ("classes.txt", ".names", "_darknet.labels")
+_SEARCH_DEPTH = 2
+_HAS_NAMES = re.compile(r"""(^|[{,])\s*["']?names["']?\s*:""", re.MULTILINE)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    images: dict[str, list[str]]  # Under "train", "eval" or both.
+    names: dict[int, str]  # It is empty if nothing names the classes.
+    files: list[str]  # Those that all this was read from.
+    has_keypoints: bool = False  # They follow each box, and are not used.
+
+
+def config_files(listing: Listing) -> list[str]:
+    """The YAML files that name classes."""
+    return [
+        path
+        for path in listing.with_suffix(".yaml", ".yml")
+        if listing.relative(path).count(os.sep) <= _SEARCH_DEPTH
+        and _HAS_NAMES.search(text.read_text(Path(path)))
+    ]
+
+
+def find(
+    listing: Listing, index: ImageIndex, named: Path | None, labelled: Sequence[str]
+) -> Layout:
+    """`named` is the YAML file that the user chose, and `labelled` the images that have labels."""
+    candidates = [str(named)] if named else config_files(listing)
+    if len(candidates) > 1:
+        raise UserError(
+            f"Both {candidates[0]} and {candidates[1]} could be meant. Name one with "
+            "--train_annotations."
+        )
+    if not candidates:
+        files = listing.with_suffix(*_NAME_FILES)
+        return Layout(_by_folder(listing, labelled), _names_in_files(files), files)
+
+    [path] = candidates
+    config = text.read_yaml(Path(path))
+    if not isinstance(config, dict):
+        raise UserError(f"{path} must have the keys train, val and names. Fix it.")
+    entries = {folders.split_named(key): config[key] for key in config if _is_split(key, config)}
+    files = [path]
+    images = {}
+    for use, entry in folders.by_use(entries).items():
+        places = [_resolve(each, path, listing) for each in _as_list(entry)]
+        files += filter(os.path.isfile, places)
+        found = (image for place in places for image in _images_of(place, index))
+        images[use] = list(dict.fromkeys(found))
+    if images.get("eval") == images.get("train"):  # As in many examples. A part is then held out.
+        images.pop("eval", None)
+    images = {use: paths for use, paths in images.items() if paths} or _by_folder(listing, labelled)
+    return Layout(images, _names_in_config(config, path), files, "kpt_shape" in config)
+
+
+def _is_split(key: Any, config: Mapping[str, Any]) -> bool:
+    is_null = config[key] in ("", "~", "null", "None", [])
+    return key in (*folders.TRAIN_NAMES, *folders.EVAL_NAMES) and not is_null
+
+
+def _as_list(entry: Any) -> list[Any]:
+    return entry if isinstance(entry, list) else [entry]
+
+
+def _resolve(entry: Any, config_file: str, listing: Listing) -> str:
+    """The folder or the list inside the data folder that has the longest end of this path."""
+    if not isinstance(entry, str):
+        raise UserError(f"A split in {config_file} must be a path or a list of paths. Fix it.")
+    parts = [part for part in re.split(r"[/\\]", entry.strip()) if part not in ("", ".", "..")]
+    # The file may lie beside the data set's own folder.
+    beside = Path(config_file).parent
+    bases = [beside] if beside.is_relative_to(listing.root) else []
+    bases += [listing.root, *folders.folders_in(listing.root)]
+    for start in range(max(len(parts), 1)):
+        if start and folders.split_named(parts[start - 1]) and not folders.split_named(parts[-1]):
+            break  # Of "val/images", the end "images" could be another split's.
+        places = [base.joinpath(*parts[start:]) for base in bases]
+        if existing := next(filter(os.path.exists, places), None):
+            return str(existing)
+    raise UserError(f"{config_file} names {entry}, which is not in the data folder. Fix the path.")
+
+
+def _images_of(place: str, index: ImageIndex) -> list[str]:
+    if os.path.isdir(place):
+        return list(folders.images_below(place))
+    names = text.read_lines(Path(place))
+    images = index.find(names, place)
+    if None in images:
+        missing = names[images.index(None)]
+        raise UserError(f"{place} names {missing}, which is not in the data folder.")
+    return list(filter(None, images))
+
+
+def _by_folder(listing: Listing, labelled: Sequence[str]) -> dict[str, list[str]]:
+    """Takes the images of each folder in which some have labels."""
+    labelled_folders = set(map(os.path.dirname, labelled))
+    by_split = collections.defaultdict(list)
+    for path in listing.with_suffix(*folders.IMAGE_SUFFIXES):
+        if (folder := os.path.dirname(path)) in labelled_folders:
+            by_split[listing.split_of(folder)].append(path)
+    return folders.by_use(by_split)
+
+
+def _names_in_config(config: Mapping[str, Any], path: str) -> dict[int, str]:
+    entry = config.get("names")
+    numbered = dict(enumerate(entry)) if isinstance(entry, list) else entry
+    message = f"`names` in {path} must be a list of names, or map numbers to names. Fix it."
+    if not isinstance(numbered, dict):
+        raise UserError(message)
+    names = {}
+    for key, name in numbered.items():
+        number = tables.whole_number(str(key))
+        if number is None or not isinstance(name, str):
+            raise UserError(message)
+        names[number] = folders.plain(name).strip()
+    count = config.get("nc")
+    if isinstance(count, str) and tables.whole_number(count) not in (None, len(names)):
+        raise UserError(f"{path} has nc: {count}, but {len(names)} names. Make them agree.")
+    return names
+
+
+def _names_in_files(paths: Sequence[str]) -> dict[int, str]:
+    """LabelImg writes a list into each folder. The same number must not mean two classes."""
+    lists = {tuple(map(folders.plain, text.read_lines(Path(path)))): path for path in paths}
+    longest = max(lists, key=len, default=())
+    for names, path in lists.items():
+        if names != longest[: len(names)]:
+            raise UserError(f"{path} and {lists[longest]} name the classes differently. Fix one.")
+    return dict(enumerate(longest))

@@ -1,0 +1,147 @@
+"""All files of a data folder, and the account of which ones a reader has used."""
+
+import collections
+import dataclasses
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from official.datasets import folders, progress
+
+__all__ = ["Account", "Listing"]
+
+Paths = Sequence[str | Path]
+
+_PLACES_NAMED = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Account:
+    """What became of the files in a data folder. Paths are relative to it."""
+
+    format: str
+    taken: dict[str, list[str]]  # For "train" and "eval": the folders and files.
+    unused: dict[str, dict[str, int]]  # For each kind, such as "image": the count in each place.
+    hidden: int = 0  # Hidden files and folders, and what file managers leave.
+
+    def describe_taken(self) -> str:
+        verbs = {"train": "train", "eval": "evaluate"}
+        uses = [f"{' and '.join(places)} to {verbs[use]}" for use, places in self.taken.items()]
+        return "; ".join([self.format, *uses])
+
+    def describe_unused(self) -> str:
+        kinds = [
+            f"{_count(sum(places.values()), kind)} ({_some_of(places)})"
+            for kind, places in self.unused.items()
+        ]
+        hidden = [_count(self.hidden, "hidden or system file")] if self.hidden else []
+        return "; ".join(kinds + hidden)
+
+
+class Listing:
+    """Lists the files below a folder, once and in a fixed order.
+
+    Args:
+        root: The data folder.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._prefix_length = len(os.path.join(root, ""))
+        self._hidden = 0
+        self._unreadable: list[str] = []
+        self.files = list(progress.over(self._walk(str(root), above=()), "Listing files"))
+
+    def with_suffix(self, *suffixes: str) -> list[str]:
+        return [path for path in self.files if path.lower().endswith(suffixes)]
+
+    def relative(self, path: str | Path) -> str:
+        """A file outside the folder keeps its whole path."""
+        path = str(path)
+        is_inside = path[: self._prefix_length] == os.path.join(self.root, "")
+        return path[self._prefix_length :] if is_inside else os.path.relpath(path, self.root)
+
+    def split_of(self, path: str | Path) -> str | None:
+        """Returns "train", one of `folders.EVAL_NAMES`, or None if the path names no split."""
+        return folders.split_named(self.relative(path))
+
+    def account(
+        self, format: str, used: Mapping[str, Sequence[Paths]], also_used: Paths = ()
+    ) -> Account:
+        """Accounts for every file.
+
+        Args:
+            format: The name of what was read.
+            used: For "train" and "eval", the files of each sort, such as [images, masks].
+            also_used: Files that belong to no split, such as a class list.
+        """
+        taken = {
+            use: list(dict.fromkeys(self._place(paths) for paths in sorts if paths))
+            for use, sorts in used.items()
+        }
+        used_paths = itertools.chain(also_used, *itertools.chain(*used.values()))
+        is_used = set(map(self.relative, used_paths))
+        unused = [path for path in map(self.relative, self.files) if path not in is_used]
+        by_kind = _by_kind_and_place(unused)
+        if self._unreadable:
+            by_kind["unreadable folder"] = dict.fromkeys(self._unreadable, 1)
+        return Account(format, taken, by_kind, self._hidden)
+
+    def _place(self, paths: Paths) -> str:
+        """The only file, or else the folder that holds them all, or a pattern as in */train/."""
+        if len(paths) == 1:
+            return self.relative(paths[0])
+        parents = {os.path.dirname(self.relative(path)) for path in paths}
+        common = os.path.commonpath(parents)
+        last_names = set(map(os.path.basename, parents))
+        if len(parents) > 1 and len(last_names) == 1:
+            return os.path.join(common, "*", last_names.pop(), "")
+        return f"{common or '.'}/"
+
+    def _walk(self, folder: str, above: tuple[str, ...]) -> Iterator[str]:
+        real = os.path.realpath(folder)
+        if real in above:  # A link leads in a circle.
+            return
+        try:
+            entries, hidden = folders.scan(folder)
+        except OSError:
+            self._unreadable.append(self.relative(folder))
+            return
+        self._hidden += hidden
+        for entry in entries:
+            if entry.is_dir():
+                yield from self._walk(entry.path, (*above, real))
+            else:
+                yield entry.path
+
+
+def _by_kind_and_place(paths: Iterable[str]) -> dict[str, dict[str, int]]:
+    """A place is a folder of the top two levels. Few files of a kind are named themselves."""
+    by_kind = collections.defaultdict(list)
+    for path in paths:
+        suffix = os.path.splitext(path)[1].lower()
+        is_image = suffix in folders.IMAGE_SUFFIXES
+        by_kind["image" if is_image else f"{suffix or 'other'} file"].append(path)
+
+    def place(path: str) -> str:
+        return "/".join(os.path.dirname(path).split("/")[:2]) or "."
+
+    return {
+        kind: dict(
+            collections.Counter(
+                path if len(files) <= _PLACES_NAMED else f"{place(path)}/" for path in files
+            ).most_common()
+        )
+        for kind, files in sorted(by_kind.items(), key=lambda item: -len(item[1]))
+    }
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _some_of(places: Mapping[str, int]) -> str:
+    named = list(places)[:_PLACES_NAMED]
+    rest = [_count(len(places) - len(named), "more folder")] if len(places) > len(named) else []
+    return ", ".join(named + rest)

@@ -1,0 +1,104 @@
+"""Reads tables as programs and spreadsheets save them: CSV, TSV, JSON lines and Excel."""
+
+import collections
+import csv
+import io
+import json
+import re
+import zipfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from official.datasets import text
+from official.errors import UserError
+
+__all__ = ["SUFFIXES", "Row", "read"]
+
+SUFFIXES = (".csv", ".tsv", ".jsonl", ".xlsx")  # The files that count as tables.
+MAX_WORKBOOK_BYTES = 1 << 28  # Unpacked.
+
+_DELIMITERS = ",;\t|"
+_ROWS_TO_FIND_THE_DELIMITER = 200
+
+
+class Row(NamedTuple):
+    """A row that is not empty. All rows of a table have as many cells."""
+
+    line: int  # From 1, for messages.
+    cells: list[str]  # Without the space around them.
+
+
+def read(path: Path) -> list[Row]:
+    """Returns the rows, with any title, header and notes among them.
+
+    Args:
+        path: The table. Of a workbook, only the first sheet is read.
+    """
+    readers = {".jsonl": _json_lines, ".xlsx": _first_sheet}
+    rows = readers.get(path.suffix.lower(), _delimited)(path)
+    rows = [Row(line, [cell.strip() for cell in cells]) for line, cells in rows]
+    width = max((len(row.cells) for row in rows), default=0)
+    return [Row(line, cells + [""] * (width - len(cells))) for line, cells in rows if any(cells)]
+
+
+def column_key(title: str) -> str:
+    """One spelling for "Class Name", "class_name" and "ClassName"."""
+    return re.sub(r"[\W_]", "", title.casefold())
+
+
+def whole_number(cell: str) -> int | None:
+    """Spreadsheets and pandas may write 7 as "7.0" or "7,00"."""
+    match = re.fullmatch(r"([-+]?\d{1,18})([.,]0{1,2})?", cell)
+    return int(match[1]) if match else None
+
+
+def _delimited(path: Path) -> list[Row]:
+    content = text.read_text(path)
+
+    def reader(delimiter: str) -> Any:
+        lines = io.StringIO(content, newline="")
+        return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+
+    def regularity(delimiter: str) -> tuple[int, bool]:
+        """How many rows it cuts into the same number of cells. Commas may also be in numbers."""
+        rows = zip(reader(delimiter), range(_ROWS_TO_FIND_THE_DELIMITER), strict=False)
+        widths = collections.Counter(len(cells) for cells, _ in rows if len(cells) > 1)
+        return max(widths.values(), default=0), delimiter != ","
+
+    try:
+        rows = reader(max(_DELIMITERS, key=regularity))
+        return [Row(rows.line_num, cells) for cells in rows]
+    except csv.Error as error:
+        raise UserError(f"{path} is not a table: {error}. Check its quotes.") from None
+
+
+def _json_lines(path: Path) -> list[Row]:
+    records = {}
+    for number, line in enumerate(io.StringIO(text.read_text(path), newline=None), start=1):
+        try:
+            if line.strip():
+                records[number] = dict(json.loads(line))
+        except (ValueError, TypeError, RecursionError):
+            raise UserError(f"Line {number} of {path} is not a JSON object. Fix it.") from None
+    titles = list(dict.fromkeys(key for record in records.values() for key in record))
+    body = [Row(n, [_as_text(record.get(key)) for key in titles]) for n, record in records.items()]
+    return [Row(0, list(map(str, titles))), *body]
+
+
+def _first_sheet(path: Path) -> list[Row]:
+    import openpyxl  # It is slow to import, and seldom needed.
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(entry.file_size for entry in archive.infolist()) > MAX_WORKBOOK_BYTES:
+                raise ValueError(f"it unpacks to more than {MAX_WORKBOOK_BYTES:,} bytes")
+        with path.open("rb") as file:
+            sheet = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets[0]
+            sheet.reset_dimensions()  # Some programs state them wrongly.
+            return [Row(n, list(map(_as_text, row))) for n, row in enumerate(sheet.values, start=1)]
+    except Exception as error:  # A damaged workbook can raise nearly anything.
+        raise UserError(f"{path} cannot be read ({error}). Save it as CSV.") from None
+
+
+def _as_text(value: object) -> str:
+    return "" if value is None else str(value)

@@ -1,0 +1,30 @@
+"""Loads a folder as each model does, and returns what the model would get."""
+
+from official.detr import data as detr_data
+from official.detr.settings import DetrSettings
+from official.resnet import data as resnet_data
+from official.resnet.settings import ResNetSettings
+from official.unet import data as unet_data
+from official.unet.settings import UNetSettings
+
+
+def unet(folder=".", known=None, **flags):
+    return unet_data.load(UNetSettings.create({"data_dir": str(folder), **flags}), known)
+
+
+def resnet(folder=".", known=None, **flags):
+    return resnet_data.load(ResNetSettings.create({"data_dir": str(folder), **flags}), known)
+
+
+def detr(folder=".", known=None, **flags):
+    return detr_data.load(DetrSettings.create({"data_dir": str(folder), **flags}), known)
+
+
+def sizes(data):
+    return len(data.train), len(data.eval)
+
+
+def as_read(data, field):
+    """A field of all examples before any cropping: first those to train on, then the others."""
+    sources = [source.as_read() for source in (data.train, data.eval) if source]
+    return [source.peek(index)[field].numpy() for source in sources for index in range(len(source))]

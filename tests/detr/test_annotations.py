@@ -1,0 +1,231 @@
+"""YOLO, VOC and the dialects of COCO give the same boxes, and impossible ones are reported."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from official.datasets.formats import detection_folders
+from official.detr import average_precision
+from official.errors import UserError
+from tests.datasets.reading import detr, sizes
+from tests.datasets.writers import noise, save, write_text
+from tests.detr.support import coco_content, write_coco
+from tests.support import shared
+
+
+def objects(folder=".", **options):
+    """For each split and image's name, its objects as (class, box)."""
+    dataset = detection_folders.open_splits(folder, **options)
+    splits = {"train": dataset.train, "val": dataset.eval}
+    return {
+        (split, Path(picture.file_name).name): [
+            (images.annotations.categories[thing.category], thing.box) for thing in picture.things
+        ]
+        for split, images in splits.items()
+        if images
+        for picture in images.annotations.pictures
+    }
+
+
+def assert_same_objects(actual, expected):
+    assert actual.keys() == expected.keys()
+    for key, things in expected.items():
+        assert [name for name, _ in actual[key]] == [name for name, _ in things]
+        boxes = [[box for _, box in each] for each in (actual[key], things)]
+        np.testing.assert_allclose(*boxes, atol=0.5)
+
+
+def yolo_line(label, box, width, height):
+    x, y, w, h = box
+    fractions = (x + w / 2) / width, (y + h / 2) / height, w / width, h / height
+    return " ".join([str(label), *(f"{fraction:.6f}" for fraction in fractions)])
+
+
+def voc_document(file_name, things, width, height):
+    elements = [
+        f"<object><name>{name}</name><difficult>0</difficult><bndbox><xmin>{x}</xmin><ymin>{y}</ymin>"
+        f"<xmax>{x + w}</xmax><ymax>{y + h}</ymax></bndbox></object>"
+        for name, (x, y, w, h) in things
+    ]
+    size = f"<size><width>{width}</width><height>{height}</height><depth>3</depth></size>"
+    return f"<annotation><filename>{file_name}</filename>{size}{''.join(elements)}</annotation>"
+
+
+def convert(coco_files, image_named):
+    """Writes the folders `yolo` and `voc` from plain JSON, without the readers' help."""
+    for split, path in coco_files.items():
+        content = json.loads(path.read_text())
+        names = {category["id"]: category["name"] for category in content["categories"]}
+        for image in content["images"]:
+            name, sides = Path(image["file_name"]).name, (image["width"], image["height"])
+            own = [a for a in content["annotations"] if a["image_id"] == image["id"]]
+            lines = [yolo_line(list(names).index(a["category_id"]), a["bbox"], *sides) for a in own]
+            things = [(names[a["category_id"]], a["bbox"]) for a in own]
+            write_text(Path(f"yolo/labels/{split}/{name}").with_suffix(".txt"), "\n".join(lines))
+            xml_path = Path(f"voc/{split}/{name}").with_suffix(".xml")
+            write_text(xml_path, voc_document(name, things, *sides))
+            for folder in (f"yolo/images/{split}", f"voc/{split}"):
+                Path(folder).mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(image_named(split, name), f"{folder}/{name}")
+    names = list(names.values())
+    write_text("yolo/data.yaml", f"train: ../images/train\nval: ../images/val\nnames: {names}\n")
+
+
+def test_generated_boxes_are_the_same_in_all_formats():
+    counts = {"train": [3, 0, 5], "val": [1, 4]}
+    files = {
+        split: write_coco(Path("coco", split), coco_content(counts[split])) for split in counts
+    }
+    convert(files, lambda split, name: Path("coco", split, name))
+    for folder in ("yolo", "voc"):
+        assert_same_objects(objects(folder), objects("coco"))
+
+
+def test_bccd_is_the_same_in_all_formats():
+    root = shared("data/bccd")
+    files = {
+        split: next(root.glob(f"**/*{split}*.json"), None) or next(root.glob(f"{split}*/*.json"))
+        for split in ("train", "val")
+    }
+    images = {path.name: path for path in root.rglob("*.jpg")}
+    convert(files, lambda _, name: images[name])
+    expected = objects(root)
+    assert len(expected) == 205 + 87
+    for folder in ("yolo", "voc"):
+        assert_same_objects(objects(folder), expected)
+
+
+def write_yolo(lines="1 0.3 0.4 0.4 0.2\n", names="{0: ant, 1: bee}"):
+    write_text("data.yaml", f"path: /gone\ntrain: images/train\nval: images/val\nnames: {names}\n")
+    for split in ("train", "val"):
+        for number in range(3):
+            save(f"images/{split}/{number}.jpg", noise(number, side=100))
+        write_text(f"labels/{split}/0.txt", lines)
+        write_text(f"labels/{split}/1.txt", "")
+
+
+def test_a_yolo_image_without_a_file_has_no_objects(caplog):
+    write_yolo()
+    assert sizes(detr()) == (3, 3)
+    assert objects()["val", "0.jpg"] == [("bee", pytest.approx((10, 30, 40, 20)))]
+    assert objects()["val", "2.jpg"] == []
+    assert "1 of 3 images have no file" in caplog.text
+
+
+def test_a_yolo_polygon_gives_a_box_and_a_mask():
+    write_yolo("0 0.1 0.3 0.5 0.3 0.5 0.5 0.1 0.5\n", names="[no, '007']")
+    example = detr(masks=True).extras.peek(0)
+    assert objects()["val", "0.jpg"] == [("no", pytest.approx((10, 30, 40, 20)))]
+    assert np.sum(example["masks"]) == 40 * 20
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("1 30 40 40 20", "not fractions"),
+        ("2 0.3 0.4 0.4 0.2", "class 2 is not among the 2 names"),
+        ("1 0.3 0.4 0.4 0.2 0.97", "5 numbers after the class"),
+        ("bee 0.3 0.4 0.4 0.2", "more than numbers"),
+    ],
+)
+def test_a_faulty_yolo_line_is_named(line, message):
+    write_yolo(f"0 0.5 0.5 0.1 0.1\n{line}\n")
+    with pytest.raises(UserError, match=rf"Line 2 of \S*0\.txt .*{message}"):
+        detr()
+
+
+def test_yaml_runs_nothing_and_xml_expands_nothing():
+    write_yolo(names="!!python/object/apply:os.mkdir [made, bee]")
+    assert detr().facts["class_names"] == ["bee"]
+    assert not Path("made").exists()
+
+    document = voc_document("0.jpg", [("&a;", (1, 1, 5, 5))], 100, 100)
+    write_text("images/train/0.xml", f'<!DOCTYPE annotation [<!ENTITY a "ant">]>{document}')
+    with pytest.raises(UserError, match=r"0\.xml is not plain, valid XML"):
+        detr(data_format="voc")
+
+
+def test_two_formats_in_one_folder_are_named_with_the_flag(caplog):
+    write_yolo()
+    write_text("images/train/0.xml", voc_document("0.jpg", [("wasp", (1, 1, 5, 5))], 100, 100))
+    assert detr().facts["class_names"] == ["bee"]
+    assert "--data_format voc" in caplog.text
+    assert objects(data_format="voc") == {("train", "0.jpg"): [("wasp", (1, 1, 5, 5))]}
+
+
+def write_one_file(things, entries=None, side=100, name="annotations.json"):
+    """Two images with the same objects."""
+    entries = entries or [{"file_name": f"{number}.jpg"} for number in range(2)]
+    content = {"images": [], "annotations": [], "categories": [{"id": 1, "name": "cell"}]}
+    for number, entry in enumerate(entries):
+        save(f"images/{number}.jpg", noise(number, side))
+        content["images"].append({"id": number, "width": side, "height": side, **entry})
+        for thing in things:
+            ids = {"id": len(content["annotations"]), "image_id": number, "category_id": 1}
+            content["annotations"].append(ids | thing)
+    write_text(name, json.dumps(content))
+
+
+BOX = [{"bbox": [10, 10, 20, 20]}]
+
+
+def test_lvis_names_its_images_by_url():
+    write_one_file(BOX, [{"coco_url": f"http://example.invalid/val2017/{n}.jpg"} for n in range(2)])
+    assert objects()["train", "1.jpg"] == [("cell", (10, 10, 20, 20))]
+
+
+def test_a_file_called_labels_is_read():
+    write_one_file(BOX, name="labels_train.json")
+    assert len(objects()) == 2
+
+
+def test_run_lengths_give_a_missing_box():
+    write_one_file([{"segmentation": {"size": [100, 100], "counts": [1000, 2000, 7000]}}])
+    assert objects()["train", "0.jpg"] == [("cell", (10, 0, 20, 100))]
+
+
+@pytest.mark.parametrize(
+    ("thing", "message"),
+    [
+        ({"bbox": [0.2, 0.3, 0.4, 0.5]}, "smaller than a pixel"),
+        ({"bbox": [60, 60, 90, 90]}, r"\[left, top, right, bottom\], as most would pass"),
+        ({"bbox": [10, 10, 30, 30], "area": 400}, r"\[left, top, right, bottom\], by their areas"),
+    ],
+)
+def test_boxes_that_cannot_be_cocos_are_refused(thing, message):
+    write_one_file([thing] * 2)
+    with pytest.raises(UserError, match=message):
+        objects()
+
+
+def test_a_missing_image_is_not_replaced_by_its_namesake():
+    write_one_file(BOX, [{"file_name": "cam1/0.jpg"}, {"file_name": "cam2/0.jpg"}])
+    Path("images").rename("cam2")
+    with pytest.raises(UserError, match=r"names cam1/0\.jpg, which is not in the data folder"):
+        objects()
+
+
+def test_a_class_that_the_splits_spell_differently_is_named():
+    for split, name in (("train", "cat"), ("val", "Cat")):
+        content = coco_content([1], ids=[1])
+        content["categories"][0]["name"] = name
+        write_coco(Path(split), content)
+    with pytest.raises(UserError, match=r"(?i)'cat'.*'cat'"):
+        detr()
+
+
+def test_perfect_detections_of_300_objects_score_1():
+    boxes = [[10 * column, 10 * row, 8, 8] for row in range(15) for column in range(20)]
+    write_one_file([{"bbox": box} for box in boxes], side=200)
+    truth = detr(num_queries=300).extras
+    detections = {
+        "picture": np.array([0]),
+        "labels": np.zeros([1, 300], int),
+        "boxes": np.array([boxes]),
+        "scores": np.linspace(1, 0.5, 300)[None],
+    }
+    scores = average_precision.summarize(truth.pictures, truth.labels, ["cell"], detections)
+    assert scores["ap"] == pytest.approx(1)

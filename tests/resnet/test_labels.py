@@ -1,0 +1,172 @@
+"""Where the labels of a folder of images are: in a table, in the folders' names, or in records."""
+
+import gzip
+from pathlib import Path
+
+import openpyxl
+import pytest
+
+from official.errors import UserError
+from tests.datasets.reading import resnet, sizes
+from tests.datasets.writers import noise, save, write_text
+from tests.resnet.support import write_shard
+
+
+def photos(folder, count=4, suffix="jpg"):
+    for number in range(count):
+        save(f"{folder}/{number}.{suffix}", noise(number))
+
+
+def classes(data):
+    """The class of each file, by its path."""
+    return {
+        source.name(index).removeprefix("./"): data.facts["class_names"][
+            source.peek(index)["label"]
+        ]
+        for source in (data.train, data.eval)
+        for index in range(len(source))
+    }
+
+
+EXPECTED = {f"train_images/{n}.jpg": name for n, name in enumerate(["healthy", "rust"] * 2)}
+
+
+@pytest.mark.parametrize(
+    ("file", "header", "row"),
+    [
+        ("train.csv", "image_id,label", "{n}.jpg,{name}"),
+        ("train.csv", "label;id", "{name};{n}"),
+        ("train.csv", "", "{n}.jpg,{name}"),
+        ("train.csv", ",file,label_id,label_name", "{n},train_images/{n}.jpg,{odd},{name}"),
+        ("train.csv", "image_id,healthy,rust", "{n},{even},{odd}"),
+        ("train.tsv", "Leaves\n\nFile Name\tClass", "C:\\leaves\\{n}.JPG\t {name} "),
+        ("train.jsonl", "", '{{"file_name": "{n}.jpg", "label": "{name}"}}'),
+    ],
+)
+def test_a_table_beside_the_folders(file, header, row):
+    photos("train_images")
+    photos("test_images", 5)
+    write_text("sample_submission.csv", "image_id,label\n0.jpg,rust\n")
+    names = enumerate(EXPECTED.values())
+    rows = [row.format(n=n, name=name, odd=n % 2, even=1 - n % 2) for n, name in names]
+    write_text(file, "\n".join([header, *rows]))
+    data = resnet()
+    assert classes(data) == EXPECTED
+    assert data.account.unused["image"] == {"test_images/": 5}
+
+
+def test_a_workbook():
+    photos("train_images")
+    workbook = openpyxl.Workbook()
+    for row in [("image", "label"), *enumerate(EXPECTED.values())]:
+        workbook.active.append(row)
+    workbook.save("labels.xlsx")
+    assert classes(resnet()) == EXPECTED
+
+
+def test_folders_that_look_like_splits_are_no_classes():
+    photos("train_images")
+    photos("test_images")
+    with pytest.raises(UserError, match=r"look like splits.* --labels.* --data_format folders"):
+        resnet()
+    assert resnet(data_format="folders").facts["class_names"] == ["test_images", "train_images"]
+
+
+def test_a_table_in_each_split():
+    for split, labels in (("train", "0101"), ("test", "1100")):
+        photos(split)
+        rows = [f"{number}.jpg,{label}" for number, label in enumerate(labels)]
+        write_text(f"{split}/metadata.csv", "\n".join(["file_name,label", *rows]))
+    found = classes(resnet())
+    assert (sizes(resnet()), "".join(found[path] for path in sorted(found))) == ((4, 4), "11000101")
+
+
+def test_two_columns_that_could_be_the_labels_are_named_with_the_flag():
+    photos("images")
+    write_text("meta.csv", "file,sex,age\n0.jpg,f,old\n1.jpg,m,old\n2.jpg,f,young\n3.jpg,m,young\n")
+    with pytest.raises(UserError, match=r"sex or age\. Give --label_column"):
+        resnet()
+    assert resnet(label_column="Age").facts["class_names"] == ["old", "young"]
+
+
+def test_a_table_and_folders_that_differ_are_named_with_the_flag():
+    photos("cat", 2)
+    photos("dog", 2)
+    write_text("labels.csv", "file,label\ncat/0.jpg,a\ncat/1.jpg,b\ndog/0.jpg,a\ndog/1.jpg,b\n")
+    with pytest.raises(UserError, match="--data_format table or --data_format folders"):
+        resnet()
+    assert resnet(data_format="table").facts["class_names"] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("last_row", "message"),
+    [
+        ("9.jpg,cat", r"Line 4 of \S*labels\.csv names 9\.jpg"),
+        ("0.jpg,dog", "is 'cat' in line 2 .* but 'dog' in line 4"),
+        ("2.jpg,Cat", "'cat' in line 2 .* 'Cat' in line 4"),
+    ],
+)
+def test_faults_in_a_table_are_named_by_line(last_row, message):
+    photos("images")
+    write_text("labels.csv", f"file,label\n0.jpg,cat\n1.jpg,dog\n{last_row}\n")
+    with pytest.raises(UserError, match=message):
+        resnet()
+
+
+def test_a_val_folder_without_classes_is_pointed_out(caplog):
+    photos("train/cat", 10)
+    photos("train/dog", 10)
+    photos("val", 2, "JPEG")
+    assert sizes(resnet()) == (18, 2)
+    assert "val has no class folders" in caplog.text
+    write_text("solution.csv", "id,label\nval/0,dog\nval/1,cat\n")
+    data = resnet(eval_labels="solution.csv")
+    assert (sizes(data), classes(data)["val/0.JPEG"]) == ((20, 2), "dog")
+
+
+def test_letters_above_the_classes():
+    names = ["airfield", "alley", "bakery", "beach"]
+    for name in names:
+        photos(f"train/{name[0]}/{name}", 1)
+        photos(f"val/{name[0]}/{name}", 1)
+    assert resnet().facts["class_names"] == names
+
+
+def test_other_folders_inside_the_classes_are_pointed_out(caplog):
+    for folder in ("cat/tabby", "cat/manx", "dog/pug"):
+        photos(folder, 2)
+    assert resnet().facts["class_names"] == ["cat", "dog"]
+    assert "--class_depth 2" in caplog.text
+    assert resnet(class_depth=2).facts["class_names"] == ["cat/manx", "cat/tabby", "dog/pug"]
+
+
+def test_splits_inside_the_classes():
+    for name in ("cat", "dog"):
+        photos(f"{name}/train", 10)
+        photos(f"{name}/test", 6)
+    data = resnet()
+    assert (sizes(data), data.facts["class_names"]) == ((20, 12), ["cat", "dog"])
+    assert data.account.taken == {"train": ["*/train/"], "eval": ["*/test/"]}
+
+
+def test_masks_beside_the_images_are_no_examples():
+    for name in ("benign", "malignant"):
+        for ending in ("1", "2", "1_mask", "2_mask", "1_mask_1"):
+            save(f"{name}/{ending}.png", noise())
+    assert {Path(path).stem for path in classes(resnet())} == {"1", "2"}
+
+
+@pytest.mark.parametrize("name", ["{}.tfrecords", "flowers_{}.record", "{}/part-0", "{}"])
+def test_records_of_any_name(name):
+    write_shard(Path("data", name.format("train")), "image/encoded", "image/class/label", [0, 1, 0])
+    write_shard(Path("data", name.format("val")), "image/encoded", "image/class/label", [1])
+    data = resnet("data")
+    assert (sizes(data), data.eval.peek(0)["label"]) == ((3, 1), 1)
+
+
+def test_compressed_records_are_refused_for_that_reason():
+    path = Path("data/train.tfrecords")
+    write_shard(path, "image", "label", [0, 1])
+    path.write_bytes(gzip.compress(path.read_bytes()))
+    with pytest.raises(UserError, match="compressed"):
+        resnet("data")
