@@ -48,7 +48,8 @@ class Listing:
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self._prefix_length = len(os.path.join(root, ""))
+        # Paths are spelled as `Path` spells them, so they do not begin with "./".
+        self._prefix = os.path.join(root, "").removeprefix("./")
         self._hidden = 0
         self._unreadable: list[str] = []
         self.files = list(progress.over(self._walk(str(root), above=()), "Listing files"))
@@ -57,10 +58,10 @@ class Listing:
         return [path for path in self.files if path.lower().endswith(suffixes)]
 
     def relative(self, path: str | Path) -> str:
-        """A file outside the folder keeps its whole path."""
+        """The path from the folder to a file."""
         path = str(path)
-        is_inside = path[: self._prefix_length] == os.path.join(self.root, "")
-        return path[self._prefix_length :] if is_inside else os.path.relpath(path, self.root)
+        is_inside = path.startswith(self._prefix)
+        return path[len(self._prefix) :] if is_inside else os.path.relpath(path, self.root)
 
     def split_of(self, path: str | Path) -> str | None:
         """Returns "train", one of `folders.EVAL_NAMES`, or None if the path names no split."""
@@ -113,7 +114,7 @@ class Listing:
             if entry.is_dir():
                 yield from self._walk(entry.path, (*above, real))
             else:
-                yield entry.path
+                yield entry.path.removeprefix("./")
 
 
 def _by_kind_and_place(paths: Iterable[str]) -> dict[str, dict[str, int]]:

@@ -37,6 +37,7 @@ _RANKS = {"ascii": 0, "utf_8": 0, "cp1252": 1}
 # Nearly any bytes are valid Windows-1252. Those of other scripts come out as such strings.
 _GIBBERISH = re.compile(
     r"[^\0-\x7f]{3}|(?<![A-Za-z])[^\0-\x7f]{2}(?![A-Za-z])|[\u0192\u02c6\u2030]."
+    r"|[\xa4\xa6\xa8\xac\xad\xaf\xb4\xb8][^\0-\x7f]"
 )
 
 

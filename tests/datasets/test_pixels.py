@@ -122,7 +122,7 @@ def test_files_of_8_and_16_bits_in_one_set_are_pointed_out(caplog):
     caplog.clear()
     write_pairs([MASK, MASK * np.uint16(4000)])
     unet()
-    assert "0.tif has 8 bits, but ./images/1.tif has more" in caplog.text
+    assert "0.tif has 8 bits, but images/1.tif has more" in caplog.text
 
 
 def test_avif():

@@ -86,10 +86,7 @@ def test_generated_boxes_are_the_same_in_all_formats():
 
 def test_bccd_is_the_same_in_all_formats():
     root = shared("data/bccd")
-    files = {
-        split: next(root.glob(f"**/*{split}*.json"), None) or next(root.glob(f"{split}*/*.json"))
-        for split in ("train", "val")
-    }
+    files = {split: root / f"annotations/{split}.json" for split in ("train", "val")}
     images = {path.name: path for path in root.rglob("*.jpg")}
     convert(files, lambda _, name: images[name])
     expected = objects(root)

@@ -20,9 +20,7 @@ def photos(folder, count=4, suffix="jpg"):
 def classes(data):
     """The class of each file, by its path."""
     return {
-        source.name(index).removeprefix("./"): data.facts["class_names"][
-            source.peek(index)["label"]
-        ]
+        source.name(index): data.facts["class_names"][source.peek(index)["label"]]
         for source in (data.train, data.eval)
         for index in range(len(source))
     }

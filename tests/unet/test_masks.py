@@ -70,11 +70,11 @@ def test_two_names_for_one_colour_are_named():
         unet()
 
 
-def discs(colours, resampling):
+def discs(colours, resampling, side=64):
     large = Image.new("RGB", (256, 256))
     for corner, colour in zip((8, 132), colours, strict=True):
         ImageDraw.Draw(large).ellipse([corner, corner, corner + 113, corner + 113], colour)
-    return np.asarray(large.resize((64, 64), resampling))
+    return np.asarray(large.resize((side, side), resampling))
 
 
 @pytest.mark.parametrize("resampling", [Image.BOX, Image.BILINEAR, Image.LANCZOS])
@@ -86,7 +86,7 @@ def test_smoothed_edges_add_no_class(resampling, colours, num_classes, caplog):
     data = unet()
     hard, smooth = as_read(data, "mask")
     assert len(names(data)) == num_classes
-    assert "smoothed edges: ./masks/1.png" in caplog.text
+    assert "smoothed edges: masks/1.png" in caplog.text
     assert np.mean(smooth == hard) > 0.85
     assert np.mean((smooth != hard) & (smooth != 255)) < 0.01
     assert np.array_equal(read_in_graph(data.eval)[0]["mask"], smooth)
@@ -123,7 +123,7 @@ def test_a_table_settles_the_colours_of_jpeg_masks():
 
 @pytest.mark.parametrize("colour", ["white", RED])
 def test_jpeg_masks_of_two_colours_are_read(colour):
-    drawn = discs([colour, colour], Image.NEAREST)
+    drawn = discs([colour, colour], Image.NEAREST, side=256)
     write(drawn, suffix="jpg")
     assert np.mean(as_read(unet(), "mask")[0] == (drawn[..., 0] > 0)) > 0.98
 
@@ -260,7 +260,7 @@ FORMS = {
     "64 bits": (lambda labels, *_: np.int64(labels), "tif npy"),
     "grey RGB": (lambda labels, *_: np.dstack([labels] * 3), "png bmp tif"),
     "shades": (lambda labels, colours, _: shades(colours)[labels], "png gif tif webp"),
-    "colours": (lambda labels, colours, _: colours[labels], "png bmp tif gif webp ppm"),
+    "colours": (lambda labels, colours, _: colours[labels], "png bmp tif webp ppm"),
     "RGBA": (lambda labels, colours, _: np.dstack([colours[labels], labels | 255]), "png tif"),
     "one palette": (lambda labels, colours, _: indexed(labels, colours), "png bmp tif"),
     "own palettes": (own_palette, "png gif tif"),

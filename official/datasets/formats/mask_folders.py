@@ -84,8 +84,7 @@ class _Names:
         self._root = root
         self._chosen = {role: name for role, name in chosen.items() if name}
         # A folder around everything may be called "test_run" or "segmentation".
-        below_root = {os.path.relpath(folder, root) for folder in set(map(os.path.dirname, paths))}
-        self._wrapper = os.path.join(root, os.path.commonpath(below_root))
+        self._wrapper = os.path.commonpath(set(map(os.path.dirname, paths)))
         self._of_folder = functools.cache(self._read_folder)
 
     def place_of(self, path: str) -> _Place:
@@ -105,7 +104,7 @@ class _Names:
             )
 
     def _read_folder(self, folder: str) -> _Place:
-        if len(folder) <= len(self._root):
+        if PurePath(folder) == PurePath(self._root):
             return _Place(None, None, folder)
         above = self._of_folder(os.path.dirname(folder))
         name = _JOINED.sub(r"\1_", os.path.basename(folder).lower())
@@ -219,7 +218,8 @@ def _unnamed_by_parent(unnamed: list[Files]) -> dict[str, list[Files]]:
         for folder in (files.folder, *_ancestors(files.folder)):
             below[folder] += files.paths
     for folder, paths in below.items():
-        by_parent[os.path.dirname(folder)].append(Files(folder, paths))
+        if (parent := os.path.dirname(folder)) != folder:
+            by_parent[parent].append(Files(folder, paths))
     return by_parent
 
 

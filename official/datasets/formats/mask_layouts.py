@@ -135,12 +135,12 @@ def _is_wanted(path: str, layout: Layout) -> bool:
 
 
 def _split_lists(listing: Listing, layout: Layout) -> dict[str, Path]:
-    texts = listing.with_suffix(".txt")
+    texts = list(map(Path, listing.with_suffix(".txt")))
     found = {}
     for use, endings in layout.lists.items():
-        fitting = (path for ending in endings for path in texts if path.endswith(f"/{ending}"))
+        fitting = (path for ending in endings for path in texts if path.match(ending))
         if path := next(fitting, None):
-            found[use] = Path(path)
+            found[use] = path
     return found
 
 

@@ -117,6 +117,8 @@ def gather(summaries: Mapping[Page, Summary]) -> Values:
         return stored
     # A program that makes its own palette may put white before black.
     greys_are_shuffled = shown.are_shown_greys and (np.diff(colours) < 0).any()
+    if palettes_agree and greys_are_shuffled:
+        log.warning("The masks' palette is not from dark to light. The classes go by its shades.")
     colours_agree_better = len(shown.distinct) < len(stored.distinct)
     return stored if palettes_agree and not (greys_are_shuffled or colours_agree_better) else shown
 
