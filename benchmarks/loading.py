@@ -162,9 +162,8 @@ def main() -> None:
     for name in arguments.cases:
         case = CASES[name]
         small, large = (seconds(case, count) for count in (case.count, 10 * case.count))
-        print(
-            f"{name}: {case.count:,} in {small:.2f} s, ten times as many in {large:.2f} s: {large / small:.1f}"
-        )
+        print(f"{name}: {case.count:,} in {small:.2f} s, ten times as many in {large:.2f} s")
+        print(f"  ratio: {large / small:.1f}", flush=True)
     if arguments.coco:
         with tempfile.TemporaryDirectory() as folder:
             write_large_coco(Path(folder))
@@ -201,9 +200,8 @@ def report_large_coco(folder: Path) -> None:
     duration, kept = time.perf_counter() - start, process.memory_info().rss - before
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
     size = (folder / "annotations.json").stat().st_size
-    print(
-        f"COCO of {size / 1e6:.0f} MB: {duration:.1f} s, {kept / 1e9:.2f} GB kept, {peak / 1e9:.2f} GB at most"
-    )
+    print(f"COCO of {size / 1e6:.0f} MB: {duration:.1f} s")
+    print(f"  memory: {kept / 1e9:.2f} GB kept, {peak / 1e9:.2f} GB at most")
 
 
 if __name__ == "__main__":

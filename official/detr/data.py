@@ -7,14 +7,14 @@ import tensorflow as tf
 
 from official.datasets import cropping, splits
 from official.datasets.cropping import Croppable
-from official.datasets.formats import categories, detection_folders
+from official.datasets.formats import categories, detection_folders, pixel_range
 from official.datasets.formats.detection_source import DetectionSource
 from official.datasets.formats.objects import AnnotatedImages, Annotations, DetectionSplits
 from official.datasets.source import Example
 from official.errors import UserError
 from official.training.task import Data, Facts
 
-from . import generated, transforms
+from . import generated, transforms, weights
 from .settings import DetrSettings
 
 log = logging.getLogger(__name__)
@@ -28,6 +28,7 @@ def load(settings: DetrSettings, known: Facts | None, pretrained: Facts | None =
     The facts are two lists, each with an item for each class, in the order of the labels:
         "category_ids": The id that the class has in the annotation files, and in predictions.
         "class_names": Its name.
+    For images of more than 8 bits, "pixel_range" has the values of black and of white.
 
     Args:
         settings: The run's settings.
@@ -45,6 +46,12 @@ def load(settings: DetrSettings, known: Facts | None, pretrained: Facts | None =
     facts = known or _choose_classes(ids_by_name, pretrained)
     if not facts["class_names"]:
         raise UserError(f"{dataset.description} has no annotated objects. Check the export.")
+
+    description = dataset.description
+    if black_and_white := _pixel_range(dataset, known):
+        dataset = detection_folders.on_scale(dataset, black_and_white)
+        facts = {**facts, "pixel_range": black_and_white}
+        description += f", {pixel_range.describe(black_and_white)}"
 
     def make_source(split: AnnotatedImages, is_trained_on: bool) -> DetectionSource:
         annotations = split.annotations
@@ -72,7 +79,7 @@ def load(settings: DetrSettings, known: Facts | None, pretrained: Facts | None =
     data = Data(
         train=cropping.map_image(train_source, prepare_for_training) if train_source else None,
         eval=cropping.map_image(eval_source, prepare_for_evaluation),
-        description=f"{dataset.description}, {num_boxes:,} boxes in {len(ids_by_name)} classes",
+        description=f"{description}, {num_boxes:,} boxes in {len(ids_by_name)} classes",
         facts=facts,
         extras=eval_source,
         account=dataset.account,
@@ -101,6 +108,15 @@ def _open(settings: DetrSettings) -> DetectionSplits:
     return generated.digit_scenes(with_masks=settings.masks)
 
 
+def _pixel_range(dataset: DetectionSplits, known: Facts | None) -> list[float] | None:
+    if dataset.account is None:  # The images are generated.
+        return None
+    if known:  # Weights keep the scale that they were trained with.
+        return known.get("pixel_range")
+    splits = dataset.all_annotations()
+    return pixel_range.measure([p.file_name for split in splits for p in split.pictures])
+
+
 def _choose_classes(ids_by_name: dict[str, int], pretrained: Facts | None) -> Facts:
     """Keeps the pretrained classes if they include all of the data's. Else takes the data's."""
     if pretrained:
@@ -108,7 +124,7 @@ def _choose_classes(ids_by_name: dict[str, int], pretrained: Facts | None) -> Fa
             zip(pretrained["class_names"], pretrained["category_ids"], strict=True)
         )
         if pretrained_categories.issuperset(ids_by_name.items()):
-            return pretrained
+            return {name: pretrained[name] for name in weights.CLASS_FACTS}
     return {"category_ids": list(ids_by_name.values()), "class_names": list(ids_by_name)}
 
 

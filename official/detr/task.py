@@ -23,7 +23,7 @@ import numpy as np
 import tensorflow as tf
 
 from official.arithmetic import round_up
-from official.datasets.images import read_rgb
+from official.datasets.formats import pixel_range
 from official.datasets.source import Batch
 from official.errors import UserError
 from official.training.drawing import Drawing
@@ -286,7 +286,7 @@ class DetrTask(Task[DetrSettings]):
         return drawings
 
     def predict(self, file: Path, save: SavePicture) -> Iterator[dict[str, Any]]:
-        pixels = read_rgb(file)
+        pixels = pixel_range.read_rgb(str(file), self.data.facts.get("pixel_range"))
         detected = self.detect(pixels)
         drawing_path = save(detections.draw(pixels, detected), "boxes.jpg")
 

@@ -13,6 +13,8 @@ from .settings import DetrSettings
 
 log = logging.getLogger(__name__)
 
+CLASS_FACTS = ("category_ids", "class_names")
+
 
 def find(settings: DetrSettings) -> Pretrained:
     """Finds the pretrained weights, and downloads them if need be.
@@ -71,7 +73,8 @@ def _load_detector(source: Pretrained, network: Detr, facts: Facts, settings: De
     arrays = source.arrays(paths, _name_in_transformers, which=settings.checkpoint)
 
     new_variables = []
-    if classes_of(source) != facts:
+    source_facts = classes_of(source) or {}
+    if any(source_facts[name] != facts[name] for name in CLASS_FACTS):
         log.warning(f"{source.name} has other categories, so a new class head learns these.")
         new_variables += network.class_head.weights
 

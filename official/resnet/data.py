@@ -119,7 +119,7 @@ def _read_files(settings: ResNetSettings, known: Facts | None) -> _Dataset:
     for source in sources:
         source.pixel_range = black_and_white
     if black_and_white:
-        description += ", pixels from {:g} to {:g}".format(*black_and_white)
+        description += f", {pixel_range.describe(black_and_white)}"
     return _Dataset(description, images.splits, images.account, black_and_white)
 
 

@@ -7,8 +7,8 @@ import pytest
 import tifffile
 
 from official.datasets.formats import pages
-from tests.datasets.reading import as_read, resnet, sizes, unet
-from tests.datasets.writers import bands, noise, save
+from tests.datasets.reading import as_read, detr, resnet, sizes, unet
+from tests.datasets.writers import bands, noise, save, write_text
 from tests.support import run
 
 MASK = bands(0, 1, width=8)
@@ -133,3 +133,13 @@ def test_avif():
     expected = [[(200, 0, 0), (0, 0, 200)][label] for label in as_read(data, "label")]
     assert sizes(data) == (3, 2)
     np.testing.assert_allclose(colours, expected, atol=3)
+
+
+def test_detr_has_one_scale_too():
+    for number, brightness in enumerate([950, 4000]):
+        save(f"images/{number}.png", bands(0, brightness, dtype=np.uint16))
+        write_text(f"labels/{number}.txt", "0 0.5 0.5 0.5 0.5")
+    data = detr()
+    assert (data.facts["pixel_range"], sorted(brightest(data))) == ([0, 4095], [59, 249])
+    known = data.facts | {"pixel_range": [0, 8191]}
+    assert sorted(brightest(detr(known=known))) == [30, 125]

@@ -1,7 +1,6 @@
 """The splits that every reader of labelled images returns, made from arrays or from image files."""
 
 import dataclasses
-import functools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -107,8 +106,7 @@ class ImageFiles(ImageSource):
 
     def open(self, index: tf.Tensor) -> tuple[Croppable, Example]:
         path = tf.gather(self._paths, index)
-        read_scaled = functools.partial(pixel_range.read_rgb, pixel_range=self.pixel_range)
-        image = Encoded(tf.io.read_file(path), path, read_scaled if self.pixel_range else None)
+        image = Encoded(tf.io.read_file(path), path, pixel_range.reader(self.pixel_range))
         return image, {"label": tf.gather(self._labels, index)}
 
     def fingerprint(self) -> str:

@@ -1,7 +1,8 @@
 """Opens a folder of images with annotated objects, in whichever format it has."""
 
+import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Literal
@@ -16,6 +17,7 @@ from official.datasets.formats import (
     coco_folders,
     objects,
     pictures,
+    pixel_range,
     voc,
     yolo,
 )
@@ -29,7 +31,7 @@ from official.datasets.listing import Listing
 from official.datasets.source import on_host
 from official.errors import UserError
 
-__all__ = ["open_splits"]
+__all__ = ["on_scale", "open_splits"]
 
 log = logging.getLogger(__name__)
 
@@ -111,6 +113,20 @@ def open_splits(
     return DetectionSplits(str(listing.root), opened.get("train"), opened.get("eval"), account)
 
 
+def on_scale(dataset: DetectionSplits, black_and_white: Sequence[float]) -> DetectionSplits:
+    """Has the images of more than 8 bits read on one scale.
+
+    Args:
+        dataset: What `open_splits` returned.
+        black_and_white: What `pixel_range.measure` returned.
+    """
+    train, eval = (
+        _with_images(split.annotations, black_and_white) if split else None
+        for split in (dataset.train, dataset.eval)
+    )
+    return dataclasses.replace(dataset, train=train, eval=eval)
+
+
 def _choose_format(listing: Listing, data_format: Format, named: Mapping[str, Path]) -> str:
     if named:
         is_yaml = any(path.suffix.lower() in (".yaml", ".yml") for path in named.values())
@@ -145,7 +161,9 @@ def _folder_around(annotation_file: Path) -> Path:
     return folder
 
 
-def _with_images(annotations: Annotations) -> AnnotatedImages:
+def _with_images(
+    annotations: Annotations, black_and_white: Sequence[float] | None = None
+) -> AnnotatedImages:
     encoded_paths = [
         picture.file_name.encode(errors="surrogateescape") for picture in annotations.pictures
     ]
@@ -153,6 +171,6 @@ def _with_images(annotations: Annotations) -> AnnotatedImages:
 
     def load_image(picture_index: tf.Tensor) -> Encoded:
         image_path = tf.gather(image_paths, picture_index)
-        return Encoded(tf.io.read_file(image_path), image_path)
+        return Encoded(tf.io.read_file(image_path), image_path, pixel_range.reader(black_and_white))
 
     return AnnotatedImages(annotations, load_image)

@@ -1,7 +1,8 @@
 """Brings images of 12 or 16 bits, signed or float, to 8-bit RGB on one scale for a data set."""
 
+import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -73,6 +74,15 @@ def read_rgb(path: str, pixel_range: Sequence[float] | None) -> np.ndarray:
     if pixels.shape[-1] == 1:
         return pixels.repeat(3, axis=-1)
     return np.pad(pixels, [(0, 0), (0, 0), (0, 3 - pixels.shape[-1])])
+
+
+def reader(pixel_range: Sequence[float] | None) -> Callable[[str], np.ndarray] | None:
+    """The `read_unusual` of an `Encoded` image, which ordinary images do not need."""
+    return functools.partial(read_rgb, pixel_range=pixel_range) if pixel_range else None
+
+
+def describe(pixel_range: Sequence[float]) -> str:
+    return "pixels from {:g} to {:g}".format(*pixel_range)
 
 
 def _measure_file(path: str) -> list[float]:
