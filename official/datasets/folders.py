@@ -54,6 +54,11 @@ def plain(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
+def class_name(name: str) -> str:
+    """One spelling for a name that was typed or pasted, whatever space is in it."""
+    return plain(" ".join(name.split()))
+
+
 def words(name: str) -> list[str]:
     """The words and numbers of a name or a path: "instances_val2017" has "val" and "2017"."""
     return re.findall(r"[a-z]+|\d+", name.lower())

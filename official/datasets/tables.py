@@ -4,8 +4,10 @@ import collections
 import csv
 import io
 import json
+import logging
 import re
 import zipfile
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,9 +16,12 @@ from official.errors import UserError
 
 __all__ = ["SUFFIXES", "Row", "read"]
 
+log = logging.getLogger(__name__)
+
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".xlsx")  # The files that count as tables.
 MAX_WORKBOOK_BYTES = 1 << 28  # Unpacked.
 
+_NUMBER = re.compile(r"[-+]?\d{1,18}([.,](0{1,2}|0{4,})|([.,]\d+)?[eE][-+][01]?\d)?")
 _DELIMITERS = ",;\t|"
 _ROWS_TO_FIND_THE_DELIMITER = 200
 
@@ -32,9 +37,9 @@ def read(path: Path) -> list[Row]:
     """Returns the rows, with any title, header and notes among them.
 
     Args:
-        path: The table. Of a workbook, only the first sheet is read.
+        path: The table. Of a workbook, the fullest sheet is read.
     """
-    readers = {".jsonl": _json_lines, ".xlsx": _first_sheet}
+    readers = {".jsonl": _json_lines, ".xlsx": _fullest_sheet}
     rows = readers.get(path.suffix.lower(), _delimited)(path)
     rows = [Row(line, [cell.strip() for cell in cells]) for line, cells in rows]
     width = max((len(row.cells) for row in rows), default=0)
@@ -47,9 +52,11 @@ def column_key(title: str) -> str:
 
 
 def whole_number(cell: str) -> int | None:
-    """Spreadsheets and pandas may write 7 as "7.0" or "7,00"."""
-    match = re.fullmatch(r"([-+]?\d{1,18})([.,]0{1,2})?", cell)
-    return int(match[1]) if match else None
+    """Spreadsheets and NumPy may write 7 as "7.0", "7,00" or "7.0e+00". "7,000" is in doubt."""
+    if not _NUMBER.fullmatch(cell):
+        return None
+    number = Decimal(cell.replace(",", "."))
+    return int(number) if number == int(number) else None
 
 
 def _delimited(path: Path) -> list[Row]:
@@ -85,17 +92,32 @@ def _json_lines(path: Path) -> list[Row]:
     return [Row(0, list(map(str, titles))), *body]
 
 
-def _first_sheet(path: Path) -> list[Row]:
+def _fullest_sheet(path: Path) -> list[Row]:
+    sheets = _sheets(path)
+    sizes = {title: sum(any(row.cells[1:]) for row in rows) for title, rows in sheets.items()}
+    fullest = max(sizes, key=sizes.__getitem__)
+    if others := [title for title, size in sizes.items() if size > 1 and title != fullest]:
+        log.warning(
+            f"Of {path}, the sheet {fullest!r} is read, and not {others[0]!r}. Save that as a file "
+            "of its own if it is needed."
+        )
+    return sheets[fullest]
+
+
+def _sheets(path: Path) -> dict[str, list[Row]]:
     import openpyxl  # It is slow to import, and seldom needed.
+
+    def rows_of(sheet: Any) -> list[Row]:
+        sheet.reset_dimensions()  # Some programs state them wrongly.
+        return [Row(n, list(map(_as_text, row))) for n, row in enumerate(sheet.values, start=1)]
 
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(entry.file_size for entry in archive.infolist()) > MAX_WORKBOOK_BYTES:
                 raise ValueError(f"it unpacks to more than {MAX_WORKBOOK_BYTES:,} bytes")
         with path.open("rb") as file:
-            sheet = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets[0]
-            sheet.reset_dimensions()  # Some programs state them wrongly.
-            return [Row(n, list(map(_as_text, row))) for n, row in enumerate(sheet.values, start=1)]
+            workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            return {sheet.title: rows_of(sheet) for sheet in workbook.worksheets} or {"": []}
     except Exception as error:  # A damaged workbook can raise nearly anything.
         raise UserError(f"{path} cannot be read ({error}). Save it as CSV.") from None
 

@@ -226,3 +226,12 @@ def test_perfect_detections_of_300_objects_score_1():
     }
     scores = average_precision.summarize(truth.pictures, truth.labels, ["cell"], detections)
     assert scores["ap"] == pytest.approx(1)
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_yaml_with_any_line_ends_and_pasted_spaces(line_end):
+    save("images/0.png", noise())
+    write_text("labels/0.txt", "0 0.5 0.5 0.5 0.5")
+    Path("data.yaml").write_bytes(f"train: images{line_end}names: [stop\xa0sign]".encode())
+    [[(name, _)]] = objects().values()
+    assert name == "stop sign"

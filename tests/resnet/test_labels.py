@@ -37,6 +37,8 @@ EXPECTED = {f"train_images/{n}.jpg": name for n, name in enumerate(["healthy", "
         ("train.csv", "", "{n}.jpg,{name}"),
         ("train.csv", ",file,label_id,label_name", "{n},train_images/{n}.jpg,{odd},{name}"),
         ("train.csv", "image_id,healthy,rust", "{n},{even},{odd}"),
+        ("train.csv", "image_id,healthy,rust,remark", "{n},{even}.000000e+00,{odd},seen {n}"),
+        ("train.csv", "file,label,weight\n-,-,(g)", "{n}.jpg,{name},1{n}.5"),
         ("train.tsv", "Leaves\n\nFile Name\tClass", "C:\\leaves\\{n}.JPG\t {name} "),
         ("train.jsonl", "", '{{"file_name": "{n}.jpg", "label": "{name}"}}'),
     ],
@@ -53,19 +55,40 @@ def test_a_table_beside_the_folders(file, header, row):
     assert data.account.unused["image"] == {"test_images/": 5}
 
 
-def test_a_workbook():
+def test_a_workbook_with_a_cover(caplog):
     photos("train_images")
     workbook = openpyxl.Workbook()
-    for row in [("image", "label"), *enumerate(EXPECTED.values())]:
-        workbook.active.append(row)
+    workbook.active.append(["Leaves of 2024"])
+    for title, count in (("Draft", 2), ("Final", 4)):
+        sheet = workbook.create_sheet(title)
+        for row in [("image", "label"), *enumerate(EXPECTED.values())][: count + 1]:
+            sheet.append(row)
     workbook.save("labels.xlsx")
     assert classes(resnet()) == EXPECTED
+    assert "'Final' is read, and not 'Draft'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("cell", "names", "warning"),
+    [
+        ("1.0e+00", ["0", "1"], ""),
+        ("\uff11", ["0", "1"], ""),
+        ("#DIV/0!", ["0", "1"], "have no label"),
+        ("1?", ["0", "1", "1?"], "line 12 of labels.csv has '1?'"),
+    ],
+)
+def test_an_odd_cell_among_numbers(cell, names, warning, caplog):
+    photos("images", 11)
+    rows = [f"{number}.jpg,{number % 2}" for number in range(10)]
+    write_text("labels.csv", "\n".join(["file,label", *rows, f"10.jpg,{cell}"]))
+    assert resnet().facts["class_names"] == names
+    assert warning in caplog.text
 
 
 def test_folders_that_look_like_splits_are_no_classes():
     photos("train_images")
     photos("test_images")
-    with pytest.raises(UserError, match=r"look like splits.* --labels.* --data_format folders"):
+    with pytest.raises(UserError, match=r"named like splits.* --labels.* --data_format folders"):
         resnet()
     assert resnet(data_format="folders").facts["class_names"] == ["test_images", "train_images"]
 

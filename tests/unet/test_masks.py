@@ -8,6 +8,7 @@ import pytest
 import tifffile
 from PIL import Image, ImageDraw
 
+from official.datasets.formats import class_list
 from official.errors import UserError
 from tests.datasets.reading import as_read, unet
 from tests.datasets.writers import bands, indexed, read_in_graph, save, write_text
@@ -295,3 +296,16 @@ def test_random_labels_come_back_from_every_form(form, suffix):
         data = unet()
         assert len(names(data)) == count
         np.testing.assert_equal(as_read(data, "mask"), all_labels)
+
+
+@pytest.mark.parametrize(
+    "line", ["{name}:{r},{g},{b}::", '"{name}:{r}";"{g}.0";"{b}::"', "{r} {g} {b}\t{name}\tseen"]
+)
+def test_colour_lists_as_editors_and_spreadsheets_save_them(line):
+    lines = [line.format(name=name, r=r, g=2, b=3) for r, name in enumerate(["sky", "cafe\u0301"])]
+    write_text("labelmap.txt", "\n;;\n".join(lines))
+    listed = class_list.read(Path("labelmap.txt"))
+    assert (listed.names, listed.colours) == (["sky", "caf\xe9"], [(0, 2, 3), (1, 2, 3)])
+    write_text("labelmap.txt", "\n".join([*lines, "road"]))
+    with pytest.raises(UserError, match=r"'road' in labelmap\.txt needs a colour"):
+        class_list.read(Path("labelmap.txt"))

@@ -8,6 +8,7 @@ import collections
 import logging
 from collections.abc import Sequence
 
+from official.datasets import folders
 from official.datasets.formats.objects import Annotations
 from official.errors import UserError
 
@@ -56,7 +57,7 @@ def check_spelling(splits: Sequence[Annotations]) -> None:
 
 
 def _spelling(name: str) -> str:
-    return name.casefold().replace("_", " ").replace("-", " ")
+    return folders.class_name(name).casefold().replace("_", " ").replace("-", " ")
 
 
 def labels_by_id(annotations: Annotations, class_names: Sequence[str]) -> dict[int, int]:

@@ -134,11 +134,11 @@ def _objection(tree: Tree, warnings: list[str]) -> str:
     like_splits = [name for name in names if folders.split_named(name)]
     uses = folders.by_use(dict.fromkeys(map(folders.split_named, like_splits)))
     if len(uses) == 2 or like_splits == names:
-        return f"{_listed(like_splits)} look like splits"
+        return f"named like splits ({_listed(like_splits)})"
     if all(mask_names.role(name) for name in names):
-        return f"{_listed(names)} look like images and their masks"
+        return f"named for images or masks ({_listed(names)})"
     if all(_PART_OF_A_DOWNLOAD.fullmatch(name.lower()) for name in names):
-        return f"{_listed(names)} look like the parts of a download"
+        return f"named like the parts of a download ({_listed(names)})"
     for name in like_splits:
         if folders.is_split(name) and name.lower() != "train":
             warnings.append(f"The folder {name} is read as a class. If it is none, move it away.")

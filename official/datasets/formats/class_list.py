@@ -26,16 +26,17 @@ Colour = tuple[int, int, int]  # Red, green and blue, from 0 to 255.
 _FILE_WORDS = {"class", "classes", "labelmap", "map", "names", "colors", "colours"}
 _MORE_FILE_WORDS = {"label", "labels", "dict", "list", "seg"}
 _SUFFIXES = (".txt", ".csv", ".tsv", ".xlsx")
-_LABELME_VOID = "__ignore__"  # LabelMe lists this before the classes, but it is not one.
+# A comment, a spreadsheet's empty row, and what LabelMe lists before the classes.
+_NO_CLASS = re.compile(r"#+(\s.*)?|[\s,;]*|__ignore__")
+_QUOTED = re.compile(r'"([^"]*)"')
 _VOID_NAMES = {"void", "ignore", "ignored", "unlabeled", "unlabelled", "unknown", "nodata", "none"}
 _BACKGROUND_NAMES = {"background", "bg"}
 
-_RGB = r"(?P<r>\d+)[\s,]+(?P<g>\d+)[\s,]+(?P<b>\d+)"
-_CVAT_LINE = re.compile(rf"(?P<name>.+?)\s*:\s*{_RGB}\s*(:.*)?")
+_RGB = r"[\s,;]+".join(rf"(?P<{channel}>\d+(\.\d+)?([eE]\+\d+)?)" for channel in "rgb")
 _LINE_FORMS = (
-    _CVAT_LINE,
-    re.compile(rf"{_RGB}[\s,]+(?P<name>.+)"),
-    re.compile(rf"(?P<name>.+?)[\s,]+{_RGB}"),
+    re.compile(rf"(?P<name>.+?)\s*:\s*{_RGB}\s*(:.*)?"),
+    re.compile(rf"{_RGB}[\s,;]+(?P<name>[^\t]+)(\t.*)?"),
+    re.compile(rf"(?P<name>.+?)[\s,;]+{_RGB}"),
     re.compile(r"(?P<value>\d+)[\s:,;=]+(?P<name>.+)"),
     re.compile(r"(?P<name>.+?)\s*[\t:,;=]\s*(?P<value>\d+)"),
 )
@@ -111,12 +112,16 @@ def read(path: Path) -> ClassList:
     records = _table_records(path) if is_table else _line_records(path)
     fields = records[0].keys() if records else set()
     listed = ClassList(
-        names=[record["name"] for record in records],
+        names=[folders.plain(record["name"]) for record in records],
         colours=[_colour(record, path) for record in records if fields & {"r", "colour"}],
         values=[_value(record, path) for record in records if "value" in fields],
         path=path,
     )
     _check_distinct(listed, listed.values, "value")
+    if "" in listed.names:
+        raise UserError(f"Class number {listed.names.index('') + 1} in {path} needs a name.")
+    if not records:
+        log.warning(f"{path} lists no classes.")
     return listed
 
 
@@ -127,7 +132,8 @@ def _is_named_like_a_list(path: str) -> bool:
 
 def _line_records(path: Path) -> list[_Record]:
     lines = text.read_lines(path)
-    lines = [line for line in lines if line != _LABELME_VOID and not re.match(r"#+(\s|$)", line)]
+    lines = [_QUOTED.sub(r"\1", line) for line in lines]
+    lines = [line for line in lines if not _NO_CLASS.fullmatch(line)]
     if any(len(line) > _MAX_LINE_LENGTH for line in lines):
         raise UserError(f"{path} has a line too long for a name. Put each class on its own line.")
     uncommented = [line for line in lines if not line.startswith("#")]
@@ -138,9 +144,9 @@ def _line_records(path: Path) -> list[_Record]:
             # In "1 euro" and "2 euro", the number belongs to the name.
             if "r" in records[0] or len({record["name"] for record in records}) > 1:
                 return records
-        elif matches and form is _CVAT_LINE:
+        elif "r" in form.groupindex and matches and 2 * len(matches) >= len(uncommented):
             odd_line = next(line for line in uncommented if not form.fullmatch(line))
-            raise UserError(f"{odd_line!r} in {path} needs a colour, as in road:128,64,128.")
+            raise UserError(f"{odd_line!r} in {path} needs a colour, as in {matches[0][0]!r}.")
     if len(uncommented) < len(lines):
         name = next(line for line in lines if line.startswith("#"))
         log.warning(f"{name!r} in {path} is taken for a class. A comment has a space after its #.")

@@ -15,7 +15,8 @@ _LABEL_TITLE = re.compile(
     r"(labels?|class(es)?|category|target|species|breed|diagnosis|dx|level)(name|id|index|idx)?"
 )
 _SPLIT_TITLE = re.compile(r"(data)?(split|set)|subset|usage|partition")
-_NO_LABEL = {"", "na", "n/a", "#n/a", "nan", "null"}
+_NO_LABEL = re.compile(r"|#?n/?a|nan|null|#(div/0|value|ref|num|null)!|#name\?", re.IGNORECASE)
+_HEADER_ROWS = 3  # Units or remarks may stand between the titles and the first entry.
 
 
 class Entry(NamedTuple):
@@ -37,7 +38,7 @@ class Table(NamedTuple):
 
     def names_its_labels(self) -> bool:
         """Whether the header leaves no doubt that it gives classes."""
-        return bool(self._titled(_LABEL_TITLE)) or self._is_one_hot()
+        return bool(self._titled(_LABEL_TITLE)) or bool(self._one_hot_columns())
 
     def has_labels(self) -> bool:
         return bool(self._other_columns())
@@ -57,8 +58,8 @@ class Table(NamedTuple):
         ]
 
     def _label_reader(self, label_column: str | None) -> Callable[[Row], str]:
-        if label_column is None and not self._titled(_LABEL_TITLE) and self._is_one_hot():
-            columns = self._other_columns()
+        is_named = label_column is not None or self._titled(_LABEL_TITLE)
+        if not is_named and (columns := self._one_hot_columns()):
             return lambda row: self._title_marked(row, columns)
         column = self._label_column(label_column)
         return lambda row: _as_label(row.cells[column])
@@ -103,15 +104,33 @@ class Table(NamedTuple):
     def _is_numeric(self, column: int) -> bool:
         return tables.whole_number(self.body[0].cells[column]) is not None
 
-    def _is_one_hot(self) -> bool:
-        """Whether each class has a column of zeros and ones."""
-        columns = self._other_columns()
-        cells = {row.cells[column] for row in self.body for column in columns} - {""}
-        is_binary = all(tables.whole_number(cell) in (0, 1) for cell in cells)
-        return len(columns) > 1 and any(self.titles) and is_binary
+    def _one_hot_columns(self) -> list[int]:
+        """Those of zeros and ones, if each class has such a column."""
+        sample = self.body[:_ROWS_SAMPLED]
+
+        def is_binary(column: int) -> bool:
+            cells = [row.cells[column] for row in sample if row.cells[column]]
+            return sum(tables.whole_number(cell) in (0, 1) for cell in cells) >= 0.9 * len(cells)
+
+        others = self._other_columns()
+        columns = list(filter(is_binary, others))
+        if len(columns) < 2 or not any(self.titles):
+            return []
+        # Beside other columns, these may be yes-or-no facts. Classes exclude each other.
+        marks = [sum(tables.whole_number(row.cells[c]) == 1 for c in columns) for row in sample]
+        return columns if columns == others or set(marks) == {1} else []
 
     def _title_marked(self, row: Row, columns: Sequence[int]) -> str:
-        marked = [self.titles[c] for c in columns if tables.whole_number(row.cells[c])]
+        marked = []
+        for column in columns:
+            title, cell = self.titles[column], row.cells[column]
+            mark = tables.whole_number(cell or "0")
+            if mark not in (0, 1):
+                raise UserError(
+                    f"Line {row.line} of {self.path} has {cell!r} for {title}. Make it 0 or 1."
+                )
+            if mark:
+                marked.append(title)
         if len(marked) > 1:
             raise UserError(
                 f"Line {row.line} of {self.path} has both {marked[0]} and {marked[1]}, but an "
@@ -140,7 +159,7 @@ def read(path: Path, is_image: Callable[[str], bool]) -> Table | None:
 
     # Titles and notes may stand above the header, and sums and notes below the table.
     named = [i for i, row in enumerate(rows) if _is_entry(row, column, is_image)]
-    header = rows[named[0] - 1].cells if named[0] else []
+    header = _header(rows[: named[0]][-_HEADER_ROWS:], column)
     has_header = sum(map(bool, header)) > 1 or (bool(header) and width == 1)
     body = [row for row in rows[named[0] : named[-1] + 1] if row.cells != header]
     return Table(path, header if has_header else [""] * width, body, column)
@@ -149,6 +168,15 @@ def read(path: Path, is_image: Callable[[str], bool]) -> Table | None:
 def are_alike(first: Sequence[object], second: Sequence[object]) -> bool:
     """Whether two lists of labels sort the examples into the same groups."""
     return len(set(first)) == len(set(second)) == len(set(zip(first, second, strict=True)))
+
+
+def _header(rows_above: Sequence[Row], image_column: int) -> list[str]:
+    """The last row that has a title for the images and more, or else just the last."""
+    for _, cells in reversed(rows_above):
+        is_titled = _IMAGE_TITLE.fullmatch(tables.column_key(cells[image_column]))
+        if is_titled and sum(map(bool, cells)) >= sum(map(bool, rows_above[-1].cells)):
+            return cells
+    return rows_above[-1].cells if rows_above else []
 
 
 def _is_entry(row: Row, column: int, is_image: Callable[[str], bool]) -> bool:
@@ -166,7 +194,8 @@ def _has_suffix(cell: str) -> bool:
 
 
 def _as_label(cell: str) -> str:
-    if cell.lower() in _NO_LABEL:
+    if _NO_LABEL.fullmatch(cell):
         return ""
-    is_decimal = not cell.isdigit() and (number := tables.whole_number(cell)) is not None
-    return str(number) if is_decimal else folders.plain(" ".join(cell.split()))
+    number = tables.whole_number(cell)
+    is_text = number is None or (cell.startswith("0") and cell.isdigit())
+    return folders.class_name(cell) if is_text else str(number)

@@ -186,6 +186,7 @@ def _as_split(listing: Listing, rows: Sequence[_Labelled]) -> Split:
             f"{rows[0].table} has {len(names):,} classes for {len(rows):,} images. "
             "Check that the right column is read, or give --label_column."
         )
+    _warn_of_text_among_numbers(rows)
     paths_by_class: dict[str, list[str]] = {name: [] for name in names}
     for image in sorted(first_of_image, key=folders.plain):
         paths_by_class[first_of_image[image].entry.label].append(image)
@@ -193,3 +194,12 @@ def _as_split(listing: Listing, rows: Sequence[_Labelled]) -> Split:
     assert split is not None
     table_files = list(dict.fromkeys(row.table for row in rows))
     return dataclasses.replace(split, files=[*split.files, table_files])
+
+
+def _warn_of_text_among_numbers(rows: Sequence[_Labelled]) -> None:
+    texts = [row for row in rows if tables.whole_number(row.entry.label) is None]
+    if 0 < len(texts) <= len(rows) / 10:
+        log.warning(
+            f"The labels are numbers, but {texts[0].place} has {texts[0].entry.label!r}. That "
+            "becomes a class of its own."
+        )

@@ -144,9 +144,9 @@ class _Folder:
             return UserError(f"{root} does not have --data_format {self._choices.data_format}.")
         if self._folders.splits:
             return UserError(
-                f"The folders {self._folders.objection}, not like classes, and no table in {root} "
-                "gives labels. Name one with --labels, or give --data_format folders if they "
-                "are classes."
+                f"No table in {root} labels its images, and its folders are "
+                f"{self._folders.objection}. Name a table with --labels, or give --data_format "
+                "folders if they are classes."
             )
         return UserError(
             f"{root} holds no labelled images. Put them in a folder for each class, such as "

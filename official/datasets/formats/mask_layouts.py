@@ -115,6 +115,7 @@ def find(listing: Listing, images_dir: str | None, masks_dir: str | None) -> Fou
     splits = {use: pairs_of(of_split) for use, of_split in matches.items()}
     lists = _split_lists(listing, layout) if list(splits) == ["train"] else {}
     listed = {use: _listed_pairs(path, splits["train"]) for use, path in lists.items()}
+    listed = {use: pairs for use, pairs in listed.items() if pairs}
     return Found(layout, listed or splits, list(lists.values()))
 
 

@@ -143,7 +143,7 @@ def _parse(path: str) -> _Document | None:
 
 
 def _parse_object(element: Element) -> tuple[str, Box]:
-    name = folders.plain(element.findtext("name") or "").strip()
+    name = folders.class_name(element.findtext("name") or "")
     if not name:
         raise ValueError("an object has no <name>")
     corners = ("xmin", "ymin", "xmax", "ymax")

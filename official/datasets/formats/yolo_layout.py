@@ -18,7 +18,7 @@ from official.errors import UserError
 
 _NAME_FILES = ("classes.txt", ".names", "_darknet.labels")
 _SEARCH_DEPTH = 2
-_HAS_NAMES = re.compile(r"""(^|[{,])\s*["']?names["']?\s*:""", re.MULTILINE)
+_HAS_NAMES = re.compile(r"""(^|[{,\r])\s*["']?names["']?\s*:""", re.MULTILINE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,7 +130,7 @@ def _names_in_config(config: Mapping[str, Any], path: str) -> dict[int, str]:
         number = tables.whole_number(str(key))
         if number is None or not isinstance(name, str):
             raise UserError(message)
-        names[number] = folders.plain(name).strip()
+        names[number] = folders.class_name(name) or str(number)
     count = config.get("nc")
     if isinstance(count, str) and tables.whole_number(count) not in (None, len(names)):
         raise UserError(f"{path} has nc: {count}, but {len(names)} names. Make them agree.")
