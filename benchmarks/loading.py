@@ -34,10 +34,11 @@ from official.unet import data as unet_data
 from official.unet.settings import UNetSettings
 
 MASK = np.uint8([[0] * 16 + [1] * 16] * 32)
-ROUNDS = 3
+BOX = [1.57, 2.13, 9.42, 9.81]
+ROUNDS = 5
 TRAIN2017_IMAGES = 118_287
 TRAIN2017_OBJECTS = 860_001
-TRAIN2017_POLYGON_NUMBERS = 58  # This gives about its 470 MB.
+TRAIN2017_POLYGON_NUMBERS = 50  # This gives about its 470 MB.
 
 
 def load_unet(folder: Path) -> object:
@@ -53,9 +54,9 @@ def load_detr(folder: Path) -> object:
 
 
 @functools.cache
-def png() -> bytes:
+def image(format: str = "PNG") -> bytes:
     content = io.BytesIO()
-    Image.fromarray(MASK).save(content, "PNG")
+    Image.fromarray(MASK).convert("RGB" if format == "JPEG" else "L").save(content, format)
     return content.getvalue()
 
 
@@ -72,27 +73,26 @@ def write_pages(folder: Path, count: int) -> None:
 def write_pairs(folder: Path, count: int, pattern: str = "{role}/{number}.png") -> None:
     for number in range(count):
         for role in ("images", "masks"):
-            write(folder / pattern.format(role=role, number=number), png())
+            write(folder / pattern.format(role=role, number=number), image())
 
 
 def write_classes(folder: Path, count: int) -> None:
     for number in range(2 * count):
-        write(folder / f"class {number // 2}/{number % 2}.png", png())
+        write(folder / f"class {number // 2}/{number % 2}.png", image())
 
 
 def write_table(folder: Path, count: int) -> None:
     for number in range(2 * count):
-        write(folder / f"images/{number}.png", png())
+        write(folder / f"images/{number}.png", image())
     rows = (f"{number}.png,class {number // 2}" for number in range(2 * count))
     write(folder / "labels.csv", "\n".join(["file,label", *rows]))
 
 
 def write_coco(folder: Path, names: list[str], objects: int, classes: int, **more: Any) -> None:
     for name in names:
-        write(folder / name, png())
+        write(folder / name, image("JPEG"))
     things = [
-        {"id": n, "image_id": n % len(names), "category_id": n % classes, "bbox": [1.5, 2, 9, 9]}
-        | more
+        {"id": n, "image_id": n % len(names), "category_id": n % classes, "bbox": BOX} | more
         for n in range(objects)
     ]
     content = {
@@ -105,17 +105,17 @@ def write_coco(folder: Path, names: list[str], objects: int, classes: int, **mor
 
 def write_frames(folder: Path, count: int) -> None:
     """Each video's folder has the same ten file names."""
-    names = [f"video {number // 10}/{number % 10}.png" for number in range(10 * count)]
+    names = [f"video {number // 10}/{number % 10}.jpg" for number in range(10 * count)]
     write_coco(folder, names, len(names), classes=1)
 
 
 def write_boxes(folder: Path, count: int, classes: int = 1) -> None:
-    write_coco(folder, [f"{number}.png" for number in range(count // 10)], count, classes)
+    write_coco(folder, [f"{number}.jpg" for number in range(count // 10)], count, classes)
 
 
 def write_yolo(folder: Path, count: int) -> None:
     for number in range(count // 10):
-        write(folder / f"images/{number}.png", png())
+        write(folder / f"images/{number}.png", image())
         write(folder / f"labels/{number}.txt", "0 0.5 0.5 0.2 0.2\n" * 10)
 
 
@@ -123,7 +123,7 @@ def write_voc(folder: Path, count: int) -> None:
     corners = "<xmin>1</xmin><ymin>1</ymin><xmax>9</xmax><ymax>9</ymax>"
     thing = f"<object><name>cell</name><bndbox>{corners}</bndbox></object>"
     for number in range(count // 10):
-        write(folder / f"{number}.png", png())
+        write(folder / f"{number}.png", image())
         write(folder / f"{number}.xml", f"<annotation>{thing * 10}</annotation>")
 
 
@@ -161,7 +161,7 @@ def main() -> None:
 
     for name in arguments.cases:
         case = CASES[name]
-        small, large = (seconds(case, count) for count in (case.count, 10 * case.count))
+        small, large = seconds(case)
         print(f"{name}: {case.count:,} in {small:.2f} s, ten times as many in {large:.2f} s")
         print(f"  ratio: {large / small:.1f}", flush=True)
     if arguments.coco:
@@ -173,23 +173,26 @@ def main() -> None:
             )
 
 
-def seconds(case: Case, count: int) -> float:
-    """The median of several loads, with the files in the system's cache."""
-    with tempfile.TemporaryDirectory() as folder:
-        case.write(Path(folder), count)
-        times = []
-        for _ in range(ROUNDS):
-            for stack in Path(folder).glob("*.tif"):
-                stack.touch()  # Its index would be kept otherwise.
-            start = time.perf_counter()
-            case.load(Path(folder))
-            times.append(time.perf_counter() - start)
-    return float(np.median(times))
+def seconds(case: Case) -> list[float]:
+    """The medians for the two sizes, which take turns. The files are in the system's cache."""
+    with tempfile.TemporaryDirectory() as small, tempfile.TemporaryDirectory() as large:
+        case.write(Path(small), case.count)
+        case.write(Path(large), 10 * case.count)
+        rounds = [[time_load(case, Path(each)) for each in (small, large)] for _ in range(ROUNDS)]
+    return np.median(rounds, axis=0).tolist()
+
+
+def time_load(case: Case, folder: Path) -> float:
+    for stack in folder.glob("*.tif"):
+        stack.touch()  # Its index would be kept otherwise.
+    start = time.perf_counter()
+    case.load(folder)
+    return time.perf_counter() - start
 
 
 def write_large_coco(folder: Path) -> None:
     polygon = [round(random.uniform(100, 600), 2) for _ in range(TRAIN2017_POLYGON_NUMBERS)]
-    names = [f"train2017/{number:012}.png" for number in range(TRAIN2017_IMAGES)]
+    names = [f"train2017/{number:012}.jpg" for number in range(TRAIN2017_IMAGES)]
     write_coco(folder, names, TRAIN2017_OBJECTS, 80, segmentation=[polygon], area=70.5, iscrowd=0)
 
 

@@ -7,7 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from official.datasets.formats import detection_folders
+from official.datasets import images
+from official.datasets.formats import detection_folders, pictures
+from official.datasets.formats.objects import Annotations, Picture
 from official.detr import average_precision
 from official.errors import UserError
 from tests.datasets.reading import detr, sizes
@@ -235,3 +237,15 @@ def test_yaml_with_any_line_ends_and_pasted_spaces(line_end):
     Path("data.yaml").write_bytes(f"train: images{line_end}names: [stop\xa0sign]".encode())
     [[(name, _)]] = objects().values()
     assert name == "stop sign"
+
+
+def test_sizes_are_those_of_the_decoded_images():
+    photos = [
+        *shared("data/coco-val2017").rglob("*.jpg"),
+        *shared("data/image-formats").rglob("*.jpg"),
+    ]
+    annotated = [Picture(str(path), None, []) for path in photos]
+    pictures.measure(Annotations("photos", annotated, {}), skip_bad_files=False)
+    assert [picture.size for picture in annotated] == [
+        images.read(path).shape[:2] for path in photos
+    ]

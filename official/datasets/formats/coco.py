@@ -6,10 +6,10 @@ may be missing: an image's size, an annotation's id, or the box around a mask.
 
 import json
 import math
-import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
+import msgspec
 from pycocotools import mask as rle
 
 from official.datasets import folders, images, text
@@ -25,9 +25,12 @@ _RunLengths = dict[str, Any]  # "size" is [height, width], and "counts" a list o
 
 _MIN_POLYGON_COORDINATES = 6  # Fewer than three points enclose nothing.
 _MAX_COORDINATE = 1e6  # To draw a polygon, pycocotools takes memory in proportion to its outline.
-_POLYGONS = re.compile(
-    r'("segmentation"\s*:\s*)(\[\s*(?:\[[-+.,\seE0-9]*+\][,\s]*+)++\])', re.ASCII
-)
+
+
+class _Document(TypedDict):
+    categories: NotRequired[Any]
+    images: list[Any]
+    annotations: list[msgspec.Raw]
 
 
 def read(path: Path, with_masks: bool = False) -> Annotations:
@@ -43,7 +46,7 @@ def read(path: Path, with_masks: bool = False) -> Annotations:
     Raises:
         UserError: The file is not COCO, or has an entry that cannot be used.
     """
-    content = text.read_json(path, json.loads if with_masks else _parse_without_polygons)
+    content = text.read_json(path, _parse_outline)
     for key in ("images", "annotations"):
         if not isinstance(content, dict) or not isinstance(content.get(key), list):
             raise UserError(f'{path} is not a COCO file: it has no list of "{key}".')
@@ -62,18 +65,12 @@ def read(path: Path, with_masks: bool = False) -> Annotations:
     return Annotations(str(path), pictures, categories, files=[str(path)])
 
 
-def _parse_without_polygons(document: str) -> Any:
-    """Polygons are nine tenths of a file. As strings they cost little, until one is needed."""
-
-    def drop_needless(entry: _Entry) -> _Entry:
-        if entry.get("bbox"):
-            entry.pop("segmentation", None)
-        elif isinstance(polygons := entry.get("segmentation"), str) and polygons.startswith("["):
-            entry["segmentation"] = json.loads(polygons)
-        return entry
-
-    quoted = _POLYGONS.sub(r'\1"\2"', document)
-    return json.loads(quoted, object_hook=drop_needless, strict=False)
+def _parse_outline(document: str) -> Any:
+    """Leaves each annotation as text. Parsed all at once, their polygons would take gigabytes."""
+    try:
+        return msgspec.json.decode(document, type=_Document)
+    except msgspec.DecodeError:  # Python's parser also takes NaN, and gives the line of a fault.
+        return json.loads(document)
 
 
 def _parse_entries(
@@ -96,6 +93,8 @@ def _parse_entries(
             pictures_by_id[image_id] = picture
 
         for position, entry in enumerate(content["annotations"]):
+            if isinstance(entry, msgspec.Raw):
+                entry = msgspec.json.decode(entry)
             thing = _parse_annotation(entry, position, with_masks)
             image_id = _parse_id(entry["image_id"])
             if image_id not in pictures_by_id:
@@ -139,7 +138,7 @@ def _parse_annotation(entry: _Entry, position: int, with_masks: bool) -> Thing:
 
     area = float(entry.get("area") or 0)
     return Thing(
-        id=_parse_id(entry.get("id", f"#{position}")),
+        id=_parse_id(entry["id"]) if "id" in entry else f"#{position}",
         category=_parse_integer(entry["category_id"]),
         box=(x, y, width, height),
         area=area or None,  # Some tools write 0 where they do not know the area.
@@ -194,6 +193,8 @@ def _parse_polygons(value: list[Any]) -> list[_Polygon]:
 
 def _parse_boolean(value: Any) -> bool:
     """Takes true, false or an integer, also as text."""
+    if isinstance(value, int):
+        return value != 0
     word = str(value).strip().lower()
     if word in ("true", "false"):
         return word == "true"
@@ -203,8 +204,8 @@ def _parse_boolean(value: Any) -> bool:
 def _parse_integer(value: Any) -> int:
     """Takes 1, 1.0, "1" or "1.0"."""
     # Integers do not pass through a float, which would round long ids.
-    if isinstance(value, int):
-        return int(value)
+    if type(value) is int:
+        return value
     if isinstance(value, str) and value.isdecimal():
         return int(value)
     number = float(value)
@@ -215,6 +216,8 @@ def _parse_integer(value: Any) -> int:
 
 def _parse_id(value: Any) -> int | str:
     """Takes 1, 1.0 and "1" as the same id. Any other text is an id too."""
+    if type(value) is int:
+        return value
     try:
         return _parse_integer(value)
     except ValueError:

@@ -54,6 +54,8 @@ class Thing:
     def clipped(self, height: int, width: int) -> "Thing":
         """Returns the object with its box cut to an image of this size."""
         x, y, box_width, box_height = self.box
+        if x >= 0 and y >= 0 and x + box_width <= width and y + box_height <= height:
+            return self
         left = max(x, 0)
         top = max(y, 0)
         right = min(x + box_width, width)

@@ -1,11 +1,19 @@
 """Ties the pictures of a split to their image files: their paths and their sizes."""
 
 import collections
+import os
+import struct
 from collections.abc import Sequence
 
 from official.datasets import images, sharing
 from official.datasets.formats.objects import Annotations, Picture
 from official.errors import UserError
+
+# JPEG's markers.
+_START = b"\xff\xd8"
+_FRAMES = (0xFFC0, 0xFFC2)  # Baseline and progressive. They give the size.
+_EXIF = 0xFFE1
+_PIXELS = 0xFFDA
 
 
 def place(annotations: Annotations, paths: Sequence[str | None], skip_bad_files: bool) -> None:
@@ -51,9 +59,27 @@ def _size(path: str) -> tuple[int, int]:
 
 def _size_or_zeros(path: str) -> tuple[int, int]:
     try:
-        return _size(path)
-    except UserError:
+        return _size_of_plain_jpeg(path) or _size(path)
+    except (UserError, OSError):
         return 0, 0
+
+
+def _size_of_plain_jpeg(path: str) -> tuple[int, int] | None:
+    """Skips from segment to segment, which is far quicker than Pillow's parsing of each."""
+    size = None
+    with open(path, "rb") as file:
+        if file.read(2) != _START:
+            return None
+        while len(segment := file.read(9)) == 9:
+            marker, length, bits, height, width = struct.unpack(">HHBHH", segment)
+            if marker == _PIXELS:
+                return size
+            if marker == _EXIF or marker < min(_FRAMES):
+                break
+            if marker in _FRAMES and bits == 8 and height * width <= images.MAX_PIXELS:
+                size = height, width
+            file.seek(2 + length - len(segment), os.SEEK_CUR)
+    return None
 
 
 def _fault_of(picture: Picture, origin: str) -> UserError:
