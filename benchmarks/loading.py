@@ -33,7 +33,7 @@ from official.resnet.settings import ResNetSettings
 from official.unet import data as unet_data
 from official.unet.settings import UNetSettings
 
-MASK = np.uint8([[0] * 16 + [1] * 16] * 32)
+MASK = np.array([[0] * 16 + [1] * 16] * 32, np.uint8)
 BOX = [1.57, 2.13, 9.42, 9.81]
 ROUNDS = 5
 TRAIN2017_IMAGES = 118_287
@@ -130,7 +130,7 @@ def write_voc(folder: Path, count: int) -> None:
 class Case(NamedTuple):
     write: Callable[[Path, int], None]
     load: Callable[[Path], object]
-    count: int  # It is compared with ten times as many.
+    size: int  # It is compared with ten times as many.
 
 
 CASES = {
@@ -162,7 +162,7 @@ def main() -> None:
     for name in arguments.cases:
         case = CASES[name]
         small, large = seconds(case)
-        print(f"{name}: {case.count:,} in {small:.2f} s, ten times as many in {large:.2f} s")
+        print(f"{name}: {case.size:,} in {small:.2f} s, ten times as many in {large:.2f} s")
         print(f"  ratio: {large / small:.1f}", flush=True)
     if arguments.coco:
         with tempfile.TemporaryDirectory() as folder:
@@ -176,8 +176,8 @@ def main() -> None:
 def seconds(case: Case) -> list[float]:
     """The medians for the two sizes, which take turns. The files are in the system's cache."""
     with tempfile.TemporaryDirectory() as small, tempfile.TemporaryDirectory() as large:
-        case.write(Path(small), case.count)
-        case.write(Path(large), 10 * case.count)
+        case.write(Path(small), case.size)
+        case.write(Path(large), 10 * case.size)
         rounds = [[time_load(case, Path(each)) for each in (small, large)] for _ in range(ROUNDS)]
     return np.median(rounds, axis=0).tolist()
 
