@@ -31,6 +31,14 @@ IMAGE_SUFFIXES = (
 TRAIN_NAMES = ("train", "training")
 EVAL_NAMES = ("val", "valid", "validation", "test")  # The first that exists is used.
 CONTACT_SHEET = "contact_sheet.png"  # Every run has one, and may lie inside its data folder.
+_SYNONYMS = {
+    "training": "train",
+    "testing": "test",
+    "eval": "validation",
+    "evaluation": "validation",
+}
+_JOINED_NOUN = re.compile(r"(data|dataset|set|images)$")  # As in "TrainDataset" and "testset".
+_ABBREVIATIONS = {"-TR": "train", "-TE": "test"}  # As in "DUTS-TR".
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", CONTACT_SHEET}
 
 
@@ -65,11 +73,11 @@ def words(name: str) -> list[str]:
 
 
 def split_named(name: str) -> str | None:
-    """Returns "train", one of `EVAL_NAMES`, or None if a name or a path has no such word."""
-    present = set(words(name))
-    if present.intersection(TRAIN_NAMES):
-        return "train"
-    return next((word for word in EVAL_NAMES if word in present), None)
+    """Returns "train", one of `EVAL_NAMES`, or None if a name has no such word."""
+    bare_words = (_JOINED_NOUN.sub("", word) for word in words(name))
+    present = {_SYNONYMS.get(word, word) for word in bare_words}
+    named = (split for split in ("train", *EVAL_NAMES) if split in present)
+    return next(named, _ABBREVIATIONS.get(name[-3:]))
 
 
 def is_split(name: str) -> bool:

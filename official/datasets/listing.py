@@ -64,8 +64,9 @@ class Listing:
         return path[len(self._prefix) :] if is_inside else os.path.relpath(path, self.root)
 
     def split_of(self, path: str | Path) -> str | None:
-        """Returns "train", one of `folders.EVAL_NAMES`, or None if the path names no split."""
-        return folders.split_named(self.relative(path))
+        """The last split that a path names, so that training_data/val is for evaluation."""
+        splits = map(folders.split_named, reversed(self.relative(path).split(os.sep)))
+        return next(filter(None, splits), None)
 
     def account(
         self, format: str, used: Mapping[str, Sequence[Paths]], also_used: Paths = ()

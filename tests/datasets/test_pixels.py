@@ -143,3 +143,14 @@ def test_detr_has_one_scale_too():
     assert (data.facts["pixel_range"], sorted(brightest(data))) == ([0, 4095], [59, 249])
     known = data.facts | {"pixel_range": [0, 8191]}
     assert sorted(brightest(detr(known=known))) == [30, 125]
+
+
+@pytest.mark.parametrize(
+    ("marker", "dtype"), [("-32768", np.int16), ("-3.4e38", np.float32), ("nan", np.float32)]
+)
+def test_a_geotiffs_gaps_get_the_lowest_value(marker, dtype):
+    heights = bands(float(marker), 300, 500, 900, dtype=dtype)
+    write_pairs([heights] * 2, extratags=[("GDAL_NODATA", "s", 0, marker, False)])
+    data = unet()
+    assert as_read(data, "image")[0][0, ::4, 0].tolist() == [300, 300, 500, 900]
+    assert data.facts["mean"] == [500]

@@ -249,3 +249,47 @@ def test_sizes_are_those_of_the_decoded_images():
     assert [picture.size for picture in annotated] == [
         images.read(path).shape[:2] for path in photos
     ]
+
+
+def write_boxes(image, annotation, numbers):
+    """The patterns take each number. The annotation's suffix chooses YOLO or VOC."""
+    for number in numbers:
+        save(image.format(number), noise(number, side=100))
+        document = voc_document(f"{number}.jpg", [("ant", (10, 30, 40, 20))], 100, 100)
+        content = document if annotation.endswith("xml") else "0 0.3 0.4 0.4 0.2"
+        write_text(annotation.format(number), content)
+
+
+@pytest.mark.parametrize(
+    ("image", "annotation"),
+    [
+        ("training_data/images/SPLIT/{}.jpg", "training_data/labels/SPLIT/{}.txt"),
+        ("training_data/SPLIT/{}.jpg", "training_data/SPLIT/{}.xml"),
+        ("SPLIT_images/{}.jpg", "SPLIT_labels/{}.txt"),
+        ("images/SPLIT/{}.jpg", "annotations/{}.xml"),
+    ],
+)
+def test_the_folders_give_the_splits(image, annotation):
+    for split, numbers in (("train", range(3)), ("val", range(3, 7))):
+        write_boxes(image.replace("SPLIT", split), annotation.replace("SPLIT", split), numbers)
+    assert sizes(detr()) == (3, 4)
+
+
+def test_darknets_lists_give_the_splits():
+    write_boxes("obj/{}.jpg", "obj/{}.txt", range(5))
+    write_text("train.txt", "data/obj/0.jpg\ndata/obj/4.jpg\n")
+    write_text("test.txt", "data/obj/1.jpg\ndata/obj/2.jpg\ndata/obj/3.jpg\n")
+    assert (sizes(detr()), detr().account.unused) == ((2, 3), {})
+
+
+def test_the_path_in_the_yaml_file_chooses_between_versions():
+    for version, count in (("v1", 2), ("v2", 3)):
+        for split in ("train", "val"):
+            place = f"{version}/{split}/{{}}"
+            write_boxes(f"{place}.jpg", f"{place}.txt", range(count))
+    rest = "train: train\nval: val\nnames: [ant]\n"
+    write_text("data.yaml", f"path: /content/training_data/v2\n{rest}")
+    assert sizes(detr()) == (3, 3)
+    write_text("data.yaml", rest)
+    with pytest.raises(UserError, match=r"could be v1/train or v2/train"):
+        detr()

@@ -191,3 +191,64 @@ def test_compressed_records_are_refused_for_that_reason():
     path.write_bytes(gzip.compress(path.read_bytes()))
     with pytest.raises(UserError, match="compressed"):
         resnet("data")
+
+
+def write_table(path, header, *cells):
+    write_text(path, "\n".join([header, *(f"{n}.jpg,{cell}" for n, cell in enumerate(cells))]))
+
+
+@pytest.mark.parametrize(("title", "flags"), [("label", {}), ("grade", {"label_column": "grade"})])
+def test_a_contests_test_table_gives_no_labels(title, flags):
+    photos("train")
+    photos("test")
+    write_table("train.csv", f"id,site,{title}", "arm,0", "leg,0", "arm,1", "leg,1")
+    write_table("test.csv", "id,site", "arm", "leg", "arm", "leg")
+    data = resnet(**flags)
+    assert (data.facts["class_names"], sizes(data)) == (["0", "1"], (2, 2))
+    assert data.account.unused[".csv file"] == {"test.csv": 1}
+
+
+def test_a_class_may_be_called_like_a_column_of_labels():
+    photos("images", 6)
+    write_table("labels.csv", "file,uphill,level,downhill", *["1,0,0", "0,1,0", "0,0,1"] * 2)
+    assert resnet().facts["class_names"] == ["downhill", "level", "uphill"]
+
+
+def test_splits_as_true_and_false():
+    photos("images", 5)
+    rows = ["a,True", "a,False", "b,False", "a,False", "b,False"]
+    write_table("labels.csv", "name,label,is_valid", *rows)
+    assert (sizes(resnet()), resnet().eval.name(0)) == ((4, 1), "images/0.jpg")
+
+
+def test_splits_as_numbers_are_pointed_out(caplog):
+    photos("images")
+    write_table("labels.csv", "name,label,split", "a,0", "a,0", "b,0", "b,1")
+    resnet()
+    assert "are not used. To use them, make them train, val or test" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("train", "evaluation"), [("trainset", "testset"), ("TrainData", "TestData"), ("train", "eval")]
+)
+def test_other_names_of_splits(train, evaluation):
+    for name in ("with_mask", "without_mask"):
+        photos(f"{train}/{name}", 3)
+        photos(f"{evaluation}/{name}", 2)
+    assert sizes(resnet()) == (6, 4)
+    assert resnet(train).facts["class_names"] == ["with_mask", "without_mask"]
+
+
+def test_a_second_copy_of_the_classes_is_no_class(caplog):
+    for folder in ("ill", "well", "cells/ill", "cells/well"):
+        photos(folder)
+    data = resnet()
+    assert (data.facts["class_names"], sum(sizes(data))) == (["ill", "well"], 8)
+    assert "cells repeats the classes" in caplog.text
+
+
+def test_a_class_that_has_only_folders_is_pointed_out(caplog):
+    for folder in ("flowers/rose", "flowers/tulip", "samples"):
+        photos(folder)
+    resnet()
+    assert "flowers is read as one class, but has folders such as rose and tulip" in caplog.text

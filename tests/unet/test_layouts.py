@@ -36,6 +36,7 @@ def write(*patterns, names=range(4), mask=BINARY):
         ("case{0}_images/0.png", "case{0}_masks/0.png"),
         ("id{0}/images/id{0}.png", "id{0}/masks/f00d.png"),
         ("images/{0}.png", "masks/{0}/object.png"),
+        ("PNGImages/ped{0}.png", "PedMasks/ped{0}_mask.png"),
         ("img_dir/{0}.png", "ann_dir/{0}.png"),
         ("Task1_Input/ISIC_{0}.png", "Task1_GroundTruth/ISIC_{0}_segmentation.png"),
     ],
@@ -68,7 +69,7 @@ def test_a_retinas_field_of_view_is_not_taken_for_its_vessels():
         write(
             f"{split}/images/{{}}_{split}.tif", f"{split}/mask/{{}}_{split}_mask.gif", mask=~BINARY
         )
-    with pytest.raises(UserError, match=r"1st_manual and \S*mask could each be the masks"):
+    with pytest.raises(UserError, match="--masks_dir 1st_manual or --masks_dir mask"):
         unet()
     data = unet(masks_dir="1st_manual")
     assert sizes(data) == (4, 4)
@@ -140,3 +141,46 @@ def test_every_file_is_used_or_counted():
     assert account.taken == {"train": ["train/images/", "train/masks/"]}
     assert account.unused == {"image": {"test/images/": 5}, ".md file": {"README.md": 1}}
     assert account.hidden == 1
+
+
+@pytest.mark.parametrize(
+    ("train", "evaluation"),
+    [("TrainDataset", "TestDataset"), ("DUTS-TR", "DUTS-TE"), ("Training", "Testing")],
+)
+def test_other_names_of_splits(train, evaluation):
+    write(f"{train}/images/{{}}.png", f"{train}/masks/{{}}.png")
+    write(f"{evaluation}/images/{{}}.png", f"{evaluation}/masks/{{}}.png", names=range(3))
+    assert sizes(unet()) == (4, 3)
+
+
+def test_cityscapes_with_only_the_ids_for_training():
+    for split in ("train", "val"):
+        image = f"leftImg8bit/{split}/ulm/{{}}_leftImg8bit.png"
+        write(
+            image, f"gtFine/{split}/ulm/{{}}_gtFine_labelTrainIds.png", mask=bands(0, 13, 255, 18)
+        )
+    data = unet()
+    assert data.facts["class_names"][13] == "car"
+    assert as_read(data, "mask")[0][0, ::4].tolist() == [0, 13, 255, 18]
+
+
+@pytest.mark.parametrize(("other", "expected"), [("test", (3, 1)), ("val", (2, 1))])
+def test_vocs_list_of_training_and_validation(other, expected):
+    write("JPEGImages/{}.jpg", "SegmentationClass/{}.png")
+    write_text("ImageSets/Segmentation/trainval.txt", "0\n1\n2\n")
+    write_text(f"ImageSets/Segmentation/{other}.txt", "3" if other == "test" else "2")
+    assert sizes(unet()) == expected
+
+
+def test_labelmes_second_copy_of_each_mask_is_counted():
+    write("JPEGImages/{}.jpg", "SegmentationClass/{}.png")
+    for number in range(4):
+        np.save(f"SegmentationClass/{number}.npy", BINARY)
+    assert unet().account.unused == {".npy file": {"SegmentationClass/": 4}}
+
+
+def test_a_class_list_in_each_split_is_used():
+    for split in ("train", "valid"):
+        write(f"{split}/{{}}.jpg", f"{split}/{{}}_mask.png", mask=bands(0, 1, 0, 0))
+        write_text(f"{split}/_classes.csv", "Pixel Value, Class\n0, background\n1, crack\n")
+    assert not unet().account.unused

@@ -309,3 +309,39 @@ def test_colour_lists_as_editors_and_spreadsheets_save_them(line):
     write_text("labelmap.txt", "\n".join([*lines, "road"]))
     with pytest.raises(UserError, match=r"'road' in labelmap\.txt needs a colour"):
         class_list.read(Path("labelmap.txt"))
+
+
+@pytest.mark.parametrize("flags", [{}, {"num_classes": 3}])
+def test_a_lists_values_decide_with_and_without_the_number_of_classes(flags):
+    write(bands(0, 100, 255, 255))
+    write_text("classes.txt", "255 background\n100 cup\n0 disc\n")
+    data = unet(**flags)
+    assert (names(data), first_row(data)) == (["background", "cup", "disc"], [2, 1, 0, 0])
+
+
+def test_colours_that_were_saved_in_grey_keep_their_names():
+    write(Image.fromarray(bands(BLACK, RED, GREEN, BLUE)).convert("L"))
+    write_text("labelmap.txt", "soil:0,0,0\ncrop:0,255,0\nweed:255,0,0\nstone:0,0,255\n")
+    data = unet()
+    assert [names(data)[label] for label in first_row(data)] == ["soil", "weed", "crop", "stone"]
+
+
+def test_shades_that_a_table_of_colours_cannot_name_are_pointed_out(caplog):
+    write(bands(0, 128, 255, 0))
+    write_text("labelmap.txt", "soil:0,0,0\ncrop:0,255,0\nweed:255,0,0\n")
+    assert names(unet()) == ["soil", "crop", "weed"]
+    assert "from dark to light" in caplog.text
+
+
+def test_a_few_numbered_objects_are_pointed_out(caplog):
+    write(bands(0, 1, 0, 0), bands(0, 1, 2, 0), bands(0, 1, 2, 3))
+    unet()
+    assert "seem to number objects" in caplog.text
+    assert first_row(unet(num_classes=2), 2) == [0, 1, 1, 1]
+
+
+@pytest.mark.parametrize("flags", [{}, {"ignore_label": -1}])
+def test_minus_one_is_void(flags):
+    write(bands(-1, 0, 1, 2, dtype=np.int32), suffix="tif")
+    data = unet(**flags)
+    assert (names(data), first_row(data)) == (["0", "1", "2"], [255, 0, 1, 2])

@@ -135,7 +135,8 @@ def _objection(tree: Tree, warnings: list[str]) -> str:
     uses = folders.by_use(dict.fromkeys(map(folders.split_named, like_splits)))
     if len(uses) == 2 or like_splits == names:
         return f"named like splits ({_listed(like_splits)})"
-    if all(mask_names.role(name) for name in names):
+    roles = list(map(mask_names.role, names))
+    if all(roles) and ("images" in roles or len(roles) == 1):  # "mask" and "no_mask" are classes.
         return f"named for images or masks ({_listed(names)})"
     if all(_PART_OF_A_DOWNLOAD.fullmatch(name.lower()) for name in names):
         return f"named like the parts of a download ({_listed(names)})"
@@ -153,6 +154,9 @@ def _as_split(
     by_letter = has_two_levels and all(len(p[0]) == 1 and _starts_with(*p[:2]) for p in tree)
     if class_depth is None and has_two_levels and not by_letter:
         _warn_of_second_level(tree, warnings)
+    elif class_depth is None and not has_two_levels:
+        tree = _without_nested_copy(folder, tree, warnings)
+        _warn_of_mixed_depths(folder, tree, warnings)
 
     paths_by_class: dict[str, list[str]] = collections.defaultdict(list)
     for parts, paths in tree.items():
@@ -176,6 +180,27 @@ def _warn_of_second_level(tree: Tree, warnings: list[str]) -> None:
             f"The classes are folders such as {first}, which have folders in them. "
             f"--class_depth 2 would make them such as {first}/{second}. --class_depth 1 keeps them."
         )
+
+
+def _without_nested_copy(folder: Path, tree: Tree, warnings: list[str]) -> Tree:
+    """Some archives hold their classes twice: as cat and dog, and as pets/cat and pets/dog."""
+    classes = _children(tree)
+    for name, inner in classes.items():
+        below = _children(inner).keys()
+        if len(below) > 1 and below <= classes.keys() - {name}:
+            warnings.append(f"{folder / name} repeats the classes beside it, and is not used.")
+            return {parts: paths for parts, paths in tree.items() if parts[0] != name}
+    return tree
+
+
+def _warn_of_mixed_depths(folder: Path, tree: Tree, warnings: list[str]) -> None:
+    for name, inner in _children(tree).items():
+        if () not in inner and len(below := _children(inner)) > 1:
+            warnings.append(
+                f"{folder / name} is read as one class, but has folders such as {_listed(below)}. "
+                "If those are the classes, give it as --data_dir. --class_depth 1 keeps it."
+            )
+            return
 
 
 def _listed(names: Iterable[str]) -> str:

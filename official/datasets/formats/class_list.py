@@ -70,13 +70,16 @@ class ClassList:
         return len(self.names) if len(self.names) > 1 else None
 
     def is_void(self, number: int) -> bool:
+        return tables.column_key(self.names[number]) in _VOID_NAMES
+
+    def is_no_object(self, number: int) -> bool:
         return tables.column_key(self.names[number]) in _VOID_NAMES | _BACKGROUND_NAMES
 
     def names_of_object(self) -> list[str]:
         """The names of the background and the objects, if the list is just of those."""
         if len(self.names) == 1:
             return ["background", *self.names]
-        return self.names if len(self.names) == 2 and self.is_void(0) else []
+        return self.names if len(self.names) == 2 and self.is_no_object(0) else []
 
     def check_colours_differ(self) -> None:
         _check_distinct(self, self.colours, "colour")
@@ -88,9 +91,7 @@ def find(listing: Listing) -> ClassList:
     Args:
         listing: The folder's files.
     """
-    paths = [path for path in listing.with_suffix(*_SUFFIXES) if _is_named_like_a_list(path)]
-    top = min((path.count(os.sep) for path in paths), default=0)
-    lists = [read(Path(path)) for path in paths if path.count(os.sep) == top]
+    lists = list(map(read, files(listing)))
     best = max(lists, key=lambda one: (len(one.colours), len(one.values)), default=ClassList())
     for other in lists:
         only_repeats_names = not other.colours and not other.values and other.names == best.names
@@ -100,6 +101,13 @@ def find(listing: Listing) -> ClassList:
                 "--class_list."
             )
     return best
+
+
+def files(listing: Listing) -> list[Path]:
+    """Those that `find` reads."""
+    paths = [path for path in listing.with_suffix(*_SUFFIXES) if _is_named_like_a_list(path)]
+    top = min((path.count(os.sep) for path in paths), default=0)
+    return [Path(path) for path in paths if path.count(os.sep) == top]
 
 
 def read(path: Path) -> ClassList:

@@ -107,7 +107,7 @@ class ImageIndex:
     def _partner_key(self, path: str) -> Parts:
         """Letter case counts here, as "A.txt" and "a.txt" may both exist."""
         *parents, name = folders.plain(self._listing.relative(path)).split(os.sep)
-        places = [parent.lower() for parent in parents if parent.lower() not in _ROLE_FOLDERS]
+        places = filter(None, map(_without_role, parents))
         return (*places, os.path.splitext(name)[0])
 
     def _claim(self, match: _Match) -> bool:
@@ -168,6 +168,13 @@ class ImageIndex:
     def _words(self, path: str) -> set[str]:
         # Any folder may be called "images", so that word tells none from another.
         return set(folders.words(self._listing.relative(path))) - {"images"}
+
+
+@functools.lru_cache
+def _without_role(folder_name: str) -> str:
+    """Both train_images and train_labels become "train"."""
+    words = re.split(r"[-_ ]", folder_name.lower())
+    return "_".join(word for word in words if word not in _ROLE_FOLDERS)
 
 
 def _parts(path: str) -> Parts:

@@ -14,7 +14,8 @@ _IMAGE_TITLE = re.compile(r".*(image|img|file|path|photo|picture).*|id|idcode|na
 _LABEL_TITLE = re.compile(
     r"(labels?|class(es)?|category|target|species|breed|diagnosis|dx|level)(name|id|index|idx)?"
 )
-_SPLIT_TITLE = re.compile(r"(data)?(split|set)|subset|usage|partition")
+_SPLIT_TITLE = re.compile(r"(data)?(split|set)|subset|usage|partition|is(valid|val|test|train)")
+_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _NO_LABEL = re.compile(r"|#?n/?a|nan|null|#(div/0|value|ref|num|null)!|#name\?", re.IGNORECASE)
 _HEADER_ROWS = 3  # Units or remarks may stand between the titles and the first entry.
 
@@ -25,7 +26,7 @@ class Entry(NamedTuple):
     line: int
     image: str
     label: str  # It is empty if the row has none.
-    split: str  # As the table has it. It is empty if there is no such column.
+    split: str  # It is empty if there is no such column.
 
 
 class Table(NamedTuple):
@@ -43,6 +44,20 @@ class Table(NamedTuple):
     def has_labels(self) -> bool:
         return bool(self._other_columns())
 
+    def can_score(self, training: "Table", label_column: str | None) -> bool:
+        """Whether it has the labels that `training` has. A contest's test.csv has the rest."""
+        if not (any(self.titles) and any(training.titles)):
+            return True
+        if label_column is None and self.names_its_labels():
+            return True
+        return training.label_key(label_column) in set(map(tables.column_key, self.titles))
+
+    def label_key(self, label_column: str | None) -> str | None:
+        """The title of the labels' column, or None if each class has a column."""
+        if label_column is None and self._class_columns():
+            return None
+        return tables.column_key(self.titles[self._label_column(label_column)])
+
     def entries(self, label_column: str | None) -> list[Entry]:
         """`label_column` is the title that the user has given, if any."""
         label_of = self._label_reader(label_column)
@@ -52,14 +67,13 @@ class Table(NamedTuple):
                 row.line,
                 row.cells[self.image_column],
                 label_of(row),
-                "".join(row.cells[column] for column in split_columns),
+                "".join(_as_split(self.titles[c], row.cells[c]) for c in split_columns),
             )
             for row in self.body
         ]
 
     def _label_reader(self, label_column: str | None) -> Callable[[Row], str]:
-        is_named = label_column is not None or self._titled(_LABEL_TITLE)
-        if not is_named and (columns := self._one_hot_columns()):
+        if label_column is None and (columns := self._class_columns()):
             return lambda row: self._title_marked(row, columns)
         column = self._label_column(label_column)
         return lambda row: _as_label(row.cells[column])
@@ -104,6 +118,18 @@ class Table(NamedTuple):
     def _is_numeric(self, column: int) -> bool:
         return tables.whole_number(self.body[0].cells[column]) is not None
 
+    def _class_columns(self) -> list[int]:
+        """The one-hot columns, unless another has the labels. A class may be called "level"."""
+        columns, titled = self._one_hot_columns(), self._titled(_LABEL_TITLE)
+        is_a_class = set(titled) <= set(columns) and self._exclude_each_other(columns)
+        return columns if not titled or is_a_class else []
+
+    def _exclude_each_other(self, columns: Sequence[int]) -> bool:
+        return all(
+            sum(tables.whole_number(row.cells[column]) == 1 for column in columns) == 1
+            for row in self.body[:_ROWS_SAMPLED]
+        )
+
     def _one_hot_columns(self) -> list[int]:
         """Those of zeros and ones, if each class has such a column."""
         sample = self.body[:_ROWS_SAMPLED]
@@ -116,9 +142,8 @@ class Table(NamedTuple):
         columns = list(filter(is_binary, others))
         if len(columns) < 2 or not any(self.titles):
             return []
-        # Beside other columns, these may be yes-or-no facts. Classes exclude each other.
-        marks = [sum(tables.whole_number(row.cells[c]) == 1 for c in columns) for row in sample]
-        return columns if columns == others or set(marks) == {1} else []
+        # Beside other columns, these may be yes-or-no facts.
+        return columns if columns == others or self._exclude_each_other(columns) else []
 
     def _title_marked(self, row: Row, columns: Sequence[int]) -> str:
         marked = []
@@ -191,6 +216,16 @@ def _is_entry(row: Row, column: int, is_image: Callable[[str], bool]) -> bool:
 
 def _has_suffix(cell: str) -> bool:
     return cell.lower().endswith(folders.IMAGE_SUFFIXES)
+
+
+def _as_split(title: str, cell: str) -> str:
+    """Under fastai's title is_valid, "True" becomes "valid" and "False" becomes "train"."""
+    key = tables.column_key(title)
+    if not key.startswith("is") or cell.lower() not in _TRUTH:
+        return cell
+    split = key.removeprefix("is")
+    other = "test" if split == "train" else "train"
+    return split if _TRUTH[cell.lower()] else other
 
 
 def _as_label(cell: str) -> str:

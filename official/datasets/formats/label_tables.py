@@ -66,8 +66,9 @@ def read_splits(
     reader = _Reader(listing, label_column, skip_bad_files)
 
     by_use: dict[str, list[_Labelled]] = {}
-    for use, path in named_tables.items():
-        by_split = reader.rows_by_split([reader.named_table(path)])
+    named = {use: reader.named_table(path) for use, path in named_tables.items()}
+    for use, table in named.items():
+        by_split = reader.rows_by_split([table])
         if len(by_split) > 1 and use == "train":
             by_use = folders.by_use(by_split) | by_use
         else:
@@ -77,6 +78,7 @@ def read_splits(
         found = list(reader.found_tables(paths, only_if_plain))
         if "train" in by_use:  # Its rivals need not be read.
             found = [table for table in found if listing.split_of(table.path) in folders.EVAL_NAMES]
+        found = reader.without_unlabelled(found, named.get("train"))
         by_use = folders.by_use(reader.rows_by_split(found)) | by_use
     return {use: _as_split(listing, by_use[use]) for use in ("train", "eval") if by_use.get(use)}
 
@@ -104,6 +106,21 @@ class _Reader:
                 continue
             if table and (table.names_its_labels() if only_if_plain else table.has_labels()):
                 yield table
+
+    def without_unlabelled(self, found: list[Table], training: Table | None) -> list[Table]:
+        """Leaves out the tables for evaluation that lack the training table's labels."""
+
+        def is_for_training(table: Table) -> bool:
+            return self._listing.split_of(table.path) not in folders.EVAL_NAMES
+
+        training = training or next(filter(is_for_training, found), None)
+        return [
+            table
+            for table in found
+            if not training
+            or is_for_training(table)
+            or table.can_score(training, self._label_column)
+        ]
 
     def rows_by_split(self, found: Sequence[Table]) -> dict[str | None, list[_Labelled]]:
         """Tables in different folders add up. Two in one folder are rivals."""
@@ -154,6 +171,11 @@ class _Reader:
                     "val or test."
                 )
             return by_column
+        if len({row.entry.split for row in rows}) > 1:
+            log.warning(
+                f"The splits in {table}, such as {rows[0].entry.split!r}, are not used. To use "
+                "them, make them train, val or test."
+            )
         is_inside = table.is_relative_to(self._listing.root)
         if split := self._listing.split_of(table) if is_inside else folders.split_named(table.name):
             return [split] * len(rows)

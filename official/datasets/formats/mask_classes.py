@@ -25,7 +25,7 @@ __all__ = ["Classes", "infer"]
 log = logging.getLogger(__name__)
 
 _MAX_CLASSES = masks.IGNORED  # Labels are bytes, and the last one marks ignored pixels.
-_IGNORE_NOTHING = -1  # As a value of --ignore_label.
+_IGNORE_NOTHING = -1  # As a value of --ignore_label. Masks that do have it mean void by it.
 _VOC_VOID_COLOUR = masks.COLOUR + 0xE0E0C0
 
 
@@ -124,6 +124,9 @@ def _by_values(
             f"All masks hold only {masks.show(values.distinct[0])}, such as {values.richest()[0]}. "
             "Save their labels as PNG, in the colours and not in the transparency."
         )
+    has_minus_one = _IGNORE_NOTHING in values.distinct
+    if ignore_label is None and has_minus_one and len(values.distinct) > 2:
+        ignore_label = _IGNORE_NOTHING
     stated_count = num_classes or listed.count
     drawn = None
     if values.lossy_pages or (stated_count or 0) < len(values.distinct) - 1:
@@ -145,7 +148,7 @@ def _by_values(
         classes = Classes(*mask_greys.interpret(values, drawn, listed, num_classes, ignore_label))
 
     coding = classes.coding
-    if coding.ignored == _IGNORE_NOTHING:
+    if coding.ignored == _IGNORE_NOTHING and not has_minus_one:
         coding = dataclasses.replace(coding, ignored=None)
     if drawn:
         coding = mask_noise.snapping(coding, values)

@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 
 _ROLE_WORDS = (*mask_names.IMAGE_WORDS, *mask_names.MASK_WORDS)
 _SPLIT_WORDS = (*folders.TRAIN_NAMES, *folders.EVAL_NAMES)
-_JOINED = re.compile(rf"^({'|'.join(_SPLIT_WORDS)})(?=({'|'.join(_ROLE_WORDS)})$)")  # trainannot
+# As in "trainannot".
+_JOINED = re.compile(rf"(?i)^({'|'.join(_SPLIT_WORDS)})(?=({'|'.join(_ROLE_WORDS)})$)")
 _MAX_NEIGHBOURS_TRIED = 16
 
 
@@ -107,7 +108,7 @@ class _Names:
         if PurePath(folder) == PurePath(self._root):
             return _Place(None, None, folder)
         above = self._of_folder(os.path.dirname(folder))
-        name = _JOINED.sub(r"\1_", os.path.basename(folder).lower())
+        name = _JOINED.sub(r"\1_", os.path.basename(folder))
         is_wrapper = len(folder) <= len(self._wrapper)
         split = None if is_wrapper and not folders.is_split(name) else folders.split_named(name)
         split = split or above.split
@@ -162,11 +163,9 @@ def _the_one(matches: list[Match], role: str) -> Match | None:
     if len(matches) > 1:
         matches = [match for match in matches if mask_pairs.belong_together(*match)]
     if len(matches) > 1:
-        *others, last = (getattr(match, role).folder for match in matches[:4])
-        raise UserError(
-            f"{', '.join(others)} and {last} could each be the {role}. Choose one, as in "
-            f"--{role}_dir {os.path.basename(last)}."
-        )
+        *others, last = rivals = [getattr(match, role).folder for match in matches[:4]]
+        flags = " or ".join(f"--{role}_dir {os.path.basename(folder)}" for folder in rivals)
+        raise UserError(f"{', '.join(others)} and {last} could each be the {role}. Give {flags}.")
     return matches[0] if matches else None
 
 

@@ -1,5 +1,6 @@
 """Decides whether the numbers in grey or palette masks are shades or indices, and names them."""
 
+import dataclasses
 import logging
 
 import numpy as np
@@ -20,6 +21,8 @@ _MAX_SPARSE_INDEX = 49
 _MAX_INDEX_SPACING = 4
 _MAX_INDEX_BESIDE_WHITE = 240  # An index that is closer to white comes from a smoothed edge.
 
+_LUMA = (0.299, 0.587, 0.114)  # How Pillow and OpenCV turn red, green and blue into grey.
+
 
 def interpret(
     values: Values,
@@ -38,8 +41,14 @@ def interpret(
         ignore_label: As for `mask_classes.infer`.
     """
     greys = [grey for grey in drawn or values.distinct.tolist() if grey != ignore_label]
-    if listed.values and listed.values != list(range(len(listed.values))) and not num_classes:
-        return _as_listed(greys, listed, ignore_label)
+    if listed.colours and not listed.values and not values.are_indices:
+        listed = dataclasses.replace(listed, values=_colours_as_greys(listed, greys))
+    if listed.ignores_others or listed.values != list(range(len(listed.values))):
+        not_void = set(listed.values) - {_VOID_INDEX, ignore_label}
+        if num_classes in (None, len(listed.values), len(not_void)):
+            return _as_listed(greys, listed, ignore_label)
+        log.warning(f"The {len(listed.values)} listed classes are not used, given --num_classes.")
+        listed = ClassList()
 
     count = num_classes or listed.count
     if ignore_label is None and not num_classes:
@@ -47,10 +56,25 @@ def interpret(
     if drawn or _are_shades(values, greys, count):
         if not count and len(greys) > mask_noise.FEW_VALUES:
             raise mask_noise.smoothed_error(values)
+        if listed.colours and not listed.names_of_object():
+            log.warning(
+                f"The masks are grey, and lack the colours of {listed.path}. Its names go in "
+                "their order, from dark to light."
+            )
         coding = Coding(greys, ignore_label)
     else:
         coding = _indices(values, greys, num_classes, listed, ignore_label)
     return coding, _names(coding, listed)
+
+
+def _colours_as_greys(listed: ClassList, greys: list[int]) -> list[int]:
+    """The grey of each listed colour, if the masks are those colours saved in grey."""
+    lumas = np.rint(np.array(listed.colours) @ _LUMA).astype(int)
+    is_near = np.abs(np.subtract.outer(greys, lumas)) <= 1  # Programs round differently.
+    if (is_near.sum(axis=1) != 1).any() or (is_near.sum(axis=0) > 1).any():
+        return []
+    lumas[is_near.argmax(axis=1)] = greys
+    return lumas.tolist() if len(set(lumas)) == len(lumas) else []
 
 
 def _as_listed(
@@ -111,7 +135,7 @@ def _indices(
         if is_listed and largest == count:
             raise _unnamed_zero_error(listed)
         return Coding(list(range(count)), ignored)
-    first_name_is_real = is_listed and ignored == 0 and not listed.is_void(0)
+    first_name_is_real = is_listed and ignored == 0 and not listed.is_no_object(0)
     first = 1 if largest == count or first_name_is_real else 0
     return Coding(list(range(first, first + count)), ignored)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from official.datasets import folders, text
-from official.datasets.formats import mask_folders, mask_pairs
+from official.datasets.formats import mask_folders, mask_names, mask_pairs
 from official.datasets.formats.class_list import ClassList
 from official.datasets.formats.mask_pairs import Pair
 from official.datasets.listing import Listing
@@ -52,24 +52,36 @@ class Layout:
 
 
 _PLAIN = Layout("images with masks")
+_CITYSCAPES = Layout(
+    "Cityscapes",
+    "leftImg8bit",
+    "gtFine",
+    mask_ending="_labelids.png",
+    has_test_masks=False,  # They are blank.
+    classes=ClassList(
+        list(_CITYSCAPES_NAMES.values()), values=list(_CITYSCAPES_NAMES), ignores_others=True
+    ),
+)
 _PUBLISHED = (
     Layout(
         "VOC",
         "JPEGImages",
         "SegmentationClass",
         lists={
-            "train": [f"ImageSets/Segmentation/{name}.txt" for name in folders.TRAIN_NAMES],
+            "train": [
+                f"ImageSets/Segmentation/{name}.txt" for name in (*folders.TRAIN_NAMES, "trainval")
+            ],
             "eval": [f"ImageSets/Segmentation/{name}.txt" for name in folders.EVAL_NAMES],
         },
     ),
-    Layout(
-        "Cityscapes",
-        "leftImg8bit",
-        "gtFine",
-        mask_ending="_labelids.png",
-        has_test_masks=False,  # They are blank.
+    _CITYSCAPES,
+    dataclasses.replace(  # Its scripts number the scored classes from 0.
+        _CITYSCAPES,
+        mask_ending="_labeltrainids.png",
         classes=ClassList(
-            list(_CITYSCAPES_NAMES.values()), values=list(_CITYSCAPES_NAMES), ignores_others=True
+            list(_CITYSCAPES_NAMES.values()),
+            values=list(range(len(_CITYSCAPES_NAMES))),
+            ignores_others=True,
         ),
     ),
     Layout(
@@ -92,7 +104,7 @@ class Found(NamedTuple):
 
 def find(listing: Listing, images_dir: str | None, masks_dir: str | None) -> Found:
     """Pairs the images of a data set with their masks. The arguments are `mask_folders.find`'s."""
-    paths = listing.with_suffix(*mask_pairs.SUFFIXES)
+    paths = _without_copies_of_masks(listing.with_suffix(*mask_pairs.SUFFIXES))
     layout = _recognise(listing, paths)
     if masks_dir and masks_dir != layout.masks_dir:
         layout = dataclasses.replace(layout, classes=None, mask_ending="")
@@ -116,7 +128,21 @@ def find(listing: Listing, images_dir: str | None, masks_dir: str | None) -> Fou
     lists = _split_lists(listing, layout) if list(splits) == ["train"] else {}
     listed = {use: _listed_pairs(path, splits["train"]) for use, path in lists.items()}
     listed = {use: pairs for use, pairs in listed.items() if pairs}
+    if len(listed) == 2 and lists["train"].stem == "trainval":
+        held_out = set(listed["eval"])
+        listed["train"] = [pair for pair in listed["train"] if pair not in held_out]
     return Found(layout, listed or splits, list(lists.values()))
+
+
+def _without_copies_of_masks(paths: Sequence[str]) -> list[str]:
+    """LabelMe saves each mask both as a.png and as a.npy."""
+    known = set(paths)
+
+    def is_copy(path: str) -> bool:
+        has_png = path.endswith(".npy") and f"{path.removesuffix('.npy')}.png" in known
+        return has_png and mask_names.role(Path(path).parent.name) == "masks"
+
+    return [path for path in paths if not is_copy(path)]
 
 
 def _recognise(listing: Listing, paths: Sequence[str]) -> Layout:
@@ -125,8 +151,11 @@ def _recognise(listing: Listing, paths: Sequence[str]) -> Layout:
     def has(folder: str | None) -> bool:
         return any(f"/{folder}/".lower() in f"/{parent}/" for parent in parents)
 
-    fitting = (each for each in _PUBLISHED if has(each.images_dir) and has(each.masks_dir))
-    return next(fitting, _PLAIN)
+    def fits(layout: Layout) -> bool:
+        has_folders = has(layout.images_dir) and has(layout.masks_dir)
+        return has_folders and any(path.lower().endswith(layout.mask_ending) for path in paths)
+
+    return next(filter(fits, _PUBLISHED), _PLAIN)
 
 
 def _is_wanted(path: str, layout: Layout) -> bool:

@@ -27,9 +27,11 @@ def role(folder_name: str) -> Literal["masks", "images"] | None:
     """What a folder holds, by a word of its name. "mask_images" holds masks."""
     words = folders.words(folder_name)
     words.append("".join(words))  # As in "Ground Truth".
-    if any(word in MASK_WORDS for word in words):
+    if any(word in MASK_WORDS or word.endswith("masks") for word in words):  # As in "PedMasks".
         return "masks"
-    return "images" if any(word in IMAGE_WORDS for word in words) else None
+    if any(word in IMAGE_WORDS or word.endswith("images") for word in words):
+        return "images"
+    return None
 
 
 def strip_word(key: str, words: tuple[str, ...]) -> str:

@@ -75,10 +75,11 @@ def merging_objects(values: Values, num_classes: int | None) -> Coding | None:
     page, count = values.richest()
     counted = values.pieces[values.pieces > 0]
     are_single_regions = len(counted) > 0 and (counted == 1).mean() >= 0.9
-    is_likely = _count_up_from_one(values) or (
-        are_single_regions and len(values.distinct) > FEW_VALUES
-    )
-    is_possible = is_likely or (are_single_regions and count > FEW_VALUES // 3)
+    object_counts = _counts_from_one(values)
+    count_far = len(object_counts) >= 3 and max(object_counts) >= 5
+    count_a_few = len(object_counts) >= 2 and max(object_counts) >= 3
+    is_likely = count_far or (are_single_regions and len(values.distinct) > FEW_VALUES)
+    is_possible = is_likely or (are_single_regions and (count_a_few or count > FEW_VALUES // 3))
     if num_classes == 2 and is_possible:
         log.warning(f"The masks number their objects, as in {page}. All become one class.")
         background = int(values.distinct[values.pixels.argmax()]) if values.are_colours else 0
@@ -98,17 +99,17 @@ def merging_objects(values: Values, num_classes: int | None) -> Coding | None:
     return None
 
 
-def _count_up_from_one(values: Values) -> bool:
-    """Whether each mask has 1 to n with no gap, for several n. Classes come in any combination."""
+def _counts_from_one(values: Values) -> set[int]:
+    """Every n, if each mask has 1 to n with no gap. Classes come in any combination."""
     counts = set()
     for mask_values in values.by_page.values():
         numbers = mask_values[mask_values > 0]
         if len(numbers) and numbers[-1] == masks.IGNORED:
             numbers = numbers[:-1]
         if len(numbers) and numbers[-1] != len(numbers):
-            return False
+            return set()
         counts.add(len(numbers))
-    return len(counts - {0}) >= 3 and max(counts) >= 5
+    return counts - {0}
 
 
 def _centres(values: Values, num_classes: int | None) -> list[int]:

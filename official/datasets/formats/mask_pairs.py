@@ -20,7 +20,8 @@ __all__ = ["SUFFIXES", "Pair"]
 SUFFIXES = (*folders.IMAGE_SUFFIXES, ".npy")  # The files that count as images or masks.
 
 _IMAGE_WORDS = (*mask_names.IMAGE_WORDS, "leftimg8bit")
-_MASK_WORDS = (*mask_names.MASK_WORDS, "gtfine_labelids", "l")  # CamVid has frame_L.png.
+# The last is for CamVid's frame_L.png.
+_MASK_WORDS = (*mask_names.MASK_WORDS, "gtfine_labelids", "gtfine_labeltrainids", "l")
 
 
 class Pair(NamedTuple):

@@ -76,7 +76,8 @@ class Values:
 
         self.pixels = total("pixels")
         self.is_solid = total("is_solid") >= _MIN_SOLID_FRACTION * np.bincount(value_of_entry)
-        self.pieces = np.concatenate([summary.pieces for summary in summaries.values()])
+        # Objects may cut the background to pieces, so it does not count.
+        self.pieces = np.concatenate([s.pieces[s.mask.values != 0] for s in summaries.values()])
         self.lossy_pages = [page for page, summary in summaries.items() if summary.mask.is_lossy]
         # Of a palette, only an index that shows as its own grey may be a shade.
         self.are_indices = not by_colour and not all(

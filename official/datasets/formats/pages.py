@@ -146,7 +146,7 @@ def _read_values(page: Page) -> np.ndarray:
     number = 0
     if start.startswith(tiff.SIGNATURES):
         if plane := tiff.read(page.path, page.number):
-            return plane.values if plane.palette is None else _in_colour(plane)
+            return _with_gaps_filled(plane) if plane.palette is None else _in_colour(plane)
         number = tiff.first_page(page.path, page.number)
 
     with images.opened(page.path, number) as image:
@@ -156,6 +156,15 @@ def _read_values(page: Page) -> np.ndarray:
         with open(page.path, "rb") as file:  # Pillow would keep only the upper 8 bits.
             return imagecodecs.png_decode(file.read())[..., :3]
     return images.read(page.path, number)
+
+
+def _with_gaps_filled(plane: tiff.Plane) -> np.ndarray:
+    """A marker such as -32768 would set the scale, so the lowest measured value takes its place."""
+    if plane.no_data == 0 or plane.values.itemsize == 1:
+        return plane.values
+    is_gap = np.isclose(plane.values, np.float64(plane.no_data), equal_nan=True)
+    lowest = 0 if is_gap.all() else plane.values[~is_gap].min()
+    return np.where(is_gap, lowest, plane.values)
 
 
 def _in_colour(plane: tiff.Plane) -> np.ndarray:

@@ -106,8 +106,10 @@ def find(
     listing = Listing(data_dir)
     found = mask_layouts.find(listing, images_dir, masks_dir)
     if class_list_file:
-        classes = class_list.read(folders.existing(class_list_file, "--class_list"))
+        class_files = [folders.existing(class_list_file, "--class_list")]
+        classes = class_list.read(class_files[0])
     else:
+        class_files = class_list.files(listing)
         classes = class_list.find(listing)
     if not classes.names:
         classes = found.layout.classes or classes
@@ -117,8 +119,7 @@ def find(
         use: [[pair.image for pair in pairs], [path for pair in pairs for path in pair.masks]]
         for use, pairs in found.splits.items()
     }
-    helpers = [*found.lists, *filter(None, [classes.path])]
-    account = listing.account(found.layout.name, used, helpers)
+    account = listing.account(found.layout.name, used, [*found.lists, *class_files])
     return PairedDataset(data_dir, as_pages(found.splits), classes, account)
 
 

@@ -30,6 +30,7 @@ class Plane(NamedTuple):
 
     values: np.ndarray  # [height, width, channels]
     palette: np.ndarray | None = None  # uint8 [indices, 3], if the values are indices into one.
+    no_data: float = 0  # The value that a GeoTIFF has where nothing was measured.
 
 
 class _Place(NamedTuple):
@@ -65,13 +66,14 @@ def read(path: str, number: int) -> Plane | None:
         stored = stored or [each.asarray() for each in pages]
         has_palette = page.photometric == PHOTOMETRIC.PALETTE and len(stored) == 1
         palette = _palette(page) if has_palette else None
+        no_data = float(page.tags.valueof("GDAL_NODATA") or 0)
 
     if place.has_channels_as_width:
         return Plane(np.stack(stored))
     if "S" not in page.axes:  # TIFF calls the channels within a page its samples.
-        return Plane(np.stack(stored, axis=-1), palette)
+        return Plane(np.stack(stored, axis=-1), palette, no_data)
     channels_last = [np.moveaxis(values, page.axes.index("S"), -1) for values in stored]
-    return Plane(np.concatenate(channels_last, axis=-1))
+    return Plane(np.concatenate(channels_last, axis=-1), no_data=no_data)
 
 
 def _places(path: str) -> list[_Place]:

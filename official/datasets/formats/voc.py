@@ -4,6 +4,7 @@ A box is from xmin to xmax, as those tools mean it. Objects marked "difficult" c
 """
 
 import collections
+import functools
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -41,13 +42,16 @@ def read_splits(listing: Listing, request: Request) -> dict[str, Annotations]:
         parsed = {path: _parse(path) for path in progress.over(paths, "Reading annotations")}
         documents_by_use[use] = {path: document for path, document in parsed.items() if document}
 
+    if not lists and list(documents_by_use) == ["train"]:
+        documents_by_use = _by_folder_of_image(documents_by_use["train"], listing, index)
+
     # The files give no ids, so the names are numbered in order, from 1.
     all_documents = [d for documents in documents_by_use.values() for d in documents.values()]
     names = sorted({name for document in all_documents for name, _ in document.objects})
     ids = {name: number for number, name in enumerate(names, start=1)}
 
     splits = {}
-    for use, documents in documents_by_use.items():
+    for use, documents in request.wanted(documents_by_use).items():
         if documents:
             annotations = splits[use] = _annotations(documents, ids, lists.get(use))
             images = [_image_of(path, document, index) for path, document in documents.items()]
@@ -78,6 +82,18 @@ def _files_by_use(listing: Listing, lists: Mapping[str, str]) -> dict[str, list[
     by_split = collections.defaultdict(list)
     for path in paths:
         by_split[listing.split_of(os.path.dirname(path))].append(path)
+    return folders.by_use(by_split)
+
+
+def _by_folder_of_image(
+    documents: Mapping[str, _Document], listing: Listing, index: ImageIndex
+) -> dict[str, dict[str, _Document]]:
+    """One folder of annotations may serve both images/train and images/val."""
+    split_of = functools.cache(listing.split_of)
+    by_split: dict[str | None, dict[str, _Document]] = collections.defaultdict(dict)
+    for path, document in documents.items():
+        image = _image_of(path, document, index) or path
+        by_split[split_of(os.path.dirname(image)) or "train"][path] = document
     return folders.by_use(by_split)
 
 

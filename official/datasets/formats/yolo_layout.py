@@ -7,7 +7,7 @@ import collections
 import dataclasses
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +51,10 @@ def find(
         )
     if not candidates:
         files = listing.with_suffix(*_NAME_FILES)
-        return Layout(_by_folder(listing, labelled), _names_in_files(files), files)
+        lists = _darknet_lists(listing, index)
+        images = {use: _images_of(path, index) for use, path in lists.items()}
+        images = images or _by_folder(listing, labelled)
+        return Layout(images, _names_in_files(files), [*files, *lists.values()])
 
     [path] = candidates
     config = text.read_yaml(Path(path))
@@ -61,7 +64,7 @@ def find(
     files = [path]
     images = {}
     for use, entry in folders.by_use(entries).items():
-        places = [_resolve(each, path, listing) for each in _as_list(entry)]
+        places = [_resolve(each, config.get("path"), path, listing) for each in _as_list(entry)]
         files += filter(os.path.isfile, places)
         found = (image for place in places for image in _images_of(place, index))
         images[use] = list(dict.fromkeys(found))
@@ -80,22 +83,52 @@ def _as_list(entry: Any) -> list[Any]:
     return entry if isinstance(entry, list) else [entry]
 
 
-def _resolve(entry: Any, config_file: str, listing: Listing) -> str:
-    """The folder or the list inside the data folder that has the longest end of this path."""
+def _resolve(entry: Any, root: Any, config_file: str, listing: Listing) -> str:
+    """The folder or the list inside the data folder that has the longest end of root/entry."""
     if not isinstance(entry, str):
         raise UserError(f"A split in {config_file} must be a path or a list of paths. Fix it.")
-    parts = [part for part in re.split(r"[/\\]", entry.strip()) if part not in ("", ".", "..")]
-    # The file may lie beside the data set's own folder.
     beside = Path(config_file).parent
-    bases = [beside] if beside.is_relative_to(listing.root) else []
-    bases += [listing.root, *folders.folders_in(listing.root)]
-    for start in range(max(len(parts), 1)):
-        if start and folders.split_named(parts[start - 1]) and not folders.split_named(parts[-1]):
-            break  # Of "val/images", the end "images" could be another split's.
-        places = [base.joinpath(*parts[start:]) for base in bases]
-        if existing := next(filter(os.path.exists, places), None):
-            return str(existing)
+    near = [beside, listing.root] if beside.is_relative_to(listing.root) else [listing.root]
+    below = folders.folders_in(listing.root)  # The file may lie beside the data set's own folder.
+    for ending in _endings(_parts(root) if isinstance(root, str) else [], _parts(entry)):
+        found_near, found_below = (
+            [place for base in bases if os.path.exists(place := base.joinpath(*ending))]
+            for bases in (near, below)
+        )
+        if len(found_below) > 1 and not found_near:
+            raise UserError(
+                f"{entry} in {config_file} could be {found_below[0]} or {found_below[1]}. Give "
+                "the file a `path`."
+            )
+        if found := found_near + found_below:
+            return str(found[0])
     raise UserError(f"{config_file} names {entry}, which is not in the data folder. Fix the path.")
+
+
+def _parts(path: str) -> list[str]:
+    return [part for part in re.split(r"[/\\]", path.strip()) if part not in ("", ".", "..")]
+
+
+def _endings(root: list[str], entry: list[str]) -> Iterator[list[str]]:
+    """The ends of a path, from the longest."""
+    for start in range(len(root) + 1):
+        yield root[start:] + entry
+    for start in range(1, len(entry)):
+        if folders.split_named(entry[start - 1]) and not any(
+            map(folders.split_named, entry[start:])
+        ):
+            return  # Of "val/images", the end "images" could be another split's.
+        yield entry[start:]
+
+
+def _darknet_lists(listing: Listing, index: ImageIndex) -> dict[str, str]:
+    """Files such as train.txt and test.txt that name the images, if each use has one."""
+    by_split = collections.defaultdict(list)
+    for path in map(Path, listing.with_suffix(".txt")):
+        if folders.is_split(path.stem) and any(map(index.has, text.read_lines(path)[:1])):
+            by_split[folders.split_named(path.stem)].append(str(path))
+    lists = {use: paths[0] for use, paths in folders.by_use(by_split).items() if len(paths) == 1}
+    return lists if len(lists) == 2 else {}
 
 
 def _images_of(place: str, index: ImageIndex) -> list[str]:
