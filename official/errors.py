@@ -1,8 +1,12 @@
 """The ways in which a run ends early. Each is shown as one message, with no traceback."""
 
+import re
+
 __all__ = ["RunError", "Stopped", "UserError"]
 
 _ADVICE = " To go on"
+# These would move the cursor, set a title or reverse the text.
+_CONTROL_CHARACTER = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class RunError(Exception):
@@ -44,3 +48,9 @@ def agreed(error: RunError) -> RunError:
     """Marks an error that follows from global values, so that every worker raises it."""
     error.on_every_worker = True
     return error
+
+
+def printable(text: str, encoding: str = "utf-8") -> str:
+    """Spells out what a terminal would act on or cannot show. Messages quote users' files."""
+    text = _CONTROL_CHARACTER.sub(lambda match: ascii(match[0])[1:-1], text)
+    return text.encode(encoding, "backslashreplace").decode(encoding)

@@ -1,17 +1,36 @@
-"""Writing files so that a crash or a full disk never leaves half of one."""
+"""Writing files so that a crash or a full disk never leaves half of one, or costs an earlier one.
+
+Everything is first written into a hidden folder beside its place, and renamed once it is on disk.
+"""
 
 import contextlib
+import ctypes
+import filecmp
 import json
 import os
+import re
+import secrets
+import shutil
+import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from official.errors import UserError
 
 __all__ = ["cache_folder"]
 
 PARTIAL = ".partial-"
+EARLIER = "earlier"  # The folder in which `publishing` keeps what it replaces.
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # From Linux's headers.
+
+
+class WriteError(UserError):
+    """The disk is full, or a folder may not be written to."""
 
 
 @contextlib.contextmanager
@@ -21,8 +40,9 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else error
-        raise UserError(
-            f"Could not write {path}: {cause}. What was saved before is whole; "
+        place = Path(*(part for part in path.parts if not part.startswith(PARTIAL)))
+        raise WriteError(
+            f"Could not write {place}: {cause}. What was saved before is whole; "
             "make room or choose another folder, and run the command again."
         ) from None
 
@@ -30,17 +50,41 @@ def writing(path: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a path to write to, which takes the place of `path` once it is whole on disk."""
-    partial = path.with_name(f"{PARTIAL}{os.getpid()}-{path.name}")
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            yield partial
-            _sync(partial)
-            partial.replace(path)
-            with contextlib.suppress(OSError):  # Some network file systems cannot sync a folder.
-                _sync(path.parent)
-        finally:
-            partial.unlink(missing_ok=True)
+    with writing(path), _staging(path.parent) as staged:
+        yield staged / path.name
+        _move_files(staged, path.parent)
+
+
+@contextlib.contextmanager
+def publishing(folder: Path) -> Iterator[Path]:
+    """Yields a folder to write into, whose files go to `folder` once all are whole on disk.
+
+    A file that is replaced by a different one is kept, under `EARLIER`.
+    """
+    with contextlib.ExitStack() as stack:
+        with writing(folder):
+            staged = stack.enter_context(_staging(folder))
+        yield staged
+        with writing(folder):
+            _keep_earlier(staged, folder)
+            _move_files(staged, folder)
+
+
+@contextlib.contextmanager
+def replacing_folder(folder: Path) -> Iterator[Path]:
+    """Yields a folder to write into, which takes the place of `folder` once it is whole on disk.
+
+    Where the system cannot swap the two, the files are renamed one by one.
+    """
+    place = folder.resolve()
+    is_movable = not os.path.ismount(place) and not Path.cwd().is_relative_to(place)
+    may_swap = is_movable and (not place.exists() or os.access(place.parent, os.W_OK))
+    with writing(folder), _staging(place.parent if may_swap else place) as staging:
+        staged = staging / place.name
+        staged.mkdir()
+        yield staged
+        if not (may_swap and _swap(staged, place)):
+            _move_files(staged, place)
 
 
 def write_bytes(path: Path, content: bytes) -> None:
@@ -49,7 +93,13 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_bytes(path, json.dumps(value, indent=2).encode() + b"\n")
+    write_bytes(path, _as_json(value))
+
+
+def publish_json(path: Path, value: Any) -> None:
+    """As `write_json`, but a different earlier file is kept."""
+    with publishing(path.parent) as staged, writing(path):
+        (staged / path.name).write_bytes(_as_json(value))
 
 
 def append_json(path: Path, value: Any) -> None:
@@ -58,9 +108,81 @@ def append_json(path: Path, value: Any) -> None:
         file.write(json.dumps(value) + "\n")
 
 
+def remove_partials(folder: Path, is_locked: bool = False) -> None:
+    """Removes what was being written when a process died. In a locked folder, that is all."""
+    for path in folder.glob(f"{PARTIAL}*"):
+        process_id = re.match(r"\d{1,9}(?=-)", path.name.removeprefix(PARTIAL))
+        if process_id and (is_locked or not psutil.pid_exists(int(process_id[0]))):
+            with contextlib.suppress(OSError):
+                (shutil.rmtree if path.is_dir() and not path.is_symlink() else os.unlink)(path)
+
+
 def cache_folder() -> Path:
     """Where downloads and indexes are kept between runs."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "samestep"
+
+
+def _as_json(value: Any) -> bytes:
+    return json.dumps(value, indent=2).encode() + b"\n"
+
+
+@contextlib.contextmanager
+def _staging(folder: Path) -> Iterator[Path]:
+    folder.mkdir(parents=True, exist_ok=True)
+    staged = folder / Path(tempfile.mkdtemp(prefix=f"{PARTIAL}{os.getpid()}-", dir=folder)).name
+    try:
+        yield staged
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
+
+
+def _files_below(folder: Path) -> list[Path]:
+    """Their paths from `folder`. The deepest come first, since the others may refer to them."""
+    paths = [path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()]
+    return sorted((path.relative_to(folder) for path in paths), key=lambda path: -len(path.parts))
+
+
+def _keep_earlier(staged: Path, folder: Path) -> None:
+    kept = staged / EARLIER / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+    for name in _files_below(staged):
+        earlier = folder / name
+        if earlier.is_file() and not filecmp.cmp(earlier, staged / name, shallow=False):
+            (kept / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(earlier, kept / name, follow_symlinks=False)
+
+
+def _move_files(staged: Path, folder: Path) -> None:
+    """All that needs room on the disk is done before the first file is replaced."""
+    names = _files_below(staged)
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if not (staged / name).is_symlink():
+            _sync(staged / name)
+    for name in names:
+        (staged / name).replace(folder / name)
+    for parent in {parent for name in names for parent in name.parents}:
+        _sync_folder(folder / parent)
+
+
+def _swap(staged: Path, folder: Path) -> bool:
+    """Exchanges two folders in one step, and returns whether the system could."""
+    for path in (staged, *staged.rglob("*")):
+        (_sync_folder if path.is_dir() else _sync)(path)
+    if folder.exists():
+        shutil.copymode(folder, staged)
+        rename = getattr(ctypes.CDLL(None), "renameat2", None)
+        paths = _AT_FDCWD, bytes(staged), _AT_FDCWD, bytes(folder)
+        if rename is None or rename(*paths, _RENAME_EXCHANGE) != 0:
+            return False
+    else:
+        staged.rename(folder)
+    _sync_folder(folder.parent)
+    return True
+
+
+def _sync_folder(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # Some network file systems cannot.
+        _sync(folder)
 
 
 def _sync(path: Path) -> None:

@@ -42,6 +42,7 @@ def main(
         on_results: Called in each worker with what the command wrote, such as `results.json`.
         observers: They watch the training loop in each worker. Their interface is internal.
     """
+    process.open_closed_streams()
     command = [sys.executable, *sys.orig_argv[1:]]
     arguments = sys.argv[1:]
     if flags.HELP_FLAGS.intersection(arguments):
@@ -53,7 +54,8 @@ def main(
         sys.exit(0)
     process.collect_garbage_rarely()
     launcher.follow_launcher()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in set(exits.stop_signals()) - {signal.SIGINT}:
+        signal.signal(number, signal.default_int_handler)
     try:
         given = flags.parse(settings_class, arguments)
         process.restart_if_tensorflow_came_early(command)

@@ -1,6 +1,7 @@
 """Makes absl flags from a settings class. They are local, so no import defines a global flag."""
 
 import dataclasses
+import re
 import shutil
 import textwrap
 import types
@@ -20,6 +21,8 @@ _DEFINERS: dict[type, Any] = {
     float: flags.DEFINE_float,
     str: flags.DEFINE_string,
 }
+_PLACES = ("model_dir", "output_dir", "export_dir", "inputs")
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+]+://")
 HELP_FLAGS = frozenset({"-h", "-help", "--help", "--helpfull", "--helpshort"})
 
 
@@ -40,11 +43,18 @@ def parse(settings: type[Settings], arguments: Sequence[str]) -> dict[str, Any]:
         raise UserError(
             f"{left_over[0]!r} belongs to no flag. Switches are written --name or --noname."
         )
-    return {
+    given = {
         name: _convert(name, values[name].value, *kinds[name])
         for name in kinds
         if values[name].present
     }
+    for name, value in given.items():
+        if (name in _PLACES or settings.about()[name].is_path) and _URL.match(str(value)):
+            raise UserError(
+                f"--{name} is {value}, but must be a path on this machine. Mount the bucket, as "
+                "gcsfuse or s3fs do, or copy the files."
+            )
+    return given
 
 
 def help_text(settings: type[Settings], program: str) -> str:

@@ -65,10 +65,10 @@ def inspect(job: Job, data: Data, skipped: Sequence[str]) -> dict[str, Any]:
             fault = find_fault(sources[use], split.unreadable[0])
             log.warning(f"{len(split.unreadable):,} of the {use} examples cannot be read. {fault}")
 
-    files.write_json(job.folder / "inspection.json", report)
-    log.info(f"All of this is in {job.folder / 'inspection.json'}")
+    files.publish_json(job.outputs / "inspection.json", report)
+    log.info(f"All of this is in {job.outputs / 'inspection.json'}")
     if save_contact_sheet(job, data):
-        log.info(f"Look at the labels in {job.folder / folders.CONTACT_SHEET}")
+        log.info(f"Look at the labels in {job.outputs / folders.CONTACT_SHEET}")
     return report
 
 
@@ -85,7 +85,8 @@ def save_contact_sheet(job: Job, data: Data) -> bool:
             tiles.append(contact_sheet.Tile(drawing.picture, drawing.caption, origin))
             colours |= drawing.legend
     legend = {f"{label}: {_name(label, class_names)}": colours[label] for label in sorted(colours)}
-    contact_sheet.write(job.folder / folders.CONTACT_SHEET, tiles, legend)
+    with files.publishing(job.outputs) as staged:
+        contact_sheet.write(staged / folders.CONTACT_SHEET, tiles, legend)
     return True
 
 

@@ -1,6 +1,7 @@
 """What the workers of a command have agreed to do."""
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from official.command import agreement, resuming, tuning
 from official.datasets.order import Plan
 from official.distribute.layout import Layout
 from official.distribute.team import Team
-from official.outputs import config, model_dir
+from official.outputs import config, model_dir, stored
 from official.outputs.config import RunConfig
 from official.training.settings import Settings
 from official.training.task import Task
@@ -33,6 +34,12 @@ class Job:
     @property
     def reads_as_0_2(self) -> bool:
         return self.config is not None and self.config.reads_as_0_2
+
+    @property
+    def outputs(self) -> Path:
+        """The folder that this command writes to."""
+        elsewhere = self.settings.output_dir if self.settings.mode != "train" else None
+        return Path(elsewhere) if elsewhere else self.folder
 
 
 def agree_on_job(
@@ -58,8 +65,8 @@ def agree_on_job(
 
     model = local_settings.model
     folder = team.on_chief(lambda: str(local_settings.model_dir or model_dir.new_name(model)))
-    stored = team.on_chief(lambda: _config_as_json(folder, model))
-    run_config = RunConfig.from_json(stored) if stored else None
+    content = team.on_chief(lambda: _config_as_json(folder, model, task_class.facts_type))
+    run_config = RunConfig.from_json(content) if content else None
     settings = team.together(lambda: resuming.resolve(type(local_settings), given, run_config))
 
     # Each worker has already set TensorFlow up by its own idea of --deterministic.
@@ -69,9 +76,12 @@ def agree_on_job(
     agreement.check_same(team, agreement.shared_flags(settings), advice)
 
     plan = tuning.make_plan(settings, team.num_replicas, on_gpu=team.device_type == "GPU")
-    return Job(
+    job = Job(
         task_class, settings, Path(folder), run_config, layout, team, plan, parallel_micro_batches
     )
+    if settings.mode != "export":
+        team.on_chief(lambda: _check_outputs(job))
+    return job
 
 
 def suited_to(job: Job, model: keras.Model) -> Job:
@@ -84,6 +94,18 @@ def suited_to(job: Job, model: keras.Model) -> Job:
     return dataclasses.replace(job, settings=settings, plan=plan)
 
 
-def _config_as_json(folder: str, model: str) -> dict[str, Any] | None:
-    run_config = config.read(folder, model)
-    return run_config.to_json() if run_config else None
+def _config_as_json(folder: str, model: str, facts_type: type[Any]) -> dict[str, Any] | None:
+    if not (run_config := config.read(folder, model)):
+        return None
+    stored.typed(run_config.data.facts, facts_type, Path(folder, "config.json"), "data.facts")
+    return run_config.to_json()
+
+
+def _check_outputs(job: Job) -> None:
+    folder = job.outputs
+    if os.path.exists(folder) and not os.access(folder, os.W_OK):
+        trains = job.settings.mode == "train"
+        advice = "Copy it, to train on." if trains else "Give --output_dir a folder that may."
+        raise UserError(f"{folder} may not be written to. {advice}")
+    if not job.settings.follow_links:
+        model_dir.refuse_links_out(folder)

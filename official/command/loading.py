@@ -4,13 +4,9 @@ import contextlib
 import dataclasses
 import logging
 
-import numpy as np
-
-from official.command import agreement
+from official.command import agreement, bad_examples
 from official.command.job import Job
 from official.datasets import progress, sharing, vintage
-from official.datasets.pipeline import find_fault
-from official.datasets.screening import unreadable
 from official.datasets.source import Source
 from official.errors import UserError
 from official.outputs.config import DataIdentity
@@ -47,8 +43,12 @@ def load_data(job: Job) -> LoadedData:
         data = dataclasses.replace(data, train=None, eval=whole, how_split="")
 
     identity = team.together(lambda: _identify(data))
+    if settings.mode == "train" and settings.skips_bad_examples and data.train:
+        data, identity = _skip_in_training(job, data, identity, skipped)
     agreement.check_same(team, vars(identity), "Give every worker the same data.")
     _check_usable(job, data, identity)
+    if settings.mode == "train":
+        bad_examples.look_ahead(job, data.eval)
     return LoadedData(data, identity, skipped)
 
 
@@ -77,24 +77,36 @@ def _read(job: Job, as_0_2: bool) -> tuple[Data, list[str]]:
     data = team.together(load)
     skipped: list[str] = []
     if settings.skips_bad_examples:
-        train = None if settings.mode == "eval" else skip_unreadable(job, data.train, skipped)
+        train = None if settings.mode == "eval" else data.train
+        if settings.mode != "train":
+            train = skip_unreadable(job, train, skipped)
         held_out = skip_unreadable(job, data.eval, skipped)
         data = dataclasses.replace(data, train=train, eval=held_out)
     return data, skipped
 
 
 def skip_unreadable(job: Job, source: Source | None, skipped: list[str]) -> Source | None:
-    """The workers share out the reading. All then skip the same examples, and list them."""
     if not (source and job.settings.skips_bad_examples):
         return source
-    team = job.team
-    local = team.together(lambda: unreadable(source, team.index, team.size, team.watchdog.tick))
-    bad = sorted(index for part in team.gather(local) for index in part)
-    if not bad:
-        return source
-    skipped += [source.name(index) for index in bad]
-    log.warning(f"Skipped {len(bad)} of {len(source):,} examples. {find_fault(source, bad[0])}")
-    return source.select(np.delete(np.arange(len(source)), bad))
+    return bad_examples.without(source, bad_examples.find(job, source, skipped))
+
+
+def _skip_in_training(
+    job: Job, data: Data, identity: DataIdentity, skipped: list[str]
+) -> tuple[Data, DataIdentity]:
+    """A resumed run keeps its order of examples, whichever have gone bad since."""
+    assert data.train is not None
+    names: list[str] = []
+    left_out = bad = bad_examples.find(job, data.train, names)
+    skipped[:0] = names
+    if job.config:
+        before = job.config.data
+        if _describe(bad_examples.without(data.train, before.left_out)) == before.train:
+            left_out = before.left_out
+    as_at_start = bad_examples.without(data.train, left_out)
+    identity = dataclasses.replace(identity, train=_describe(as_at_start), left_out=left_out)
+    train = bad_examples.with_stand_ins(data.train, left_out, bad)
+    return dataclasses.replace(data, train=train), identity
 
 
 def _check_usable(job: Job, data: Data, identity: DataIdentity) -> None:

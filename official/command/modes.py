@@ -26,7 +26,7 @@ from official.training import hazards
 from official.training.evaluation import ExactEvaluator
 from official.training.loop import TrainingLoop
 from official.training.observer import Observer
-from official.training.task import Task
+from official.training.task import SavePicture, Task
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ def evaluate(job: Job, prepared: Prepared) -> Results:
         metrics = evaluator.run(on_progress=bar.update)
     assert metrics is not None
     log.info(f"eval  {console.describe(metrics)}  on {metrics['examples']:,} examples")
-    if not job.config:
+    if not job.config and job.outputs == job.folder:
         team.on_chief(lambda: write_config(job, prepared.loaded.identity))
     name = "results_best.json" if job.settings.checkpoint == "best" else "results.json"
     return write_results(job, prepared, name, metrics)
@@ -84,23 +84,29 @@ def evaluate(job: Job, prepared: Prepared) -> Results:
 def predict(task: Task[Any], folder: Path) -> list[dict[str, Any]]:
     """Writes `predictions.json` for the files of --inputs into `folder`, with any pictures."""
     inputs = Path(task.settings.inputs)
+    paths = folders.input_files(inputs, task.input_suffixes)
     predictions = []
-    for file in folders.input_files(inputs, task.input_suffixes):
-        name = file.relative_to(inputs) if inputs.is_dir() else file.name
-        save = functools.partial(_save_picture, folder / "predictions" / name)
-        try:
-            results = list(task.predict(file, save))
-        except UserError as error:
-            if not task.settings.skips_bad_examples:
-                raise
-            log.warning(f"Skipped: {error}")
-            continue
-        for result in results:
-            log.info(f"{file}: {result.pop('summary', 'done')}")
-            predictions.append({"file": str(file), **result})
-    files.write_json(folder / "predictions.json", predictions)
+    with files.publishing(folder) as staged:
+        for path in paths:
+            name = path.relative_to(inputs) if inputs.is_dir() else Path(path.name)
+            save = functools.partial(_save_picture, staged, folder, name)
+            predictions += _predict_file(task, path, save)
+        files.write_json(staged / "predictions.json", predictions)
     log.info(f"Predictions are in {folder / 'predictions.json'}")
     return predictions
+
+
+def _predict_file(task: Task[Any], path: Path, save: SavePicture) -> list[dict[str, Any]]:
+    try:
+        results = list(task.predict(path, save))
+    except UserError as error:
+        if isinstance(error, files.WriteError) or not task.settings.skips_bad_examples:
+            raise
+        log.warning(f"Skipped: {error}")
+        return []
+    for result in results:
+        log.info(f"{path}: {result.pop('summary', 'done')}")
+    return [{"file": str(path), **result} for result in results]
 
 
 def export(task: Task[Any]) -> Path:
@@ -135,7 +141,7 @@ def write_results(
         skipped_files=prepared.loaded.skipped,
         eval=evaluation,
     )
-    job.team.on_chief(lambda: results.write(job.folder / name))
+    job.team.on_chief(lambda: results.write(job.outputs / name))
     return results
 
 
@@ -165,9 +171,10 @@ def _announce_training(job: Job, prepared: Prepared) -> None:
             log.warning(f"The bits may change with the versions: {', '.join(changed)}.")
 
 
-def _save_picture(stem: Path, picture: Image.Image, ending: str) -> str:
+def _save_picture(staged: Path, folder: Path, name: Path, picture: Image.Image, ending: str) -> str:
     """The input's whole name is kept, so that a.jpg and a.png get different pictures."""
-    path = stem.with_name(f"{stem.name}.{ending}")
-    with files.replacing(path) as partial:
-        picture.save(partial, quality=92)
-    return str(path.absolute())
+    path = Path("predictions", f"{name}.{ending}")
+    with files.writing(folder / path):
+        (staged / path).parent.mkdir(parents=True, exist_ok=True)
+        picture.save(staged / path, quality=92)
+    return str((folder / path).absolute())

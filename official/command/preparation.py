@@ -84,7 +84,8 @@ def restore(job: Job, task: Task[Any], state: State, carried: State | None = Non
         if carried:
             state.load(carried.to_bytes())
         elif job.config:
-            state.load(Checkpoints(job.folder).read(job.settings.checkpoint))
+            checkpoints = Checkpoints(job.folder)
+            state.load(checkpoints.read(job.settings.checkpoint), str(checkpoints.last_read))
         else:
             task.load_pretrained()
 
@@ -104,7 +105,8 @@ def lock(job: Job, stack: contextlib.ExitStack) -> None:
                 f"Another run has just saved into {job.folder}. Start again to resume it."
             )
 
-    job.team.on_chief(take)
+    if job.outputs == job.folder:  # Else the run is only read.
+        job.team.on_chief(take)
 
 
 def describe_weights(job: Job, state: State) -> str:

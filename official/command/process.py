@@ -14,12 +14,22 @@ from official.training.settings import Settings
 READ_AT_IMPORT = {"TF_ENABLE_ONEDNN_OPTS": "1"}  # Our defaults that change TensorFlow's results.
 # The verifier's flags for a script that calls `api.fit`, as a JSON list.
 FIT_FLAGS_VARIABLE = "SAMESTEP_FIT_FLAGS"
+_MOST_GLOO_SECONDS = 2_000_000  # It counts milliseconds in 32 bits.
 
 
 def collect_garbage_rarely() -> None:
     """Importing and tracing make millions of lasting objects, which Python would keep scanning."""
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)  # It would scan them once more as it exits.
+
+
+def open_closed_streams() -> None:
+    """Else the next file to be opened would get a stream's number, and all that is printed."""
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_RDWR), number)
+            os.set_inheritable(number, True)
+            setattr(sys, name, os.fdopen(number, "r+" if number else "r", closefd=False))
 
 
 def restart_if_tensorflow_came_early(command: list[str]) -> None:
@@ -37,7 +47,7 @@ def environment(settings: Settings, layout: Layout) -> dict[str, str]:
         gloo_timeout = min(settings.peer_timeout, 30)
     else:
         # The watchdog should time out first, because it can name the lost peer and Gloo cannot.
-        gloo_timeout = 20 * settings.peer_timeout
+        gloo_timeout = min(20 * settings.peer_timeout, _MOST_GLOO_SECONDS)
     defaults = {
         **READ_AT_IMPORT,
         # Each GPU gets threads of its own to launch kernels, which decoding cannot hold up.

@@ -1,10 +1,14 @@
 """The settings of a command: its flags first, then those of the run it names, then the recipe."""
 
+import math
+import typing
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from official.command.flags import show
 from official.errors import UserError
+from official.outputs import stored
 from official.outputs.config import RunConfig
 from official.training.settings import OnResume, Settings
 
@@ -25,6 +29,7 @@ class Change(NamedTuple):
 def resolve(settings_class: type[S], given: Mapping[str, Any], config: RunConfig | None) -> S:
     """Returns checked settings. `given` are the flags, and `config` is the run's, if it exists."""
     saved = _still_in_force(settings_class, given, config) if config else {}
+    _check_saved(settings_class, saved, Path(given.get("model_dir") or "", "config.json"))
     settings = settings_class.create(given, saved)
     if "lr_steps" in given and settings.lr_schedule != "step":
         raise UserError("--lr_steps needs --lr_schedule step. Give both or neither.")
@@ -49,11 +54,31 @@ def changes(settings: Settings, config: RunConfig | None) -> Iterator[Change]:
             yield Change(name, show(before), show(after))
 
 
+def _check_saved(settings_class: type[Settings], saved: Mapping[str, Any], path: Path) -> None:
+    kinds, abouts = typing.get_type_hints(settings_class), settings_class.about()
+    for name, value in saved.items():
+        if _has_its_type(getattr(settings_class, name, value), kinds[name]):
+            stored.typed(value, kinds[name], path, f"settings.{name}")
+        if demand := abouts[name].unmet_demand(value):
+            raise stored.damaged(path, f"settings.{name}", f"it must be {demand}")
+
+
+def _has_its_type(default: Any, kind: Any) -> bool:
+    """A model's own annotation may be loose, or of a class that JSON does not have."""
+    try:
+        stored.typed(default, kind, "")
+    except (UserError, TypeError):
+        return False
+    return True
+
+
 def _remembered(settings_class: type[Settings], config: RunConfig) -> dict[str, Any]:
+    """0.2.0 stored infinity and NaN as they were given. The default takes their place."""
     return {
-        name: config.settings[name]
+        name: value
         for name, about in settings_class.about().items()
         if name in config.settings and about.on_resume is not OnResume.FORGOTTEN
+        if not isinstance(value := config.settings[name], float) or math.isfinite(value)
     }
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from official.command import inspection, loading, modes, preparation, tuning
+from official.command import bad_examples, inspection, loading, modes, preparation, tuning
 from official.command.job import Job, agree_on_job
 from official.datasets import vintage
 from official.distribute import exits
@@ -17,7 +17,7 @@ from official.distribute.assembly import assemble
 from official.distribute.layout import Layout
 from official.distribute.team import Team
 from official.distribute.watchdog import Watchdog
-from official.errors import RunError, Stopped
+from official.errors import RunError, Stopped, UserError
 from official.outputs.console import Console
 from official.training.observer import Observer
 from official.training.settings import Settings
@@ -77,16 +77,21 @@ def run_job(
     """Prepares the job for its mode, does that, and returns what it wrote as JSON."""
     match job.settings.mode:
         case "train":
-            with preparation.with_data(job, console, handover.state) as prepared:
-                handover.state = prepared.state
-                return vars(modes.train(job, prepared, observers))
+            try:
+                with preparation.with_data(job, console, handover.state) as prepared:
+                    handover.state = prepared.state
+                    return vars(modes.train(job, prepared, observers))
+            except UserError as error:
+                if job.config or (handover.state and handover.state.progress.step):
+                    bad_examples.advise_for_resuming(error, job.settings)
+                raise
         case "eval":
             with preparation.with_data(job, console) as prepared:
                 return vars(modes.evaluate(job, prepared))
         case "predict":
             task = preparation.for_inference(job, console)
             with vintage.of_0_2(job.reads_as_0_2):
-                return {"predictions": modes.predict(task, job.folder)}
+                return {"predictions": modes.predict(task, job.outputs)}
         case "export":
             task = preparation.for_inference(job, console)
             return {"export_dir": str(modes.export(task))}

@@ -1,5 +1,6 @@
 """Lists folders as people see them: in a fixed order, without what tools leave there."""
 
+import logging
 import os
 import re
 import unicodedata
@@ -11,6 +12,8 @@ from official.datasets import vintage
 from official.errors import UserError
 
 __all__ = ["existing", "files_in", "folders_in", "images_below"]
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -64,7 +67,21 @@ def plain(name: str) -> str:
 
 def class_name(name: str) -> str:
     """One spelling for a name that was typed or pasted, whatever space is in it."""
-    return plain(" ".join(name.split()))
+    return as_text(" ".join(name.split()))
+
+
+def as_text(name: str) -> str:
+    """As `plain`, with the bytes of a file's name that are not UTF-8 spelled out."""
+    return plain(name.encode(errors="backslashreplace").decode()).replace("\\udc", "\\x")
+
+
+def is_own(path: str | Path, root: Path) -> bool:
+    """Whether a list of names may be read. Any text passes for one, and goes into the outputs."""
+    is_inside = Path(os.path.realpath(path)).is_relative_to(os.path.realpath(root))
+    if is_inside or not os.path.islink(path) or vintage.is_0_2():
+        return True
+    log.warning(f"{path} links out of the data folder, and is not read. Put a copy in its place.")
+    return False
 
 
 def words(name: str) -> list[str]:

@@ -1,5 +1,7 @@
 """Finds the examples of a source that cannot be read."""
 
+import math
+import time
 from collections.abc import Callable
 
 import numpy as np
@@ -9,8 +11,13 @@ from official.datasets import pipeline
 from official.datasets.source import Source
 
 
-def unreadable(source: Source, part: int, parts: int, tick: Callable[[], None]) -> list[int]:
-    """Reads every `parts`-th example, from `part` on, and returns the ids of those that fail."""
+def unreadable(
+    source: Source, part: int, parts: int, tick: Callable[[], None], seconds: float = math.inf
+) -> list[int]:
+    """Reads every `parts`-th example from `part` on, and returns the ids of those that fail.
+
+    It gives up on the rest after `seconds`.
+    """
 
     @tf.autograph.experimental.do_not_convert
     def load(index: tf.Tensor) -> tuple[tf.Tensor, object]:
@@ -22,7 +29,11 @@ def unreadable(source: Source, part: int, parts: int, tick: Callable[[], None]) 
         loaded = tf.data.Dataset.range(part, len(source), parts).map(
             load, pipeline.parallel_reads()
         )
+        deadline = time.monotonic() + seconds
         for index, _ in loaded.ignore_errors().with_options(pipeline.options()):
             failed[int(index)] = False
             tick()
+            if time.monotonic() > deadline:
+                failed[int(index) :] = False
+                break
     return [int(index) for index in np.flatnonzero(failed)]

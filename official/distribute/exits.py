@@ -2,12 +2,24 @@
 
 import contextlib
 import os
+import signal
 import sys
+import weakref
+from concurrent import futures
 from pathlib import Path
 from typing import NoReturn
 
 from official.distribute.cluster import LAUNCHER_VARIABLE
-from official.errors import RunError, Stopped
+from official.errors import RunError, Stopped, printable
+
+_SECONDS_TO_FINISH_SAVING = 2  # The launcher waits a little longer than this.
+saves_under_way: weakref.WeakSet[futures.Future[None]] = weakref.WeakSet()
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Those that ask a run to save and stop. A closed terminal does, unless `nohup` is in force."""
+    hang_up = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGINT, signal.SIGTERM, *hang_up]
 
 
 def announce(error: RunError) -> None:
@@ -16,14 +28,14 @@ def announce(error: RunError) -> None:
     if folder := os.environ.get(LAUNCHER_VARIABLE):
         try:
             with last_words_file(folder).open("x") as file:
-                file.write(f"{error.status} {error}")
+                file.write(printable(f"{error.status} {error}"))
             return
         except FileExistsError:
             return
         except OSError:
             pass  # The disk may be full, so say it directly.
     with contextlib.suppress(OSError):
-        os.write(2, f"{text}\n".encode(errors="backslashreplace"))
+        os.write(2, printable(f"{text}\n").encode())
 
 
 def last_words_file(folder: str) -> Path:
@@ -34,5 +46,6 @@ def abandon(error: RunError) -> NoReturn:
     """Ends the process now, from any thread. A normal exit would wait for the lost peers."""
     announce(error)
     with contextlib.suppress(OSError, RuntimeError):
+        futures.wait(saves_under_way, _SECONDS_TO_FINISH_SAVING)
         sys.stdout.flush()
     os._exit(error.status)

@@ -104,9 +104,7 @@ def _wait(
             worker.terminate()
 
     gets_signals = threading.current_thread() is threading.main_thread()
-    handlers = {
-        n: signal.signal(n, pass_on) for n in (signal.SIGINT, signal.SIGTERM) if gets_signals
-    }
+    handlers = {n: signal.signal(n, pass_on) for n in exits.stop_signals() if gets_signals}
     failure, gives_up_at = None, float("inf")
     try:
         while True:

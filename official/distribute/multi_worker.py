@@ -5,19 +5,24 @@ misses a peer. Neither can be changed through its public arguments, so its insid
 is replaced.
 """
 
+import contextlib
 import dataclasses
 import itertools
 import json
+import logging
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from official.distribute import all_reduce, network
-from official.distribute.cluster import Cluster, bypass_proxies, split_address
+from official.distribute.cluster import Cluster, bypass_proxies, is_loopback, split_address
 from official.errors import UserError, agreed
 from official.internals import tf_hooks
+
+log = logging.getLogger(__name__)
 
 _Implementation = tf.distribute.experimental.CommunicationImplementation
 _HOSTS_GROUP_KEY = 1 << 30  # Far from TensorFlow's own keys, which count up from 1.
@@ -35,7 +40,8 @@ class MultiWorkerStrategy(tf.distribute.MultiWorkerMirroredStrategy):
         options = tf.distribute.experimental.CommunicationOptions(
             implementation=_Implementation.RING
         )
-        extended = tf_hooks.ExtendedOnDevices(devices, self, _resolver(cluster), options)
+        with _private_if_local(cluster):
+            extended = tf_hooks.ExtendedOnDevices(devices, self, _resolver(cluster), options)
         tf.distribute.Strategy.__init__(self, extended)
 
         # The workers can compare their cards only now. Each collective reads `options` anew.
@@ -44,6 +50,24 @@ class MultiWorkerStrategy(tf.distribute.MultiWorkerMirroredStrategy):
             all_reduce.record(self, "NCCL")
         else:
             all_reduce.record(self, "ring over gRPC" if cluster.size > 1 else "ring")
+
+
+@contextlib.contextmanager
+def _private_if_local(cluster: Cluster) -> Iterator[None]:
+    """Anyone who reaches the port that the block opens can run code."""
+    addresses = list(map(split_address, cluster.addresses))
+    if not addresses or not all(is_loopback(host) for host, _ in addresses):
+        yield
+        return
+    _, port = addresses[cluster.index]
+    with network.closing_to_other_machines(port) as is_closed:
+        yield
+    if not is_closed.result():
+        log.warning(
+            f"This system cannot close TensorFlow's port {port} to other machines, and anyone who "
+            "reaches it can run code here. Use a firewall, or --distribution_strategy mirrored, "
+            "which opens no port."
+        )
 
 
 def _agree_on_nccl(cluster: Cluster, devices: list[str], requested: str | None) -> bool:

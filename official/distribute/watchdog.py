@@ -97,7 +97,7 @@ class Watchdog:
 
     @contextlib.contextmanager
     def stopping_gracefully(self) -> Iterator[None]:
-        """Turns SIGTERM and Ctrl-C into a request to stop. A second Ctrl-C interrupts."""
+        """Turns SIGTERM, SIGHUP and Ctrl-C into a request to stop. A second Ctrl-C interrupts."""
 
         def request_stop(number: int, _: FrameType | None) -> None:
             self.stop_requested = True
@@ -105,7 +105,7 @@ class Watchdog:
                 signal.signal(number, signal.default_int_handler)
 
         is_main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+        numbers = exits.stop_signals() if is_main else []
         handlers = {number: signal.signal(number, request_stop) for number in numbers}
         try:
             yield

@@ -101,9 +101,12 @@ def train(
     storage, stored = None, None
     with contextlib.ExitStack() as stack:
         if folder:
+            if not settings.follow_links:
+                model_dir.refuse_links_out(folder)
             stack.enter_context(model_dir.locked(folder))
             keep = settings.keep_checkpoints
-            storage = Storage(folder, keep, conductor.variables, listed.callbacks)
+            storage = Storage(folder, keep, model, conductor.variables, listed.callbacks)
+            stack.callback(storage.finish)
             identity = origin.describe(model, conductor.streams["train"].epochs)
             if stored := config.read(folder, settings.model):
                 position = storage.read()

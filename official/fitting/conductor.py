@@ -140,7 +140,7 @@ class Conductor:
                 failure = error
                 break
             self._send(purpose, batch, number)
-            if waits or pauses_before(number):
+            if pauses_before(number) or waits:
                 yield from finish(all_but=0)
                 if self._is_told_to_stop(purpose):
                     break

@@ -1,6 +1,7 @@
 """What a fit started from. Its `config.json` keeps that, to tell a resume from another fit."""
 
 from pathlib import Path
+from typing import Any, TypedDict
 
 import keras
 
@@ -8,11 +9,17 @@ from official.datasets.source import digest
 from official.errors import UserError
 from official.fitting.batches import Epochs
 from official.outputs.config import DataIdentity, RunConfig
+from official.outputs.stored import typed
+
+
+class _Facts(TypedDict):
+    first_iteration: int
+    optimizer: dict[str, Any]
 
 
 def first_iteration(model: keras.Model, stored: RunConfig | None) -> int:
     if stored:
-        return int(stored.data.facts["first_iteration"])
+        return typed(stored.data.facts, _Facts, "config.json", "data.facts")["first_iteration"]
     optimizer = getattr(model, "optimizer", None)
     return int(optimizer.iterations) if optimizer else 0
 

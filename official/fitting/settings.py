@@ -15,7 +15,8 @@ _HARDWARE = {field.name for field in dataclasses.fields(Hardware)} - {"max_resta
 FOR_INFERENCE = _HARDWARE | {"deterministic", "seed"}
 FOR_TRAINING = FOR_INFERENCE | {
     *("enable_xla", "fp16_compression", "max_train_steps", "profile_steps", "audit"),
-    *("model_dir", "checkpoint_every_steps", "keep_checkpoints"),
+    *("model_dir", "checkpoint_every_steps", "checkpoint_every_seconds", "keep_checkpoints"),
+    "follow_links",
 }
 
 

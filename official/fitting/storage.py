@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import logging
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,9 @@ import numpy as np
 import tensorflow as tf
 
 from official.errors import UserError
-from official.outputs import checkpoints
+from official.outputs import checkpoints, stored
 from official.outputs.checkpoints import Checkpoints
+from official.training import state
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +39,16 @@ class Storage:
     """Saves and restores `variables`, and what `callbacks` have noted since training began."""
 
     def __init__(
-        self, folder: Path, keep: int, variables: Sequence[tf.Variable], callbacks: Sequence[Any]
+        self,
+        folder: Path,
+        keep: int,
+        model: keras.Model,
+        variables: Sequence[tf.Variable],
+        callbacks: Sequence[Any],
     ) -> None:
+        self._weights = state.weights_that_must_be_finite(model)
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="saver")
+        self._writing: Future[None] | None = None
         self._checkpoints = Checkpoints(folder)
         self._keep = keep
         self._variables = variables
@@ -58,28 +68,46 @@ class Storage:
         self._at_start = {name: _attributes(c, {}) for name, c in self._callbacks.items()}
 
     def save(self, position: Position) -> None:
-        arrays = {f"variable/{i}": variable.numpy() for i, variable in enumerate(self._variables)}
+        """Takes a snapshot, which is written in the background."""
+        self.finish()
+        weights = {name: state.frozen(weight.value) for name, weight in self._weights.items()}
+        arrays = {f"variable/{i}": state.frozen(v) for i, v in enumerate(self._variables)}
         notes = {}
         for name, callback in self._callbacks.items():
             now, before = _attributes(callback, arrays), self._at_start[name]
             notes[name] = {
                 key: now[key] for key in now if key not in before or now[key] != before[key]
             }
-        content = {"position": _encode(vars(position), arrays), "callbacks": notes}
-        self._checkpoints.save(position.step, checkpoints.encode(arrays, content), self._keep, None)
+        progress = {"position": _encode(vars(position), arrays), "callbacks": notes}
+        step = position.step
+
+        def write() -> None:
+            state.check_finite(weights, step)
+            self._checkpoints.save(step, checkpoints.Content(arrays, progress), self._keep, None)
+
+        self._writing = self._thread.submit(write)
+
+    def finish(self, waits: bool = True) -> None:
+        """Returns once the last snapshot is durable, and raises if it could not be saved."""
+        if self._writing and (waits or self._writing.done()):
+            writing, self._writing = self._writing, None
+            writing.result()
 
     def read(self) -> Position:
         self._arrays, content = checkpoints.decode(self._checkpoints.read())
-        self._notes = content["callbacks"]
+        path = self._checkpoints.last_read
+        notes = dict[str, dict[str, Any]]
+        self._notes = stored.typed(content.get("callbacks"), notes, path, "callbacks")
         count = sum(name.startswith("variable/") for name in self._arrays)
-        stored = [self._arrays[f"variable/{i}"].shape for i in range(count)]
-        if stored != [tuple(variable.shape) for variable in self._variables]:
+        shapes = [np.shape(self._arrays.get(f"variable/{i}", [])) for i in range(count)]
+        if shapes != [tuple(variable.shape) for variable in self._variables]:
             raise UserError(
                 f"{self._checkpoints.folder.parent} holds a run of another model, optimizer or set "
                 f"of metrics: its {count} variables do not have the shapes of these "
                 f"{len(self._variables)}. Use a new model_dir."
             )
-        return Position(**_decode(content["position"], self._arrays))
+        position = _decode(content.get("position"), self._arrays)
+        return stored.typed(position, Position, path, "position")
 
     def restore(self) -> None:
         """Puts back what `read` found."""
@@ -103,7 +131,7 @@ def _attributes(callback: Any, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
 def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
     """Returns JSON, in which a list's first entry says what it holds. Arrays go into `arrays`."""
     if isinstance(value, np.ndarray | np.generic | tf.Tensor):
-        array = np.asarray(value)
+        array = np.array(value)  # A callback may change its own while this is written.
         if array.dtype.kind not in "biuf":
             raise TypeError
         name = f"array/{len(arrays)}"
@@ -120,7 +148,7 @@ def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
 
 def _decode(content: Any, arrays: dict[str, np.ndarray]) -> Any:
     match content:
-        case ["array", name]:
+        case ["array", str(name)] if name in arrays:
             return arrays[name].copy()[()]
         case ["list", *parts]:
             return [_decode(part, arrays) for part in parts]

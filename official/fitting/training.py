@@ -3,6 +3,7 @@
 import collections
 import itertools
 import logging
+import time
 from collections.abc import Collection, Iterator
 
 import keras
@@ -50,6 +51,8 @@ class Training:
         self._validation_freq = validation_freq
         self._first_iteration = first_iteration
         self._last_batch: GlobalBatch | None = None
+        self._saved_at = time.monotonic()
+        self._overdue_step: int | None = None  # The one to save because of the time.
 
     def run(self, epochs: int) -> None:
         """Whatever ends it, the user's model has the last weights that the workers can give."""
@@ -77,6 +80,7 @@ class Training:
                 and position.batches != self._stream.epochs.steps_per_epoch
             ):
                 break
+            self._save()  # Whatever fails in the validation or a callback must not cost the epoch.
             logs = dict(position.logs)
             if self._validation_is_due():
                 validated = self.validate(self._callbacks)
@@ -90,6 +94,8 @@ class Training:
             self._save()
         if self._has_reached_limit():
             self._save()
+        if self._storage:
+            self._storage.finish()
         with self._weights.current():
             if epochs > 0:  # It puts in the averaged weights of `use_ema`.
                 model.optimizer.finalize_variable_values(model.trainable_weights)
@@ -138,7 +144,10 @@ class Training:
             raise UserError("A callback has compiled the model anew. Call `fit` for each stage.")
 
         def pauses_before(number: int) -> bool:
-            return self._save_is_due(number - self._first_iteration)
+            step = number - self._first_iteration
+            if 0 < self._settings.checkpoint_every_seconds <= time.monotonic() - self._saved_at:
+                self._overdue_step = step
+            return self._save_is_due(step)
 
         steps = self._conductor.run("train", self._rest(), self._callbacks, pauses_before)
         try:
@@ -149,6 +158,8 @@ class Training:
                 position.step += 1
                 if self._save_is_due(position.step):
                     self._save()
+                elif self._storage:
+                    self._storage.finish(waits=False)
         except NotFinite as error:
             callbacks = self._callbacks.callbacks
             if not any(
@@ -193,7 +204,8 @@ class Training:
         return limit is not None and self._position.step >= limit
 
     def _save_is_due(self, step: int) -> bool:
-        return bool(self._storage) and step % self._settings.checkpoint_every_steps == 0
+        is_scheduled = step % self._settings.checkpoint_every_steps == 0
+        return bool(self._storage) and (is_scheduled or step == self._overdue_step)
 
     def _stop_if_asked(self) -> None:
         if self._conductor.signals.stop_requested:
@@ -201,6 +213,7 @@ class Training:
             step = self._position.step
             if not self._storage:
                 raise Stopped(f"Stopped at step {step}. The model has the weights of that step.")
+            self._storage.finish()
             stop = Stopped(f"Stopped and saved at step {step}.")
             stop.advise(f", call this again with model_dir={self._settings.model_dir!r}.")
             raise stop
@@ -215,6 +228,7 @@ class Training:
             position.form = self._stream.form
             position.stop_training = bool(self._model.stop_training)
             self._storage.save(position)
+            self._saved_at = time.monotonic()
 
 
 def _digest(batch: GlobalBatch) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 from keras.src.losses import loss as keras_loss
-from keras.src.saving import keras_saveable
+from keras.src.saving import keras_saveable, saving_lib
 from keras.src.trainers import compile_utils, data_adapters
 from keras.src.utils import backend_utils, tracking
 from tensorflow.python.distribute import (
@@ -30,6 +31,7 @@ HOOKS = {
         "optimizers.Adam._get_variable_index",
     ],
     keras_loss: ["scale_loss_for_distribution", "unscale_loss_for_distribution"],
+    saving_lib: ["H5IOStore", "_save_state"],
     distribute_lib: [
         "UpdateContext",
         "_get_default_replica_mode",
@@ -46,6 +48,15 @@ internals.check(HOOKS)
 def all_layers(model: keras.Layer) -> list[keras.Layer]:
     """The model itself, and its layers at any depth."""
     return model._flatten_layers()
+
+
+def weights_as_hdf5(model: keras.Model) -> bytes:
+    """What `model.save_weights` would write."""
+    content = io.BytesIO()
+    store = saving_lib.H5IOStore(content, mode="w")
+    saving_lib._save_state(model, store, assets_store=None, inner_path="", visited_saveables=set())
+    store.close()
+    return content.getvalue()
 
 
 def has_seed_generator(layer: keras.Layer) -> bool:

@@ -1,7 +1,6 @@
 """`--audit`: a record of what each step saw and did, for `official.verify` to compare."""
 
 import hashlib
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -45,7 +44,8 @@ class Audit(Observer):
             **more_facts,
         }
         if team.is_chief:
-            files.write_bytes(self._path, json.dumps(facts).encode() + b"\n")
+            with files.publishing(folder) as staged:
+                files.append_json(staged / self._path.name, facts)
 
     def after_step(self, report: StepReport) -> None:
         local = [example for share in report.shares for example in _examples(share)]

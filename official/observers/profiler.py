@@ -7,7 +7,9 @@ from pathlib import Path
 
 import tensorflow as tf
 
+from official import files
 from official.distribute.team import Team
+from official.outputs import exports
 from official.training.observer import Observer
 
 log = logging.getLogger(__name__)
@@ -51,9 +53,23 @@ class Profiler(Observer):
         self._current_step.close()
 
     def _start(self) -> None:
+        folder = self._folder  # Only the chief writes to it.
         if self._team.is_chief:
-            folder = self._folder / "tensorboard"
-            self._recording.callback(log.info, f"The profile is in {folder}")
-            self._recording.enter_context(tf.profiler.experimental.Profile(str(folder)))
+            self._recording.enter_context(_profiling(folder / "tensorboard"))
         if timeline := getattr(self._team.strategy, "timeline", None):  # Horovod has one.
-            self._recording.enter_context(timeline(self._folder / "timeline.json"))
+            if self._team.is_chief:
+                folder = self._recording.enter_context(files.publishing(folder))
+            self._recording.enter_context(timeline(folder / "timeline.json"))
+
+
+@contextlib.contextmanager
+def _profiling(folder: Path) -> Iterator[None]:
+    with files.publishing(folder) as staged:
+        with exports.writing_in_tensorflow(folder):
+            tf.profiler.experimental.start(str(staged))
+        try:
+            yield
+        finally:
+            with exports.writing_in_tensorflow(folder):
+                tf.profiler.experimental.stop()
+    log.info(f"The profile is in {folder}")

@@ -8,6 +8,7 @@ from typing import Any
 
 from official import files
 from official.errors import UserError
+from official.outputs import stored
 from official.outputs.checkpoints import Checkpoints
 
 __all__ = ["DataIdentity", "RunConfig"]
@@ -24,6 +25,7 @@ class DataIdentity:
     train: str | None  # A count and a digest, in words.
     eval: str | None
     facts: dict[str, Any]  # The task's own, such as the class names.
+    left_out: list[int] = dataclasses.field(default_factory=list)  # Unreadable at the run's start.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +35,9 @@ class RunConfig:
     model: str
     settings: dict[str, Any]  # By flag. Tuples come back as lists.
     data: DataIdentity
-    versions: dict[str, str]  # Of Samestep and its libraries.
+    versions: dict[str, str] = dataclasses.field(
+        default_factory=dict
+    )  # Of Samestep and its libraries.
     format_version: int = FORMAT_VERSION  # A run keeps the one that it began with.
 
     @property
@@ -41,21 +45,14 @@ class RunConfig:
         return self.format_version == 1
 
     @classmethod
-    def from_json(cls, content: dict[str, Any]) -> "RunConfig":
-        data = content["data"]
-        return cls(
-            model=content["model"],
-            settings=dict(content["settings"]),
-            data=DataIdentity(data["train"], data["eval"], data["facts"]),
-            versions=dict(content.get("versions", {})),
-            format_version=int(content["format_version"]),
-        )
+    def from_json(cls, content: dict[str, Any], path: str | Path = "config.json") -> "RunConfig":
+        return stored.typed(content, cls, path)
 
     def to_json(self) -> dict[str, Any]:
         return {"format_version": self.format_version, **vars(self), "data": vars(self.data).copy()}
 
     def write(self, folder: Path) -> None:
-        files.write_json(folder / "config.json", self.to_json())
+        files.publish_json(folder / "config.json", self.to_json())
 
 
 def read(folder: str | Path | None, model: str) -> RunConfig | None:
@@ -77,19 +74,24 @@ def read(folder: str | Path | None, model: str) -> RunConfig | None:
     config = _parse(folder / "config.json", model)
     if Checkpoints(folder).steps():
         return config
-    if (folder / "model.weights.h5").exists():
+    if os.path.exists(folder / "model.weights.h5"):
         raise UserError(f"{folder} holds a finished run whose checkpoints are gone. {_ADVICE}")
     return None
 
 
 def _parse(path: Path, model: str) -> RunConfig:
     try:
-        content = dict(json.loads(path.read_bytes()))
-        version = int(content["format_version"])
-        if version > FORMAT_VERSION:
-            raise UserError(f"{path} has format {version}, which is newer. Upgrade Samestep.")
-        if (other := content["model"]) != model:
-            raise UserError(f"{path.parent} holds a run of {other}, not of {model}. {_ADVICE}")
-        return RunConfig.from_json(content)
-    except (OSError, ValueError, KeyError, TypeError):
-        raise UserError(f"{path} is damaged, or is not the config of a run. {_ADVICE}") from None
+        content = json.loads(path.read_bytes()) if path.is_file() else None
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise stored.damaged(path, "", str(error)) from None
+    if not isinstance(content, dict) or "format_version" not in content:
+        raise UserError(f"{path} is damaged, or is not the config of a run. {_ADVICE}")
+    version = stored.typed(content["format_version"], int, path, "format_version")
+    if version > FORMAT_VERSION:
+        raise UserError(f"{path} has format {version}, which is newer. Upgrade Samestep.")
+    config = RunConfig.from_json(content, path)
+    if config.model != model:
+        raise UserError(f"{path.parent} holds a run of {config.model}, not of {model}. {_ADVICE}")
+    return config

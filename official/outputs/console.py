@@ -2,15 +2,15 @@
 
 import logging
 import os
-import re
 import sys
 from collections.abc import Mapping
 from typing import Any
 
 from tqdm import tqdm
 
+from official.errors import printable
+
 _MOST_METRICS = 8
-_CONTROL_CHARACTER = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Console(logging.Handler):
@@ -51,11 +51,9 @@ class Console(logging.Handler):
             self._print(f"Warning: {message}", sys.stderr)
 
     def _print(self, text: str, stream: Any) -> None:
-        if not self.muted:
+        if not (self.muted or stream is None or getattr(stream, "closed", False)):
             try:
-                encoding = stream.encoding or "utf-8"
-                text = _CONTROL_CHARACTER.sub(lambda match: ascii(match[0])[1:-1], text)
-                tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), stream)
+                tqdm.write(printable(text, stream.encoding or "utf-8"), stream)
                 stream.flush()
             except OSError:  # Ctrl-C also ends the `tee` behind us. The run must still save.
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -1,5 +1,6 @@
 """Records a run's metrics as they come, in `metrics.jsonl` and for TensorBoard."""
 
+import contextlib
 import io
 import json
 import time
@@ -27,10 +28,13 @@ class History:
 
     def rewind(self, step: int) -> None:
         """Drops what was recorded after `step`, which is about to be done again."""
-        lines = self._path.read_bytes().splitlines(keepends=True) if self._path.exists() else []
-        kept = [line for line in lines if _step_of(line) <= step] if step else []
-        files.write_bytes(self._path, b"".join(kept))
-        self._recorded = {(r["split"], r["step"]) for r in map(json.loads, kept)}
+        with files.writing(self._path):
+            content = self._path.read_bytes() if self._path.is_file() else b""
+        # A crash may have cut the last line short. Lines that are no records stay.
+        keys = [(line, _key_of(line)) for line in content.split(b"\n")[:-1]]
+        kept = [(line, key) for line, key in keys if key is None or (step and key[1] <= step)]
+        files.write_bytes(self._path, b"".join(line + b"\n" for line, _ in kept))
+        self._recorded = {key for _, key in kept if key}
         self._add_event(file_version="brain.Event:2")
         # This tells TensorBoard, too, to forget the later steps.
         self._add_event(step=step + 1, session_log=SessionLog(status=SessionLog.START))
@@ -60,9 +64,10 @@ class History:
                 RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
 
 
-def _step_of(line: bytes) -> float:
-    """A crash may have cut the last line short."""
-    try:
-        return int(json.loads(line)["step"]) if line.endswith(b"\n") else float("inf")
-    except (ValueError, KeyError):
-        return float("inf")
+def _key_of(line: bytes) -> tuple[str, int] | None:
+    """A record's split and step."""
+    with contextlib.suppress(ValueError, RecursionError):
+        match json.loads(line):
+            case {"split": str(split), "step": int(step)}:
+                return split, step
+    return None

@@ -1,8 +1,10 @@
-"""A run's folder: its name and its lock."""
+"""A run's folder: its name, its lock, and the links that someone may have left in it."""
 
 import contextlib
 import fcntl
+import itertools
 import logging
+import os
 import secrets
 import time
 from collections.abc import Iterator
@@ -14,10 +16,32 @@ from official.outputs.checkpoints import Checkpoints
 
 log = logging.getLogger(__name__)
 
+# These are written into, or copied from. Any other output replaces a link of its name.
+_WRITTEN_THROUGH = (
+    ".lock",
+    "metrics.jsonl",
+    "checkpoints",
+    "tensorboard",
+    "predictions",
+    files.EARLIER,
+)
+
 
 def new_name(model: str) -> Path:
     """The random part keeps apart the runs of a sweep, which start in the same second."""
     return Path(f"runs/{model}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
+
+
+def refuse_links_out(folder: Path) -> None:
+    """A folder from someone else must not lead us to change, or to copy, what lies outside it."""
+    inside = os.path.realpath(folder)
+    for entry in (folder / name for name in _WRITTEN_THROUGH):
+        for path in itertools.chain([entry], entry.rglob("*")):
+            if os.path.islink(path) and not Path(os.path.realpath(path)).is_relative_to(inside):
+                raise UserError(
+                    f"{path} links to {os.path.realpath(path)}, outside {folder}. Remove the link, "
+                    "or give --follow_links if you trust it."
+                )
 
 
 @contextlib.contextmanager
@@ -35,7 +59,6 @@ def locked(folder: Path) -> Iterator[None]:
             ) from None
         except OSError:
             log.warning(f"The file system of {folder} has no locks. Run one job in it at a time.")
-        for parent in (folder, Checkpoints(folder).folder):
-            for left_by_a_crash in parent.glob(f"{files.PARTIAL}*"):
-                left_by_a_crash.unlink()
+        files.remove_partials(folder)
+        files.remove_partials(Checkpoints(folder).folder, is_locked=True)
         yield

@@ -34,7 +34,7 @@ class Results:
 
 def write_json(path: Path, results: Mapping[str, Any]) -> None:
     """Writes the fields of a `Results`, and logs the table for each class if there is one."""
-    files.write_json(path, {"format_version": FORMAT_VERSION, **results})
+    files.publish_json(path, {"format_version": FORMAT_VERSION, **results})
     if per_class := (results["eval"] or {}).get("per_class"):
         log.info(console.table(per_class))
     log.info(f"Weights {results['weights_sha256'][:16]}; results are in {path}")

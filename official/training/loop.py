@@ -1,12 +1,15 @@
 """The loop of a task: its data in epochs, a schedule, evaluations and checkpoints."""
 
+import contextlib
 import logging
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 from official.datasets.order import Plan
 from official.datasets.pipeline import ShareReader
 from official.distribute.team import Team
+from official.errors import RunError
 from official.outputs.checkpoints import Checkpoints
 from official.training import stopping
 from official.training.compiled_step import CompiledStep
@@ -14,9 +17,10 @@ from official.training.evaluation import ExactEvaluator
 from official.training.feed import Feed
 from official.training.observer import Observer
 from official.training.optimizer import learning_rate
+from official.training.saving import Saver
 from official.training.state import State
 from official.training.step import Controls, Step
-from official.training.step_loop import NextStep, StepLoop
+from official.training.step_loop import NextStep, NotFinite, StepLoop
 from official.training.task import Task
 
 log = logging.getLogger(__name__)
@@ -74,22 +78,46 @@ class TrainingLoop(StepLoop):
             self.evaluator = ExactEvaluator(
                 task, task.data.eval, team, plan.micro_batch_size, parallel_micro_batches
             )
-        self.saved_step = self.progress.step if is_saved else None
+        self._keep = self.settings.keep_checkpoints
+        self._saver = Saver(state, team, checkpoints)
+        self.saved_step = self.progress.step if is_saved else None  # It may still be being written.
 
     def run(self) -> bool:
         """Trains to the end, and returns True; or saves and returns False when told to stop."""
-        super().run()
+        try:
+            super().run()
+        except Exception as error:
+            is_agreed = isinstance(error, RunError) and error.on_every_worker
+            if self.is_between_steps and (is_agreed or self.team.size == 1):
+                self._rescue(error)
+            self._saver.close()
+            raise
         if not self.stop_agreed:
             log.info(self.reason_to_end())
         return not self.stop_agreed
 
+    def _rescue(self, error: Exception) -> None:
+        """Saves what has been trained. If that fails too, `error` is the one to tell of."""
+        step = self.progress.step
+        has_diverged = isinstance(error, NotFinite)
+        with contextlib.suppress(RunError):
+            self._saver.finish()
+            if step and self.saved_step != step:
+                self._saver.start(keep=sys.maxsize if has_diverged else self._keep)
+                self._saver.finish()
+                caveat = " If its weights have diverged, remove it before you resume."
+                log.info(f"Saved {self.checkpoints.path(step)}.{caveat if has_diverged else ''}")
+
     def _go_on(self) -> bool:
+        is_time_to_save = self._saver.between_steps(self.settings.checkpoint_every_seconds)
         if not self.stop_agreed:
             if self.evaluation_is_scheduled() or self.reason_to_end():
+                self._start_saving()  # Whatever ends the evaluation must not cost the training.
+                self._saver.compare()
                 self.evaluate()
-                self.save()
-            elif self._save_is_scheduled():
-                self.save()
+                self._start_saving()
+            elif self._save_is_scheduled() or (is_time_to_save and self.progress.step):
+                self._start_saving(pauses=self._save_is_scheduled())
         # Ask again: the evaluation may have been stopped, or have reached the target.
         if self.stop_agreed or self.reason_to_end():
             self.save()
@@ -134,16 +162,17 @@ class TrainingLoop(StepLoop):
             observer.after_evaluation(metrics)
 
     def save(self) -> None:
-        self._pause()
-        if self.saved_step == self.progress.step:
-            return
-        self.state.check_agreement(self.team)
-        self.team.on_chief(self._write_checkpoint)
-        self.saved_step = self.progress.step
+        """Returns once the checkpoint is durable."""
+        self._start_saving()
+        self._saver.finish()
 
-    def _write_checkpoint(self) -> None:
-        keep, best_step = self.settings.keep_checkpoints, self.progress.best_step
-        self.checkpoints.save(self.progress.step, self.state.to_bytes(), keep, best_step)
+    def _start_saving(self, pauses: bool = True) -> None:
+        """A pause ends a record of the training metrics, which must not depend on the clock."""
+        if pauses:
+            self._pause()
+        if self.saved_step != self.progress.step:
+            self._saver.start(self._keep)
+            self.saved_step = self.progress.step
 
     def evaluation_is_scheduled(self) -> bool:
         epoch, offset = divmod(self.progress.position, self.epoch_size)

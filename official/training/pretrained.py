@@ -72,7 +72,9 @@ class Pretrained:
     @property
     def run(self) -> RunConfig | None:
         """The settings and the facts of the run that made these weights, if it was one of ours."""
-        return RunConfig.from_json(self.config) if self.is_run else None
+        return (
+            RunConfig.from_json(self.config, self.folder / "config.json") if self.is_run else None
+        )
 
     def labels(self) -> list[str]:
         """The class names of a transformers config."""

@@ -15,6 +15,8 @@ T = TypeVar("T")
 OptimizerName = Literal["sgd", "momentum", "nesterov", "adam", "adamw"]  # Of --optimizer.
 Schedule = Literal["constant", "cosine", "linear", "step"]  # Of --lr_schedule.
 
+_INT_LIMIT, _FLOAT_LIMIT = 2**63, 3.4e38  # Those of int64 and float32.
+
 
 class OnResume(enum.Enum):
     """What becomes of a setting when a command names an existing run."""
@@ -34,6 +36,20 @@ class About:
     is_path: bool = False  # It is stored as an absolute path, and may differ from host to host.
     least: float | None = None
     below: float | None = None
+
+    def unmet_demand(self, value: Any, may_be_infinite: bool = False) -> str | None:
+        """What a number, or each in a tuple, should be and is not."""
+        for number in value if isinstance(value, tuple | list) else [value]:
+            if not isinstance(number, int | float):
+                continue
+            if self.least is not None and not number >= self.least:
+                return f"at least {self.least:g}"
+            if self.below is not None and not number < self.below:
+                return f"below {self.below}"
+            limit = _INT_LIMIT if isinstance(number, int) else _FLOAT_LIMIT
+            if not (abs(number) < limit or may_be_infinite):
+                return f"finite, and below {limit:g} in size"
+        return None
 
 
 def flag(default: T, help: str, **about: Any) -> T:
@@ -83,11 +99,14 @@ class Hardware:
         "Replicas for each worker; 0 is one on the CPU, -1 all GPUs. By default one GPU if there "
         "is one. Without GPUs, CPU replicas stand in.",
         short="ng",
+        below=1025,
     )
     distribution_strategy: Literal[
         "auto", "off", "one_device", "mirrored", "multi_worker_mirrored", "horovod"
     ] = command_flag("auto", "auto goes by the launcher and the other flags.", short="ds")
-    num_workers: int = command_flag(1, "Starts this many workers on this machine.", least=1)
+    num_workers: int = command_flag(
+        1, "Starts this many workers on this machine.", least=1, below=1025
+    )
     worker_hosts: tuple[str, ...] = command_flag((), "Each worker's host:port, for a cluster.")
     task_index: int | None = command_flag(None, "This worker's place in --worker_hosts.")
     cpu_fallback: bool = command_flag(True, "Lets the CPU stand in where there is no GPU.")
@@ -99,7 +118,7 @@ class Hardware:
         None, "Examples in one forward pass. By default it follows the hardware.", least=1
     )
     peer_timeout: float = command_flag(
-        300, "Seconds to wait for a worker that is absent, silent or stuck.", least=1
+        300, "Seconds to wait for a worker that is absent, silent or stuck.", least=1, below=2**31
     )
     max_restarts: int = command_flag(
         0, "How often the local launcher resumes the run after a worker is lost.", least=0
@@ -140,7 +159,9 @@ class Recipe:
     seed: int = fixed_flag(
         0, "Decides first weights, order, augmentation and dropout.", least=0, below=2**32
     )
-    batch_size: int = flag(128, "The global batch, over all replicas.", short="bs", least=1)
+    batch_size: int = flag(
+        128, "The global batch, over all replicas.", short="bs", least=1, below=2**24
+    )
     train_epochs: int = flag(10, "The length of the schedule.", short="te", least=1)
     optimizer: OptimizerName = fixed_flag("adam", "momentum and nesterov are SGD with 0.9.")
     learning_rate: float = flag(1e-3, "The peak of the schedule.", short="lr", least=0)
@@ -172,6 +193,10 @@ class Run:
     )
     inputs: str | None = command_flag(None, "For predict: a file or a folder.")
     export_dir: str | None = command_flag(None, "For export: where the SavedModel goes.")
+    output_dir: str | None = command_flag(
+        None, "For eval, predict and inspect: where to write, in place of the run's folder."
+    )
+    follow_links: bool = command_flag(False, "Writes through links that lead out of that folder.")
     max_train_steps: int | None = command_flag(
         None, "Stops at this step, without changing the schedule.", least=0
     )
@@ -182,6 +207,9 @@ class Run:
     epochs_between_evals: int = flag(1, "How often to evaluate.", least=1)
     log_every_steps: int = flag(100, "How often to record training metrics.", least=1)
     checkpoint_every_steps: int = flag(1000, "How often to save, besides evaluations.", least=1)
+    checkpoint_every_seconds: float = flag(
+        600.0, "The longest time between saves; 0 turns that off.", least=0
+    )
     keep_checkpoints: int = flag(2, "How many to keep, besides the best.", least=1)
     profile_steps: tuple[int, ...] = command_flag(
         (), "The first and last step to profile for TensorBoard, such as 10,15."
@@ -278,10 +306,9 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
         """Refuses values out of range, and flags that cannot work together."""
         for name, about in self.about().items():
             value = getattr(self, name)
-            if value is not None and about.least is not None and not value >= about.least:
-                raise UserError(f"--{name} is {value}, but must be at least {about.least:g}.")
-            if value is not None and about.below is not None and not value < about.below:
-                raise UserError(f"--{name} is {value}, but must be below {about.below}.")
+            is_default = value == getattr(type(self), name, None)
+            if demand := about.unmet_demand(value, may_be_infinite=is_default):
+                raise UserError(f"--{name} is {value}, but must be {demand}.")
         if not all(0 < fraction < 1 for fraction in self.lr_steps):
             raise UserError("--lr_steps takes fractions of the schedule, between 0 and 1.")
         if steps := self.profile_steps:
@@ -298,6 +325,9 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
         for mode, name in (("predict", "inputs"), ("export", "export_dir")):
             if (self.mode == mode) != bool(getattr(self, name)):
                 raise UserError(f"--mode {mode} and --{name} go together. Give both or neither.")
+        is_our_flag = self.about()["output_dir"] is Settings.about()["output_dir"]
+        if self.output_dir and is_our_flag and self.mode in ("train", "export"):
+            raise UserError("--output_dir is for eval, predict and inspect. Leave it out.")
         if self.mode == "train" and self.checkpoint == "best":
             raise UserError("Training resumes from the last weights. Drop --checkpoint best.")
         if self.needs_weights and not (self.model_dir or self.starts_pretrained):

@@ -1,28 +1,33 @@
 """All that a run needs in order to resume. None of it belongs to a replica, so any layout can."""
 
 import collections
+import copy
 import dataclasses
 import hashlib
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Any
 
 import keras
+import msgspec
 import numpy as np
+import tensorflow as tf
 
 from official.distribute.team import Team
 from official.errors import RunError, UserError, agreed
-from official.outputs import checkpoints
+from official.outputs import checkpoints, stored
 from official.training.optimizer import Optimizer
 
 STEPS_TO_GROW_SCALE = 2000
+
+_Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
 @dataclasses.dataclass
 class Progress:
     """Where a run stands. Checkpoints store these fields by name."""
 
-    step: int = 0
-    position: int = 0  # Examples trained on so far, over all epochs.
+    step: _Count = 0
+    position: _Count = 0  # Examples trained on so far, over all epochs.
     loss_scale: float = 2.0**15  # For fp16.
     steps_at_scale: int = 0
     scores: list[float] = dataclasses.field(default_factory=list)  # Of scheduled evaluations.
@@ -63,12 +68,17 @@ class State:
     optimizer: Optimizer | None = None
     progress: Progress = dataclasses.field(default_factory=Progress)
 
-    def to_bytes(self) -> bytes:
-        arrays = {name: variable.numpy() for name, variable in self._variables().items()}
-        return checkpoints.encode(arrays, vars(self.progress))
+    def snapshot(self) -> checkpoints.Content:
+        """What later steps will not change."""
+        arrays = {name: frozen(variable.value) for name, variable in self._variables().items()}
+        return checkpoints.Content(arrays, copy.deepcopy(vars(self.progress)))
 
-    def load(self, content: bytes) -> None:
-        arrays, progress = checkpoints.decode(content)
+    def to_bytes(self) -> bytes:
+        return checkpoints.encode(*self.snapshot())
+
+    def load(self, content: bytes, origin: str = "The checkpoint") -> None:
+        arrays, fields = checkpoints.decode(content)
+        progress = stored.typed(fields, Progress, origin, "progress")
         variables = self._variables()
         for name, variable in variables.items():
             if name not in arrays or arrays[name].shape != tuple(variable.shape):
@@ -79,7 +89,7 @@ class State:
                 )
         for name, variable in variables.items():
             variable.assign(arrays[name])
-        self.progress = Progress(**progress)
+        self.progress = progress
 
     def share(self, team: Team, source: int = 0) -> None:
         """Gives every worker the state of worker `source`."""
@@ -89,7 +99,7 @@ class State:
 
     def weights_sha256(self) -> str:
         """A hash of every weight, moving averages included."""
-        return _sha256(variable.numpy() for variable in self.model.weights)
+        return sha256(variable.numpy() for variable in self.model.weights)
 
     def check_agreement(self, team: Team) -> None:
         check_agreement(self.model, team, self.progress.step)
@@ -99,13 +109,24 @@ class State:
         return {**by_name(self.model.weights, "model/"), **by_name(slots, "optimizer/")}
 
 
+def frozen(variable: tf.Variable) -> np.ndarray:
+    """Its value on the host. A CPU's is not copied: TensorFlow does that if it has to change it."""
+    return np.asarray(variable.read_value())
+
+
+def weights_by_replica(model: keras.Model, team: Team) -> list[list[np.ndarray]]:
+    copies = [team.strategy.experimental_local_results(w.value) for w in model.weights]
+    return [list(map(frozen, replica)) for replica in zip(*copies, strict=True)]
+
+
 def check_agreement(model: keras.Model, team: Team, step: int) -> None:
     """Raises if any replica's weights differ from the first one's."""
-    if team.num_replicas == 1:
-        return
-    copies = [team.strategy.experimental_local_results(w.value) for w in model.weights]
-    local = [_sha256(copy.numpy() for copy in replica) for replica in zip(*copies, strict=True)]
-    hashes = [sha for worker in team.gather(local) for sha in worker]
+    if team.num_replicas > 1:
+        local = list(map(sha256, weights_by_replica(model, team)))
+        check_same_hashes([sha for worker in team.gather(local) for sha in worker], step)
+
+
+def check_same_hashes(hashes: Sequence[str], step: int) -> None:
     if differing := [replica for replica, sha in enumerate(hashes) if sha != hashes[0]]:
         raise agreed(
             RunError(
@@ -114,6 +135,25 @@ def check_agreement(model: keras.Model, team: Team, step: int) -> None:
                 "unlike devices, or a layer that assigns to its own variables."
             )
         )
+
+
+def weights_that_must_be_finite(model: keras.Model) -> dict[str, keras.Variable]:
+    """All but those that are infinite by design, as a mask or a running maximum may start out."""
+    weights = by_name(model.weights, "model/")
+    return {name: w for name, w in weights.items() if w.trainable or _is_finite(frozen(w.value))}
+
+
+def check_finite(arrays: Mapping[str, np.ndarray], step: int) -> None:
+    for name, array in arrays.items():
+        if not _is_finite(array):
+            raise RunError(
+                f"At step {step} {name} is not finite, so the weights were not saved. "
+                "Lower the learning rate, or check the data."
+            )
+
+
+def _is_finite(array: np.ndarray) -> bool:
+    return array.dtype.hasobject or bool(np.isfinite(array).all())
 
 
 def by_name(variables: Iterable[keras.Variable], prefix: str = "") -> Mapping[str, keras.Variable]:
@@ -126,8 +166,8 @@ def by_name(variables: Iterable[keras.Variable], prefix: str = "") -> Mapping[st
     return named
 
 
-def _sha256(arrays: Iterable[np.ndarray]) -> str:
+def sha256(arrays: Iterable[np.ndarray]) -> str:
     sha = hashlib.sha256()
     for array in arrays:
-        sha.update(np.asarray(array).tobytes())
+        sha.update(np.asarray(array, order="C").reshape(-1).view(np.uint8).data)
     return sha.hexdigest()

@@ -14,7 +14,15 @@ from official.datasets.source import Batch
 from official.distribute.team import Team
 from official.errors import UserError
 from official.layers import context
-from official.training import accumulation, graphs, metrics, reductions, stock_layers, summing
+from official.training import (
+    accumulation,
+    graphs,
+    memory,
+    metrics,
+    reductions,
+    stock_layers,
+    summing,
+)
 from official.training.accumulation import Scaling, Terms
 from official.training.buffers import Buffers
 from official.training.metrics import Sums
@@ -103,6 +111,8 @@ class Step:
         self._ledger = summing.Ledger()
         self._moving_averages = MovingAverages()
         self._unused: set[int] = set()  # The variables that the loss does not depend on.
+        epoch_size = len(task.data.train or ()) or plan.batch_size
+        self._largest_micro_batch = min(plan.micro_batch_size, plan.batch_size, epoch_size)
         _check_mirrored(task, team)
 
         # `run` takes a share for each local replica, and the controls as one vector.
@@ -188,6 +198,8 @@ class Step:
             scaled_loss = (scaling.weight * scaling.loss_scale) * loss
         with reductions.lean_gradients():
             gradients = tape.gradient(scaled_loss, self._variables)
+        if self._team.device_type == "CPU":
+            memory.check_fits(tf.compat.v1.get_default_graph(), self._largest_micro_batch)
         self._unused = {index for index, gradient in enumerate(gradients) if gradient is None}
         gradients = [_dense(g, v) for g, v in zip(gradients, self._variables, strict=True)]
 

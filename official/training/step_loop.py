@@ -59,6 +59,7 @@ class StepLoop(abc.ABC):
         self.team = team
         self.observers = observers
         self.stop_agreed = False
+        self.is_between_steps = True  # If not, the weights may be ahead of `progress`.
         self._micro_batch_size = micro_batch_size
         self._speedometer = _Speedometer()
         self._reporter = ThreadPoolExecutor(1, thread_name_prefix="reporter")
@@ -99,11 +100,13 @@ class StepLoop(abc.ABC):
 
             # While the devices work, report the last step.
             reporting = self._reporter.submit(self._report)
+            self.is_between_steps = False
             with watchdog.waiting():
                 outcome = self._run(step, shares, controls)
             reporting.result()
 
         sums, verdict = outcome.sums, outcome.verdict
+        self.is_between_steps = not verdict.applies
         self.stop_agreed = bool(verdict.stop_requested)
         if verdict.input_failed:
             if progress.step > 0:
@@ -116,6 +119,7 @@ class StepLoop(abc.ABC):
             progress.adjust_loss_scale(not verdict.gradient_is_finite, self.steps_to_grow_scale)
         progress.step = number
         progress.position += controls.batch_size
+        self.is_between_steps = True
         seconds = time.perf_counter() - started
         progress.examples_per_second = self._speedometer.add(controls.batch_size, seconds)
 

@@ -162,7 +162,7 @@ def _as_split(
     for parts, paths in tree.items():
         # Below a letter, each folder with images is a class, such as a/arena/hockey.
         name = parts[1:] if by_letter and class_depth is None else parts[: class_depth or 1]
-        paths_by_class[folders.plain("/".join(name))] += paths
+        paths_by_class[folders.as_text("/".join(name))] += paths
     for paths in paths_by_class.values():
         paths.sort(key=lambda path: folders.plain(path).split(os.sep))
     return class_splits.from_files(folder, dict(sorted(paths_by_class.items())))

@@ -106,6 +106,7 @@ def find(listing: Listing) -> ClassList:
 def files(listing: Listing) -> list[Path]:
     """Those that `find` reads."""
     paths = [path for path in listing.with_suffix(*_SUFFIXES) if _is_named_like_a_list(path)]
+    paths = [path for path in paths if folders.is_own(path, listing.root)]
     top = min((path.count(os.sep) for path in paths), default=0)
     return [Path(path) for path in paths if path.count(os.sep) == top]
 

@@ -50,7 +50,7 @@ def find(
             "--train_annotations."
         )
     if not candidates:
-        files = listing.with_suffix(*_NAME_FILES)
+        files = [p for p in listing.with_suffix(*_NAME_FILES) if folders.is_own(p, listing.root)]
         lists = _darknet_lists(listing, index)
         images = {use: _images_of(path, index) for use, path in lists.items()}
         images = images or _by_folder(listing, labelled)

@@ -1,0 +1,71 @@
+"""What a run does about examples that cannot be read: find them early, skip them, or say how."""
+
+import logging
+import re
+
+import numpy as np
+
+from official.command.job import Job
+from official.datasets.pipeline import find_fault
+from official.datasets.screening import unreadable
+from official.datasets.source import Source
+from official.errors import UserError
+from official.training.optional_flags import ImageFileFlags
+from official.training.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_SECONDS_TO_LOOK_AHEAD = 3
+_REMOVE_IT = re.compile(r"\b(Fix|Repair|Replace) or remove it\.")
+
+
+def find(job: Job, source: Source, skipped: list[str]) -> list[int]:
+    """The workers share out the reading. All get the same ids, and add their names to `skipped`."""
+    team = job.team
+    local = team.together(lambda: unreadable(source, team.index, team.size, team.watchdog.tick))
+    bad = sorted(index for part in team.gather(local) for index in part)
+    if bad:
+        skipped += [source.name(index) for index in bad]
+        log.warning(f"Skipped {len(bad)} of {len(source):,} examples. {find_fault(source, bad[0])}")
+    return bad
+
+
+def without(source: Source, ids: list[int]) -> Source:
+    return source.select(np.setdiff1d(np.arange(len(source)), ids)) if ids else source
+
+
+def with_stand_ins(source: Source, left_out: list[int], bad: list[int]) -> Source:
+    """Gives the place of each example that has gone bad to another, so that no other moves."""
+    ids = np.setdiff1d(np.arange(len(source)), left_out)
+    is_bad = np.isin(ids, bad)
+    if not is_bad.any():
+        return without(source, left_out)
+    if is_bad.all():
+        raise UserError("No training example can be read. Check --data_dir.")
+    # That is the next good one, which in sorted data has the same class.
+    good_ids = ids[~is_bad]
+    return source.select(good_ids[np.searchsorted(good_ids, ids) % len(good_ids)])
+
+
+def look_ahead(job: Job, source: Source | None) -> None:
+    """Reads as many files as is cheap, since a bad one would otherwise show only after an epoch."""
+    settings, team = job.settings, job.team
+    has_files = isinstance(settings, ImageFileFlags) and settings.data_dir
+    if not (source and has_files) or settings.skips_bad_examples:
+        return
+
+    def look() -> None:
+        tick = team.watchdog.tick
+        for index in unreadable(source, team.index, team.size, tick, _SECONDS_TO_LOOK_AHEAD):
+            if fault := find_fault(source, index):
+                raise UserError(fault)
+
+    team.together(look)
+
+
+def advise_for_resuming(error: UserError, settings: Settings) -> None:
+    """Once a run has trained, removing a file would change the order of all examples."""
+    advice = "Restore it, and resume."
+    if isinstance(settings, ImageFileFlags):
+        advice = "Restore it, or leave it in its place and resume with --skip_bad_files."
+    error.args = (_REMOVE_IT.sub(advice, str(error)),)
