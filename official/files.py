@@ -102,10 +102,30 @@ def publish_json(path: Path, value: Any) -> None:
         (staged / path.name).write_bytes(_as_json(value))
 
 
+def append_bytes(path: Path, content: bytes) -> None:
+    """Adds all of `content` to a file, or none of it."""
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        size = path.stat().st_size if path.exists() else 0
+        try:
+            with path.open("ab") as file:
+                file.write(content)
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.truncate(path, size)
+            raise
+
+
 def append_json(path: Path, value: Any) -> None:
-    """Adds a line. A crash may cut that one short, but no other."""
-    with writing(path), path.open("a") as file:
-        file.write(json.dumps(value) + "\n")
+    """Adds a line to a file of JSON lines."""
+    append_bytes(path, json.dumps(value).encode() + b"\n")
+
+
+def leads_out(path: str | Path, folder: Path) -> bool:
+    """Whether `path` is a link to something outside `folder`."""
+    if not os.path.islink(path):
+        return False
+    return not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
 
 
 def remove_partials(folder: Path, is_locked: bool = False) -> None:

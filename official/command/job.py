@@ -12,6 +12,7 @@ from official.command import agreement, resuming, tuning
 from official.datasets.order import Plan
 from official.distribute.layout import Layout
 from official.distribute.team import Team
+from official.errors import UserError
 from official.outputs import config, model_dir, stored
 from official.outputs.config import RunConfig
 from official.training.settings import Settings
@@ -38,8 +39,7 @@ class Job:
     @property
     def outputs(self) -> Path:
         """The folder that this command writes to."""
-        elsewhere = self.settings.output_dir if self.settings.mode != "train" else None
-        return Path(elsewhere) if elsewhere else self.folder
+        return Path(self.settings.other_folder or self.folder)
 
 
 def agree_on_job(
@@ -65,7 +65,7 @@ def agree_on_job(
 
     model = local_settings.model
     folder = team.on_chief(lambda: str(local_settings.model_dir or model_dir.new_name(model)))
-    content = team.on_chief(lambda: _config_as_json(folder, model, task_class.facts_type))
+    content = team.on_chief(lambda: _config_as_json(folder, model, task_class))
     run_config = RunConfig.from_json(content) if content else None
     settings = team.together(lambda: resuming.resolve(type(local_settings), given, run_config))
 
@@ -94,10 +94,11 @@ def suited_to(job: Job, model: keras.Model) -> Job:
     return dataclasses.replace(job, settings=settings, plan=plan)
 
 
-def _config_as_json(folder: str, model: str, facts_type: type[Any]) -> dict[str, Any] | None:
+def _config_as_json(folder: str, model: str, task_class: type[Task[Any]]) -> dict[str, Any] | None:
     if not (run_config := config.read(folder, model)):
         return None
-    stored.typed(run_config.data.facts, facts_type, Path(folder, "config.json"), "data.facts")
+    if facts_type := vars(task_class).get("facts_type"):
+        stored.typed(run_config.data.facts, facts_type, Path(folder, "config.json"), "data.facts")
     return run_config.to_json()
 
 
@@ -108,4 +109,4 @@ def _check_outputs(job: Job) -> None:
         advice = "Copy it, to train on." if trains else "Give --output_dir a folder that may."
         raise UserError(f"{folder} may not be written to. {advice}")
     if not job.settings.follow_links:
-        model_dir.refuse_links_out(folder)
+        model_dir.refuse_links_out(folder, job.settings.mode)

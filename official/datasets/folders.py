@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TypeVar
 
+from official import files
 from official.datasets import vintage
 from official.errors import UserError
 
@@ -77,8 +78,7 @@ def as_text(name: str) -> str:
 
 def is_own(path: str | Path, root: Path) -> bool:
     """Whether a list of names may be read. Any text passes for one, and goes into the outputs."""
-    is_inside = Path(os.path.realpath(path)).is_relative_to(os.path.realpath(root))
-    if is_inside or not os.path.islink(path) or vintage.is_0_2():
+    if not files.leads_out(path, root) or vintage.is_0_2():
         return True
     log.warning(f"{path} links out of the data folder, and is not read. Put a copy in its place.")
     return False

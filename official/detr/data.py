@@ -1,5 +1,6 @@
 """Chooses the data, decides what the classes are, and makes the sources to train and evaluate."""
 
+import dataclasses
 import logging
 
 import numpy as np
@@ -22,13 +23,21 @@ log = logging.getLogger(__name__)
 HELD_OUT = 0.2  # The fraction of the images to evaluate on, if the data has no evaluation split.
 
 
-def load(settings: DetrSettings, known: Facts | None, pretrained: Facts | None = None) -> Data:
-    """Opens the data that the settings name.
+@dataclasses.dataclass(frozen=True)
+class StoredFacts:
+    """What a run keeps of its data. The lists are in the order of the labels."""
 
-    The facts are two lists, each with an item for each class, in the order of the labels:
-        "category_ids": The id that the class has in the annotation files, and in predictions.
-        "class_names": Its name.
-    For images of more than 8 bits, "pixel_range" has the values of black and of white.
+    category_ids: list[int]  # Each class's id in the annotation files, and in predictions.
+    class_names: list[str]
+    pixel_range: tuple[float, float] | None = None  # Black and white, beyond 8 bits.
+
+    def __post_init__(self) -> None:
+        if not 0 < len(self.class_names) == len(self.category_ids):
+            raise ValueError("class_names and category_ids must have an item for each class")
+
+
+def load(settings: DetrSettings, known: Facts | None, pretrained: Facts | None = None) -> Data:
+    """Opens the data that the settings name. The facts are the fields of `StoredFacts`.
 
     Args:
         settings: The run's settings.

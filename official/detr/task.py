@@ -56,6 +56,7 @@ class DetrTask(Task[DetrSettings]):
     """Finds the objects in an image."""
 
     monitor = "ap"
+    facts_type = data.StoredFacts
     eval_micro_batch_size = 1  # Padding would change no result, but would take time to compute.
     compiles_itself = True  # XLA cannot compile the matching, which SciPy does.
 

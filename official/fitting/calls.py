@@ -102,7 +102,7 @@ def train(
     with contextlib.ExitStack() as stack:
         if folder:
             if not settings.follow_links:
-                model_dir.refuse_links_out(folder)
+                model_dir.refuse_links_out(folder, "train")
             stack.enter_context(model_dir.locked(folder))
             keep = settings.keep_checkpoints
             storage = Storage(folder, keep, model, conductor.variables, listed.callbacks)

@@ -34,6 +34,19 @@ SHA256 = {
 
 
 @dataclasses.dataclass(frozen=True)
+class StoredFacts:
+    """What a run keeps of its data."""
+
+    class_names: list[str]  # Each label's number, as a string.
+    image_shape: tuple[int, int, int]  # Height, width and channels.
+    light_background: bool  # MNIST's digits are light on dark.
+
+    def __post_init__(self) -> None:
+        if not self.class_names or min(self.image_shape) < 1:
+            raise ValueError("class_names and image_shape must not be empty")
+
+
+@dataclasses.dataclass(frozen=True)
 class _Dataset:
     description: str  # What messages call it.
     splits: dict[str, idx.Labelled]  # "train", "eval" or both.
@@ -48,10 +61,8 @@ def load(settings: MnistSettings, known: Facts | None) -> Data:
         known: The facts of existing weights, which the data must fit. A new run has None.
 
     Returns:
-        Sources of {"image": uint8 [height, width, channels], "label": int32 []}, and these facts:
-            "class_names": The name of each label, which is its number as a string.
-            "image_shape": [height, width, channels].
-            "light_background": Whether the images are dark on light. MNIST's are light on dark.
+        Sources of {"image": uint8 [height, width, channels], "label": int32 []}, and the fields
+        of `StoredFacts`.
     """
     dataset = _read_dataset(settings)
     facts = _facts_of(dataset)

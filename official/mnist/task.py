@@ -22,6 +22,7 @@ class MnistTask(Task[MnistSettings]):
     """Digit classification. `data.load` describes its examples and facts."""
 
     monitor = "accuracy"  # This metric picks the best checkpoint.
+    facts_type = data.StoredFacts
 
     @classmethod
     def load_data(cls, settings: MnistSettings, known: Facts | None) -> Data:

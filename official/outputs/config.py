@@ -35,9 +35,7 @@ class RunConfig:
     model: str
     settings: dict[str, Any]  # By flag. Tuples come back as lists.
     data: DataIdentity
-    versions: dict[str, str] = dataclasses.field(
-        default_factory=dict
-    )  # Of Samestep and its libraries.
+    versions: dict[str, str] = dataclasses.field(default_factory=dict)  # Ours, and the libraries'.
     format_version: int = FORMAT_VERSION  # A run keeps the one that it began with.
 
     @property

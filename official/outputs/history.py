@@ -58,10 +58,9 @@ class History:
             )
 
     def _add_event(self, **fields: Any) -> None:
-        with files.writing(self._events):
-            self._events.parent.mkdir(exist_ok=True)
-            with self._events.open("ab") as file:
-                RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        record = io.BytesIO()
+        RecordWriter(record).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        files.append_bytes(self._events, record.getvalue())
 
 
 def _key_of(line: bytes) -> tuple[str, int] | None:

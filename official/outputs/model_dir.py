@@ -16,15 +16,12 @@ from official.outputs.checkpoints import Checkpoints
 
 log = logging.getLogger(__name__)
 
-# These are written into, or copied from. Any other output replaces a link of its name.
-_WRITTEN_THROUGH = (
-    ".lock",
-    "metrics.jsonl",
-    "checkpoints",
-    "tensorboard",
-    "predictions",
-    files.EARLIER,
-)
+# What each mode writes into, besides `EARLIER`. Any other output replaces a link of its name.
+_WRITTEN_INTO = {
+    "train": (".lock", "metrics.jsonl", "checkpoints", "tensorboard"),
+    "eval": (".lock",),
+    "predict": ("predictions",),
+}
 
 
 def new_name(model: str) -> Path:
@@ -32,12 +29,12 @@ def new_name(model: str) -> Path:
     return Path(f"runs/{model}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
 
 
-def refuse_links_out(folder: Path) -> None:
+def refuse_links_out(folder: Path, mode: str) -> None:
     """A folder from someone else must not lead us to change, or to copy, what lies outside it."""
-    inside = os.path.realpath(folder)
-    for entry in (folder / name for name in _WRITTEN_THROUGH):
-        for path in itertools.chain([entry], entry.rglob("*")):
-            if os.path.islink(path) and not Path(os.path.realpath(path)).is_relative_to(inside):
+    for name in (*_WRITTEN_INTO.get(mode, ()), files.EARLIER):
+        subfolders = filter(os.path.isdir, (folder / name).rglob("*"))
+        for path in itertools.chain([folder / name], subfolders):
+            if files.leads_out(path, folder):
                 raise UserError(
                     f"{path} links to {os.path.realpath(path)}, outside {folder}. Remove the link, "
                     "or give --follow_links if you trust it."
@@ -60,5 +57,7 @@ def locked(folder: Path) -> Iterator[None]:
         except OSError:
             log.warning(f"The file system of {folder} has no locks. Run one job in it at a time.")
         files.remove_partials(folder)
-        files.remove_partials(Checkpoints(folder).folder, is_locked=True)
+        checkpoints = Checkpoints(folder).folder
+        if not files.leads_out(checkpoints, folder):  # The lock does not reach there.
+            files.remove_partials(checkpoints, is_locked=True)
         yield

@@ -24,6 +24,18 @@ _IMAGENET_CLASSES = 1000
 
 
 @dataclasses.dataclass(frozen=True)
+class StoredFacts:
+    """What a run keeps of its data."""
+
+    class_names: list[str]  # The name of each label.
+    pixel_range: tuple[float, float] | None = None  # Black and white, beyond 8 bits.
+
+    def __post_init__(self) -> None:
+        if not self.class_names:
+            raise ValueError("class_names must not be empty")
+
+
+@dataclasses.dataclass(frozen=True)
 class _Dataset:
     description: str  # What messages call it.
     splits: Splits  # "train", "eval" or both.
@@ -45,9 +57,8 @@ def load(settings: ResNetSettings, known: Facts | None) -> Data:
             has None.
 
     Returns:
-        Sources of {"image": uint8 [image_size, image_size, 3], "label": int32 []}, and the facts:
-            "class_names": The name of each label.
-            "pixel_range": For images of more than 8 bits, the values of black and of white.
+        Sources of {"image": uint8 [image_size, image_size, 3], "label": int32 []}, and the fields
+        of `StoredFacts`.
     """
     dataset = _read_dataset(settings, known)
     facts = dict(known or {"class_names": dataset.class_names})

@@ -28,6 +28,7 @@ class ResNetTask(Task[ResNetSettings]):
     """Image classification. `data.load` describes its examples and facts."""
 
     monitor = "accuracy"  # This metric picks the best checkpoint.
+    facts_type = data.StoredFacts
 
     @classmethod
     def load_data(cls, settings: ResNetSettings, known: Facts | None) -> Data:

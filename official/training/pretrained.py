@@ -54,7 +54,7 @@ class Pretrained:
             config = dict(json.loads((folder / "config.json").read_bytes()))
             stored_model = config.get("model_type", config.get("model"))
             candidates = [stored_model, *_architectures(config.get("settings", ()))]
-        except (OSError, ValueError, TypeError):
+        except (OSError, ValueError, TypeError, RecursionError):
             raise UserError(f"{name} has no readable config.json. Check --pretrained.") from None
         wanted = [*models, *_architectures_of_models(models)]
         model = next((candidate for candidate in candidates if candidate in wanted), None)
@@ -72,9 +72,9 @@ class Pretrained:
     @property
     def run(self) -> RunConfig | None:
         """The settings and the facts of the run that made these weights, if it was one of ours."""
-        return (
-            RunConfig.from_json(self.config, self.folder / "config.json") if self.is_run else None
-        )
+        if not self.is_run:
+            return None
+        return RunConfig.from_json(self.config, self.folder / "config.json")
 
     def labels(self) -> list[str]:
         """The class names of a transformers config."""

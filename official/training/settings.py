@@ -288,6 +288,12 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
         return False
 
     @property
+    def other_folder(self) -> str | None:
+        """--output_dir, unless a model has its own flag of that name."""
+        is_ours = self.about()["output_dir"] is Settings.about()["output_dir"]
+        return self.output_dir if is_ours else None
+
+    @property
     def needs_weights(self) -> bool:
         """Whether the mode is of use only with trained weights."""
         return self.mode not in ("train", "inspect")
@@ -325,8 +331,7 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
         for mode, name in (("predict", "inputs"), ("export", "export_dir")):
             if (self.mode == mode) != bool(getattr(self, name)):
                 raise UserError(f"--mode {mode} and --{name} go together. Give both or neither.")
-        is_our_flag = self.about()["output_dir"] is Settings.about()["output_dir"]
-        if self.output_dir and is_our_flag and self.mode in ("train", "export"):
+        if self.other_folder and self.mode in ("train", "export"):
             raise UserError("--output_dir is for eval, predict and inspect. Leave it out.")
         if self.mode == "train" and self.checkpoint == "best":
             raise UserError("Training resumes from the last weights. Drop --checkpoint best.")

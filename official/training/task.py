@@ -112,6 +112,8 @@ class Task(abc.ABC, Generic[S]):
     compiles_itself: ClassVar[bool] = False
     # The files that `predict` takes from a folder.
     input_suffixes: ClassVar[tuple[str, ...]] = IMAGE_SUFFIXES
+    # A dataclass that a run's stored facts must fit. It does not hold for subclasses of the task.
+    facts_type: ClassVar[type | None] = None
 
     def __init__(self, settings: S, data: Data) -> None:
         self.settings = settings

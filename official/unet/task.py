@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from official.arithmetic import round_up
-from official.datasets.formats import mask_pairs, pages
+from official.datasets.formats import mask_pairs, mask_survey, pages
 from official.datasets.source import Batch
 from official.training.drawing import Drawing
 from official.training.task import Data, Endpoint, Facts, Outputs, SavePicture, Task
@@ -28,6 +28,7 @@ class UNetTask(Task[UNetSettings]):
     """
 
     monitor = "dice"
+    facts_type = mask_survey.Survey
     eval_micro_batch_size = 1  # Images are evaluated whole, each at its own size.
     input_suffixes = mask_pairs.SUFFIXES
 

@@ -119,7 +119,8 @@ def _read_pickled_batch(path: Path) -> _Batch:
 
 
 def _read_class_names(folder: Path) -> list[str]:
-    path = next((folder / name for name in NAMES_FILES if (folder / name).is_file()), None)
+    paths = (folder / name for name in NAMES_FILES if (folder / name).is_file())
+    path = next((p for p in paths if p.suffix != ".txt" or folders.is_own(p, folder)), None)
     if path is None:
         return []
     if path.suffix == ".txt":

@@ -43,6 +43,14 @@ class Survey:
     mean: list[float]  # [channels]
     std: list[float]  # [channels]
 
+    def __post_init__(self) -> None:
+        if self.dtype not in ("uint8", "uint16", "float32"):
+            raise ValueError("dtype must be uint8, uint16 or float32")
+        if not 0 < self.channels == len(self.mean) == len(self.std):
+            raise ValueError("mean and std must have an item for each of the channels")
+        if not (self.class_names and self.coding.values):
+            raise ValueError("class_names and coding.values must not be empty")
+
     def as_facts(self) -> dict[str, Any]:
         """Returns the fields as JSON, in which "coding" holds the arguments of `masks.Coding`."""
         return vars(self) | {"coding": self.coding.as_facts()}

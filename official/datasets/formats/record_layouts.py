@@ -84,7 +84,7 @@ def read_tensorflow_datasets(root: Path, skip_bad_files: bool = False) -> Splits
     largest_label = max(int(source.labels.max()) for source in labelled_sources.values())
     name_by_label = {label: str(label) for label in range(largest_label + 1)}
     names_path = root / f"{keys.label}.labels.txt"
-    if names_path.exists():
+    if names_path.exists() and folders.is_own(names_path, root):
         name_by_label.update(enumerate(text.read_lines(names_path)))
     return {
         use: Split(source, source.labels, name_by_label, [shards[use]])

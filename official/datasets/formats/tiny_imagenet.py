@@ -79,7 +79,7 @@ def _read_annotations(path: Path, images_folder: Path) -> dict[str, list[str]]:
 
 def _read_class_names(path: Path) -> dict[str, str]:
     """Names each class by its id and first synonym. The id tells two kinds of "crane" apart."""
-    if not path.exists():
+    if not (path.exists() and folders.is_own(path, path.parent)):
         return {}
     name_by_id = {}
     for line in text.read_lines(path):
