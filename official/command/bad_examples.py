@@ -16,7 +16,7 @@ from official.training.settings import Settings
 log = logging.getLogger(__name__)
 
 _SECONDS_TO_LOOK_AHEAD = 3
-_REMOVE_IT = re.compile(r"\b(Fix|Repair|Replace) or remove it\.")
+_REMOVE_IT = re.compile(r"\b(Fix|Mend) or remove it\.")
 
 
 def find(job: Job, source: Source, skipped: list[str]) -> list[int]:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import logging
+import sys
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -67,7 +68,7 @@ class Storage:
         """Attributes that stay as they are now are settings, which a later call may change."""
         self._at_start = {name: _attributes(c, {}) for name, c in self._callbacks.items()}
 
-    def save(self, position: Position) -> None:
+    def save(self, position: Position, prunes: bool = True) -> None:
         """Takes a snapshot, which is written in the background."""
         self.finish()
         weights = {name: state.frozen(weight.value) for name, weight in self._weights.items()}
@@ -80,10 +81,11 @@ class Storage:
             }
         progress = {"position": _encode(vars(position), arrays), "callbacks": notes}
         step = position.step
+        keep = self._keep if prunes else sys.maxsize
 
         def write() -> None:
             state.check_finite(weights, step)
-            self._checkpoints.save(step, checkpoints.Content(arrays, progress), self._keep, None)
+            self._checkpoints.save(step, checkpoints.Content(arrays, progress), keep, None)
 
         self._writing = self._thread.submit(write)
 

@@ -67,6 +67,8 @@ class Training:
             if isinstance(error, NotFinite) or not isinstance(error, RunError):  # The workers live.
                 self._conductor.await_orders()
                 self._weights.fetch()
+            if isinstance(error, NotFinite):  # These weights may have diverged.
+                self._save(prunes=False)
             raise
 
     def _train(self, epochs: int) -> None:
@@ -218,7 +220,7 @@ class Training:
             stop.advise(f", call this again with model_dir={self._settings.model_dir!r}.")
             raise stop
 
-    def _save(self) -> None:
+    def _save(self, prunes: bool = True) -> None:
         self._weights.fetch()
         position = self._position
         if self._storage and position.step:
@@ -227,7 +229,7 @@ class Training:
             )
             position.form = self._stream.form
             position.stop_training = bool(self._model.stop_training)
-            self._storage.save(position)
+            self._storage.save(position, prunes)
             self._saved_at = time.monotonic()
 
 

@@ -35,11 +35,7 @@ class Profiler(Observer):
         self._current_step.close()
         is_wanted = number in self._steps
         if is_wanted != self._is_recording:
-            with self._team.watchdog.patient():
-                if is_wanted:
-                    self._start()
-                else:
-                    self._recording.close()
+            self._team.together(self._start if is_wanted else self._recording.close)
             self._is_recording = is_wanted
         if is_wanted:
             # `_r=1` marks the event as a step, for TensorBoard.

@@ -170,6 +170,7 @@ class TrainingLoop(StepLoop):
         """A pause ends a record of the training metrics, which must not depend on the clock."""
         if pauses:
             self._pause()
+        self._report()
         if self.saved_step != self.progress.step:
             self._saver.start(self._keep)
             self.saved_step = self.progress.step

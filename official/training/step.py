@@ -4,6 +4,7 @@ The step is one graph, so the devices never wait for Python within it. The verdi
 update follows from global sums, and is therefore the same on every worker.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +34,7 @@ from official.training.summing import Tensors
 from official.training.task import Task
 
 HOST = "CPU:0"
+_PASS = "model_pass"  # In the names of the model's ops, and of their gradients.
 _FEW_VARIABLES = 100  # Such a graph is quick to optimize, and a call would slow its short step.
 
 
@@ -187,7 +189,7 @@ class Step:
     def _micro_batch(self, batch: Batch, scaling: Scaling) -> Terms:
         """Runs the forward and the backward pass."""
         layer_context = self._layer_context(batch, scaling.weight)
-        with context.using(layer_context), tf.GradientTape() as tape:
+        with context.using(layer_context), tf.GradientTape() as tape, tf.name_scope(_PASS):
             outputs = stock_layers.forward(self._task, batch, True, scaling.batch_size)
             sums = metrics.sums_of(self._task, batch, outputs)
             loss = 0.0
@@ -271,6 +273,11 @@ class Step:
         controls = totals.controls
         buffers = self._summing.decode(totals.gradients, controls.loss_scale, controls.unit)
         return self._buffers.split(buffers)
+
+
+def has_changed_nothing(error: tf.errors.OpError) -> bool:
+    """Whether a step failed in a forward or backward pass, for which every update waits."""
+    return bool(re.search(rf"\{{\{{node [^}}]*\b{_PASS}/", error.message))
 
 
 def _check_mirrored(task: Task[Any], team: Team) -> None:

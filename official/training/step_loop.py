@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
 from official.datasets.source import Batch
 from official.distribute.team import Team
@@ -17,7 +18,7 @@ from official.training.compiled_step import CompiledStep
 from official.training.metrics import Sums
 from official.training.observer import Observer, StepReport
 from official.training.state import STEPS_TO_GROW_SCALE, Progress
-from official.training.step import Controls, Outcome
+from official.training.step import Controls, Outcome, has_changed_nothing
 from official.training.task import Task
 
 
@@ -101,8 +102,12 @@ class StepLoop(abc.ABC):
             # While the devices work, report the last step.
             reporting = self._reporter.submit(self._report)
             self.is_between_steps = False
-            with watchdog.waiting():
-                outcome = self._run(step, shares, controls)
+            try:
+                with watchdog.waiting():
+                    outcome = self._run(step, shares, controls)
+            except tf.errors.OpError as error:
+                self.is_between_steps = has_changed_nothing(error)
+                raise
             reporting.result()
 
         sums, verdict = outcome.sums, outcome.verdict

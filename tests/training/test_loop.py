@@ -181,7 +181,7 @@ def test_a_full_disk_loses_no_checkpoint():
         classes[1].pictures = fill  # This runs just before the next save.
         with pytest.raises(UserError, match=r"step-00000008\.safetensors: No space left"):
             run(classes, "--model_dir disk/run")
-        assert sorted(os.listdir("disk/run/checkpoints"))[0] == "step-00000004.safetensors"
+        assert 5 in Checkpoints(Path("disk/run")).steps()
         Path("disk/filler").unlink()
         resumed = run(squares(), "--model_dir disk/run")
         assert resumed["weights_sha256"] == run(squares(), TWELVE_STEPS)["weights_sha256"]

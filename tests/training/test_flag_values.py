@@ -1,0 +1,43 @@
+"""Values that no flag may take."""
+
+import typing
+
+import pytest
+
+from official.command import flags
+from official.errors import UserError
+from tests.support import classes_of
+
+
+def takes_numbers(kind):
+    return kind in (int, float) or any(map(takes_numbers, typing.get_args(kind)))
+
+
+def parsed(settings_class, *arguments):
+    settings = settings_class.create(flags.parse(settings_class, arguments))
+    settings.choose_layout()
+
+
+@pytest.mark.parametrize("model", ["mnist", "resnet", "unet", "detr"])
+@pytest.mark.parametrize("value", ["inf", "-inf", "nan", "1e300", "9" * 30, "-7"])
+def test_every_numeric_flag_refuses_what_is_out_of_range(model, value):
+    settings_class, _ = classes_of(model)
+    kinds = typing.get_type_hints(settings_class)
+    numeric = [name for name in settings_class.about() if takes_numbers(kinds[name])]
+    assert {"clip_norm", "peer_timeout", "stop_threshold", "lr_steps"} <= set(numeric)
+    accepted = []
+    for name in numeric:
+        try:
+            parsed(settings_class, f"--{name}={value}")
+            accepted.append(name)
+        except UserError as error:
+            assert name in str(error)
+    if value == "9" * 30:  # As a float, that is finite.
+        accepted = [name for name in accepted if kinds[name] not in (float, float | None)]
+    assert accepted == (["stop_threshold"] if value == "-7" else [])
+
+
+@pytest.mark.parametrize("name", ["model_dir", "output_dir", "export_dir", "data_dir", "inputs"])
+def test_a_bucket_is_refused_with_advice(name):
+    with pytest.raises(UserError, match=f"--{name} is gs://bucket/run.* Mount the bucket"):
+        parsed(classes_of("mnist")[0], f"--{name}=gs://bucket/run")

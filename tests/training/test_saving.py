@@ -1,0 +1,187 @@
+"""Whatever ends a run, what it has trained is saved, and only what is fit to resume from."""
+
+import threading
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from official.command import bad_examples
+from official.errors import RunError, UserError
+from official.outputs import checkpoints
+from official.outputs.checkpoints import Checkpoints
+from official.training import memory, state
+from tests.datasets.writers import write_class_folders
+from tests.distribute.scenarios import TWELVE_STEPS, squares
+from tests.support import records, run
+from tests.support.toy import Scalar, slope, source, toy
+
+RUN = Checkpoints(Path("run"))
+RESNET = "--data_dir data --model_dir run --image_size 16 -bs 4 --bn_group_size 2 -te 2"
+
+
+def saved_w(step):
+    arrays, _ = checkpoints.decode(RUN.path(step).read_bytes())
+    return arrays["model/scalar/w"]
+
+
+def push(model, batch):
+    """Zero, with a slope of -x."""
+    return batch["x"] * (tf.stop_gradient(model.w) - model.w)
+
+
+def counting(loss=slope, steps=6, **members):
+    """Each step adds 1 to w."""
+    return toy(loss, source(x=[-1] * 4 * steps), **members)
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_training_goes_on_during_a_save_and_does_not_change_its_snapshot(replicas, monkeypatch):
+    has_gone_on, save = threading.Event(), Checkpoints.save
+
+    def save_later(*arguments):
+        assert has_gone_on.wait(60)
+        save(*arguments)
+
+    def summarize(task, metrics, examples, records):
+        if task.model.w.numpy() == 5:
+            has_gone_on.set()
+        return {}
+
+    monkeypatch.setattr(Checkpoints, "save", save_later)
+    flags = "--model_dir run --checkpoint_every_steps 3 --log_every_steps 1 -ng"
+    run(counting(summarize=summarize), flags, replicas)
+    assert [saved_w(3), saved_w(6)] == [3, 6]
+
+
+@pytest.mark.parametrize("optimizer", ["momentum", "adam", "adamw --weight_decay 0.1"])
+def test_each_snapshot_resumes_to_the_same_bits(optimizer):
+    flags = TWELVE_STEPS, "--model_dir run --optimizer", optimizer
+    whole = run(squares(), *flags, "--checkpoint_every_steps 1 --keep_checkpoints 12")
+    for step in (10, 5, 1):
+        for later in range(step + 1, 13):
+            RUN.path(later).unlink()
+        assert run(squares(), *flags)["weights_sha256"] == whole["weights_sha256"]
+
+
+def test_saves_by_the_clock_change_no_record():
+    run(counting(steps=40), "--model_dir plain --checkpoint_every_seconds 0 --keep_checkpoints 99")
+    run(counting(steps=40), "--model_dir run --checkpoint_every_seconds 1e-9 --keep_checkpoints 99")
+    assert Checkpoints(Path("plain")).steps() == [40]
+    assert RUN.steps()[0] == 1
+    assert list(map(saved_w, RUN.steps())) == RUN.steps()
+    assert records("run", "train") == records("plain", "train")
+
+
+def test_an_error_in_the_task_costs_no_step():
+    def summarize(task, metrics, examples, records):
+        return {"inverse": 1 / int(task.model.w.numpy() - 4)}
+
+    with pytest.raises(ZeroDivisionError):
+        run(counting(summarize=summarize), "--model_dir run --log_every_steps 1")
+    assert (RUN.steps(), saved_w(4)) == ([4], 4)
+
+
+@pytest.mark.parametrize("flags", ["", "-ng 2 --deterministic", "--micro_batch_size 4"])
+def test_memory_that_runs_out_in_a_later_step_costs_no_step(flags):
+    def greedy(model, batch):
+        size = tf.where(model.w == 4, tf.constant(2**50, tf.int64), 1)
+        return slope(model, batch) + tf.reduce_min(tf.fill([size], batch["x"][0]))
+
+    with pytest.raises(UserError, match="ran out of memory"):
+        run(counting(greedy), "--model_dir run", flags)
+    assert (RUN.steps(), saved_w(4)) == ([4], 4)
+
+
+def test_a_step_that_fails_in_its_update_is_not_saved():
+    def penalty(weights):
+        with tf.control_dependencies([tf.debugging.assert_less(weights, 3.5)]):
+            return 0 * weights
+
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        run(counting(model=lambda: Scalar(0, penalty)), "--model_dir run")
+    assert RUN.steps() == []
+
+
+def test_weights_before_a_loss_that_is_not_finite_push_out_no_others():
+    def failing(model, batch):
+        return slope(model, batch) + 0 / (model.w - 5)
+
+    flags = "--model_dir run --checkpoint_every_steps 2 --keep_checkpoints 1"
+    with pytest.raises(RunError, match="At step 6, the loss term 'toy' is not finite"):
+        run(counting(failing), flags)
+    assert RUN.steps() == [4, 5]
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_weights_that_are_not_finite_are_never_saved(replicas):
+    """The loss and the gradient are finite, but the second update overflows."""
+    classes = toy(push, source(x=[1] * 8))
+    with pytest.raises(RunError, match="At step 2 model/scalar/w is not finite"):
+        run(classes, "--model_dir run --checkpoint_every_steps 1 -lr 3e38 -ng", replicas)
+    assert RUN.steps() == [1]
+    assert not Path("run/model.weights.h5").exists()
+
+
+def test_a_mask_of_infinities_is_saved():
+    def masked():
+        model = Scalar()
+        model.add_weight((), keras.initializers.Constant(-np.inf), trainable=False, name="mask")
+        return model
+
+    assert run(counting(model=masked))["step"] == 6
+
+
+def test_replicas_that_differ_are_not_saved(monkeypatch):
+    monkeypatch.setattr(state, "weights_by_replica", lambda *_: [[np.zeros(1)], [np.ones(1)]])
+    with pytest.raises(RunError, match="weights of replica 1 differ"):
+        run(counting(), "--model_dir run -ng 2")
+    assert RUN.steps() == []
+
+
+def cut(path):
+    Path(path).write_bytes(Path(path).read_bytes()[:-200])
+
+
+def test_a_bad_evaluation_image_shows_before_the_first_step():
+    write_class_folders(Path("data"), train=4, val=2)
+    cut("data/val/dog/1.jpg")
+    with pytest.raises(UserError, match=r"val/dog/1\.jpg cannot be read"):
+        run("resnet", RESNET)
+    assert not Path("run").exists()
+
+
+@pytest.mark.slow
+def test_one_that_shows_only_in_the_evaluation_costs_no_step(monkeypatch):
+    write_class_folders(Path("data"), train=4, val=2)
+    monkeypatch.setattr(bad_examples, "look_ahead", lambda *_: cut("data/val/dog/1.jpg"))
+    with pytest.raises(UserError, match=r"val/dog/1\.jpg cannot be read"):
+        run("resnet", RESNET)
+    assert RUN.steps() == [2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("skipped_before", [0, 1])
+def test_the_advice_for_a_training_image_that_goes_bad_works(skipped_before):
+    write_class_folders(Path("data"), train=4 + skipped_before, val=2)
+    if skipped_before:
+        cut("data/train/cat/0.jpg")
+    run("resnet", RESNET, "--max_train_steps 1", "--skip_bad_files" * skipped_before)
+    cut("data/train/dog/2.jpg")
+    if not skipped_before:
+        with pytest.raises(UserError, match="leave it in its place and resume with --skip_bad"):
+            run("resnet", RESNET)
+    results = run("resnet", RESNET, "--skip_bad_files")
+    assert results["skipped_files"][-1].endswith("dog/2.jpg")
+    assert sum(record["examples"] for record in records("run", "train")) == 16 + 2 * skipped_before
+
+
+@pytest.mark.slow
+def test_a_micro_batch_that_cannot_fit_the_host_is_refused(monkeypatch):
+    """ResNet-20's convolutions keep 0.75 MB for each image."""
+    monkeypatch.setattr(memory, "host_limit", lambda: 50e6)
+    flags = "--use_synthetic_data --max_train_steps 1 -bs 128 --micro_batch_size 128"
+    with pytest.raises(UserError, match="micro-batch of 128. Try --micro_batch_size 64"):
+        run("resnet", flags)
