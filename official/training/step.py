@@ -201,7 +201,7 @@ class Step:
         with reductions.lean_gradients():
             gradients = tape.gradient(scaled_loss, self._variables)
         if self._team.device_type == "CPU":
-            memory.check_fits(tf.compat.v1.get_default_graph(), self._largest_micro_batch)
+            memory.check_fits(scaled_loss, self._largest_micro_batch)
         self._unused = {index for index, gradient in enumerate(gradients) if gradient is None}
         gradients = [_dense(g, v) for g, v in zip(gradients, self._variables, strict=True)]
 

@@ -126,6 +126,20 @@ def test_ctrl_c_saves_and_prints_how_to_go_on_under_one_progress_bar():
     assert Checkpoints(run).steps() == [record["step"]]
 
 
+def test_a_closed_terminal_saves_and_so_does_the_clock_with_no_stream_open(undisturbed):
+    Path("hold-train").touch()
+    Path("mute").write_text('exec "$@" <&- >&- 2>&-')
+    checkpoints = Checkpoints(Path("run"))
+    with Process("sh mute", *TOY, "--num_workers 2 --checkpoint_every_seconds 1") as job:
+        assert processes.until(lambda: len(checkpoints.steps()) == 2, 180)
+        job.popen.send_signal(signal.SIGHUP)
+        assert job.finish(60).status == 75
+    assert checkpoints.steps()[-1] == records("run", "train")[-1]["step"]
+    Path("hold-train").unlink()
+    assert processes.finish(*TOY).status == 0
+    assert final_hash() == undisturbed
+
+
 def test_workers_end_with_a_launcher_that_is_killed():
     with Process(*TOY, "--num_workers 2") as job:
         assert processes.until(lambda: len(job.family()) == 3, 60)

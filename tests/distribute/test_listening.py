@@ -1,10 +1,12 @@
+import contextlib
 import socket
 import types
 
 import pytest
 
-from official.distribute import assembly, network
-from official.distribute.cluster import Cluster
+from official.distribute import assembly, multi_worker, network
+from official.distribute.cluster import Cluster, split_address
+from tests.support.processes import free_addresses
 
 pytestmark = pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="there is no IPv6")
 
@@ -30,6 +32,18 @@ def test_a_port_that_is_held_on_ipv6_alone_is_not_free():
     holder = socket.create_server(("::1", 0), family=socket.AF_INET6)
     with holder, pytest.raises(OSError, match="in use"):
         network.listen_everywhere(holder.getsockname()[1])
+
+
+def test_a_port_that_cannot_be_closed_gets_a_warning(monkeypatch, caplog):
+    monkeypatch.delattr(socket, "SO_BINDTODEVICE")  # As on macOS.
+    [address] = free_addresses(1)
+    with (
+        contextlib.ExitStack() as stack,
+        multi_worker._private_if_local(Cluster(addresses=(address,))),
+    ):
+        stack.enter_context(socket.create_server(split_address(address)))
+    assert "cannot close TensorFlow's port" in caplog.text
+    assert "--distribution_strategy mirrored" in caplog.text
 
 
 def test_gloos_interface_may_have_only_ipv6(monkeypatch):

@@ -1,6 +1,8 @@
 """Two hosts, as network namespaces of their own, with IPv6 alone or a link that is cut."""
 
 import contextlib
+import errno
+import json
 import os
 import re
 import shutil
@@ -10,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from official.distribute.cluster import split_address
 from tests.distribute.support import TOY, final_hash, reading
 from tests.support import processes
 from tests.support.processes import PYTHON, Process
@@ -119,6 +122,28 @@ def test_a_cut_link_ends_both_workers_and_the_job_resumes(
         assert [worker.finish().status for worker in workers] == [0, 0], workers[0].output
     assert "Resuming at step" in workers[0].output
     assert final_hash(Path("0")) == undisturbed
+
+
+def test_local_workers_cannot_be_reached_from_another_host(hosts, undisturbed):
+    """Python's own server, which also listens everywhere, shows that the host can be reached."""
+    here, there = (("ip netns exec", host) for host in hosts)
+    Path("knock.py").write_text(
+        f"import socket, sys; sys.exit(socket.socket().connect_ex(({ADDRESSES[0]!r}, int(sys.argv[1]))))"
+    )
+    Path("hold-train").touch()
+    with (
+        Process(*here, PYTHON, "-m http.server 7000"),
+        Process(*here, *TOY, "--num_workers 2") as job,
+    ):
+        job.wait_for("step 1 ")
+        addresses = json.loads(job.family()[-1].environ()["TF_CONFIG"])["cluster"]["worker"]
+        ports = [7000, *(split_address(address)[1] for address in addresses)]
+        answers = [processes.finish(*there, PYTHON, "knock.py", port).status for port in ports]
+        assert answers == [0, errno.ECONNREFUSED, errno.ECONNREFUSED]
+        Path("hold-train").unlink()
+        assert job.finish().status == 0, job.output
+    assert "Warning" not in job.output
+    assert final_hash() == undisturbed
 
 
 @pytest.mark.slow

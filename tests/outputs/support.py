@@ -2,10 +2,13 @@
 
 from pathlib import Path
 
+import keras
 import numpy as np
 import tensorflow as tf
 from PIL import Image
 
+from official.resnet.settings import ResNetSettings
+from official.resnet.task import ResNetTask
 from official.training.drawing import Drawing
 from tests.support.toy import regression, source, toy
 
@@ -35,6 +38,18 @@ def writer(held_out=(1, 2)):
         draw_example=classmethod(lambda _, example, facts: Drawing(grey(example["x"]), "x", {})),
         input_suffixes=(".txt",),
     )
+
+
+class OneLayer(ResNetTask):
+    """It reads images as the ResNet does, and is built at once."""
+
+    def build_model(self):
+        size, classes = self.settings.image_size, len(self.data.facts["class_names"])
+        head = keras.layers.Conv2D(classes, size)
+        return keras.Sequential([keras.Input([size, size, 3]), head, keras.layers.Flatten()])
+
+
+CLASSIFIER = ResNetSettings, OneLayer
 
 
 def write_inputs():

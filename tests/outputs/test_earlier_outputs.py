@@ -56,7 +56,7 @@ def test_a_run_that_may_not_be_written_to_is_used_into_another_folder(monkeypatc
     Path("run/.lock").unlink()
     before = contents("run")
     for flags in ("--mode eval", PREDICT):
-        with pytest.raises(UserError, match="run may not be written to. Give --output_dir"):
+        with pytest.raises(UserError, match=r"run may not be written to\. Give --output_dir"):
             run(writer(), "--model_dir run", flags)
         run(writer(), "--model_dir run --output_dir out", flags)
     assert contents("run") == before

@@ -12,7 +12,7 @@ from official.distribute import exits
 from official.errors import UserError
 from tests.datasets import reading
 from tests.datasets.writers import bands, noise, save, write_class_folders
-from tests.outputs.support import contents, write_inputs, writer
+from tests.outputs.support import CLASSIFIER, contents, write_inputs, writer
 from tests.support import run
 
 PREDICT = "--mode predict --inputs inputs"
@@ -121,8 +121,8 @@ def test_escapes_and_stray_bytes_in_class_names_are_shown_as_text(capfd):
     classes = "\x1b]0;title\x07", os.fsdecode(b"caf\xe9")
     write_class_folders(Path("data"), classes=classes, train=2, val=1)
     flags = "--data_dir data --image_size 16 -bs 2 --bn_group_size 2 --max_train_steps 1"
-    run("resnet", "--model_dir run", flags)
-    run("resnet", "--model_dir run --mode predict --inputs data/val")
+    run(CLASSIFIER, "--model_dir run", flags)
+    run(CLASSIFIER, "--model_dir run --mode predict --inputs data/val")
     exits.announce(UserError(f"{classes} and {classes[0]}{classes[1]}"))
     shown = "".join(capfd.readouterr())
     assert "\\x1b]0;title\\x07" in shown and "caf\\xe9" in shown

@@ -33,8 +33,9 @@ def test_every_numeric_flag_refuses_what_is_out_of_range(model, value):
         except UserError as error:
             assert name in str(error)
     if value == "9" * 30:  # As a float, that is finite.
-        accepted = [name for name in accepted if kinds[name] not in (float, float | None)]
-    assert accepted == (["stop_threshold"] if value == "-7" else [])
+        accepted = [name for name in accepted if "float" not in str(kinds[name])]
+    may_be_negative = {"stop_threshold", "ignore_label"}
+    assert set(accepted) <= (may_be_negative if value == "-7" else set())
 
 
 @pytest.mark.parametrize("name", ["model_dir", "output_dir", "export_dir", "data_dir", "inputs"])

@@ -10,16 +10,18 @@ import tensorflow as tf
 
 from official.command import bad_examples
 from official.errors import RunError, UserError
+from official.layers.convolution import convolve
 from official.outputs import checkpoints
 from official.outputs.checkpoints import Checkpoints
 from official.training import memory, state
 from tests.datasets.writers import write_class_folders
 from tests.distribute.scenarios import TWELVE_STEPS, squares
+from tests.outputs.support import CLASSIFIER
 from tests.support import records, run
 from tests.support.toy import Scalar, slope, source, toy
 
 RUN = Checkpoints(Path("run"))
-RESNET = "--data_dir data --model_dir run --image_size 16 -bs 4 --bn_group_size 2 -te 2"
+IMAGES = "--data_dir data --model_dir run --image_size 16 -bs 4 --bn_group_size 2 -te 2 -lr 1e-6"
 
 
 def saved_w(step):
@@ -149,7 +151,7 @@ def test_a_bad_evaluation_image_shows_before_the_first_step():
     write_class_folders(Path("data"), train=4, val=2)
     cut("data/val/dog/1.jpg")
     with pytest.raises(UserError, match=r"val/dog/1\.jpg cannot be read"):
-        run("resnet", RESNET)
+        run(CLASSIFIER, IMAGES)
     assert not Path("run").exists()
 
 
@@ -158,7 +160,7 @@ def test_one_that_shows_only_in_the_evaluation_costs_no_step(monkeypatch):
     write_class_folders(Path("data"), train=4, val=2)
     monkeypatch.setattr(bad_examples, "look_ahead", lambda *_: cut("data/val/dog/1.jpg"))
     with pytest.raises(UserError, match=r"val/dog/1\.jpg cannot be read"):
-        run("resnet", RESNET)
+        run(CLASSIFIER, IMAGES)
     assert RUN.steps() == [2]
 
 
@@ -168,20 +170,37 @@ def test_the_advice_for_a_training_image_that_goes_bad_works(skipped_before):
     write_class_folders(Path("data"), train=4 + skipped_before, val=2)
     if skipped_before:
         cut("data/train/cat/0.jpg")
-    run("resnet", RESNET, "--max_train_steps 1", "--skip_bad_files" * skipped_before)
+    run(CLASSIFIER, IMAGES, "--max_train_steps 1", "--skip_bad_files" * skipped_before)
     cut("data/train/dog/2.jpg")
     if not skipped_before:
         with pytest.raises(UserError, match="leave it in its place and resume with --skip_bad"):
-            run("resnet", RESNET)
-    results = run("resnet", RESNET, "--skip_bad_files")
+            run(CLASSIFIER, IMAGES)
+    results = run(CLASSIFIER, IMAGES, "--skip_bad_files")
     assert results["skipped_files"][-1].endswith("dog/2.jpg")
     assert sum(record["examples"] for record in records("run", "train")) == 16 + 2 * skipped_before
 
 
-@pytest.mark.slow
 def test_a_micro_batch_that_cannot_fit_the_host_is_refused(monkeypatch):
-    """ResNet-20's convolutions keep 0.75 MB for each image."""
-    monkeypatch.setattr(memory, "host_limit", lambda: 50e6)
-    flags = "--use_synthetic_data --max_train_steps 1 -bs 128 --micro_batch_size 128"
-    with pytest.raises(UserError, match="micro-batch of 128. Try --micro_batch_size 64"):
-        run("resnet", flags)
+    """The convolution keeps 32 x 32 x 3 floats of each image."""
+    monkeypatch.setattr(memory, "host_limit", lambda: 100 * 32 * 32 * 3 * 4)
+    flags = "--use_synthetic_data --max_train_steps 1 -bs 128 --micro_batch_size"
+    with pytest.raises(UserError, match=r"micro-batch of 128\. Try --micro_batch_size 64"):
+        run(CLASSIFIER, flags, 128)
+
+
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_memory_that_is_shared_or_given_back_does_not_count(recomputes):
+    kernel = tf.Variable(tf.ones([1, 1, 2, 2]))
+
+    def block(images):
+        hidden = convolve(images, kernel) + convolve(images, kernel)
+        return convolve(hidden, kernel)
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 5, 5, 2])], autograph=False)
+    def count(images):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum((tf.recompute_grad(block) if recomputes else block)(images))
+        tape.gradient(loss, kernel)
+        return memory.bytes_kept(loss)
+
+    assert count(tf.ones([1, 5, 5, 2])) == (1 if recomputes else 2) * 5 * 5 * 2 * 4
