@@ -25,6 +25,10 @@ RENDEZVOUS = """
 from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
 RendezvousHTTPServer(("10.99.0.1", 7000), RendezvousHandler, False).serve_forever()
 """
+KNOCK = """
+import socket, sys
+sys.exit(socket.socket().connect_ex(("10.99.0.1", int(sys.argv[1]))))
+"""
 
 
 def ip(command):
@@ -127,9 +131,7 @@ def test_a_cut_link_ends_both_workers_and_the_job_resumes(
 def test_local_workers_cannot_be_reached_from_another_host(hosts, undisturbed):
     """Python's own server, which also listens everywhere, shows that the host can be reached."""
     here, there = (("ip netns exec", host) for host in hosts)
-    Path("knock.py").write_text(
-        f"import socket, sys; sys.exit(socket.socket().connect_ex(({ADDRESSES[0]!r}, int(sys.argv[1]))))"
-    )
+    Path("knock.py").write_text(KNOCK)
     Path("hold-train").touch()
     with (
         Process(*here, PYTHON, "-m http.server 7000"),

@@ -1,0 +1,1 @@
+"""Puts deterministic runs through signals, full disks and changes of layout."""
