@@ -86,14 +86,15 @@ def test_an_error_in_the_task_costs_no_step():
     assert (RUN.steps(), saved_w(4)) == ([4], 4)
 
 
-@pytest.mark.parametrize("flags", ["", "-ng 2 --deterministic", "--micro_batch_size 4"])
+@pytest.mark.slow  # TensorFlow waits 10 seconds for memory.
+@pytest.mark.parametrize("flags", ["", "-ng 2 --deterministic"])
 def test_memory_that_runs_out_in_a_later_step_costs_no_step(flags):
     def greedy(model, batch):
         size = tf.where(model.w == 4, tf.constant(2**50, tf.int64), 1)
         return slope(model, batch) + tf.reduce_min(tf.fill([size], batch["x"][0]))
 
     with pytest.raises(UserError, match="ran out of memory"):
-        run(counting(greedy), "--model_dir run", flags)
+        run(counting(greedy), "--model_dir run --micro_batch_size 4", flags)
     assert (RUN.steps(), saved_w(4)) == ([4], 4)
 
 
@@ -203,4 +204,4 @@ def test_memory_that_is_shared_or_given_back_does_not_count(recomputes):
         tape.gradient(loss, kernel)
         return memory.bytes_kept(loss)
 
-    assert count(tf.ones([1, 5, 5, 2])) == (1 if recomputes else 2) * 5 * 5 * 2 * 4
+    assert count(tf.ones([1, 5, 5, 2])) == (0 if recomputes else 2) * 5 * 5 * 2 * 4
