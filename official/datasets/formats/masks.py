@@ -5,6 +5,7 @@ meant shows only in the whole data set, so `mask_classes` works out a `Coding` f
 """
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,11 @@ class Coding:
     ignored: int | None  # The mask value of the pixels that count nowhere.
     tolerance: float = 0  # Another value has the nearest of those meanings, if it is this near.
     others: int = UNKNOWN  # The label of all remaining values.
+
+    @classmethod
+    def from_facts(cls, facts: Mapping[str, Any]) -> "Coding":
+        """The reverse of `as_facts`. Like the rest of a run's config, it passes over other keys."""
+        return cls(**{f.name: facts[f.name] for f in dataclasses.fields(cls) if f.name in facts})
 
     def as_facts(self) -> dict[str, Any]:
         """Returns the fields that do not have their defaults."""

@@ -171,7 +171,7 @@ class PairedFiles(Source):
         self._root = root
         self._channels: int = facts["channels"]
         self._dtype: str = facts["dtype"]
-        self._coding = masks.Coding(**facts["coding"])
+        self._coding = masks.Coding.from_facts(facts["coding"])
 
     def __len__(self) -> int:
         return len(self._pairs)
