@@ -1,6 +1,7 @@
 """The settings of a command: its flags first, then those of the run it names, then the recipe."""
 
 import math
+import os
 import typing
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -61,6 +62,17 @@ def _check_saved(settings_class: type[Settings], saved: Mapping[str, Any], path:
             stored.typed(value, kinds[name], path, f"settings.{name}")
         if demand := abouts[name].unmet_demand(value):
             raise stored.damaged(path, f"settings.{name}", f"it must be {demand}")
+        is_default = value == getattr(settings_class, name, None)
+        if isinstance(value, str) and not is_default and not _could_be_typed(value):
+            raise stored.damaged(path, f"settings.{name}", "it has a character that no flag can")
+
+
+def _could_be_typed(value: str) -> bool:
+    """Whether a command line can hold it. Any other text is no path either."""
+    try:
+        return b"\0" not in os.fsencode(value)
+    except UnicodeError:
+        return False
 
 
 def _has_its_type(default: Any, kind: Any) -> bool:

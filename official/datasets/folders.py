@@ -73,7 +73,12 @@ def class_name(name: str) -> str:
 
 def as_text(name: str) -> str:
     """As `plain`, with the bytes of a file's name that are not UTF-8 spelled out."""
-    return plain(name.encode(errors="backslashreplace").decode()).replace("\\udc", "\\x")
+    return plain(encodable(name)).replace("\\udc", "\\x")
+
+
+def encodable(name: str) -> str:
+    """Spells out half of a surrogate pair, which JSON and pickles can hold and UTF-8 cannot."""
+    return name.encode(errors="backslashreplace").decode()
 
 
 def is_own(path: str | Path, root: Path) -> bool:

@@ -81,7 +81,8 @@ def map_files(
     # This includes an item that failed on some worker, so its error is raised as it is alone.
     missing = [number for number in range(len(items)) if number not in results]
     with ThreadPoolExecutor(allowed_cores()) as pool:
-        arrays = pool.map(read, [items[number] for number in missing])
+        map_ = pool.map if len(missing) > 1 else map  # A thread would only delay a single item.
+        arrays = map_(read, [items[number] for number in missing])
         results.update(zip(missing, progress.over(arrays, _LABEL, len(missing)), strict=True))
     return [results[number] for number in range(len(items))]
 

@@ -11,7 +11,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from official.datasets import text
+from official.datasets import folders, text
 from official.errors import UserError
 
 __all__ = ["SUFFIXES", "Row", "read"]
@@ -20,7 +20,11 @@ log = logging.getLogger(__name__)
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".xlsx")  # The files that count as tables.
 MAX_WORKBOOK_BYTES = 1 << 28  # Unpacked.
+MAX_WORKBOOK_CELLS = 1 << 24  # With the empty ones, which a workbook does not store.
+MAX_PADDING = 100  # How many times as many cells a table may have once its short rows are filled.
 
+_SMALL_TABLE_CELLS = 1 << 20  # Such a one may be as ragged as it likes.
+_MAX_SHEET_ROWS = 1 << 20  # Excel's own limit.
 _NUMBER = re.compile(r"[-+]?\d{1,18}([.,](0{1,2}|0{4,})|([.,]\d+)?[eE][-+][01]?\d)?")
 _DELIMITERS = ",;\t|"
 _ROWS_TO_FIND_THE_DELIMITER = 200
@@ -43,7 +47,9 @@ def read(path: Path) -> list[Row]:
     rows = readers.get(path.suffix.lower(), _delimited)(path)
     rows = [Row(line, [cell.strip() for cell in cells]) for line, cells in rows]
     width = max((len(row.cells) for row in rows), default=0)
-    return [Row(line, cells + [""] * (width - len(cells))) for line, cells in rows if any(cells)]
+    rows = [row for row in rows if any(row.cells)]
+    _check_padding(path, len(rows), width, sum(len(row.cells) for row in rows))
+    return [Row(line, cells + [""] * (width - len(cells))) for line, cells in rows]
 
 
 def column_key(title: str) -> str:
@@ -57,6 +63,15 @@ def whole_number(cell: str) -> int | None:
         return None
     number = Decimal(cell.replace(",", "."))
     return int(number) if number == int(number) else None
+
+
+def _check_padding(path: Path, height: int, width: int, stored_cells: int) -> None:
+    """One long row among many short ones would let a small file fill the memory."""
+    if height * width > max(_SMALL_TABLE_CELLS, MAX_PADDING * stored_cells):
+        raise UserError(
+            f"{path} has {width:,} columns, but its {height:,} rows have only {stored_cells:,} "
+            "cells in all. Give every row the same columns."
+        )
 
 
 def _delimited(path: Path) -> list[Row]:
@@ -84,12 +99,14 @@ def _json_lines(path: Path) -> list[Row]:
     for number, line in enumerate(io.StringIO(text.read_text(path), newline=None), start=1):
         try:
             if line.strip():
-                records[number] = dict(json.loads(line))
+                record = dict(json.loads(line))
+                records[number] = {k: folders.encodable(_as_text(v)) for k, v in record.items()}
         except (ValueError, TypeError, RecursionError):
             raise UserError(f"Line {number} of {path} is not a JSON object. Fix it.") from None
     titles = list(dict.fromkeys(key for record in records.values() for key in record))
-    body = [Row(n, [_as_text(record.get(key)) for key in titles]) for n, record in records.items()]
-    return [Row(0, list(map(str, titles))), *body]
+    _check_padding(path, len(records), len(titles), sum(map(len, records.values())))
+    body = [Row(n, [record.get(key, "") for key in titles]) for n, record in records.items()]
+    return [Row(0, [folders.encodable(str(title)) for title in titles]), *body]
 
 
 def _fullest_sheet(path: Path) -> list[Row]:
@@ -107,9 +124,21 @@ def _fullest_sheet(path: Path) -> list[Row]:
 def _sheets(path: Path) -> dict[str, list[Row]]:
     import openpyxl  # It is slow to import, and seldom needed.
 
+    cells_left = MAX_WORKBOOK_CELLS
+
     def rows_of(sheet: Any) -> list[Row]:
+        nonlocal cells_left
         sheet.reset_dimensions()  # Some programs state them wrongly.
-        return [Row(n, list(map(_as_text, row))) for n, row in enumerate(sheet.values, start=1)]
+        rows = []
+        for line, values in enumerate(sheet.values, start=1):
+            cells_left -= max(len(values), 1)
+            if line > _MAX_SHEET_ROWS:
+                raise ValueError(f"a sheet has more than {_MAX_SHEET_ROWS:,} rows")
+            if cells_left < 0:
+                raise ValueError(f"it spans more than {MAX_WORKBOOK_CELLS:,} cells")
+            if values:
+                rows.append(Row(line, list(map(_as_text, values))))
+        return rows
 
     try:
         with zipfile.ZipFile(path) as archive:

@@ -116,7 +116,8 @@ def read_yaml(path: Path) -> Any:
     try:
         # This loader is stricter than `safe_load`: it acts on no tag at all.
         return yaml.load(read_text(path, MAX_MARKUP_BYTES), yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
+        # The library checks no escape, so "\UFFFFFFFF" fails as a number does.
         reason = " ".join(str(error).split())
         raise UserError(f"{path} is not valid YAML: {reason}. Fix it.") from None
 

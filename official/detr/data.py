@@ -34,6 +34,10 @@ class StoredFacts:
     def __post_init__(self) -> None:
         if not 0 < len(self.class_names) == len(self.category_ids):
             raise ValueError("class_names and category_ids must have an item for each class")
+        if max(map(abs, self.category_ids)) > categories.MAX_ID:
+            raise ValueError("category_ids must fit 64 bits")
+        if not np.isfinite(self.pixel_range or ()).all():
+            raise ValueError("pixel_range must be finite")
 
 
 def load(settings: DetrSettings, known: Facts | None, pretrained: Facts | None = None) -> Data:

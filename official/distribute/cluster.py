@@ -4,8 +4,10 @@ import dataclasses
 import ipaddress
 import itertools
 import json
+import math
 import os
 import re
+import reprlib
 from collections.abc import Mapping, Sequence
 
 import psutil
@@ -14,6 +16,12 @@ from official.errors import UserError
 
 # Set by the local launcher for its workers: the folder in which they leave their last words.
 LAUNCHER_VARIABLE = "SAMESTEP_LAUNCHER"
+MAX_WORKERS = 2**16
+
+_MAX_HOST_LENGTH = 255
+_SLURM_TASKS = re.compile(r"(\d{1,9})(?:\(x(\d{1,9})\))?")  # "2(x3)" is 2 on each of 3 nodes.
+_SLURM_RANGE = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?")
+_SLURM_ADVICE = "Start with srun, and leave its variables as they are."
 
 # For each launcher of Horovod ranks, the variables that hold: rank, size, local rank, local size.
 _RANK_VARIABLES = [
@@ -53,17 +61,13 @@ def find_cluster(
         return _from_addresses("--worker_hosts", worker_hosts, task_index, "--task_index")
     for variables in _RANK_VARIABLES:
         if all(name in env for name in variables):
-            index, size, local_index, local_size = (int(env[name]) for name in variables)
-            elastic = env.get("HOROVOD_ELASTIC") == "1"
-            return Cluster(
-                "horovodrun or mpirun", index, size, local_index, local_size, is_elastic=elastic
-            )
+            return _from_ranks(env, variables)
     if env.get("TF_CONFIG", "").strip() not in ("", "{}"):
         return _from_tf_config(env["TF_CONFIG"])
     if LAUNCHER_VARIABLE in env or _is_in_slurm_terminal(env):
         return None
     # Only `srun` sets the step's variables; a batch script's own shell is a single process.
-    if int(env.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
+    if "SLURM_STEP_NUM_TASKS" in env and _number(env, "SLURM_STEP_NUM_TASKS") > 1:
         return _from_slurm(env)
     _refuse_unknown_launcher(env)
     return None
@@ -93,7 +97,7 @@ def _is_in_slurm_terminal(env: Mapping[str, str]) -> bool:
     if "SLURM_PTY_PORT" not in env or env.get("SLURM_PROCID", "0") != "0":
         return False
     try:
-        task = psutil.Process(int(env["SLURM_TASK_PID"]))
+        task = psutil.Process(_number(env, "SLURM_TASK_PID"))
         # The tasks of an `srun` that is typed there inherit the variable, but not the terminal.
         return task.pid != os.getpid() and task.terminal() is not None
     except (KeyError, psutil.Error):
@@ -112,17 +116,58 @@ def _refuse_unknown_launcher(env: Mapping[str, str]) -> None:
             )
 
 
+def _number(env: Mapping[str, str], name: str, least: int = 0, below: int = 2**31) -> int:
+    text = env[name].strip()
+    if not re.fullmatch(r"[0-9]{1,18}", text) or not least <= int(text) < below:
+        raise UserError(
+            f"{name} is {_quoted(text)}, but must be a whole number from {least} to "
+            f"{below - 1}. Leave it to the launcher, or unset it for a run of its own."
+        )
+    return int(text)
+
+
+def _from_ranks(env: Mapping[str, str], variables: Sequence[str]) -> Cluster:
+    rank_name, size_name, local_rank_name, local_size_name = variables
+    size = _number(env, size_name, least=1, below=MAX_WORKERS + 1)
+    local_size = _number(env, local_size_name, least=1, below=MAX_WORKERS + 1)
+    index = _number(env, rank_name, below=size)
+    local_index = _number(env, local_rank_name, below=local_size)
+    elastic = env.get("HOROVOD_ELASTIC") == "1"
+    return Cluster("horovodrun or mpirun", index, size, local_index, local_size, is_elastic=elastic)
+
+
+def _is_address(address: object) -> bool:
+    if not isinstance(address, str) or not re.fullmatch(r"[^\s/]+:[0-9]{1,9}", address):
+        return False
+    host, port = split_address(address)
+    if not (0 < len(host) <= _MAX_HOST_LENGTH and host.isprintable()):
+        return False
+    try:
+        host.encode("idna")  # As sockets do. It refuses "a..b".
+    except UnicodeError:
+        return False
+    return 0 < port < 65536
+
+
+def _check_count(origin: str, count: int, noun: str) -> None:
+    if count > MAX_WORKERS:
+        raise UserError(f"{origin} has more than the limit of {MAX_WORKERS:,} {noun}. Use fewer.")
+
+
 def _from_addresses(origin: str, addresses: Sequence[str], index: int, field: str) -> Cluster:
-    for position, address in enumerate(addresses):
-        match = re.fullmatch(r"[^\s/]+:(\d+)", address) if isinstance(address, str) else None
-        if not match or not 0 < int(match[1]) < 65536:
-            raise UserError(f"{origin} has the address {address!r}. Write it as host:port.")
-        if address in addresses[:position]:
+    _check_count(origin, len(addresses), "workers")
+    seen = set()
+    for address in addresses:
+        if not _is_address(address):
+            raise UserError(f"{origin} has the address {_quoted(address)}. Write it as host:port.")
+        if address in seen:
             raise UserError(f"{origin} has the address {address} twice. Give each worker its own.")
+        seen.add(address)
     if not 0 <= index < len(addresses):
         raise UserError(f"{field} is {index}, but {origin} has tasks 0 to {len(addresses) - 1}.")
     hosts = [split_address(address)[0] for address in addresses]
-    hosts = ["localhost" if is_loopback(host) else host for host in hosts]
+    loopbacks = set(filter(is_loopback, set(hosts)))
+    hosts = ["localhost" if host in loopbacks else host for host in hosts]
     local_index, local_size = hosts[:index].count(hosts[index]), hosts.count(hosts[index])
     return Cluster(origin, index, len(addresses), local_index, local_size, tuple(addresses))
 
@@ -130,7 +175,7 @@ def _from_addresses(origin: str, addresses: Sequence[str], index: int, field: st
 def _from_tf_config(text: str) -> Cluster:
     try:
         config = json.loads(text)
-    except json.JSONDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f"TF_CONFIG is not valid JSON: {error}.") from None
     for field in ("cluster", "task"):
         if not isinstance(config, dict) or not isinstance(config.get(field), dict):
@@ -149,53 +194,95 @@ def _from_tf_config(text: str) -> Cluster:
     chiefs = jobs.get(chief_job, [])
     if len(chiefs) > 1:
         raise UserError(f"cluster.{chief_job} in TF_CONFIG has {len(chiefs)} addresses. Give one.")
-    job, index = task.get("type"), str(task.get("index"))
+    job, index = task.get("type"), task.get("index")
     if not isinstance(job, str) or not jobs.get(job):
-        raise UserError(f"task.type in TF_CONFIG is {job!r}, but the cluster has {list(jobs)}.")
-    if not index.isdecimal() or int(index) >= len(jobs[job]):
         raise UserError(
-            f"task.index in TF_CONFIG is {index}, "
+            f"task.type in TF_CONFIG is {_quoted(job)}, but the cluster has {list(jobs)}."
+        )
+    if isinstance(index, str) and re.fullmatch(r"\d{1,18}", index):
+        index = int(index)
+    if type(index) is not int or not 0 <= index < len(jobs[job]):
+        raise UserError(
+            f"task.index in TF_CONFIG is {_quoted(index)}, "
             f"but cluster.{job} has tasks 0 to {len(jobs[job]) - 1}."
         )
-    position = int(index) + (len(chiefs) if job == "worker" else 0)
+    position = index + (len(chiefs) if job == "worker" else 0)
     cluster = _from_addresses("TF_CONFIG", chiefs + jobs.get("worker", []), position, "task.index")
     return dataclasses.replace(cluster, has_chief_task=bool(chiefs))
+
+
+def _quoted(value: object) -> str:
+    """A value of any length or depth, short enough for a message."""
+    return repr(value[:300]) if isinstance(value, str) else reprlib.repr(value)
 
 
 def _from_slurm(env: Mapping[str, str]) -> Cluster:
     try:
         nodes = _expand_nodes(env["SLURM_STEP_NODELIST"])
-        tasks = [
-            int(count)
-            for count, repeats in re.findall(
-                r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"]
+        tasks = _expand_tasks(env["SLURM_STEP_TASKS_PER_NODE"])
+        if len(nodes) != len(tasks):
+            raise UserError(
+                f"SLURM_STEP_NODELIST has {len(nodes)} nodes, but SLURM_STEP_TASKS_PER_NODE has "
+                f"{len(tasks)}. {_SLURM_ADVICE}"
             )
-            for _ in range(int(repeats or 1))
-        ]
-        # Jobs that share a node must not share ports, and all stay below the ephemeral range.
-        first_port = 12000 + int(env["SLURM_JOB_ID"]) % 1000 * 16
-        addresses = [
-            f"{node}:{first_port + slot}"
-            for node, count in zip(nodes, tasks, strict=True)
-            for slot in range(count)
-        ]
+        job_id = _number(env, "SLURM_JOB_ID", below=2**32)
         # SLURM_PROCID would give the wrong host when tasks are dealt out to nodes in turn.
-        index = sum(tasks[: int(env["SLURM_NODEID"])]) + int(env["SLURM_LOCALID"])
-    except (KeyError, ValueError) as error:
+        node_id = _number(env, "SLURM_NODEID", below=len(nodes))
+        index = sum(tasks[:node_id]) + _number(env, "SLURM_LOCALID", below=tasks[node_id])
+    except KeyError as error:
         raise UserError(f"Slurm's environment is incomplete ({error}). Start with srun.") from None
+    # Jobs that share a node must not share ports, and all stay below the ephemeral range.
+    first_port = 12000 + job_id % 1000 * 16
+    addresses = [
+        f"{node}:{first_port + slot}"
+        for node, count in zip(nodes, tasks, strict=True)
+        for slot in range(count)
+    ]
     return _from_addresses("Slurm", addresses, index, "SLURM_LOCALID")
 
 
-def _expand_nodes(nodes: str) -> list[str]:
+def _expand_tasks(notation: str) -> list[int]:
+    """Returns the number of tasks on each node: "1,2(x3)" is 1, 2, 2 and 2."""
+    name = "SLURM_STEP_TASKS_PER_NODE"
+    groups = []
+    for part in notation.split(","):
+        match = _SLURM_TASKS.fullmatch(part.strip())
+        if not match or int(match[1]) == 0:
+            raise UserError(f"{name} has {_quoted(part)}, not such as 2 or 2(x3). {_SLURM_ADVICE}")
+        groups.append((int(match[1]), int(match[2] or 1)))
+    _check_count(name, sum(count * repeats for count, repeats in groups), "workers")
+    return [count for count, repeats in groups for _ in range(repeats)]
+
+
+def _expand_nodes(notation: str) -> list[str]:
     """Expands Slurm's notation: "n[08-09],gpu3" is n08, n09 and gpu3."""
-
-    def numbers(ranges: str) -> list[str]:
-        bounds = [part.split("-") for part in ranges.split(",")]
-        return [str(n).zfill(len(b[0])) for b in bounds for n in range(int(b[0]), int(b[-1]) + 1)]
-
-    names = []
-    for pattern in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", nodes):
-        parts = re.split(r"\[([^\]]*)\]", pattern)
-        choices = [numbers(part) if i % 2 else [part] for i, part in enumerate(parts)]
-        names += ["".join(choice) for choice in itertools.product(*choices)]
+    names: list[str] = []
+    for pattern in re.findall(r"(?:\[[^\[\]]*\]|[^,])+", notation):
+        parts = re.split(r"\[([^\[\]]*)\]", pattern)  # Text and ranges alternate.
+        choices = []
+        for position, part in enumerate(parts):
+            choices.append(_expand_ranges(part) if position % 2 else [part])
+            count = len(names) + math.prod(map(len, choices))
+            _check_count("SLURM_STEP_NODELIST", count, "nodes")
+            if sum(len(choice[0]) for choice in choices) > _MAX_HOST_LENGTH:
+                raise _bad_nodes(pattern)
+        names += map("".join, itertools.product(*choices))
     return names
+
+
+def _expand_ranges(ranges: str) -> list[str]:
+    """Returns "08", "09" and "11" for "08-09,11"."""
+    numbers: list[str] = []
+    for part in ranges.split(","):
+        match = _SLURM_RANGE.fullmatch(part)
+        if not match or not (span := range(int(match[1]), int(match[2] or match[1]) + 1)):
+            raise _bad_nodes(part)
+        _check_count("SLURM_STEP_NODELIST", len(numbers) + len(span), "nodes")
+        numbers += (str(number).zfill(len(match[1])) for number in span)
+    return numbers
+
+
+def _bad_nodes(part: str) -> UserError:
+    return UserError(
+        f"SLURM_STEP_NODELIST has {_quoted(part)}, which names no node. {_SLURM_ADVICE}"
+    )

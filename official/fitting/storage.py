@@ -6,9 +6,10 @@ import logging
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import keras
+import msgspec
 import numpy as np
 import tensorflow as tf
 
@@ -33,6 +34,14 @@ class Position:
     form: dict[str, Any] = dataclasses.field(default_factory=dict)  # As in `Stream`.
     logs: dict[str, Any] = dataclasses.field(default_factory=dict)  # Of the last batch or epoch.
     stop_training: bool = False
+
+
+class _Form(TypedDict):
+    """What `Stream` takes for granted of `Position.form`."""
+
+    fields: dict[str, tuple[list[stored.Count | None], str]]
+    micro_batch_size: stored.Count
+    micro_batches: stored.Count
 
 
 class Storage:
@@ -100,14 +109,17 @@ class Storage:
         self._notes = stored.typed(content.get("callbacks"), notes, path, "callbacks")
         count = sum(name.startswith("variable/") for name in self._arrays)
         shapes = [np.shape(self._arrays.get(f"variable/{i}", [])) for i in range(count)]
-        if shapes != [tuple(variable.shape) for variable in self._variables]:
+        has_gaps = any(f"variable/{i}" not in self._arrays for i in range(count))
+        if has_gaps or shapes != [tuple(variable.shape) for variable in self._variables]:
             raise UserError(
                 f"{self._checkpoints.folder.parent} holds a run of another model, optimizer or set "
                 f"of metrics: its {count} variables do not have the shapes of these "
                 f"{len(self._variables)}. Use a new model_dir."
             )
-        position = _decode(content.get("position"), self._arrays)
-        return stored.typed(position, Position, path, "position")
+        for index, variable in enumerate(self._variables):
+            name = f"variable/{index}"
+            stored.check_kind(self._arrays[name], tf.as_dtype(variable.dtype).name, path, name)
+        return _read_position(_decode(content.get("position"), self._arrays), path)
 
     def restore(self) -> None:
         """Puts back what `read` found."""
@@ -115,6 +127,16 @@ class Storage:
             variable.assign(self._arrays[f"variable/{index}"])
         for name, callback in self._callbacks.items():
             vars(callback).update(_decode(self._notes.get(name, {}), self._arrays))
+
+
+def _read_position(content: Any, path: Path | None) -> Position:
+    position = stored.typed(content, Position, path, "position")
+    for name in ("batches", "step", "validations"):
+        stored.typed(getattr(position, name), stored.Count, path, f"position.{name}")
+    # A size may be a number of NumPy's, if the user's batch size is.
+    form = msgspec.to_builtins(position.form, enc_hook=lambda array: array.tolist())
+    stored.typed(form, _Form, path, "position.form")
+    return position
 
 
 def _attributes(callback: Any, arrays: dict[str, np.ndarray]) -> dict[str, Any]:

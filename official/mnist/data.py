@@ -1,6 +1,7 @@
 """Finds the digits: embedded, downloaded, the user's own, or synthetic."""
 
 import dataclasses
+import math
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +45,8 @@ class StoredFacts:
     def __post_init__(self) -> None:
         if not self.class_names or min(self.image_shape) < 1:
             raise ValueError("class_names and image_shape must not be empty")
+        if math.prod(self.image_shape) > idx.MAX_BYTES:
+            raise ValueError("image_shape is larger than any data set")
 
 
 @dataclasses.dataclass(frozen=True)

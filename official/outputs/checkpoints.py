@@ -44,8 +44,8 @@ def decode(content: bytes) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
             raise UserError(
                 f"The checkpoint has format {version}, which is newer. Upgrade Samestep."
             )
-        return tensors, dict(json.loads(tensors.pop("progress").tobytes()))
-    except (safetensors.SafetensorError, KeyError, TypeError, RecursionError):
+        return tensors, dict(stored.parse(tensors.pop("progress").tobytes()))
+    except (safetensors.SafetensorError, KeyError, TypeError):
         raise ValueError("it is cut short or is no checkpoint") from None
 
 
@@ -120,7 +120,7 @@ class Checkpoints:
         if step is None:
             raise UserError("This run has not been evaluated, so it has no best checkpoint yet.")
         try:
-            return self._read(stored.typed(step, int, self.last_read, "best_step"))[0]
+            return self._read(stored.typed(step, stored.Count, self.last_read, "best_step"))[0]
         except ValueError as error:
             raise UserError(f"The best checkpoint, {self.path(step)}, is lost: {error}.") from None
 

@@ -1,7 +1,6 @@
 """A run's `config.json`, from which a later command takes its settings and checks its data."""
 
 import dataclasses
-import json
 import os
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from official.outputs.checkpoints import Checkpoints
 __all__ = ["DataIdentity", "RunConfig"]
 
 FORMAT_VERSION = 2  # It has the fields of 1, but its data was read by other rules.
+MAX_BYTES = 1 << 28
 _OTHER_OUTPUTS = ("checkpoints", "results.json", "metrics.jsonl", "model.weights.h5")
 _ADVICE = "Give --model_dir a new folder."
 
@@ -79,10 +79,12 @@ def read(folder: str | Path | None, model: str) -> RunConfig | None:
 
 def _parse(path: Path, model: str) -> RunConfig:
     try:
-        content = json.loads(path.read_bytes()) if path.is_file() else None
+        if path.stat().st_size > MAX_BYTES:
+            raise ValueError(f"it is larger than the limit of {MAX_BYTES:,} bytes")
+        content = stored.parse(path.read_bytes()) if path.is_file() else None
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise stored.damaged(path, "", str(error)) from None
     if not isinstance(content, dict) or "format_version" not in content:
         raise UserError(f"{path} is damaged, or is not the config of a run. {_ADVICE}")

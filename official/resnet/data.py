@@ -33,6 +33,8 @@ class StoredFacts:
     def __post_init__(self) -> None:
         if not self.class_names:
             raise ValueError("class_names must not be empty")
+        if not np.isfinite(self.pixel_range or ()).all():
+            raise ValueError("pixel_range must be finite")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,21 +19,21 @@ from official.training.optimizer import Optimizer
 
 STEPS_TO_GROW_SCALE = 2000
 
-_Count = Annotated[int, msgspec.Meta(ge=0)]
+_Scale = Annotated[float, msgspec.Meta(ge=0)]
 
 
 @dataclasses.dataclass
 class Progress:
     """Where a run stands. Checkpoints store these fields by name."""
 
-    step: _Count = 0
-    position: _Count = 0  # Examples trained on so far, over all epochs.
-    loss_scale: float = 2.0**15  # For fp16.
-    steps_at_scale: int = 0
+    step: stored.Count = 0
+    position: stored.Count = 0  # Examples trained on so far, over all epochs.
+    loss_scale: _Scale = 2.0**15  # For fp16.
+    steps_at_scale: stored.Count = 0
     scores: list[float] = dataclasses.field(default_factory=list)  # Of scheduled evaluations.
     best_score: float | None = None
-    best_step: int | None = None
-    evaluated_step: int | None = None
+    best_step: stored.Count | None = None
+    evaluated_step: stored.Count | None = None
     evaluation: dict[str, Any] | None = None  # The metrics at `evaluated_step`.
     examples_per_second: float | None = None
 
@@ -87,6 +87,7 @@ class State:
                     f"The checkpoint is of another model: this one has {name} of shape "
                     f"{tuple(variable.shape)}, and the checkpoint {found}. Use a new --model_dir."
                 )
+            stored.check_kind(arrays[name], variable.dtype, origin, name)
         for name, variable in variables.items():
             variable.assign(arrays[name])
         self.progress = progress

@@ -18,6 +18,7 @@ from unittest import mock
 import psutil
 
 from official import files
+from official.datasets import progress
 from official.errors import UserError
 
 SECONDS = 10  # Of CPU time for one input, so a busy machine does not count against it.
@@ -96,7 +97,8 @@ def write(folder, contents):
         if content is None:
             path.unlink()
         else:
-            os.makedirs(path.parent, exist_ok=True)
+            if not path.parent.exists():
+                path.parent.mkdir(parents=True)
             path.write_bytes(content)
 
 
@@ -165,7 +167,8 @@ def _without_outputs():
     """No warnings, and no cache: it tells files apart by time, and mutants come too fast."""
     logging.disable(logging.WARNING)
     try:
-        with mock.patch.object(files, "cache_folder", lambda: Path(os.devnull)):
+        no_cache = mock.patch.object(files, "cache_folder", lambda: Path(os.devnull))
+        with no_cache, progress.shown(False):
             yield
     finally:
         logging.disable(logging.NOTSET)

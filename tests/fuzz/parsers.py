@@ -33,9 +33,8 @@ def as_json(content):
 
 
 def picture(format="JPEG"):
-    """It is 16 wide and 12 high."""
     file = io.BytesIO()
-    Image.new("L", (16, 12)).save(file, format)
+    Image.new("L", readers.PICTURE_SIZE[::-1]).save(file, format)
     return File(file.getvalue())
 
 
@@ -261,12 +260,14 @@ def config():
 def checkpoint_of_a_run():
     progress = Progress(step=2, position=8)
     progress.add_evaluation({"accuracy": 0.5, "by_class": [0.25, 0.75]}, 0.5, is_scheduled=True)
-    arrays = {name: np.ones_like(a) for name, a in State(readers.tiny_model()).snapshot()[0].items()}
+    arrays = {
+        name: np.ones_like(a) for name, a in State(readers.tiny_model()).snapshot()[0].items()
+    }
     return checkpoints.Content(arrays, vars(progress))
 
 
 def checkpoint_of_a_fit():
-    form = {"fields": {"x": ((3, None), "float32")}, "micro_batch_size": 4, "micro_batches": 1}
+    form = {"fields": {"x": [[None, 3], "float32"]}, "micro_batch_size": 4, "micro_batches": 1}
     position = Position(0, 1, batches=1, step=2, form=form, logs={"loss": np.float32(0.5)})
     with tempfile.TemporaryDirectory() as folder:
         history = keras.callbacks.History()
@@ -277,7 +278,9 @@ def checkpoint_of_a_fit():
         history.history = {"loss": [0.75, np.float32(0.5)]}
         storage.save(position)
         storage.finish()
-        return checkpoints.Content(*checkpoints.decode(checkpoints.Checkpoints(Path(folder)).read()))
+        return checkpoints.Content(
+            *checkpoints.decode(checkpoints.Checkpoints(Path(folder)).read())
+        )
 
 
 def checkpoint():

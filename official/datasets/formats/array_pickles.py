@@ -1,9 +1,11 @@
 """Reads pickles of plain containers and NumPy arrays of numbers, without running their code.
 
 A pickle may name any function, which the usual unpickler imports and calls. This one knows only
-the few names that NumPy writes, and calls a harmless stand-in for each.
+the few names that NumPy writes, and calls a harmless stand-in for each. It is built on the
+unpickler written in Python, because that in C reserves whatever memory a file declares.
 """
 
+import io
 import pickle
 import re
 from collections.abc import Callable
@@ -28,17 +30,61 @@ def read_dict(path: Path) -> dict[str, Any]:
         pickle.UnpicklingError: It holds more than containers, strings, numbers and arrays of
             numbers. A damaged pickle may raise any other exception.
     """
-    with path.open("rb") as file:
-        content = _ArraysOnlyUnpickler(file, encoding="bytes").load()
-    return {as_str(key): value for key, value in content.items()}
+    content = _ArraysOnlyUnpickler(io.BytesIO(path.read_bytes()), encoding="bytes").load()
+    return {as_str(key): value for key, value in content.items() if isinstance(key, str | bytes)}
 
 
 def as_str(value: object) -> str:
-    """Converts an unpickled string, which is `bytes` if Python 2 wrote it."""
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    """Converts an unpickled string, which is `bytes` if Python 2 wrote it, or a number."""
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    # A few bytes can make a list of 2**100 items, which would never finish printing.
+    if not isinstance(value, str | int | float | np.number):
+        raise pickle.UnpicklingError(f"it has a {type(value).__name__} in place of a name")
+    return str(value)
 
 
-class _ArraysOnlyUnpickler(pickle.Unpickler):
+def _without_nested_tuples(load_tuple: Callable[[Any], None]) -> Callable[[Any], None]:
+    """A list cannot be a key. Hashing nested tuples could take for ever, or overflow the stack."""
+
+    def load(unpickler: Any) -> None:
+        load_tuple(unpickler)
+        if any(isinstance(item, tuple) for item in unpickler.stack[-1]):
+            unpickler.stack[-1] = list(unpickler.stack[-1])
+
+    return load
+
+
+def _load_bytearray(unpickler: Any) -> None:
+    """Reads before it reserves."""
+    length = int.from_bytes(unpickler.read(8), "little")
+    unpickler.append(bytearray(unpickler.read(length)))
+
+
+def _load_state(unpickler: Any) -> None:
+    """NumPy trusts a state, so it gets only the parts that an array of numbers needs."""
+    state = unpickler.stack.pop()
+    match unpickler.stack[-1], state:
+        case np.dtype() as dtype, [_, byte_order, *_]:
+            dtype.__setstate__((3, as_str(byte_order), None, None, None, -1, -1, 0))
+        case np.ndarray(size=0) as array, [*_, tuple(shape), np.dtype() as dtype, order, content]:
+            values = _array_from_buffer(content, dtype, shape, "C")  # This checks the length.
+            array.__setstate__((1, values.shape, dtype, bool(order), content))
+        case _:
+            raise pickle.UnpicklingError("it has a damaged array")
+
+
+_Unpickler: Any = pickle._Unpickler  # noqa: SLF001
+_TUPLE_CODES = pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3
+
+
+class _ArraysOnlyUnpickler(_Unpickler):
+    dispatch = (
+        _Unpickler.dispatch
+        | {code: _without_nested_tuples(_Unpickler.dispatch[code]) for code in _TUPLE_CODES}
+        | {ord(pickle.BYTEARRAY8): _load_bytearray, ord(pickle.BUILD): _load_state}
+    )
+
     def find_class(self, module: str, name: str) -> Any:
         numpy1_module = module.replace("._core", ".core")  # NumPy 2 renamed `numpy.core`.
         stand_in = _STAND_INS.get((numpy1_module, name))

@@ -15,6 +15,7 @@ _USUAL_PAST_THE_EDGE = 0.05  # Some data sets draw the hidden parts of objects t
 _AREA_TOLERANCE = 0.02
 
 
+@np.errstate(over="ignore", invalid="ignore")  # A box may be as large as any float.
 def check(annotations: Annotations) -> None:
     """Raises a `UserError` if the boxes are clearly something else, and warns if many are odd.
 

@@ -16,6 +16,8 @@ __all__ = ["labels_by_id", "merge"]
 
 log = logging.getLogger(__name__)
 
+MAX_ID = 2**63 - 1  # An export holds the ids as int64.
+
 
 def merge(splits: Sequence[Annotations]) -> dict[str, int]:
     """Lists the categories that have an object in any split.
@@ -29,6 +31,11 @@ def merge(splits: Sequence[Annotations]) -> dict[str, int]:
     ids_by_name: dict[str, int] = {}
     for annotations in splits:
         for category_id, name in _distinct_names(annotations).items():
+            if abs(category_id) > MAX_ID:
+                raise UserError(
+                    f"The id of the category {name[:80]!r} in {annotations.origin} does not fit "
+                    "64 bits. Number the categories anew."
+                )
             ids_by_name.setdefault(name, category_id)
     ordered_names = sorted(ids_by_name, key=lambda name: (ids_by_name[name], name))
     return {name: ids_by_name[name] for name in ordered_names}

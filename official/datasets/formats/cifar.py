@@ -24,6 +24,7 @@ NAMES_FILES = ("batches.meta.txt", "fine_label_names.txt", "batches.meta", "meta
 
 _SIDE = 32
 _IMAGE_BYTES = 3 * _SIDE * _SIDE
+_MAX_NAME_LENGTH = 500
 _FILE_NAME_BY_SPLIT = {
     "train": r"(data_batch_\d+|train)(\.bin)?",
     "eval": r"(test_batch|test)(\.bin)?",
@@ -107,15 +108,33 @@ def _read_binary_batch(path: Path) -> _Batch:
 
 def _read_pickled_batch(path: Path) -> _Batch:
     content = _unpickle(path)
-    image_rows = np.asarray(content.get("data"))
+    image_rows = _as_rows(content.get("data"))
     labels_key = "fine_labels" if "fine_labels" in content else "labels"
-    labels = np.asarray(content.get(labels_key))
+    labels = _as_vector(content.get(labels_key))
 
     has_integer_labels = labels.ndim == 1 and labels.size > 0 and labels.dtype.kind in "iu"
     has_row_per_label = image_rows.shape == (labels.size, _IMAGE_BYTES)
     if not (has_integer_labels and has_row_per_label and image_rows.dtype == np.uint8):
         raise UserError(f"{path} must have a label for each row of {_IMAGE_BYTES} bytes of data.")
+    if labels.min() < 0 or labels.max() >= idx.MAX_CLASSES:
+        raise UserError(f"{path} has labels outside 0 to {idx.MAX_CLASSES - 1:,}. Fix them.")
     return _Batch(image_rows, labels)
+
+
+def _as_rows(value: Any) -> np.ndarray:
+    """Takes an array, or a list of rows. Anything else comes out empty."""
+    if isinstance(value, list | tuple) and len(value) * _IMAGE_BYTES <= idx.MAX_BYTES:
+        rows = list(map(_as_vector, value))
+        if all(row.shape == (_IMAGE_BYTES,) and row.dtype == np.uint8 for row in rows):
+            return np.array(rows)
+    return value if isinstance(value, np.ndarray) else np.empty(0)
+
+
+def _as_vector(value: Any) -> np.ndarray:
+    """Takes an array, or a list of whole numbers. Anything else comes out empty."""
+    if isinstance(value, list | tuple) and all(isinstance(n, int | np.integer) for n in value):
+        return np.array(value)
+    return value if isinstance(value, np.ndarray) else np.empty(0)
 
 
 def _read_class_names(folder: Path) -> list[str]:
@@ -127,7 +146,17 @@ def _read_class_names(folder: Path) -> list[str]:
         return text.read_lines(path)
     content = _unpickle(path)
     names_key = "fine_label_names" if "fine_label_names" in content else "label_names"
-    return [array_pickles.as_str(name) for name in content.get(names_key, [])]
+    names = content.get(names_key, [])
+    is_list = isinstance(names, list | tuple) or (isinstance(names, np.ndarray) and names.ndim == 1)
+    if not (is_list and all(map(_is_name, names))):
+        raise UserError(f"{names_key} in {path} must be a list of names. Download it again.")
+    return [folders.encodable(array_pickles.as_str(name)) for name in names]
+
+
+def _is_name(value: Any) -> bool:
+    if isinstance(value, str | bytes):
+        return len(value) <= _MAX_NAME_LENGTH
+    return isinstance(value, int | float | np.number) and -(2**63) <= value < 2**63
 
 
 def _unpickle(path: Path) -> dict[str, Any]:

@@ -6,6 +6,8 @@ may be missing: an image's size, an annotation's id, or the box around a mask.
 
 import json
 import math
+import re
+import reprlib
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
@@ -25,6 +27,10 @@ _RunLengths = dict[str, Any]  # "size" is [height, width], and "counts" a list o
 
 _MIN_POLYGON_COORDINATES = 6  # Fewer than three points enclose nothing.
 _MAX_COORDINATE = 1e6  # To draw a polygon, pycocotools takes memory in proportion to its outline.
+# Each run is some characters that say "more follows" and one that does not. Given any other text,
+# pycocotools reads and writes past its buffers.
+_COMPRESSED_RUNS = re.compile(r"(?:[P-o]{0,6}+[0-O])++")
+_ENTRY_ERRORS = (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
 
 
 class _Document(TypedDict):
@@ -82,7 +88,7 @@ def _parse_entries(
     entry: Any = None  # All three loops use this name, so that an error can quote the entry.
     try:
         for entry in content.get("categories") or []:
-            name = str(entry.get("name", entry["id"]))
+            name = folders.encodable(str(entry.get("name", entry["id"])))
             category_names[_parse_integer(entry["id"])] = folders.plain(name).strip()
 
         for entry in content["images"]:
@@ -102,12 +108,19 @@ def _parse_entries(
             if category_names and thing.category not in category_names:
                 raise ValueError("no category has its category_id")
             pictures_by_id[image_id].things.append(thing)
-    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+    except _ENTRY_ERRORS as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise UserError(
-            f"{path} has an entry that cannot be used, as {reason}: {str(entry)[:200]}"
+            f"{path} has an entry that cannot be used, as {reason}: {_start_of(entry)}"
         ) from None
     return category_names, list(pictures_by_id.values())
+
+
+def _start_of(entry: Any) -> str:
+    try:
+        return str(entry)[:200]
+    except RecursionError:
+        return reprlib.repr(entry)
 
 
 def _parse_image(entry: _Entry) -> Picture:
@@ -141,7 +154,8 @@ def _parse_annotation(entry: _Entry, position: int, with_masks: bool) -> Thing:
         id=_parse_id(entry["id"]) if "id" in entry else f"#{position}",
         category=_parse_integer(entry["category_id"]),
         box=(x, y, width, height),
-        area=area or None,  # Some tools write 0 where they do not know the area.
+        # Some tools write 0 or NaN where they do not know the area.
+        area=area if area and math.isfinite(area) else None,
         is_crowd=_parse_boolean(entry.get("iscrowd") or 0),
         segmentation=segmentation if with_masks else None,
     )
@@ -174,6 +188,8 @@ def _parse_run_lengths(value: dict[str, Any]) -> _RunLengths:
         counts = [_parse_integer(count) for count in counts]
         if sum(counts) != math.prod(size) or min(counts) < 0:
             raise ValueError("its run lengths do not add up to its size")
+    elif not _COMPRESSED_RUNS.fullmatch(counts):
+        raise ValueError("its compressed run lengths are damaged")
     return {"size": size, "counts": counts}
 
 

@@ -75,9 +75,9 @@ class DetectionSource(ImageSource):
         size_check = tf.Assert(has_annotated_size, ["its size is not the annotated one"])
         with tf.control_dependencies([size_check]):
             fields = {"boxes": self._corners[rows], "labels": self._object_labels[rows]}
-        if self._with_masks:
-            masks = tf.numpy_function(self._draw_masks, [index], tf.uint8, stateful=False)
-            fields["masks"] = tf.ensure_shape(masks, [None, None, None])
+            if self._with_masks:  # They are drawn at the annotated size, which could be any.
+                masks = tf.numpy_function(self._draw_masks, [index], tf.uint8, stateful=False)
+                fields["masks"] = tf.ensure_shape(masks, [None, None, None])
         fields["picture"] = index
         return image, fields
 

@@ -7,13 +7,16 @@ the rank, and a 32-bit length for each axis. All numbers are big-endian.
 import dataclasses
 import gzip
 import io
+import lzma
 import math
 import re
 import struct
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -25,6 +28,8 @@ __all__ = ["Labelled", "read_idx", "read_splits"]
 MAX_BYTES = 1 << 31  # These data sets are held in memory.
 MAX_CLASSES = 100_000
 
+_MAX_RANK = 32  # NumPy 1 has no more axes.
+_CHUNK_BYTES = 1 << 20
 _GZIP_MAGIC = b"\x1f\x8b"
 _DTYPE_BY_CODE = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4"}
 # For example "train-images-idx3-ubyte.gz", or "emnist-digits-test-labels.idx1-ubyte".
@@ -33,6 +38,12 @@ _FILE_NAME = re.compile(
     r"([-_.]idx\d[-_.]ubyte|\.idx)?(\.gz)?",
     re.IGNORECASE,
 )
+_NPZ_ARRAYS = ("x_train", "y_train", "x_test", "y_test")
+_MAX_NPY_HEADER_BYTES = 512  # That of an array of numbers takes 128.
+# `RuntimeError` is for encryption, and for versions and methods that Python does not know.
+_ZIP_ERRORS = (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+# NumPy parses a header as Python, and passes on what that raises.
+_NPY_HEADER_ERRORS = (SyntaxError, TypeError, IndexError, tokenize.TokenError)
 _SEARCH_DEPTH = 2  # torchvision, for one, unpacks into MNIST/raw.
 _MAX_FOLDERS_SEARCHED = 8  # More on one level are class folders, which may hold millions of files.
 
@@ -102,9 +113,9 @@ def read_idx(path: Path) -> np.ndarray:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
 
 
-def _read_array(stream: io.BufferedIOBase, path: Path) -> np.ndarray:
+def _read_array(stream: IO[bytes] | gzip.GzipFile, path: Path) -> np.ndarray:
     leading_zeros, type_code, rank = struct.unpack(">HBB", stream.read(4))
-    if leading_zeros != 0 or type_code not in _DTYPE_BY_CODE:
+    if leading_zeros != 0 or type_code not in _DTYPE_BY_CODE or rank > _MAX_RANK:
         raise UserError(f"{path} is not an IDX file of whole numbers. Download it again.")
     dtype = np.dtype(_DTYPE_BY_CODE[type_code])
     shape = struct.unpack(f">{rank}I", stream.read(4 * rank))
@@ -112,7 +123,9 @@ def _read_array(stream: io.BufferedIOBase, path: Path) -> np.ndarray:
     declared_bytes = math.prod(shape) * dtype.itemsize
     if declared_bytes > MAX_BYTES:
         raise UserError(f"{path} declares {declared_bytes:,} bytes; the limit is {MAX_BYTES:,}.")
-    content = stream.read(declared_bytes + 1)  # The extra byte reveals a file that is too long.
+    if math.prod(filter(None, shape)) > MAX_BYTES:  # It holds nothing, and still overflows NumPy.
+        raise UserError(f"{path} declares the impossible shape {shape}. Download it again.")
+    content = _read_at_most(stream, declared_bytes + 1)  # The extra byte reveals a longer file.
     advice = f"its header says {declared_bytes:,}. Download it again."
     if len(content) < declared_bytes:
         raise UserError(
@@ -120,7 +133,15 @@ def _read_array(stream: io.BufferedIOBase, path: Path) -> np.ndarray:
         )
     if len(content) > declared_bytes:
         raise UserError(f"{path} has more than {declared_bytes:,} bytes of data, and {advice}")
-    return np.frombuffer(content, dtype).reshape(shape)
+    return np.frombuffer(memoryview(content).toreadonly(), dtype).reshape(shape)
+
+
+def _read_at_most(stream: IO[bytes] | gzip.GzipFile, count: int) -> bytearray:
+    """A single `read` would reserve all that a header declares, however little the file holds."""
+    content = bytearray()
+    while chunk := stream.read(min(count - len(content), _CHUNK_BYTES)):
+        content += chunk
+    return content
 
 
 def _find_idx_files(data_dir: Path) -> list[_IdxFile]:
@@ -209,19 +230,40 @@ def _read_npz(path: Path) -> dict[str, Labelled]:
     try:
         with zipfile.ZipFile(path) as archive:
             unpacked_bytes = sum(entry.file_size for entry in archive.infolist())
-        if unpacked_bytes > MAX_BYTES:
-            raise UserError(f"{path} holds {unpacked_bytes:,} bytes; the limit is {MAX_BYTES:,}.")
-        with np.load(path, allow_pickle=False) as arrays:
-            train = _checked_pair(
-                arrays["x_train"], arrays["y_train"], f"x_train of {path}", "y_train"
-            )
-            test = _checked_pair(arrays["x_test"], arrays["y_test"], f"x_test of {path}", "y_test")
-    except (OSError, ValueError, KeyError, EOFError, zlib.error, zipfile.BadZipFile) as error:
+            if unpacked_bytes > MAX_BYTES:
+                raise UserError(
+                    f"{path} holds {unpacked_bytes:,} bytes; the limit is {MAX_BYTES:,}."
+                )
+            x_train, y_train, x_test, y_test = (_read_npy(archive, name) for name in _NPZ_ARRAYS)
+    except (ValueError, *_ZIP_ERRORS) as error:
         raise UserError(
-            f"{path} must hold the arrays x_train, y_train, x_test and y_test, but: {error}"
+            f"{path} must hold the arrays x_train, y_train, x_test and y_test, but: {error}. "
+            "Save or download it again."
         ) from None
+    train = _checked_pair(x_train, y_train, f"x_train of {path}", f"y_train of {path}")
+    test = _checked_pair(x_test, y_test, f"x_test of {path}", f"y_test of {path}")
     splits = {"train": train, "eval": test}
     return {use: dataclasses.replace(split, files=[path]) for use, split in splits.items()}
+
+
+def _read_npy(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    """Unlike `np.load`, this takes memory for what is there, and not for what is declared."""
+    entries = {entry.filename.removesuffix(".npy"): entry for entry in archive.infolist()}
+    if name not in entries:
+        raise ValueError(f"it lacks {name}")
+    with archive.open(entries[name]) as stream:
+        content = _read_at_most(stream, MAX_BYTES)
+
+    header = io.BytesIO(content[:_MAX_NPY_HEADER_BYTES])
+    npy = np.lib.format
+    is_version_1 = npy.read_magic(header) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
+    try:
+        shape, is_fortran, dtype = read_header(header)
+        values = np.frombuffer(content, dtype, offset=header.tell())
+        return values.reshape(shape, order="F" if is_fortran else "C")
+    except _NPY_HEADER_ERRORS:
+        raise ValueError(f"the header of {name} is damaged") from None
 
 
 def _checked_pair(
@@ -244,6 +286,8 @@ def _checked_pair(
             f"{images_name} has {len(images):,} images, but {labels_name} has {len(labels):,} "
             "labels. Use the files of one data set."
         )
+    if images.size == 0:
+        raise UserError(f"{images_name} has images of no pixels: {images.shape}. Write it again.")
     if labels.min() < 0 or labels.max() >= MAX_CLASSES:
         raise UserError(f"{labels_name} has labels outside 0 to {MAX_CLASSES - 1:,}.")
     return Labelled(images, labels.astype(np.int32))

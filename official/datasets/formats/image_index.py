@@ -45,6 +45,7 @@ class ImageIndex:
             parts = _parts(listing.relative(path))
             for start in range(len(parts)):
                 self._by_ending[parts[start:]].append(path)
+        self._longest_ending = max(map(len, self._by_ending), default=0)
         self._suffixes = sorted({os.path.splitext(path)[1].lower() for path in paths})
         self._split_of = functools.cache(listing.split_of)
         self._splits = set(map(self._split_of, set(map(os.path.dirname, paths))))
@@ -145,7 +146,7 @@ class ImageIndex:
             unquoted = _parts(urllib.parse.unquote(name.partition("?")[0] if is_url else name))
             parts = unquoted if unquoted[-1:] in self._by_ending else parts
         base_names = [parts[-1]] if parts[-1:] in self._by_ending else self._completed(parts[-1])
-        for start in range(len(parts)):
+        for start in range(max(len(parts) - self._longest_ending, 0), len(parts)):
             endings = [(*parts[start:-1], base_name) for base_name in base_names]
             if paths := [path for ending in endings for path in self._by_ending.get(ending, ())]:
                 return (*parts[:-1], base_names[0]), paths, len(parts) - start

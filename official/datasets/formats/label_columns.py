@@ -209,7 +209,7 @@ def _is_entry(row: Row, column: int, is_image: Callable[[str], bool]) -> bool:
     cell = row.cells[column]
     if _has_suffix(cell) and sum(map(bool, row.cells)) > 1:
         return True
-    looks_like_an_id = bool(re.fullmatch(r"\S*\d\S*", cell)) and all(row.cells)
+    looks_like_an_id = bool(re.fullmatch(r"[^\s\d]*\d\S*", cell)) and all(row.cells)
     is_title = bool(_IMAGE_TITLE.fullmatch(tables.column_key(cell))) and cell.isalpha()
     return looks_like_an_id or (bool(cell) and not is_title and is_image(cell))
 

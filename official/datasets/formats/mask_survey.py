@@ -50,6 +50,10 @@ class Survey:
             raise ValueError("mean and std must have an item for each of the channels")
         if not (self.class_names and self.coding.values):
             raise ValueError("class_names and coding.values must not be empty")
+        if len(self.coding.values) > masks.IGNORED + 1:
+            raise ValueError("coding.values has more classes than a mask can")
+        if not masks.UNKNOWN <= self.coding.others <= masks.IGNORED:
+            raise ValueError("coding.others must be a label")
 
     def as_facts(self) -> dict[str, Any]:
         """Returns the fields as JSON, in which "coding" holds the arguments of `masks.Coding`."""

@@ -36,6 +36,7 @@ ImageLoader = Callable[[tf.Tensor], tf.Tensor | Croppable]
 T = TypeVar("T")
 
 _MAX_IDS_IN_WARNING = 20
+_MAX_OUTLINE = 4_000_000  # In pixels. To draw a polygon, pycocotools takes 80 bytes for each.
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -75,14 +76,13 @@ class Thing:
         if segmentation["size"] != [height, width]:
             raise UserError(f"The mask of annotation {self.id} is not the size of its image.")
         is_compressed = isinstance(segmentation["counts"], str)
-        try:
-            if not is_compressed:
-                segmentation = rle.frPyObjects(segmentation, height, width)
-            return rle.decode(segmentation)
-        except ValueError:
-            raise UserError(
-                f"The mask of annotation {self.id} is damaged. Export it again."
-            ) from None
+        runs = _expand_runs(segmentation["counts"]) if is_compressed else segmentation["counts"]
+        # Where the runs end early, pycocotools leaves whatever was in its memory.
+        if sum(runs) != height * width or min(runs) < 0:
+            raise UserError(f"The mask of annotation {self.id} is damaged. Export it again.")
+        if not is_compressed:
+            segmentation = rle.frPyObjects(segmentation, height, width)
+        return rle.decode(segmentation)
 
 
 @dataclasses.dataclass(slots=True)
@@ -199,3 +199,33 @@ def check_segmentations(annotations: Annotations) -> None:
                     f"Annotation {thing.id} in {annotations.origin} has no segmentation. "
                     "Drop --masks."
                 )
+            if isinstance(thing.segmentation, list) and any(map(_is_too_long, thing.segmentation)):
+                raise UserError(
+                    f"Annotation {thing.id} in {annotations.origin} has an outline of more than "
+                    f"{_MAX_OUTLINE:,} pixels. Fix its polygon."
+                )
+
+
+def _is_too_long(polygon: Sequence[float]) -> bool:
+    # No edge is longer than the range of the coordinates, which spares measuring nearly any.
+    if len(polygon) * (max(polygon) - min(polygon)) <= _MAX_OUTLINE:
+        return False
+    points = np.reshape(polygon[: len(polygon) // 2 * 2], (-1, 2))
+    edges = np.abs(points - np.roll(points, 1, axis=0))
+    return bool(edges.max(axis=1).sum() > _MAX_OUTLINE)
+
+
+def _expand_runs(compressed: str) -> list[int]:
+    """Reads COCO's text: signed numbers in digits of 5 bits, the lowest digit first."""
+    runs: list[int] = []
+    number = bits = 0
+    for character in compressed:
+        code = ord(character) - ord("0")
+        number |= (code & 0x1F) << bits
+        bits += 5
+        if not code & 0x20:  # This is the last digit, and its top bit is the sign.
+            number -= (1 << bits) if code & 0x10 else 0
+            # From the fourth on, a run is stored as its difference from the last of its colour.
+            runs.append(number + (runs[-2] if len(runs) > 2 else 0))
+            number = bits = 0
+    return runs

@@ -5,7 +5,7 @@ import os
 import struct
 from collections.abc import Sequence
 
-from official.datasets import images, sharing
+from official.datasets import folders, images, sharing
 from official.datasets.formats.objects import Annotations, Picture
 from official.errors import UserError
 
@@ -27,7 +27,7 @@ def place(annotations: Annotations, paths: Sequence[str | None], skip_bad_files:
             )
         # The name might lead out of the data folder. This path is sure not to exist, and still
         # says which image is missing.
-        picture.file_name = path or f"{origin}/|{picture.file_name.replace('/', '|')}"
+        picture.file_name = path or f"{origin}/|{_as_base_name(picture.file_name)}"
 
 
 def check_distinct(annotations: Annotations) -> None:
@@ -50,6 +50,12 @@ def measure(annotations: Annotations, skip_bad_files: bool) -> None:
             picture.size = height, width
         elif not skip_bad_files:
             raise _fault_of(picture, annotations.origin)
+        elif picture.size and not all(0 < side < 2**31 for side in picture.size):
+            picture.size = None  # It fits no tensor. An image of unknown size is skipped too.
+
+
+def _as_base_name(name: str) -> str:
+    return folders.encodable(name).replace("/", "|").replace("\0", "|")
 
 
 def _size(path: str) -> tuple[int, int]:

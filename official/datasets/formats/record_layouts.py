@@ -6,10 +6,10 @@ tensorflow-datasets  cifar10-train.tfrecord-00000-of-00001, dataset_info.json, f
 
 import collections
 import json
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -21,6 +21,8 @@ from official.errors import UserError
 __all__ = ["open_splits", "read_tensorflow_datasets"]
 
 Shards = Mapping[str, Sequence[Path]]  # Under "train", "eval" or both.
+
+MAX_TFDS_CLASSES = 1_000_000  # Each label below the largest is a class, used or not.
 
 # In these patterns for the names of shards, {split} stands for a word such as "train" or "val".
 IMAGENET_SHARD = r"{split}(\.tfrecords?)?-\d+-of-\d+(\.tfrecords?)?"
@@ -82,9 +84,14 @@ def read_tensorflow_datasets(root: Path, skip_bad_files: bool = False) -> Splits
         )
 
     largest_label = max(int(source.labels.max()) for source in labelled_sources.values())
+    if largest_label >= MAX_TFDS_CLASSES:
+        raise UserError(
+            f"The records in {root} have the label {largest_label:,}; the limit is "
+            f"{MAX_TFDS_CLASSES - 1:,}. Number the classes from 0."
+        )
     name_by_label = {label: str(label) for label in range(largest_label + 1)}
     names_path = root / f"{keys.label}.labels.txt"
-    if names_path.exists() and folders.is_own(names_path, root):
+    if os.path.exists(names_path) and folders.is_own(names_path, root):
         name_by_label.update(enumerate(text.read_lines(names_path)))
     return {
         use: Split(source, source.labels, name_by_label, [shards[use]])
@@ -102,23 +109,30 @@ def shards_named(paths: Sequence[Path], pattern: str) -> Shards:
     return shards
 
 
-def _read_features(path: Path) -> dict[str, Any]:
-    """Returns the description of each feature, by its name."""
-    document = text.read_json(path)
+def _read_features(path: Path) -> dict[str, str]:
+    """Returns the description of each feature as JSON text, by its name."""
+    features = text.read_json(path)
     # The versions of tensorflow-datasets differ in which of these levels they wrap it in.
-    content = document.get("content", document)
-    features_dict = content.get("featuresDict", content)
-    return features_dict.get("features", content)
+    for level in ("content", "featuresDict", "features"):
+        if isinstance(features, dict):
+            features = features.get(level, features)
+    fault = UserError(f"{path} does not describe features by name. Prepare the data set again.")
+    if not isinstance(features, dict):
+        raise fault
+    try:
+        return {folders.encodable(name): json.dumps(each) for name, each in features.items()}
+    except RecursionError:
+        raise fault from None
 
 
 def _feature_name(
-    features: Mapping[str, Any], root: Path, feature_class: str, preferred_name: str
+    features: Mapping[str, str], root: Path, feature_class: str, preferred_name: str
 ) -> str:
     """Returns the name of a feature of this class: the preferred one, or else the first."""
     # A description has the full name of its class, such as "...image_feature.Image". The key it
     # is under differs between versions, so the description is searched as text.
     end_of_class_name = f'.{feature_class}"'
-    names = [name for name, feature in features.items() if end_of_class_name in json.dumps(feature)]
+    names = [name for name, feature in features.items() if end_of_class_name in feature]
     if not names:
         raise UserError(
             f"The data set in {root} has no {feature_class} feature, so it is of no use here."

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
+from official.datasets import vintage
 from official.datasets.cropping import Croppable, Encoded, ImageSource
 from official.datasets.formats import record_index
 from official.datasets.formats.record_index import Keys
@@ -47,6 +48,13 @@ class RecordSource(ImageSource):
             raise UserError(
                 f"{self.name(int(is_damaged.argmax()))} fails its checksum ({is_damaged.sum():,} "
                 "in all). Copy the file again, or give --skip_bad_files."
+            )
+        # 0.2.0 let such a label wrap around.
+        if (too_large := labels != labels.astype(np.int32)).any() and not vintage.is_0_2():
+            first = int(too_large.argmax())
+            raise UserError(
+                f"{self.name(first)} has the label {labels[first]}, which does not fit 32 bits. "
+                "Number the classes anew."
             )
         self.labels = np.where(is_damaged, labels.max(initial=0), labels).astype(np.int32)
         shard_numbers = np.repeat(np.arange(len(shards)), shard_sizes)

@@ -21,6 +21,7 @@ from official.errors import UserError
 
 _LISTS = os.path.join("imagesets", "main")  # The folder of train.txt and val.txt.
 _FILES_SNIFFED = 20
+_LARGEST_NUMBER = 1e300  # The difference of two must be finite.
 
 
 class _Document(NamedTuple):
@@ -174,6 +175,6 @@ def _number(element: Element, tag: str, default: str = "") -> float:
         number = float(content.replace(",", "."))
     except ValueError:
         number = math.nan
-    if not math.isfinite(number):
+    if not abs(number) < _LARGEST_NUMBER:
         raise ValueError(f"<{tag}> is {content[:40]!r}, which is not a number")
     return number

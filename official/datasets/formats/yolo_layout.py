@@ -18,7 +18,8 @@ from official.errors import UserError
 
 _NAME_FILES = ("classes.txt", ".names", "_darknet.labels")
 _SEARCH_DEPTH = 2
-_HAS_NAMES = re.compile(r"""(^|[{,\r])\s*["']?names["']?\s*:""", re.MULTILINE)
+_MAX_PATH_PARTS = 100  # Each of a path's ends is looked for.
+_HAS_NAMES = re.compile(r"""(^|[{,\r])[^\S\r\n]*["']?names["']?\s*:""", re.MULTILINE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +91,10 @@ def _resolve(entry: Any, root: Any, config_file: str, listing: Listing) -> str:
     beside = Path(config_file).parent
     near = [beside, listing.root] if beside.is_relative_to(listing.root) else [listing.root]
     below = folders.folders_in(listing.root)  # The file may lie beside the data set's own folder.
-    for ending in _endings(_parts(root) if isinstance(root, str) else [], _parts(entry)):
+    root_parts = _parts(root) if isinstance(root, str) else []
+    if len(root_parts) + len(_parts(entry)) > _MAX_PATH_PARTS:
+        raise UserError(f"A path in {config_file} has more than {_MAX_PATH_PARTS} parts. Fix it.")
+    for ending in _endings(root_parts, _parts(entry)):
         found_near, found_below = (
             [place for base in bases if os.path.exists(place := base.joinpath(*ending))]
             for bases in (near, below)
