@@ -11,7 +11,8 @@ import sys
 import time
 
 from official.command import cli
-from official.detr.__main__ import DetrSettings, load_task
+from official.detr.__main__ import load_task
+from official.detr.settings import DetrSettings
 from official.distribute.cluster import find_cluster
 from official.training.observer import Observer, StepReport
 
@@ -58,7 +59,7 @@ def main() -> None:
     sys.argv[1:1] = FLAGS.split()
     clock, cluster = Clock(), find_cluster()
     is_chief = cluster is None or cluster.index == 0
-    cli.main(DetrSettings, load_task, lambda _: is_chief and clock.report(), [clock])
+    cli.main(DetrSettings, load_task, lambda _: clock.report() if is_chief else None, [clock])
 
 
 if __name__ == "__main__":

@@ -5,10 +5,11 @@ Everything is first written into a hidden folder beside its place, and renamed o
 
 import contextlib
 import ctypes
+import errno
+import fcntl
 import filecmp
 import json
 import os
-import re
 import secrets
 import shutil
 import tempfile
@@ -17,8 +18,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from official.errors import UserError
 
 __all__ = ["cache_folder"]
@@ -26,6 +25,9 @@ __all__ = ["cache_folder"]
 PARTIAL = ".partial-"
 EARLIER = "earlier"  # The folder in which `publishing` keeps what it replaces.
 
+_STAGING = f"{PARTIAL}samestep-"
+_SECONDS_TO_TAKE_A_LOCK = 60
+_NO_ROOM = (None, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # TensorFlow gives no number.
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # From Linux's headers.
 
 
@@ -41,9 +43,10 @@ def writing(path: Path) -> Iterator[None]:
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else error
         place = Path(*(part for part in path.parts if not part.startswith(PARTIAL)))
+        mend = "make room" if error.errno in _NO_ROOM else "fix that"
         raise WriteError(
             f"Could not write {place}: {cause}. What was saved before is whole; "
-            "make room or choose another folder, and run the command again."
+            f"{mend} or choose another folder, and run the command again."
         ) from None
 
 
@@ -128,13 +131,16 @@ def leads_out(path: str | Path, folder: Path) -> bool:
     return not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
 
 
-def remove_partials(folder: Path, is_locked: bool = False) -> None:
-    """Removes what was being written when a process died. In a locked folder, that is all."""
+def remove_partials(folder: Path) -> None:
+    """Removes what a crash has left half written, in a folder that no one else is writing to."""
     for path in folder.glob(f"{PARTIAL}*"):
-        process_id = re.match(r"\d{1,9}(?=-)", path.name.removeprefix(PARTIAL))
-        if process_id and (is_locked or not psutil.pid_exists(int(process_id[0]))):
-            with contextlib.suppress(OSError):
-                (shutil.rmtree if path.is_dir() and not path.is_symlink() else os.unlink)(path)
+        with contextlib.suppress(OSError):
+            (shutil.rmtree if path.is_dir() and not path.is_symlink() else os.unlink)(path)
+
+
+def time_stamp() -> str:
+    """The random part keeps apart what starts in the same second, as the runs of a sweep do."""
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
 
 
 def cache_folder() -> Path:
@@ -148,12 +154,25 @@ def _as_json(value: Any) -> bytes:
 
 @contextlib.contextmanager
 def _staging(folder: Path) -> Iterator[Path]:
+    """Yields a new hidden folder. Its lock tells other processes that it is not abandoned."""
     folder.mkdir(parents=True, exist_ok=True)
-    staged = folder / Path(tempfile.mkdtemp(prefix=f"{PARTIAL}{os.getpid()}-", dir=folder)).name
+    _remove_abandoned(folder)
+    staged = folder / Path(tempfile.mkdtemp(prefix=_STAGING, dir=folder)).name
     try:
-        yield staged
+        with _opened(staged) as descriptor:
+            with contextlib.suppress(OSError):  # Without locks, none is ever taken for abandoned.
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield staged
     finally:
         shutil.rmtree(staged, ignore_errors=True)
+
+
+def _remove_abandoned(folder: Path) -> None:
+    for staged in folder.glob(f"{_STAGING}*/"):
+        with contextlib.suppress(OSError), _opened(staged) as descriptor:
+            if time.time() - os.fstat(descriptor).st_mtime > _SECONDS_TO_TAKE_A_LOCK:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(staged)  # It refuses a link.
 
 
 def _files_below(folder: Path) -> list[Path]:
@@ -163,7 +182,7 @@ def _files_below(folder: Path) -> list[Path]:
 
 
 def _keep_earlier(staged: Path, folder: Path) -> None:
-    kept = staged / EARLIER / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+    kept = staged / EARLIER / time_stamp()
     for name in _files_below(staged):
         earlier = folder / name
         if earlier.is_file() and not filecmp.cmp(earlier, staged / name, shallow=False):
@@ -206,8 +225,14 @@ def _sync_folder(folder: Path) -> None:
 
 
 def _sync(path: Path) -> None:
+    with _opened(path) as descriptor:
+        os.fsync(descriptor)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[int]:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        yield descriptor
     finally:
         os.close(descriptor)

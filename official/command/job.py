@@ -104,6 +104,8 @@ def _config_as_json(folder: str, model: str, task_class: type[Task[Any]]) -> dic
 
 def _check_outputs(job: Job) -> None:
     folder = job.outputs
+    if os.path.isfile(folder):
+        raise UserError(f"{folder} is a file. Give a folder to write to.")
     if os.path.exists(folder) and not os.access(folder, os.W_OK):
         trains = job.settings.mode == "train"
         advice = "Copy it, to train on." if trains else "Give --output_dir a folder that may."

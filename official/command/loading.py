@@ -99,14 +99,26 @@ def _skip_in_training(
     names: list[str] = []
     left_out = bad = bad_examples.find(job, data.train, names)
     skipped[:0] = names
-    if job.config:
+    description = _describe(bad_examples.without(data.train, bad))
+    if job.config and description != job.config.data.train:
         before = job.config.data
-        if _describe(bad_examples.without(data.train, before.left_out)) == before.train:
-            left_out = before.left_out
-    as_at_start = bad_examples.without(data.train, left_out)
-    identity = dataclasses.replace(identity, train=_describe(as_at_start), left_out=left_out)
+        if _is_same_but_for(bad, data.train, before):
+            left_out, description = before.left_out, before.train
+    identity = dataclasses.replace(identity, train=description, left_out=left_out)
     train = bad_examples.with_stand_ins(data.train, left_out, bad)
     return dataclasses.replace(data, train=train), identity
+
+
+def _is_same_but_for(bad: list[int], source: Source, before: DataIdentity) -> bool:
+    now = _describe(bad_examples.without(source, before.left_out))
+    if now == before.train:
+        return True
+    # A digest may cover what only the image tells, such as the size of a box in YOLO's format.
+    has_same_count = str(now).split()[0] == str(before.train).split()[0]
+    if has_same_count and set(bad) - set(before.left_out):
+        log.warning("With those skipped, only the number of examples can be compared to the run's.")
+        return True
+    return False
 
 
 def _check_usable(job: Job, data: Data, identity: DataIdentity) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import typing
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -30,7 +31,8 @@ class Change(NamedTuple):
 def resolve(settings_class: type[S], given: Mapping[str, Any], config: RunConfig | None) -> S:
     """Returns checked settings. `given` are the flags, and `config` is the run's, if it exists."""
     saved = _still_in_force(settings_class, given, config) if config else {}
-    _check_saved(settings_class, saved, Path(given.get("model_dir") or "", "config.json"))
+    not_replaced = {name: value for name, value in saved.items() if name not in given}
+    _check_saved(settings_class, not_replaced, Path(given.get("model_dir") or "", "config.json"))
     settings = settings_class.create(given, saved)
     if "lr_steps" in given and settings.lr_schedule != "step":
         raise UserError("--lr_steps needs --lr_schedule step. Give both or neither.")
@@ -61,7 +63,9 @@ def _check_saved(settings_class: type[Settings], saved: Mapping[str, Any], path:
         if _has_its_type(getattr(settings_class, name, value), kinds[name]):
             stored.typed(value, kinds[name], path, f"settings.{name}")
         if demand := abouts[name].unmet_demand(value):
-            raise stored.damaged(path, f"settings.{name}", f"it must be {demand}")
+            raise stored.damaged(
+                path, f"settings.{name}", f"it must be {demand}, or be given as --{name}"
+            )
         is_default = value == getattr(settings_class, name, None)
         if isinstance(value, str) and not is_default and not _could_be_typed(value):
             raise stored.damaged(path, f"settings.{name}", "it has a character that no flag can")
@@ -85,13 +89,18 @@ def _has_its_type(default: Any, kind: Any) -> bool:
 
 
 def _remembered(settings_class: type[Settings], config: RunConfig) -> dict[str, Any]:
-    """0.2.0 stored infinity and NaN as they were given. The default takes their place."""
-    return {
-        name: value
+    values = {
+        name: config.settings[name]
         for name, about in settings_class.about().items()
         if name in config.settings and about.on_resume is not OnResume.FORGOTTEN
-        if not isinstance(value := config.settings[name], float) or math.isfinite(value)
     }
+    if config.format_version == 1:  # 0.2.0 took numbers of any size, as for "never".
+        for name, value in list(values.items()):
+            if isinstance(value, float) and not math.isfinite(value):
+                del values[name]
+            elif isinstance(value, int) and value > sys.maxsize:
+                values[name] = sys.maxsize
+    return values
 
 
 def _still_in_force(

@@ -72,8 +72,8 @@ def class_name(name: str) -> str:
 
 
 def as_text(name: str) -> str:
-    """As `plain`, with the bytes of a file's name that are not UTF-8 spelled out."""
-    return plain(encodable(name)).replace("\\udc", "\\x")
+    """As `plain`, with a file name's line ends and bytes that are not UTF-8 spelled out."""
+    return plain(encodable(name)).replace("\\udc", "\\x").replace("\n", "\\n")
 
 
 def encodable(name: str) -> str:

@@ -7,13 +7,13 @@ import sys
 import weakref
 from concurrent import futures
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from official.distribute.cluster import LAUNCHER_VARIABLE
 from official.errors import RunError, Stopped, printable
 
 _SECONDS_TO_FINISH_SAVING = 2  # The launcher waits a little longer than this.
-saves_under_way: weakref.WeakSet[futures.Future[None]] = weakref.WeakSet()
+saves_under_way: weakref.WeakSet[futures.Future[Any]] = weakref.WeakSet()
 
 
 def stop_signals() -> list[signal.Signals]:

@@ -106,7 +106,7 @@ def train(
             stack.enter_context(model_dir.locked(folder))
             keep = settings.keep_checkpoints
             storage = Storage(folder, keep, model, conductor.variables, listed.callbacks)
-            stack.callback(storage.finish)
+            stack.enter_context(storage.finishing())
             identity = origin.describe(model, conductor.streams["train"].epochs)
             if stored := config.read(folder, settings.model):
                 position = storage.read()

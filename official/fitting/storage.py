@@ -1,11 +1,11 @@
 """A fit's `model_dir`: checkpoints of all that the user's process holds, and the results."""
 
 import collections
+import contextlib
 import dataclasses
 import logging
 import sys
-from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -14,8 +14,9 @@ import msgspec
 import numpy as np
 import tensorflow as tf
 
-from official.errors import UserError
+from official.errors import RunError, UserError
 from official.outputs import checkpoints, stored
+from official.outputs.background import Background
 from official.outputs.checkpoints import Checkpoints
 from official.training import state
 
@@ -57,8 +58,7 @@ class Storage:
         callbacks: Sequence[Any],
     ) -> None:
         self._weights = state.weights_that_must_be_finite(model)
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="saver")
-        self._writing: Future[None] | None = None
+        self._background = Background()
         self._checkpoints = Checkpoints(folder)
         self._keep = keep
         self._variables = variables
@@ -96,13 +96,25 @@ class Storage:
             state.check_finite(weights, step)
             self._checkpoints.save(step, checkpoints.Content(arrays, progress), keep, None)
 
-        self._writing = self._thread.submit(write)
+        self._background.start(write)
 
     def finish(self, waits: bool = True) -> None:
         """Returns once the last snapshot is durable, and raises if it could not be saved."""
-        if self._writing and (waits or self._writing.done()):
-            writing, self._writing = self._writing, None
-            writing.result()
+        if waits or not self._background.is_running:
+            self._background.finish()
+
+    @contextlib.contextmanager
+    def finishing(self) -> Iterator[None]:
+        """A save that fails does not hide the error that ended the block."""
+        try:
+            yield
+        except BaseException:
+            try:
+                self.finish()
+            except RunError as failure:
+                log.warning(f"The last steps are not saved. {failure}")
+            raise
+        self.finish()
 
     def read(self) -> Position:
         self._arrays, content = checkpoints.decode(self._checkpoints.read())

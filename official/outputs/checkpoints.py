@@ -114,7 +114,10 @@ class Checkpoints:
                 f"{path} cannot be read: {error.strerror}. Fix that, or move it away to go on "
                 "from the one before."
             ) from None
-        return content, decode(content)[1]
+        _, progress = decode(content)
+        if progress.get("step", step) != step:  # A resume would take whole ones for damaged.
+            raise stored.damaged(path, "progress.step", "it is not the step in the file's name")
+        return content, progress
 
     def _read_best(self, step: int | None) -> bytes:
         if step is None:

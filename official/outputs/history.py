@@ -17,6 +17,8 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from official import files
 from official.outputs import console
 
+_RECORD_START = b'{"split"'
+
 
 class History:
     """The curves of a run."""
@@ -30,8 +32,11 @@ class History:
         """Drops what was recorded after `step`, which is about to be done again."""
         with files.writing(self._path):
             content = self._path.read_bytes() if self._path.is_file() else b""
-        # A crash may have cut the last line short. Lines that are no records stay.
-        keys = [(line, _key_of(line)) for line in content.split(b"\n")[:-1]]
+        *lines, unended = content.split(b"\n")
+        if not _RECORD_START.startswith(unended[: len(_RECORD_START)]):  # Else a crash cut it.
+            lines.append(unended)
+        # Lines that are no records stay.
+        keys = [(line, _key_of(line)) for line in lines]
         kept = [(line, key) for line, key in keys if key is None or (step and key[1] <= step)]
         files.write_bytes(self._path, b"".join(line + b"\n" for line, _ in kept))
         self._recorded = {key for _, key in kept if key}

@@ -2,11 +2,8 @@
 
 import contextlib
 import fcntl
-import itertools
 import logging
 import os
-import secrets
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -25,20 +22,20 @@ _WRITTEN_INTO = {
 
 
 def new_name(model: str) -> Path:
-    """The random part keeps apart the runs of a sweep, which start in the same second."""
-    return Path(f"runs/{model}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
+    return Path(f"runs/{model}-{files.time_stamp()}")
 
 
 def refuse_links_out(folder: Path, mode: str) -> None:
     """A folder from someone else must not lead us to change, or to copy, what lies outside it."""
     for name in (*_WRITTEN_INTO.get(mode, ()), files.EARLIER):
-        subfolders = filter(os.path.isdir, (folder / name).rglob("*"))
-        for path in itertools.chain([folder / name], subfolders):
-            if files.leads_out(path, folder):
-                raise UserError(
-                    f"{path} links to {os.path.realpath(path)}, outside {folder}. Remove the link, "
-                    "or give --follow_links if you trust it."
-                )
+        entry = folder / name
+        # Even a link to a folder inside is refused there, since that may hold further links.
+        below = (path for path in entry.rglob("*") if path.is_symlink() and os.path.isdir(path))
+        if link := entry if files.leads_out(entry, folder) else next(below, None):
+            raise UserError(
+                f"{link} links to {os.path.realpath(link)}, and would be written into. Remove the "
+                "link, or give --follow_links if you trust it."
+            )
 
 
 @contextlib.contextmanager
@@ -56,8 +53,7 @@ def locked(folder: Path) -> Iterator[None]:
             ) from None
         except OSError:
             log.warning(f"The file system of {folder} has no locks. Run one job in it at a time.")
-        files.remove_partials(folder)
         checkpoints = Checkpoints(folder).folder
         if not files.leads_out(checkpoints, folder):  # The lock does not reach there.
-            files.remove_partials(checkpoints, is_locked=True)
+            files.remove_partials(checkpoints)
         yield

@@ -1,6 +1,5 @@
 """The loop of a task: its data in epochs, a schedule, evaluations and checkpoints."""
 
-import contextlib
 import logging
 import sys
 from collections.abc import Sequence
@@ -87,33 +86,35 @@ class TrainingLoop(StepLoop):
         try:
             super().run()
         except Exception as error:
-            is_agreed = isinstance(error, RunError) and error.on_every_worker
-            if self.is_between_steps and (is_agreed or self.team.size == 1):
+            try:
                 self._rescue(error)
-            self._saver.close()
+            except RunError:  # Most likely for the same cause.
+                log.info("The steps since the last checkpoint could not be saved.")
             raise
         if not self.stop_agreed:
             log.info(self.reason_to_end())
         return not self.stop_agreed
 
     def _rescue(self, error: Exception) -> None:
-        """Saves what has been trained. If that fails too, `error` is the one to tell of."""
-        step = self.progress.step
-        has_diverged = isinstance(error, NotFinite)
-        with contextlib.suppress(RunError):
+        """Saves what has been trained, if that is a whole step and all workers know of `error`."""
+        is_agreed = isinstance(error, RunError) and error.on_every_worker
+        if not (self.is_between_steps and (is_agreed or self.team.size == 1)):
+            self._saver.finish_alone()
+            return
+        self._saver.finish()
+        step, has_diverged = self.progress.step, isinstance(error, NotFinite)
+        if step and self.saved_step != step:
+            self._saver.start(keep=sys.maxsize if has_diverged else self._keep)
             self._saver.finish()
-            if step and self.saved_step != step:
-                self._saver.start(keep=sys.maxsize if has_diverged else self._keep)
-                self._saver.finish()
-                caveat = " If its weights have diverged, remove it before you resume."
-                log.info(f"Saved {self.checkpoints.path(step)}.{caveat if has_diverged else ''}")
+            caveat = " If its weights have diverged, remove it before you resume."
+            log.info(f"Saved {self.checkpoints.path(step)}.{caveat if has_diverged else ''}")
 
     def _go_on(self) -> bool:
         is_time_to_save = self._saver.between_steps(self.settings.checkpoint_every_seconds)
         if not self.stop_agreed:
             if self.evaluation_is_scheduled() or self.reason_to_end():
                 self._start_saving()  # Whatever ends the evaluation must not cost the training.
-                self._saver.compare()
+                self._saver.verify_and_start_writing()
                 self.evaluate()
                 self._start_saving()
             elif self._save_is_scheduled() or (is_time_to_save and self.progress.step):

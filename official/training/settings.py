@@ -36,6 +36,7 @@ class About:
     is_path: bool = False  # It is stored as an absolute path, and may differ from host to host.
     least: float | None = None
     below: float | None = None
+    gives_way: bool = False  # A model may have had its own field of this name first.
 
     def unmet_demand(self, value: Any, may_be_infinite: bool = False) -> str | None:
         """What a number, or each in a tuple, should be and is not."""
@@ -194,9 +195,13 @@ class Run:
     inputs: str | None = command_flag(None, "For predict: a file or a folder.")
     export_dir: str | None = command_flag(None, "For export: where the SavedModel goes.")
     output_dir: str | None = command_flag(
-        None, "For eval, predict and inspect: where to write, in place of the run's folder."
+        None,
+        "For eval, predict and inspect: where to write, in place of the run's folder.",
+        gives_way=True,
     )
-    follow_links: bool = command_flag(False, "Writes through links that lead out of that folder.")
+    follow_links: bool = command_flag(
+        False, "Writes through links that lead out of the run's folder."
+    )
     max_train_steps: int | None = command_flag(
         None, "Stops at this step, without changing the schedule.", least=0
     )
@@ -265,6 +270,8 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
             for field in vars(base).get("__dataclass_fields__", {}).values():
                 if "about" in field.metadata:
                     abouts[field.name] = field.metadata["about"]
+                elif abouts[field.name].gives_way:
+                    abouts[field.name] = About("", OnResume.KEPT)
         return abouts
 
     @property
@@ -290,8 +297,7 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
     @property
     def other_folder(self) -> str | None:
         """--output_dir, unless a model has its own flag of that name."""
-        is_ours = self.about()["output_dir"] is Settings.about()["output_dir"]
-        return self.output_dir if is_ours else None
+        return self.output_dir if self.about()["output_dir"].gives_way else None
 
     @property
     def needs_weights(self) -> bool:

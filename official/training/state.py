@@ -19,7 +19,7 @@ from official.training.optimizer import Optimizer
 
 STEPS_TO_GROW_SCALE = 2000
 
-_Scale = Annotated[float, msgspec.Meta(ge=0)]
+_Scale = Annotated[float, msgspec.Meta(gt=0)]
 
 
 @dataclasses.dataclass

@@ -4,7 +4,7 @@ import abc
 import contextlib
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,7 +63,7 @@ class StepLoop(abc.ABC):
         self.is_between_steps = True  # If not, the weights may be ahead of `progress`.
         self._micro_batch_size = micro_batch_size
         self._speedometer = _Speedometer()
-        self._reporter = ThreadPoolExecutor(1, thread_name_prefix="reporter")
+        self._reporter = futures.ThreadPoolExecutor(1, thread_name_prefix="reporter")
         # The reporter's thread touches this only while a step runs, and the loop only between.
         self._unreported: StepReport | None = None
 
@@ -108,7 +108,8 @@ class StepLoop(abc.ABC):
             except tf.errors.OpError as error:
                 self.is_between_steps = has_changed_nothing(error)
                 raise
-            reporting.result()
+            finally:
+                futures.wait([reporting])
 
         sums, verdict = outcome.sums, outcome.verdict
         self.is_between_steps = not verdict.applies
@@ -125,6 +126,7 @@ class StepLoop(abc.ABC):
         progress.step = number
         progress.position += controls.batch_size
         self.is_between_steps = True
+        reporting.result()  # Only now, so that an observer's error does not cost the step.
         seconds = time.perf_counter() - started
         progress.examples_per_second = self._speedometer.add(controls.batch_size, seconds)
 

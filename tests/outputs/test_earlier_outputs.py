@@ -6,11 +6,13 @@ import os
 from pathlib import Path
 
 import pytest
+import tensorflow as tf
 
 from official.errors import UserError
 from official.outputs.checkpoints import Checkpoints
 from tests.outputs.support import contents, write_inputs, writer
 from tests.support import run
+from tests.support.toy import ToySettings
 
 PREDICT = "--mode predict --inputs inputs"
 
@@ -92,19 +94,39 @@ def test_damaged_checkpoints_and_other_files_are_not_pruned():
     assert Checkpoints(Path("run")).steps()[-1] == 6
 
 
-def test_an_export_replaces_nothing_but_an_export():
+@pytest.mark.parametrize("name", ["assets/notes.txt", "variables/variables.bak"])
+def test_an_export_replaces_nothing_but_an_export(name):
     export = "--model_dir run --mode export --export_dir saved"
     run(writer(), export)
     Path("saved/assets").mkdir(exist_ok=True)
-    Path("saved/assets/notes.txt").write_text("mine")
+    Path("saved", name).write_text("mine")
     before = contents("saved")
-    with pytest.raises(UserError, match=r"such as assets/notes\.txt"):
+    with pytest.raises(UserError, match=f"such as {name}"):
         run(writer(), export)
     assert contents("saved") == before
 
 
+def test_a_saved_model_that_is_not_ours_is_kept():
+    tf.saved_model.save(tf.Module(), "saved")
+    theirs = contents("saved")
+    for _ in range(2):
+        run(writer(), "--model_dir run --mode export --export_dir saved")
+    assert list(map(contents, Path().glob("saved.earlier-*"))) == [theirs]
+
+
+def test_a_model_may_have_an_output_dir_of_its_own():
+    class Own(ToySettings):
+        output_dir: str = "samples"
+
+    classes = Own, writer()[1]
+    run(classes, "--model_dir own --output_dir gs://mine")
+    run(classes, "--model_dir own", PREDICT)
+    assert classes[1].last.settings.output_dir == "gs://mine"
+    assert Path("own/predictions.json").exists()
+
+
 def test_foreign_lines_in_the_history_stay():
-    foreign = b'# my note\n[1]\n{"step": "two"}\n\xff\n'
+    foreign = b'# my note\n[1]\n{"step": "two"}\n\xff\nwith no end'
     with Path("run/metrics.jsonl").open("ab") as file:
         file.write(foreign)
     assert run(writer(), "--model_dir run")["step"] == 6

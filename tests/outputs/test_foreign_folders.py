@@ -55,11 +55,21 @@ def test_a_link_that_would_be_written_through_is_refused(mine, name, target, fla
     assert contents("mine") == mine
 
 
+def test_a_link_behind_a_link_is_refused(mine):
+    link("theirs/inner/profile", "mine")
+    link("theirs/tensorboard/plugins", "theirs/inner")
+    with pytest.raises(UserError, match="plugins links to"):
+        run(writer(), "--model_dir theirs --profile_steps 3,4")
+    assert contents("mine") == mine
+
+
 def test_other_links_are_replaced_and_not_copied_from(mine):
     names = "results.json model.weights.h5 audit.jsonl predictions.json predictions/a.txt.grey.png"
     for name in names.split():
         link(f"theirs/{name}", "mine/secret")
-    link("theirs/.partial-999999999-x", "mine")
+    for folder in ("theirs", "theirs/checkpoints"):
+        link(f"{folder}/.partial-samestep-x", "mine")
+    os.utime("mine", (0, 0))  # As if it were abandoned.
     run(writer(), "--model_dir theirs --audit")
     run(writer(), "--model_dir theirs", PREDICT)
     assert contents("mine") == mine
@@ -118,7 +128,7 @@ def test_links_to_images_and_to_folders_of_them_work():
 
 @pytest.mark.slow
 def test_escapes_and_stray_bytes_in_class_names_are_shown_as_text(capfd):
-    classes = "\x1b]0;title\x07", os.fsdecode(b"caf\xe9")
+    classes = "\x1b]0;title\x07\nDone", os.fsdecode(b"caf\xe9")
     write_class_folders(Path("data"), classes=classes, train=2, val=1)
     flags = "--data_dir data --image_size 16 -bs 2 --bn_group_size 2 --max_train_steps 1"
     run(CLASSIFIER, "--model_dir run", flags)
@@ -128,4 +138,4 @@ def test_escapes_and_stray_bytes_in_class_names_are_shown_as_text(capfd):
     assert "\\x1b]0;title\\x07" in shown and "caf\\xe9" in shown
     assert "\x1b" not in shown and "\x07" not in shown
     names = json.loads(Path("run/config.json").read_text())["data"]["facts"]["class_names"]
-    np.testing.assert_equal(names, [classes[0], "caf\\xe9"])
+    np.testing.assert_equal(names, ["\x1b]0;title\x07\\nDone", "caf\\xe9"])

@@ -7,17 +7,22 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from PIL import Image
 
-from official.command import bad_examples
+from official.command import bad_examples, loading
+from official.command.job import Job
+from official.distribute.team import Team
 from official.errors import RunError, UserError
 from official.layers.convolution import convolve
+from official.observers.recorder import Recorder
 from official.outputs import checkpoints
 from official.outputs.checkpoints import Checkpoints
+from official.outputs.config import RunConfig
 from official.training import memory, state
-from tests.datasets.writers import write_class_folders
+from tests.datasets.writers import bands, noise, save, write_class_folders, write_text
 from tests.distribute.scenarios import TWELVE_STEPS, squares
 from tests.outputs.support import CLASSIFIER
-from tests.support import records, run
+from tests.support import classes_of, records, run
 from tests.support.toy import Scalar, slope, source, toy
 
 RUN = Checkpoints(Path("run"))
@@ -83,6 +88,13 @@ def test_an_error_in_the_task_costs_no_step():
 
     with pytest.raises(ZeroDivisionError):
         run(counting(summarize=summarize), "--model_dir run --log_every_steps 1")
+    assert (RUN.steps(), saved_w(4)) == ([4], 4)
+
+
+def test_nor_does_one_in_an_observer_that_runs_beside_the_next_step(monkeypatch):
+    monkeypatch.setattr(Recorder, "after_step", lambda _, report: 1 / (report.number - 3))
+    with pytest.raises(ZeroDivisionError):
+        run(counting(), "--model_dir run")
     assert (RUN.steps(), saved_w(4)) == ([4], 4)
 
 
@@ -179,6 +191,39 @@ def test_the_advice_for_a_training_image_that_goes_bad_works(skipped_before):
     results = run(CLASSIFIER, IMAGES, "--skip_bad_files")
     assert results["skipped_files"][-1].endswith("dog/2.jpg")
     assert sum(record["examples"] for record in records("run", "train")) == 16 + 2 * skipped_before
+
+
+def write_yolo():
+    for index in range(5):
+        save(f"data/images/{index}.png", noise(index))
+        write_text(f"data/labels/{index}.txt", f"{index % 2} 0.5 0.5 0.4 0.4")
+
+
+def write_stacks():
+    for index in range(5):
+        for folder, pixels in (("images", noise(index)), ("masks", bands(0, 1, 0, 1))):
+            more = [Image.fromarray(pixels)] * 2
+            save(f"data/{folder}/{index}.tif", pixels, save_all=True, append_images=more)
+
+
+@pytest.mark.parametrize(("model", "write"), [("detr", write_yolo), ("unet", write_stacks)])
+def test_the_data_of_any_model_stays_the_runs_when_a_file_is_emptied(model, write):
+    settings_class, task_class = classes_of(model)
+
+    def load(run_config, **flags):
+        settings = settings_class.create({"data_dir": "data", **flags})
+        team = Team(tf.distribute.get_strategy())
+        return loading.load_data(Job(task_class, settings, Path(), run_config, None, team, None, 1))
+
+    write()
+    first = load(None)
+    Path(first.data.train.name(0)).write_bytes(b"")
+    later = load(RunConfig(model, {}, first.identity), skip_bad_files=True)
+    assert later.identity.train == first.identity.train
+    assert len(later.data.train) == len(first.data.train)
+    assert first.data.train.name(0) in later.skipped
+    for index in range(len(later.data.train)):
+        later.data.train.peek(index)
 
 
 def test_a_micro_batch_that_cannot_fit_the_host_is_refused(monkeypatch):

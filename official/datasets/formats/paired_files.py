@@ -7,6 +7,7 @@ With `mask_survey`, a task's own data takes three calls:
     train = paired_files.PairedFiles(dataset.splits["train"], survey.as_facts(), root)
 """
 
+import contextlib
 import functools
 import logging
 import os
@@ -133,13 +134,7 @@ def _warn_of_several_masks(pairs: Sequence[Pair]) -> None:
 
 def _pair_pages(files: Pair, skip_bad_files: bool) -> list[PagePair]:
     paths = (files.image, *files.masks)
-    try:
-        stacks = [pages.list_pages(path) for path in paths]
-    except UserError:
-        if not skip_bad_files:
-            raise
-        # The pair fails again when the run screens its examples, and is counted as skipped there.
-        stacks = [[Page(path)] for path in paths]
+    stacks = _list_what_can_be(paths) if skip_bad_files else list(map(pages.list_pages, paths))
     for path, stack in zip(paths, stacks, strict=True):
         if len(stack) != len(stacks[0]):
             raise UserError(
@@ -147,6 +142,24 @@ def _pair_pages(files: Pair, skip_bad_files: bool) -> list[PagePair]:
                 'are channels, the file must say so, as tifffile does with the axes "CYX".'
             )
     return [PagePair(image, mask, tuple(more)) for image, mask, *more in zip(*stacks, strict=True)]
+
+
+def _list_what_can_be(paths: Sequence[str]) -> list[list[Page]]:
+    """A bad file gets as many pages as its partner, each of which the run later skips."""
+    listed = {}
+    for path in paths:
+        with contextlib.suppress(UserError):
+            listed[path] = pages.list_pages(path)
+    count = max(map(len, listed.values()), default=1)
+    if vintage.is_0_2() and len(listed) < len(paths):  # It counted such a pair as one example.
+        return [[Page(path)] for path in paths]
+    for path, stack in list(listed.items()):
+        if len(stack) < count:
+            try:
+                pages.read(stack[-1])
+            except UserError:
+                del listed[path]
+    return [listed.get(path) or [Page(path, number) for number in range(count)] for path in paths]
 
 
 class PairedFiles(Source):
