@@ -270,7 +270,7 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
             for field in vars(base).get("__dataclass_fields__", {}).values():
                 if "about" in field.metadata:
                     abouts[field.name] = field.metadata["about"]
-                elif abouts[field.name].gives_way:
+                elif field.name in abouts and abouts[field.name].gives_way:
                     abouts[field.name] = About("", OnResume.KEPT)
         return abouts
 
