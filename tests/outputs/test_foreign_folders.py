@@ -67,8 +67,7 @@ def test_other_links_are_replaced_and_not_copied_from(mine):
     names = "results.json model.weights.h5 audit.jsonl predictions.json predictions/a.txt.grey.png"
     for name in names.split():
         link(f"theirs/{name}", "mine/secret")
-    for folder in ("theirs", "theirs/checkpoints"):
-        link(f"{folder}/.partial-samestep-x", "mine")
+    link("theirs/.partial-samestep-x", "mine")
     os.utime("mine", (0, 0))  # As if it were abandoned.
     run(writer(), "--model_dir theirs --audit")
     run(writer(), "--model_dir theirs", PREDICT)

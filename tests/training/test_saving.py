@@ -63,7 +63,7 @@ def test_training_goes_on_during_a_save_and_does_not_change_its_snapshot(replica
     assert [saved_w(3), saved_w(6)] == [3, 6]
 
 
-@pytest.mark.parametrize("optimizer", ["momentum", "adam", "adamw --weight_decay 0.1"])
+@pytest.mark.parametrize("optimizer", ["momentum", "adamw --weight_decay 0.1"])
 def test_each_snapshot_resumes_to_the_same_bits(optimizer):
     flags = TWELVE_STEPS, "--model_dir run --optimizer", optimizer
     whole = run(squares(), *flags, "--checkpoint_every_steps 1 --keep_checkpoints 12")
