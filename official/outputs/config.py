@@ -47,7 +47,10 @@ class RunConfig:
         return stored.typed(content, cls, path)
 
     def to_json(self) -> dict[str, Any]:
-        return {"format_version": self.format_version, **vars(self), "data": vars(self.data).copy()}
+        data = vars(self.data).copy()
+        if not self.data.left_out:
+            del data["left_out"]
+        return {"format_version": self.format_version, **vars(self), "data": data}
 
     def write(self, folder: Path) -> None:
         files.publish_json(folder / "config.json", self.to_json())
@@ -91,7 +94,6 @@ def _parse(path: Path, model: str) -> RunConfig:
     version = stored.typed(content["format_version"], int, path, "format_version")
     if version > FORMAT_VERSION:
         raise UserError(f"{path} has format {version}, which is newer. Upgrade Samestep.")
-    config = RunConfig.from_json(content, path)
-    if config.model != model:
-        raise UserError(f"{path.parent} holds a run of {config.model}, not of {model}. {_ADVICE}")
-    return config
+    if (other := stored.typed(content.get("model"), str, path, "model")) != model:
+        raise UserError(f"{path.parent} holds a run of {other}, not of {model}. {_ADVICE}")
+    return RunConfig.from_json(content, path)
