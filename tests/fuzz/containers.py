@@ -1,4 +1,4 @@
-"""Mutations of what lies inside binary formats. Most mend the checksums, to reach the code behind."""
+"""Mutations inside binary formats. Most mend the checksums, to reach the code behind them."""
 
 import gzip
 import io

@@ -38,6 +38,15 @@ def picture(format="JPEG"):
     return File(file.getvalue())
 
 
+def recognised_or_not(read, folders, **options):
+    """One input in ten is read as a command does it, which must first recognise the format."""
+    recognising = partial(readers.labelled, **options)
+    return [
+        *(Sample(partial(read, **options), files, weight=0.9) for files in folders),
+        *(Sample(recognising, files, weight=0.1) for files in folders),
+    ]
+
+
 def idx():
     images, labels = np.arange(48, dtype=np.uint8).reshape(3, 4, 4), np.uint8([0, 1, 2])
     plain = {
@@ -56,7 +65,7 @@ def idx():
         for kind, array in (("x", images), ("y", labels))
     }
     archive = {"mnist.npz": File(containers.zip_bytes(arrays), NPZ)}
-    return [Sample(readers.labelled, files) for files in (plain, packed, archive)]
+    return recognised_or_not(readers.idx_files, [plain, packed, archive])
 
 
 def shard(image_key, label_key, labels=(1, 2, 1), name_key=None):
@@ -88,13 +97,13 @@ def records():
     keys = "image/encoded", "image/class/label"
     imagenet = {"train-00000-of-00001": shard(*keys, name_key="image/class/synset")}
     own = {"train.tfrec": shard("jpeg", "class"), "val.tfrec": shard("jpeg", "class")}
-    skipping = partial(readers.labelled, skip_bad_files=True)
     return [
-        Sample(readers.labelled, imagenet),
-        Sample(skipping, imagenet),
-        Sample(readers.labelled, own, weight=0.5),
-        Sample(readers.labelled, tensorflow_datasets()),
-        Sample(skipping, tensorflow_datasets(), weight=0.5),
+        *recognised_or_not(readers.shards, [imagenet, own]),
+        *recognised_or_not(readers.shards, [imagenet], skip_bad_files=True),
+        *recognised_or_not(readers.tensorflow_datasets, [tensorflow_datasets()]),
+        *recognised_or_not(
+            readers.tensorflow_datasets, [tensorflow_datasets()], skip_bad_files=True
+        ),
     ]
 
 
@@ -120,12 +129,13 @@ def cifar():
         },
         {"data_batch_1": pickled(5, data=rows, labels=np.arange(2))},
     ]
-    return [Sample(readers.labelled, files) for files in folders]
+    return recognised_or_not(readers.cifar_files, folders)
 
 
 def workbook(rows):
     """The least that passes for one. A library would add a date, and much that is slow to read."""
     schemas = "http://schemas.openxmlformats.org"
+    package = f"{schemas}/package/2006"
     main = f'xmlns="{schemas}/spreadsheetml/2006/main"'
     relations = f"{schemas}/officeDocument/2006/relationships"
     kind = "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet.main+xml"
@@ -139,11 +149,11 @@ def workbook(rows):
 
     body = "".join(row(number, cells) for number, cells in rows.items())
     members = {
-        "[Content_Types].xml": f'<Types xmlns="{schemas}/package/2006/content-types">'
+        "[Content_Types].xml": f'<Types xmlns="{package}/content-types">'
         f'<Override PartName="/xl/workbook.xml" ContentType="{kind}"/></Types>',
         "xl/workbook.xml": f'<workbook {main} xmlns:r="{relations}"><sheets>'
         '<sheet name="a" sheetId="1" r:id="a"/></sheets></workbook>',
-        "xl/_rels/workbook.xml.rels": f'<Relationships xmlns="{schemas}/package/2006/relationships">'
+        "xl/_rels/workbook.xml.rels": f'<Relationships xmlns="{package}/relationships">'
         f'<Relationship Id="a" Type="{relations}/worksheet" Target="a.xml"/></Relationships>',
         "xl/a.xml": f"<worksheet {main}><sheetData>{body}</sheetData></worksheet>",
     }
@@ -171,8 +181,8 @@ def class_tables():
     sheet = workbook({1: ["name", "value"], 2: ["sky", 0], 3: ["road", 1]})
     return [
         *(Sample(readers.classes, {name: file}) for name, file in lists),
-        *(Sample(readers.labelled, files | images) for files in tables),
-        Sample(readers.classes, {"classes.xlsx": sheet}),
+        *recognised_or_not(readers.label_table, [files | images for files in tables]),
+        Sample(readers.classes, {"classes.xlsx": sheet}, weight=0.5),
     ]
 
 
@@ -194,14 +204,18 @@ def coco_content():
     }
 
 
-def _in_three_ways(files):
-    options = [{}, {"with_masks": True}, {"skip_bad_files": True}]
+def in_three_ways(files, data_format):
+    options = [
+        {},
+        {"data_format": data_format, "with_masks": True},
+        {"data_format": data_format, "skip_bad_files": True},
+    ]
     return [Sample(partial(readers.detection, **each), files) for each in options]
 
 
 def coco():
     files = {"train.json": as_json(coco_content()), "0.jpg": picture(), "1.jpg": picture()}
-    return _in_three_ways(files)
+    return in_three_ways(files, "coco")
 
 
 def yolo():
@@ -218,9 +232,9 @@ def yolo():
         "data.yaml": text("train: .\nkpt_shape: [1, 3]\nnames:\n  0: cat\n", YAML),
     }
     return [
-        *_in_three_ways(flat),
-        Sample(readers.detection, listed),
-        Sample(readers.detection, poses),
+        *in_three_ways(flat, "yolo"),
+        Sample(readers.detection, listed, weight=0.5),
+        Sample(readers.detection, poses, weight=0.5),
     ]
 
 
@@ -239,8 +253,9 @@ def voc():
     listed = {"0.jpg": picture(), "0.xml": voc_file(), "1.jpg": picture(), "1.xml": voc_file("dog")}
     listed |= {"ImageSets/Main/train.txt": text("0\n"), "ImageSets/Main/val.txt": text("1.jpg\n")}
     return [
-        Sample(readers.detection, renamed),
-        Sample(partial(readers.detection, skip_bad_files=True), renamed),
+        Sample(readers.detection, renamed, weight=0.5),
+        Sample(partial(readers.detection, data_format="voc"), renamed),
+        Sample(partial(readers.detection, data_format="voc", skip_bad_files=True), renamed),
         Sample(readers.detection, listed, weight=0.5),
     ]
 

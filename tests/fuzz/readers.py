@@ -12,10 +12,16 @@ from official.command import resuming
 from official.datasets import folders
 from official.datasets.formats import (
     categories,
+    cifar,
     class_list,
+    class_splits,
     detection_folders,
+    idx,
+    label_tables,
     labelled_images,
     masks,
+    record_files,
+    record_layouts,
 )
 from official.datasets.formats.detection_source import DetectionSource
 from official.datasets.listing import Listing
@@ -31,9 +37,36 @@ PICTURE_SIZE = (12, 16)  # The height and width of the samples' images.
 
 
 def labelled(folder, skip_bad_files=False):
-    found = labelled_images.open_splits(folder, skip_bad_files=skip_bad_files)
-    assert found.splits
-    for split in found.splits.values():
+    """Recognising the format takes longer than reading it. The next five functions skip that."""
+    _check_splits(labelled_images.open_splits(folder, skip_bad_files=skip_bad_files).splits)
+
+
+def idx_files(folder):
+    _check_splits(class_splits.from_arrays(idx.read_splits(folder)))
+
+
+def cifar_files(folder):
+    _check_splits(class_splits.from_arrays(*cifar.read_splits(folder)))
+
+
+def shards(folder, skip_bad_files=False):
+    listing = Listing(folder)
+    found = record_files.find(listing)
+    _check_splits(found and record_files.read_splits(listing, found, None, skip_bad_files))
+
+
+def tensorflow_datasets(folder, skip_bad_files=False):
+    _check_splits(record_layouts.read_tensorflow_datasets(folder, skip_bad_files))
+
+
+def label_table(folder):
+    _check_splits(label_tables.read_splits(Listing(folder), named_tables={}))
+
+
+def _check_splits(splits):
+    if not splits:
+        raise UserError("The folder holds no labelled images.")  # As `open_splits` would.
+    for split in splits.values():
         assert len(split.source) == len(split.labels) > 0
         assert set(split.labels.tolist()) <= split.names.keys()
         _check_names(split.names.values())
@@ -80,7 +113,15 @@ def run_config(folder, model):
         masks.Coding.from_facts(facts["coding"]).table()
 
 
-_classes_of = functools.cache(classes_of)
+@functools.cache
+def _classes_of(model):
+    """Describing the flags takes longer than checking them, and no input changes the result."""
+    settings_class, task_class = classes_of(model)
+
+    class Described(settings_class):
+        about = classmethod(functools.cache(settings_class.about.__func__))
+
+    return Described, task_class
 
 
 @functools.cache
