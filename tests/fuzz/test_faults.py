@@ -110,6 +110,11 @@ def test_records(check, given, message):
     check(readers.labelled, parsers.tensorflow_datasets() | given, message)
 
 
+# The starts of pickles. "2\x86" makes a pair of what came last.
+SCALAR = b"cnumpy.core.multiarray\nscalar\n"
+EMPTY_ARRAY = b"cnumpy.core.multiarray\n_reconstruct\n)R"
+
+
 def vast_list():
     vast = [0]
     for _ in range(60):
@@ -133,6 +138,8 @@ def batch(**changes):
     vast_memo=({"train": b"}r\xff\xff\xff\x0f."}, "a label for each row"),
     vast_bytes=({"train": b"\x8e" + struct.pack("<Q", 2**33)}, "not a whole CIFAR file"),
     vast_bytearray=({"train": b"\x96" + struct.pack("<Q", 2**33)}, "not a whole CIFAR file"),
+    vast_dtype=({"train": SCALAR + b")" + b"2\x86" * 60 + b"C\0\x86R."}, "without a type"),
+    item_for_an_array=({"train": EMPTY_ARRAY + b"K\0K\0s."}, "assigns to a ndarray"),
     state_for_a_function=({"train": b"cnumpy\ndtype\n}b."}, "damaged array"),
 )
 def test_cifar(check, given, message):

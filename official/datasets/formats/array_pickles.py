@@ -16,6 +16,8 @@ import numpy as np
 
 __all__ = ["read_dict"]
 
+_Name = str | bytes | int | float | np.number
+
 
 def read_dict(path: Path) -> dict[str, Any]:
     """Reads a pickled dict that Python 2 or 3 wrote.
@@ -31,7 +33,7 @@ def read_dict(path: Path) -> dict[str, Any]:
             numbers. A damaged pickle may raise any other exception.
     """
     content = _ArraysOnlyUnpickler(io.BytesIO(path.read_bytes()), encoding="bytes").load()
-    return {as_str(key): value for key, value in content.items() if isinstance(key, str | bytes)}
+    return {as_str(key): value for key, value in content.items() if isinstance(key, _Name)}
 
 
 def as_str(value: object) -> str:
@@ -39,7 +41,7 @@ def as_str(value: object) -> str:
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     # A few bytes can make a list of 2**100 items, which would never finish printing.
-    if not isinstance(value, str | int | float | np.number):
+    if not isinstance(value, _Name):
         raise pickle.UnpicklingError(f"it has a {type(value).__name__} in place of a name")
     return str(value)
 
@@ -53,6 +55,22 @@ def _without_nested_tuples(load_tuple: Callable[[Any], None]) -> Callable[[Any],
             unpickler.stack[-1] = list(unpickler.stack[-1])
 
     return load
+
+
+def _load_item(unpickler: Any) -> None:
+    _check_is_dict(unpickler.stack[-3])
+    _Unpickler.load_setitem(unpickler)
+
+
+def _load_items(unpickler: Any) -> None:
+    _check_is_dict(unpickler.metastack[-1][-1])
+    _Unpickler.load_setitems(unpickler)
+
+
+def _check_is_dict(target: object) -> None:
+    """An array would try to convert whatever is assigned to it, however vast."""
+    if not isinstance(target, dict):
+        raise pickle.UnpicklingError(f"it assigns to a {type(target).__name__}")
 
 
 def _load_bytearray(unpickler: Any) -> None:
@@ -82,6 +100,7 @@ class _ArraysOnlyUnpickler(_Unpickler):
     dispatch = (
         _Unpickler.dispatch
         | {code: _without_nested_tuples(_Unpickler.dispatch[code]) for code in _TUPLE_CODES}
+        | {ord(pickle.SETITEM): _load_item, ord(pickle.SETITEMS): _load_items}
         | {ord(pickle.BYTEARRAY8): _load_bytearray, ord(pickle.BUILD): _load_state}
     )
 
@@ -111,10 +130,12 @@ def _numeric_dtype(code: str | bytes, *_: object) -> np.dtype[Any]:
 
 
 def _scalar(dtype: np.dtype[Any], content: bytes) -> Any:
-    return np.frombuffer(content, dtype)[0]
+    return _array_from_buffer(content, dtype, -1, "C")[0]
 
 
 def _array_from_buffer(content: bytes, dtype: np.dtype[Any], shape: Any, order: Any) -> np.ndarray:
+    if not isinstance(dtype, np.dtype):  # Only `_numeric_dtype` makes one.
+        raise pickle.UnpicklingError("it has an array without a type")
     return np.frombuffer(content, dtype).reshape(shape, order=order)
 
 

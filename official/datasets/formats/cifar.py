@@ -123,11 +123,13 @@ def _read_pickled_batch(path: Path) -> _Batch:
 
 def _as_rows(value: Any) -> np.ndarray:
     """Takes an array, or a list of rows. Anything else comes out empty."""
-    if isinstance(value, list | tuple) and len(value) * _IMAGE_BYTES <= idx.MAX_BYTES:
-        rows = list(map(_as_vector, value))
-        if all(row.shape == (_IMAGE_BYTES,) and row.dtype == np.uint8 for row in rows):
-            return np.array(rows)
-    return value if isinstance(value, np.ndarray) else np.empty(0)
+    if isinstance(value, np.ndarray):
+        return value
+    if not isinstance(value, list | tuple) or len(value) * _IMAGE_BYTES > idx.MAX_BYTES:
+        return np.empty(0)
+    rows = map(_as_vector, value)
+    are_images = all(row.shape == (_IMAGE_BYTES,) and row.dtype == np.uint8 for row in rows)
+    return np.array(value) if are_images else np.empty(0)
 
 
 def _as_vector(value: Any) -> np.ndarray:

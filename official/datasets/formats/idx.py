@@ -260,6 +260,8 @@ def _read_npy(archive: zipfile.ZipFile, name: str) -> np.ndarray:
     read_header = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
     try:
         shape, is_fortran, dtype = read_header(header)
+        if dtype.hasobject:
+            raise ValueError(f"{name} holds objects, which need allow_pickle and could run code")
         values = np.frombuffer(content, dtype, offset=header.tell())
         return values.reshape(shape, order="F" if is_fortran else "C")
     except _NPY_HEADER_ERRORS:
