@@ -84,10 +84,12 @@ def _load_state(unpickler: Any) -> None:
     state = unpickler.stack.pop()
     match unpickler.stack[-1], state:
         case np.dtype() as dtype, [_, byte_order, *_]:
-            dtype.__setstate__((3, as_str(byte_order), None, None, None, -1, -1, 0))
+            plain_state = (3, as_str(byte_order), None, None, None, -1, -1, 0)
+            dtype.__setstate__(plain_state)  # type: ignore[attr-defined]
         case np.ndarray(size=0) as array, [*_, tuple(shape), np.dtype() as dtype, order, content]:
             values = _array_from_buffer(content, dtype, shape, "C")  # This checks the length.
-            array.__setstate__((1, values.shape, dtype, bool(order), content))
+            array_state: Any = (1, values.shape, dtype, bool(order), content)
+            array.__setstate__(array_state)
         case _:
             raise pickle.UnpicklingError("it has a damaged array")
 

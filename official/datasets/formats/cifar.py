@@ -158,7 +158,7 @@ def _read_class_names(folder: Path) -> list[str]:
 def _is_name(value: Any) -> bool:
     if isinstance(value, str | bytes):
         return len(value) <= _MAX_NAME_LENGTH
-    return isinstance(value, int | float | np.number) and -(2**63) <= value < 2**63
+    return isinstance(value, int | float | np.number) and bool(-(2**63) <= value < 2**63)
 
 
 def _unpickle(path: Path) -> dict[str, Any]:
