@@ -130,13 +130,19 @@ class Storage:
 
 
 def _read_position(content: Any, path: Path | None) -> Position:
+    if not isinstance(content, dict):  # An array would pass for a mapping, as it can be indexed.
+        raise stored.damaged(path, "position", "it is not an object")
     position = stored.typed(content, Position, path, "position")
     for name in ("batches", "step", "validations"):
         stored.typed(getattr(position, name), stored.Count, path, f"position.{name}")
-    # A size may be a number of NumPy's, if the user's batch size is.
-    form = msgspec.to_builtins(position.form, enc_hook=lambda array: array.tolist())
+    form = msgspec.to_builtins(position.form, enc_hook=_as_size)
     stored.typed(form, _Form, path, "position.form")
     return position
+
+
+def _as_size(array: Any) -> int | str:
+    """A size is a number of NumPy's if the user's batch size is. No other array is one."""
+    return int(array) if isinstance(array, np.integer) else "an array"
 
 
 def _attributes(callback: Any, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
