@@ -12,11 +12,11 @@ from official.datasets import folders
 from official.datasets.formats.objects import Annotations
 from official.errors import UserError
 
-__all__ = ["labels_by_id", "merge"]
+__all__ = ["MAX_ID", "labels_by_id", "merge"]
 
 log = logging.getLogger(__name__)
 
-MAX_ID = 2**63 - 1  # An export holds the ids as int64.
+MAX_ID = 2**63 - 1  # The largest category id, since an export holds them as int64.
 
 
 def merge(splits: Sequence[Annotations]) -> dict[str, int]:

@@ -23,9 +23,9 @@ import numpy as np
 from official.datasets import folders
 from official.errors import UserError
 
-__all__ = ["Labelled", "read_idx", "read_splits"]
+__all__ = ["MAX_BYTES", "Labelled", "read_idx", "read_splits"]
 
-MAX_BYTES = 1 << 31  # These data sets are held in memory.
+MAX_BYTES = 1 << 31  # The size of the largest file, since a data set is held in memory.
 MAX_CLASSES = 100_000
 
 _MAX_RANK = 32  # NumPy 1 has no more axes.

@@ -11,7 +11,7 @@ from official.datasets.formats import pages
 from official.datasets.formats.pages import Page
 from official.errors import UserError
 
-__all__ = ["measure", "read_rgb"]
+__all__ = ["describe", "measure", "read_rgb"]
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +82,11 @@ def reader(pixel_range: Sequence[float] | None) -> Callable[[str], np.ndarray] |
 
 
 def describe(pixel_range: Sequence[float]) -> str:
+    """Puts a range into words, for the first line of output.
+
+    Args:
+        pixel_range: What `measure` returns.
+    """
     return "pixels from {:g} to {:g}".format(*pixel_range)
 
 
