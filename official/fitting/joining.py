@@ -51,6 +51,8 @@ def serve(address: Path, layout: Layout) -> None:
                     setup = parent.receive()
             except OSError:
                 return {}
+            if setup.get("verb") == "fail":  # The call has ended by a stop, or failed afterwards.
+                return {}
 
     in_team(work, settings, layout)
 

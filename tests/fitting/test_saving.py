@@ -1,5 +1,7 @@
 """Whatever ends a fit, it resumes from what it had trained."""
 
+import os
+import signal
 from pathlib import Path
 
 import keras
@@ -7,7 +9,7 @@ import numpy as np
 import pytest
 
 from official import api
-from official.errors import RunError, UserError
+from official.errors import RunError, Stopped, UserError
 from official.outputs.checkpoints import Checkpoints
 from tests.fitting.test_cases import line
 
@@ -53,3 +55,13 @@ def test_a_save_that_fails_in_the_background_ends_the_call():
     block = keras.callbacks.LambdaCallback(on_train_begin=lambda _: RUN.folder.touch())
     with pytest.raises(UserError, match="Could not write run/checkpoints/step-00000002"):
         fit(model_dir="run", checkpoint_every_steps=2, callbacks=[block])
+
+
+def test_a_hang_up_saves_and_the_workers_leave_quietly(capfd):
+    hang_up = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: os.kill(os.getpid(), signal.SIGHUP)
+    )
+    with pytest.raises(Stopped, match="saved at step"):
+        fit(model_dir="run", callbacks=[hang_up], num_gpus=2)  # New workers, whose output shows.
+    assert "Traceback" not in capfd.readouterr().err
+    assert fit(model_dir="run") == fit()
