@@ -144,6 +144,9 @@ def _sheets(path: Path) -> dict[str, list[Row]]:
         with zipfile.ZipFile(path) as archive:
             if sum(entry.file_size for entry in archive.infolist()) > MAX_WORKBOOK_BYTES:
                 raise ValueError(f"it unpacks to more than {MAX_WORKBOOK_BYTES:,} bytes")
+            # Reading a part reserves all that the archive's directory declares.
+            if sum(entry.compress_size for entry in archive.infolist()) > path.stat().st_size:
+                raise ValueError("it declares more bytes than it has")
         with path.open("rb") as file:
             workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
             return {sheet.title: rows_of(sheet) for sheet in workbook.worksheets} or {"": []}

@@ -74,9 +74,13 @@ def npy(shape):
     return b"\x93NUMPY\1\0" + struct.pack("<H", len(header)) + header + b"\0"
 
 
-def with_unknown_method(archive):
-    at = archive.index(b"PK\1\2") + 10
-    return archive[:at] + b"\x63" + archive[at + 1 :]
+def with_entry(archive, offset, new):
+    """Overwrites a field of the first entry in a zip file's directory."""
+    at = archive.index(b"PK\1\2") + offset
+    return archive[:at] + new + archive[at + len(new) :]
+
+
+METHOD, PACKED_SIZE = 10, 20  # Their offsets in an entry.
 
 
 @cases(
@@ -84,7 +88,7 @@ def with_unknown_method(archive):
     shape_overflows=(npz(npy((10**30, 1, 1))), "but: "),
     header_is_no_python=(npz(npy("(1, 1,")), "header"),
     member_is_no_array=(npz(b"only some text"), "magic string"),
-    unknown_compression=(with_unknown_method(npz(npy((1, 1, 1)))), "not supported"),
+    unknown_compression=(with_entry(npz(npy((1, 1, 1))), METHOD, b"\x63"), "not supported"),
 )
 def test_npz(check, given, message):
     check(readers.labelled, {"mnist.npz": given}, f"mnist.npz.*{message}")
@@ -162,6 +166,9 @@ def test_a_pickle_of_python_2(tmp_path):
     assert array_pickles.read_dict(tmp_path / "file")["data"].tolist() == [[7, 255]]
 
 
+WORKBOOK = parsers.workbook({1: ["a"]}).content
+
+
 def sparse_lines(count):
     return "".join(f'{{"{number}": 1}}\n' for number in range(count))
 
@@ -170,6 +177,7 @@ def sparse_lines(count):
     one_long_row=({"a.csv": "a," * 20_000 + "\n" + "a,b\n" * 20_000}, "a.csv has 20,001 columns"),
     a_key_for_each_line=({"a.jsonl": sparse_lines(20_000)}, "a.jsonl has 20,000 columns"),
     far_row=({"a.xlsx": parsers.workbook({10**12: ["a"]})}, "more than 1,048,576 rows"),
+    declares_gigabytes=({"a.xlsx": with_entry(WORKBOOK, PACKED_SIZE, b"\0\0\0\x70")}, "declares"),
     long_id=({"a.csv": "id,label\n" + f"{'9' * 100_000} a,b\n1.jpg,a\n2.jpg,b"}, "names 2.jpg"),
     long_path=({"a.csv": f"id,label\n{'a/' * 60_000}1.jpg,a\n2.jpg,b"}, "names 2.jpg"),
     label_is_no_utf8=({"a.jsonl": r'{"file": "1.jpg", "label": "\ud800"}'}, None),
