@@ -257,6 +257,7 @@ def test_voc(check, given, message):
     infinite_range=(("resnet", "data.facts.pixel_range", [0, float("inf")]), "pixel_range"),
     id_past_64_bits=(("detr", "data.facts.category_ids", [2**63] * 3), "category_ids"),
     too_many_values=(("unet", "data.facts.coding.values", list(range(300))), "coding.values"),
+    value_past_64_bits=(("unet", "data.facts.coding.ignored", 2**64 - 1), "coding.ignored"),
     unknown_key=(("unet", "data.facts.coding.more", 1), None),
 )
 def test_config(check, given, message):

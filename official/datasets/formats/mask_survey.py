@@ -52,6 +52,8 @@ class Survey:
             raise ValueError("class_names and coding.values must not be empty")
         if len(self.coding.values) > masks.IGNORED + 1:
             raise ValueError("coding.values has more classes than a mask can")
+        if max(map(abs, [*self.coding.values, self.coding.ignored or 0])) >= 2**63:
+            raise ValueError("coding.values and coding.ignored must fit 64 bits")
         if not masks.UNKNOWN <= self.coding.others <= masks.IGNORED:
             raise ValueError("coding.others must be a label")
 
