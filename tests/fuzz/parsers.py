@@ -272,8 +272,8 @@ def config():
     ]
 
 
-def checkpoint_of_a_run():
-    progress = Progress(step=2, position=8)
+def checkpoint_of_a_run(step=2):
+    progress = Progress(step=step, position=8)
     progress.add_evaluation({"accuracy": 0.5, "by_class": [0.25, 0.75]}, 0.5, is_scheduled=True)
     arrays = {
         name: np.ones_like(a) for name, a in State(readers.tiny_model()).snapshot()[0].items()
@@ -300,11 +300,11 @@ def checkpoint_of_a_fit():
 
 def checkpoint():
     older, newer = (f"checkpoints/step-0000000{step}.safetensors" for step in (2, 3))
-    of_a_run = File(checkpoints.encode(*checkpoint_of_a_run()), CHECKPOINT)
+    at_2, at_3 = (File(checkpoints.encode(*checkpoint_of_a_run(n)), CHECKPOINT) for n in (2, 3))
     of_a_fit = File(checkpoints.encode(*checkpoint_of_a_fit()), CHECKPOINT)
     return [
-        Sample(readers.checkpoint, {older: of_a_run}),
-        Sample(partial(readers.checkpoint, which="best"), {older: of_a_run, newer: of_a_run}),
+        Sample(readers.checkpoint, {older: at_2}),
+        Sample(partial(readers.checkpoint, which="best"), {older: at_2, newer: at_3}),
         Sample(readers.fit_checkpoint, {older: of_a_fit}, weight=2),
     ]
 
