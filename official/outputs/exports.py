@@ -40,7 +40,8 @@ def write_saved_model(model: keras.Model, endpoints: Mapping[str, Endpoint], fol
     with files.replacing_folder(folder) as staged:
         with writing_in_tensorflow(folder):
             archive.write_out(str(staged), verbose=False)
-        files.write_bytes(staged / _MARK, b"Samestep's next export to this folder replaces it.\n")
+        (staged / _MARK).parent.mkdir()
+        (staged / _MARK).write_text("Samestep's next export to this folder replaces it.\n")
         _check_all_is_superseded(folder, staged)
         if (folder / "saved_model.pb").exists() and not (folder / _MARK).exists():
             _keep_beside(folder.resolve())
