@@ -38,6 +38,7 @@ def disturb(run: Run, fault: str, chance: random.Random) -> str:
         workers = sorted(job.children(), key=lambda process: process.pid)
         time.sleep(chance.uniform(0, 0.5))
         finished = run.newest_step()
+        hit = time.monotonic()
         if fault == "full disk":
             status, words = fill_disk(run, job)
         elif fault == "kill in a save":
@@ -45,7 +46,6 @@ def disturb(run: Run, fault: str, chance: random.Random) -> str:
         else:
             victim = chance.randrange(len(workers) or 1)
             status, words = send(signal.Signals[fault], job, workers, victim)
-        hit = time.monotonic()
         wait_until(lambda: job.poll() is not None, PEER_TIMEOUT + 30, "it hangs")
         seconds = time.monotonic() - hit
         wait_until(lambda: not any(map(is_alive, workers)), 5, "a process is left")
