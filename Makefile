@@ -9,7 +9,7 @@ REPLICAS = $(if $(and $(GPU),$(filter 1,$(COUNT_GPUS))),1,2)
 COMMA := ,
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: mnist setup horovod test test-keras test-mock test-gpu lint check
+.PHONY: mnist setup horovod test test-keras test-released test-mock test-gpu lint check
 
 mnist: setup
 	$(BIN)/python -m official.mnist --num_gpus $(REPLICAS) $(FLAGS)
@@ -20,10 +20,13 @@ horovod: setup
 	$(BIN)/python utils/install_horovod.py
 
 test: $(VENV)/.dev $(VENV)/.horovod
-	$(BIN)/python -m pytest --ignore tests/gpu --ignore tests/fitting $(FLAGS)
+	$(BIN)/python -m pytest --ignore tests/gpu --ignore tests/fitting --ignore tests/released $(FLAGS)
 
 test-keras: $(VENV)/.dev $(VENV)/.horovod
 	$(BIN)/python -m pytest tests/fitting $(FLAGS)
+
+test-released: $(VENV)/.dev $(VENV)/.horovod
+	$(BIN)/python -m pytest tests/released $(FLAGS)
 
 test-mock: $(VENV)/.dev $(VENV)/.horovod
 	$(BIN)/python -m pytest tests/gpu $(FLAGS)
