@@ -21,6 +21,11 @@ class CompiledStep:
         self._warns_of_races = warns_of_races
         self._structure: Any = None  # That of an `Outcome`, once the step is traced.
 
+    def trace(self) -> None:
+        """Does now what the first `run` would, and so shows a model's faults before any input."""
+        with tf.device(HOST):
+            _ = self._graph
+
     def run(self, shares: Sequence[Batch], controls: Controls) -> Outcome:
         with tf.device(HOST):  # The results stay there too.
             control_vector = tf.constant(np.array(controls, np.float32))

@@ -126,6 +126,7 @@ class TrainingLoop(StepLoop):
         return True
 
     def _next_step(self) -> NextStep:
+        self._step.trace()  # A batch that is too large for the memory must not be read at all.
         shares, input_error = self._feed.take()
         controls = self._controls(input_failed=input_error is not None)
         is_last = self.progress.position + controls.batch_size == self._last_position

@@ -226,8 +226,9 @@ def test_the_data_of_any_model_stays_the_runs_when_a_file_is_emptied(model, writ
         later.data.train.peek(index)
 
 
-def test_a_micro_batch_that_cannot_fit_the_host_is_refused(monkeypatch):
+def test_a_micro_batch_that_cannot_fit_the_host_is_refused_before_it_is_read(monkeypatch):
     """The convolution keeps 32 x 32 x 3 floats of each image."""
+    monkeypatch.setattr("official.training.feed.Feed._read", lambda _: pytest.fail("It was read."))
     monkeypatch.setattr(memory, "host_limit", lambda: 100 * 32 * 32 * 3 * 4)
     flags = "--use_synthetic_data --max_train_steps 1 -bs 128 --micro_batch_size"
     with pytest.raises(UserError, match=r"micro-batch of 128\. Try --micro_batch_size 64"):
