@@ -85,8 +85,10 @@ def agree_on_job(
 
 
 def suited_to(job: Job, model: keras.Model) -> Job:
-    """Returns the job with the micro-batch size that the model's stock layers call for, if any."""
+    """Returns the job with a micro-batch size for the run to store, if that decides its bits."""
     size = tuning.fixed_micro_batch_size(job.settings, model)
+    if size is None and job.settings.deterministic and job.config is None:
+        size = tuning.deterministic_micro_batch_size(job.settings)
     if size is None or job.settings.micro_batch_size:
         return job
     settings = dataclasses.replace(job.settings, micro_batch_size=size)

@@ -17,6 +17,7 @@ from official.training.settings import Settings
 
 log = logging.getLogger(__name__)
 
+_REPLICAS_TO_SERVE = 8  # The most GPUs that a usual machine has.
 PART_OF_THE_RECIPE = (
     "Micro-batches of {} are part of the recipe, in every layout: Keras's batch norm and random "
     "layers work on one at a time."
@@ -56,6 +57,12 @@ def fixed_micro_batch_size(settings: Settings, model: keras.Model) -> int | None
     else:
         return None
     return round_up(min(size, settings.batch_size), settings.group_size or 1)
+
+
+def deterministic_micro_batch_size(settings: Settings) -> int:
+    """That of a new run: the recipe's, or less if some of eight replicas would be idle."""
+    size = min(settings.recipe_micro_batch_size, ceil_div(settings.batch_size, _REPLICAS_TO_SERVE))
+    return round_up(size, settings.group_size or 1)
 
 
 def warn_of_idle_replicas(plan: Plan, group_size: int | None, dashes: str = "--") -> None:

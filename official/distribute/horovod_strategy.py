@@ -107,6 +107,10 @@ class _Collectives:
         swap = tf.where(axes == 0, axis, tf.where(axes == axis, 0, axes))
         return tf.transpose(self._concatenate(tf.transpose(local, swap)), swap)
 
+    def all_to_all(self, rows: tf.Tensor) -> tf.Tensor:
+        with self._placed():
+            return tf_hooks.always_run(hvd.alltoall(_opaque(rows), name="HorovodAlltoall"))
+
     def broadcast(self, local: tf.Tensor) -> tf.Tensor:
         """As bytes, since Horovod lacks some types, such as the uint32 of Keras's seeds."""
         if local.dtype == tf.string or hvd.size() == 1:

@@ -45,6 +45,7 @@ class Stream:
         )
         self.form: dict[str, Any] = {"fields": {}, "micro_batch_size": 0, "micro_batches": 0}
         self._is_whole = False
+        self._keeps_places = False
 
     def fixed_micro_batch_size(self) -> int | None:
         """The default in every layout, if the size decides more than rounding."""
@@ -61,6 +62,8 @@ class Stream:
         size = settings.micro_batch_size or self.fixed_micro_batch_size()
         batch_size = self.epochs.first.size
         self._is_whole = bool(self.treatment.whole_batch_because and size and size >= batch_size)
+        # The order of adding gives each replica certain micro-batches, however short the batch.
+        self._keeps_places = settings.deterministic and self.purpose == "train"
         settings = dataclasses.replace(settings, batch_size=batch_size, micro_batch_size=size)
         return tuning.make_plan(settings, num_replicas, on_gpu)
 
@@ -84,6 +87,9 @@ class Stream:
             size = max(size, batch.size, self.form["micro_batch_size"])
         plan = Plan(batch.size, size, plan.num_replicas)
         self._widen(fields, plan)
+        if self._keeps_places:
+            plan = Plan(self.form["micro_batches"] * size, size, plan.num_replicas)
+        shares = [plan.share(replica, batch.size) for replica in range(plan.num_replicas)]
 
         def pieces(share: range) -> Iterator[slice]:
             if self.purpose == "train":
@@ -93,7 +99,7 @@ class Stream:
 
         return [
             [{name: array[rows] for name, array in fields.items()} for rows in pieces(share)]
-            for share in map(plan.share, range(plan.num_replicas))
+            for share in shares
         ]
 
     def _widen(self, fields: Rows, plan: Plan) -> None:

@@ -9,13 +9,19 @@ from typing import Any, Protocol
 import tensorflow as tf
 from tensorflow.python.distribute import (
     collective_all_reduce_strategy,
+    cross_device_utils,
     device_util,
     values,
 )
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import concrete_function
 from tensorflow.python.framework import auto_control_deps, ops
-from tensorflow.python.ops import control_flow_v2_func_graphs, gen_math_ops, handle_data_util
+from tensorflow.python.ops import (
+    collective_ops,
+    control_flow_v2_func_graphs,
+    gen_math_ops,
+    handle_data_util,
+)
 
 from official import internals
 
@@ -25,6 +31,7 @@ HOOKS = {
         "distribute.CrossDeviceOps._all_reduce",
         "distribute.CrossDeviceOps._gather_implementation",
         "distribute.CrossDeviceOps._num_between_graph_workers",
+        "distribute.ReplicaContext._replica_id",
     ],
     collective_all_reduce_strategy: [
         "CollectiveAllReduceExtended._call_for_each_replica",
@@ -35,6 +42,7 @@ HOOKS = {
         "CollectiveAllReduceExtended._initialize_single_worker",
         "CollectiveAllReduceExtended._use_merge_call",
     ],
+    collective_ops: ["all_to_all_v2"],
     concrete_function: ["ConcreteFunction._call_flat"],
     context: [
         "Context.configure_coordination_service",
@@ -42,6 +50,10 @@ HOOKS = {
         "FunctionCallOptions.config_proto_serialized",
     ],
     auto_control_deps: ["AutomaticControlDependencies.run_independently"],
+    cross_device_utils: [
+        "CollectiveReplicaLauncher._get_ordering_token",
+        "CollectiveReplicaLauncher._next_instance_key",
+    ],
     device_util: ["canonicalize"],
     gen_math_ops: ["add_n"],
     handle_data_util: ["get_resource_handle_data"],
@@ -139,6 +151,27 @@ def disable_coordination_service() -> None:
     context.context().configure_coordination_service(service_type="")
 
 
+def has_collectives(strategy: tf.distribute.Strategy) -> bool:
+    """Whether its replicas may be in several processes."""
+    return isinstance(strategy.extended, collective_all_reduce_strategy.CollectiveAllReduceExtended)
+
+
+def all_to_all(replica: tf.distribute.ReplicaContext, rows: tf.Tensor) -> tf.Tensor:
+    """The collective that such a strategy does not offer, launched as its all-reduce is."""
+    extended = replica.strategy.extended
+    if isinstance(extended, ExtendedOnCollectives):
+        return extended._collectives.all_to_all(rows)
+    launcher = extended._cross_device_ops._launchers[replica._replica_id]
+    return collective_ops.all_to_all_v2(
+        rows,
+        launcher._group_size,
+        launcher._group_key,
+        launcher._next_instance_key(),
+        communication_hint=extended._communication_options.implementation.value,
+        ordering_token=launcher._get_ordering_token(),
+    )
+
+
 class ExtendedOnDevices(collective_all_reduce_strategy.CollectiveAllReduceExtended):
     """The inside of a MultiWorkerMirroredStrategy that takes `devices`, and not all GPUs."""
 
@@ -163,6 +196,8 @@ class Collectives(Protocol):
     def all_reduce(self, op: tf.distribute.ReduceOp, local: Any) -> Any: ...
 
     def all_gather(self, local: tf.Tensor, axis: int) -> tf.Tensor: ...
+
+    def all_to_all(self, rows: tf.Tensor) -> tf.Tensor: ...
 
     def broadcast(self, local: tf.Tensor) -> tf.Tensor:
         """Returns the value that rank 0 has."""

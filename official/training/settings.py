@@ -276,7 +276,7 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
 
     @property
     def recipe_micro_batch_size(self) -> int:
-        """The micro-batch size under --deterministic, and the largest by default on a CPU."""
+        """The largest micro-batch by default, on a CPU or under --deterministic."""
         return 32
 
     @property

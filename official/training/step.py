@@ -24,8 +24,8 @@ from official.training import (
     stock_layers,
     summing,
 )
-from official.training.accumulation import Scaling, Terms
-from official.training.buffers import Buffers
+from official.training.accumulation import MicroBatches, Scaling, Terms
+from official.training.gradient_sums import AnyOrder, FixedOrder
 from official.training.metrics import Sums
 from official.training.moving_averages import MovingAverages
 from official.training.observer import Observer
@@ -47,13 +47,12 @@ class Controls(NamedTuple):
     # These two are summed over the replicas, so that all learn what one worker has to say.
     stop_requested: Any = False
     input_failed: Any = False
-    unit: Any = 1.0  # That of a gradient in fixed point; see `summing.LARGER_UNITS`.
 
 
 class GlobalSums(NamedTuple):
     """One replica's copy of the sums over the global batch, with the controls on its device."""
 
-    gradients: Tensors  # Fused into buffers, and still encoded.
+    gradients: Tensors  # Fused into buffers, and still times the loss scale.
     ledger: tf.Tensor
     moving_averages: tf.Tensor
     signals: tf.Tensor  # int64 [2]: how many replicas have `stop_requested`, and `input_failed`.
@@ -108,8 +107,7 @@ class Step:
         self._plan = plan
         self._observers = observers
         self._variables = [variable.value for variable in task.model.trainable_variables]
-        self._buffers = Buffers([v.shape for v in self._variables], fuse=team.num_replicas > 1)
-        self._summing = summing.choose(task.settings, plan)
+        self._order = _choose_order(task, plan, parallel_micro_batches)
         self._ledger = summing.Ledger()
         self._moving_averages = MovingAverages()
         self._unused: set[int] = set()  # The variables that the loss does not depend on.
@@ -122,15 +120,15 @@ class Step:
         self.input_specs = ([spec] * len(team.devices), control_spec)
 
         # Each of these is traced once, and takes the index of a local replica first.
-        use_xla = task.settings.enable_xla and not task.compiles_itself
-        add_up = accumulation.over_share(self._micro_batch, plan, parallel_micro_batches, use_xla)
         copies = len(team.devices)
         is_small = copies == 1 or copies * len(self._variables) < _FEW_VARIABLES
         # Grappler fuses other ops in a function that stands apart, which changes the rounding.
         inline = is_small or task.settings.deterministic
         # After a single pass, a GPU sends its first gradients while it computes the rest.
         overlaps = team.device_type == "GPU" and plan.num_micro_batches <= plan.num_replicas
-        self._add_up_micro_batches = graphs.TracedOnce(add_up, team.strategy, inline or overlaps)
+        self._add_up_micro_batches = graphs.TracedOnce(
+            self._add_up, team.strategy, inline or overlaps
+        )
         self._update_replica = graphs.TracedOnce(self._update, team.strategy, inline)
 
     def run(self, shares: Sequence[Batch], control_vector: tf.Tensor) -> Outcome:
@@ -163,19 +161,14 @@ class Step:
 
         # Count over the global batch.
         normalizers = self._total_normalizers(share)
-        scaling = Scaling(
-            normalizers,
-            controls.batch_size,
-            controls.loss_scale,
-            weight=tf.ones([]),
-            unit=controls.unit,
-        )
+        scaling = Scaling(normalizers, controls.batch_size, controls.loss_scale, weight=tf.ones([]))
 
         # Add up this replica's micro-batches.
         if self._settings.couples_whole_batch:
             local = accumulation.in_one_pass(self._micro_batch, share, scaling)
         else:
-            local = self._add_up_micro_batches(replica, share, scaling)
+            place = self._order.place_of(self._team.replica_ids[replica])
+            local = self._add_up_micro_batches(replica, share, scaling, place)
 
         # Add up the replicas.
         return self._all_reduce(local, controls)
@@ -185,6 +178,12 @@ class Step:
         if any(not part.shape.rank for part in parts.values()):
             raise UserError("`normalizers` must give values for each example, not their sum.")
         return summing.total_over_replicas(parts, self._team.num_replicas)
+
+    def _add_up(self, share: Batch, scaling: Scaling, place: Any) -> Terms:
+        use_xla = self._settings.enable_xla and not self._task.compiles_itself
+        size = self._plan.micro_batch_size
+        micro_batches = MicroBatches(self._micro_batch, share, scaling, size, use_xla)
+        return self._order.add_up(micro_batches, place)
 
     def _micro_batch(self, batch: Batch, scaling: Scaling) -> Terms:
         """Runs the forward and the backward pass."""
@@ -206,9 +205,11 @@ class Step:
         gradients = [_dense(g, v) for g, v in zip(gradients, self._variables, strict=True)]
 
         # Bring the results into a form that can be added up.
-        gradients, overflows = self._summing.encode(gradients, scaling.loss_scale, scaling.unit)
-        ledger = self._ledger.pack((sums, overflows))
-        return Terms(gradients, ledger, self._moving_averages.pack(layer_context))
+        return Terms(
+            self._order.as_terms(gradients),
+            self._ledger.pack(sums),
+            self._moving_averages.pack(layer_context),
+        )
 
     def _layer_context(self, batch: Batch, weight: tf.Tensor | float) -> context.Context:
         return context.Context(
@@ -226,14 +227,10 @@ class Step:
             [signals, local.ledger, local.moving_averages], num_replicas
         )
 
-        buffers = self._buffers.fuse(local.gradients)
-        sent = [tf.cast(buffer, self._summing.sent_dtype) for buffer in buffers]
-        # The last layers' gradients are ready first, so they travel during the backward pass.
-        received = [summing.all_reduce(buffer, num_replicas) for buffer in reversed(sent)]
-        received.reverse()
+        messages = self._order.as_messages(local.gradients)
+        gradients = self._order.all_reduce(messages)
         for observer in self._observers:
-            observer.on_all_reduce(sent, received)
-        gradients = [tf.cast(buffer, self._summing.dtype) for buffer in received]
+            observer.on_all_reduce(messages, gradients)
         return GlobalSums(gradients, ledger, moving_averages, signals, controls)
 
     def _judge(
@@ -242,14 +239,13 @@ class Step:
         """Reads the first replica's totals on the host, and decides for all local replicas."""
         # If a peer is lost, this worker must not update unless all gradients have arrived.
         with tf.device(self._team.devices[0]), tf.control_dependencies(totals.gradients):
-            sum_is_finite = tf.cast([self._summing.is_finite(totals.gradients)], tf.int64)
+            sum_is_finite = tf.cast([is_finite(totals.gradients)], tf.int64)
             flags = tf.concat([totals.signals, sum_is_finite], axis=0)
             message = tf.concat([flags, totals.ledger], axis=0)  # It takes one copy to the host.
         with tf.device(HOST):
             flags, ledger = tf.split(message, [flags.shape[0], -1])
-            stop_requested, input_failed, sum_is_finite = tf.unstack(flags > 0)
-            sums, overflows = self._ledger.unpack(ledger)
-            gradient_is_finite = sum_is_finite & (overflows == 0)
+            stop_requested, input_failed, gradient_is_finite = tf.unstack(flags > 0)
+            sums = self._ledger.unpack(ledger)
             batch_size = Controls(*tf.unstack(control_vector)).batch_size
             is_whole = sums.examples == tf.cast(batch_size, tf.int64)
             losses_are_finite = tf.reduce_all(tf.math.is_finite(list(sums.losses.values())))
@@ -270,14 +266,32 @@ class Step:
 
     def _gradient(self, totals: GlobalSums) -> Tensors:
         """The global gradient of each trainable variable, before weight decay and clipping."""
-        controls = totals.controls
-        buffers = self._summing.decode(totals.gradients, controls.loss_scale, controls.unit)
-        return self._buffers.split(buffers)
+        buffers, loss_scale = totals.gradients, totals.controls.loss_scale
+        if self._settings.deterministic:
+            # -0 + 0 is 0, which has other bits than -0. A layout with an idle replica adds such a
+            # zero, so all layouts must. It is computed, since TensorFlow would drop a constant.
+            zero = loss_scale - loss_scale
+            buffers = [buffer + zero for buffer in buffers]
+        if self._settings.dtype == "fp16":
+            buffers = [buffer * (1 / loss_scale) for buffer in buffers]
+        return self._order.buffers.split(buffers)
+
+
+def is_finite(gradients: Tensors) -> tf.Tensor:
+    return tf.math.is_finite(2 * tf.add_n([tf.nn.l2_loss(gradient) for gradient in gradients]))
 
 
 def has_changed_nothing(error: tf.errors.OpError) -> bool:
     """Whether a step failed in a forward or backward pass, for which every update waits."""
     return bool(re.search(rf"\{{\{{node [^}}]*\b{_PASS}/", error.message))
+
+
+def _choose_order(task: Task[Any], plan: Plan, at_once: int) -> AnyOrder | FixedOrder:
+    shapes = [variable.value.shape for variable in task.model.trainable_variables]
+    if task.settings.deterministic:
+        return FixedOrder(shapes, plan, at_once)
+    sent_dtype = tf.float16 if task.settings.fp16_compression else tf.float32
+    return AnyOrder(shapes, plan, at_once, sent_dtype)
 
 
 def _check_mirrored(task: Task[Any], team: Team) -> None:

@@ -13,7 +13,7 @@ import tensorflow as tf
 from official.datasets.source import Batch
 from official.distribute.team import Team
 from official.errors import RunError, UserError, agreed
-from official.training import advice, summing
+from official.training import advice
 from official.training.compiled_step import CompiledStep
 from official.training.metrics import Sums
 from official.training.observer import Observer, StepReport
@@ -104,7 +104,7 @@ class StepLoop(abc.ABC):
             self.is_between_steps = False
             try:
                 with watchdog.waiting():
-                    outcome = self._run(step, shares, controls)
+                    outcome = step.run(shares, controls)
             except tf.errors.OpError as error:
                 self.is_between_steps = has_changed_nothing(error)
                 raise
@@ -142,15 +142,6 @@ class StepLoop(abc.ABC):
         )
         if any(observer.must_know_now(number) for observer in self.observers):
             self._report()
-        return outcome
-
-    def _run(self, step: CompiledStep, shares: Sequence[Batch], controls: Controls) -> Outcome:
-        """A step whose gradient is too large for fixed point changes nothing, and is repeated."""
-        outcome = step.run(shares, controls)
-        if self.settings.deterministic and self.settings.dtype != "fp16":
-            for unit in summing.LARGER_UNITS:
-                if not outcome.verdict.gradient_is_finite:
-                    outcome = step.run(shares, controls._replace(unit=unit))
         return outcome
 
     @property

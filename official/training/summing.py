@@ -5,11 +5,10 @@ another way, and each all-reduce has an order of its own. Adding integers is exa
 each micro-batch's result is rounded once to fixed point, a whole number of steps of 2**-40, and
 only such integers are added. The total is then the same on one device and on a thousand.
 
-Losses and metrics always take this way, in a `Ledger`. Gradients take it under --deterministic
-only, because 64 bits double the bytes that are sent.
+Losses, metrics and moving averages always take this way. Gradients are too large for it: 64 bits
+would double the bytes that are sent. `official.training.tree` fixes their order instead.
 """
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -18,86 +17,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from official.datasets.order import Plan
-from official.training.settings import Settings
-
 Tensors = list[tf.Tensor]
 
 SCALE = 2.0**40  # Fixed point has this many steps from 0 to 1.
-# A gradient that is too large for that is summed again in these units, one after the other.
-LARGER_UNITS = (2.0**20, 2.0**40)
-_LARGEST = 2.0**62  # A total stays well inside int64.
 _MOST_LEDGER_TERMS = 2**16
 _HIGH_UNIT = 2.0**46  # That many terms below it can be added.
 _MOST_HIGH_UNITS = 2**29  # So a ledger takes floats up to 2**75.
 _MISFIT = 2**46  # In place of the high part, it outweighs any sum of true ones.
-
-
-@dataclasses.dataclass(frozen=True)
-class FixedPointSumming:
-    """Adds the gradients of `num_terms` micro-batches as int64, which is exact in any order."""
-
-    num_terms: int
-    dtype = tf.int64
-    sent_dtype = tf.int64
-
-    def encode(
-        self, gradients: Tensors, loss_scale: tf.Tensor, unit: tf.Tensor
-    ) -> tuple[Tensors, tf.Tensor]:
-        """Returns one micro-batch's terms, and whether they are NaN or too large to be added."""
-        divisor = loss_scale * unit
-        squared_norm = _squared_norm(gradients) / divisor**2
-        overflows = ~gradient_fits(squared_norm, self.num_terms)
-        factor = SCALE / divisor
-        terms = [tf.cast(gradient * factor, tf.int64) for gradient in gradients]
-        return terms, overflows
-
-    def is_finite(self, totals: Tensors) -> tf.Tensor:
-        return tf.constant(True)  # `encode` has checked each term.
-
-    def decode(self, totals: Tensors, loss_scale: tf.Tensor, unit: tf.Tensor) -> Tensors:
-        factor = unit / SCALE
-        return [tf.cast(total, tf.float32) * factor for total in totals]
-
-
-@dataclasses.dataclass(frozen=True)
-class FloatSumming:
-    """Adds gradients as floats. With three or more terms, the rounding depends on the layout."""
-
-    sent_dtype: tf.DType
-    scales_loss: bool
-    deterministic: bool
-    dtype = tf.float32
-
-    def encode(
-        self, gradients: Tensors, loss_scale: tf.Tensor, unit: tf.Tensor
-    ) -> tuple[Tensors, tf.Tensor]:
-        return gradients, tf.constant(False)
-
-    def is_finite(self, totals: Tensors) -> tf.Tensor:
-        return tf.math.is_finite(_squared_norm(totals))
-
-    def decode(self, totals: Tensors, loss_scale: tf.Tensor, unit: tf.Tensor) -> Tensors:
-        if self.deterministic:
-            # -0 + 0 is 0, which has other bits than -0. A layout with an idle replica adds such a
-            # zero, so all layouts must. It is computed, since TensorFlow would drop a constant.
-            zero = loss_scale - loss_scale
-            totals = [total + zero for total in totals]
-        if self.scales_loss:
-            totals = [total * (1 / loss_scale) for total in totals]
-        return totals
-
-
-def choose(settings: Settings, plan: Plan) -> FixedPointSumming | FloatSumming:
-    """Fixed point if the bits must not depend on the layout, and floats would make them."""
-    # With at most two micro-batches floats are exact enough, because a + b is b + a.
-    if settings.deterministic and plan.num_micro_batches > 2:
-        return FixedPointSumming(plan.num_micro_batches)
-    return FloatSumming(
-        sent_dtype=tf.float16 if settings.fp16_compression else tf.float32,
-        scales_loss=settings.dtype == "fp16",
-        deterministic=settings.deterministic,
-    )
 
 
 class Ledger:
@@ -187,15 +113,6 @@ def split(values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 def join(whole: tf.Tensor, fractions: tf.Tensor) -> tf.Tensor:
     return tf.cast(whole, tf.float64) + tf.cast(fractions, tf.float64) / SCALE
-
-
-def gradient_fits(squared_norm: tf.Tensor, num_terms: int) -> tf.Tensor:
-    """Whether `num_terms` gradients of this size can be added in fixed point. NaN cannot."""
-    return squared_norm < (_LARGEST / SCALE / num_terms) ** 2
-
-
-def _squared_norm(tensors: Tensors) -> tf.Tensor:
-    return 2 * tf.add_n([tf.nn.l2_loss(tensor) for tensor in tensors])
 
 
 def _cut(vector: tf.Tensor, sizes: Sequence[int]) -> Tensors:

@@ -15,7 +15,7 @@ from tests.support.toy import Scalar, given_loss, regression, slope, source, toy
 
 def observe(series):
     cases = [visits, short_batch, means, dropout, penalty, clipping, normalizer, overflow]
-    cases += [unlike_starts, sparse, two_terms, two_terms_at_length, three_terms]
+    cases += [unlike_starts, sparse, two_terms, two_terms_at_length, by_halves, three_terms]
     return {case.__name__: case(series) for case in cases if series.has_cases}
 
 
@@ -146,7 +146,7 @@ def unlike_starts(series):
 
 
 def two_terms(series):
-    """Two micro-batches, whose gradients are: too small for fixed point, rounded, and both -0."""
+    """Two micro-batches, whose gradients are: tiny, rounded, and both -0."""
 
     def model():
         vector = Scalar()
@@ -173,6 +173,42 @@ def two_terms_at_length(series):
     classes = toy(loss, source(x=np.random.RandomState(0).normal(size=43)))
     flags = "--deterministic --micro_batch_size 2 -te 3 -lr 0.3 --clip_norm 1 --dtype fp16"
     return series.job(classes, "two_terms_at_length", flags)["weights_sha256"], weight(classes)
+
+
+TREE_SIZES = (3, 8, 13)
+
+
+def tree_rows(count):
+    """Their sizes differ so much that each order of adding rounds in its own way."""
+    random = np.random.RandomState(count)
+    return np.float32(random.normal(size=(count, 37)) * 10 ** random.uniform(-3, 3, (count, 37)))
+
+
+def sum_of_rows(count):
+    """A toy in which each example's gradient is its row, and a step gives minus their sum."""
+
+    def model():
+        vector = Scalar()
+        vector._tracker.unlock()
+        vector.v = vector.add_weight(shape=[37], initializer="zeros", name="v")
+        return vector
+
+    def normalizers(task, batch):
+        return {"toy": tf.cast(batch["id"] == 0, tf.float32)}
+
+    rows = source(x=tree_rows(count))
+    return toy(
+        lambda model, batch: batch["x"] * model.v, rows, model=model, normalizers=normalizers
+    )
+
+
+def by_halves(series):
+    weights = []
+    for count in TREE_SIZES:
+        classes = sum_of_rows(count)
+        series.job(classes, f"by_halves{count}", "--deterministic -bs", count)
+        weights.append(classes[1].last.model.v.numpy().tolist())
+    return weights
 
 
 def three_terms(series):

@@ -5,6 +5,8 @@ import pytest
 
 from official.datasets.order import epoch_order
 from tests.support import layouts
+from tests.training.core_cases import TREE_SIZES, tree_rows
+from tests.training.test_tree import sum_by_halves
 
 
 @pytest.fixture(params=layouts.WITH_CASES)
@@ -80,13 +82,19 @@ def test_weights_slots_and_step_come_from_the_chief(seen):
     assert seen["unlike_starts"]["strays"] == []
 
 
-def test_two_micro_batches_add_up_to_the_same_bits_without_fixed_point(seen):
+def test_two_micro_batches_add_up_to_the_same_bits(seen):
     assert seen["two_terms"] == [value.hex() for value in (-(2.0**-60), -0.5 - 2.0**-23, -0.0)]
 
 
 def test_two_micro_batches_give_one_hash_over_many_steps(seen, observed):
     assert seen["two_terms_at_length"] == observed("one_device")["two_terms_at_length"]
     assert seen["two_terms_at_length"][1] != 0
+
+
+def test_gradients_add_up_by_halves(seen):
+    for count, weights in zip(TREE_SIZES, seen["by_halves"], strict=True):
+        rows = tree_rows(count)[epoch_order(0, 0, count)]
+        np.testing.assert_array_equal(np.float32(weights), -sum_by_halves(rows))
 
 
 def test_three_terms_add_up_in_order_in_the_input_the_step_and_evaluation(seen):

@@ -113,14 +113,14 @@ def test_a_loss_that_is_not_finite_stops_the_run(flags):
     assert classes[1].last.model.w.numpy() == 1
 
 
-def test_a_gradient_too_large_for_fixed_point_is_not_wrapped_around():
+def test_a_gradient_may_be_huge_as_long_as_its_norm_is_finite():
     flags = "--deterministic -bs 4 --micro_batch_size 1 -ng 2"
     for size in (2.0**30, 2.0**50):
         classes = toy(slope, source(x=[size] * 4))
         run(classes, flags)
         assert classes[1].last.model.w.numpy() == -size
     with pytest.raises(RunError, match="the gradient is not finite, or too large"):
-        run(toy(slope, source(x=[2.0**63] * 4)), flags)
+        run(toy(slope, source(x=[2.0**65] * 4)), flags)
 
 
 def test_idle_replicas_get_a_warning(capsys):

@@ -52,13 +52,13 @@ class TrainStep(step.Step):
             tf.constant(Controls(size, 0, loss_scale, 0, 0), tf.float32),
             tf.constant(np.array(signals, np.int64)),
         )
-        sums, overflows = tf.nest.map_structure(np.asarray, self._ledger.unpack(replicas[0].ledger))
+        sums = tf.nest.map_structure(np.asarray, self._ledger.unpack(replicas[0].ledger))
         named = training_figures.flatten(sums)
         averages = summing.from_fixed_point(replicas[0].moving_averages).numpy()
         ends = np.cumsum([size + 1 for size in self._moving_averages.sizes], dtype=int)
         named |= {f"average/{i}": total for i, total in enumerate(np.split(averages, ends)[:-1])}
         gradients = [replica.gradients for replica in replicas]
-        return Totals(gradients, named, signal_counts.numpy(), bool(is_finite) and not overflows)
+        return Totals(gradients, named, signal_counts.numpy(), bool(is_finite))
 
     def update(self, totals: Totals, rate: float, loss_scale: float) -> None:
         averages = training_figures.section(totals.sums, "average").values()
@@ -69,8 +69,7 @@ class TrainStep(step.Step):
         )
 
     def gradient(self, totals: Totals) -> list[np.ndarray]:
-        buffers = self._summing.decode(totals.gradients[0], tf.constant(1.0), tf.constant(1.0))
-        return [np.asarray(part) for part in self._buffers.split(buffers)]
+        return [np.asarray(part) for part in self._order.buffers.split(totals.gradients[0])]
 
     @functools.cached_property
     def _sum_graph(self) -> graphs.Traced[tuple[list[step.GlobalSums], tf.Tensor, tf.Tensor]]:
@@ -81,7 +80,7 @@ class TrainStep(step.Step):
         def sum_batch(shares: Sequence[Batch], *shared: tf.Tensor) -> Any:
             results = self._team.run(on_replica, list(enumerate(shares)), *shared)
             replicas, signals = zip(*results, strict=True)
-            return list(replicas), signals[0], self._summing.is_finite(replicas[0].gradients)
+            return list(replicas), signals[0], step.is_finite(replicas[0].gradients)
 
         shares = [self._spec] * len(self._team.devices)
         return graphs.trace(sum_batch, shares, _CONTROLS, tf.TensorSpec([None], tf.int64))
@@ -96,5 +95,5 @@ class TrainStep(step.Step):
                     totals = step.GlobalSums(gradients[replica], unused, averages, unused, each)
                     self._update_replica(replica, tf.constant(1), totals)
 
-        gradients = [self._buffers.specs(self._summing.dtype)] * len(self._team.devices)
+        gradients = [self._order.buffers.specs(tf.float32)] * len(self._team.devices)
         return graphs.trace(update, gradients, tf.TensorSpec([None], tf.int64), _CONTROLS)

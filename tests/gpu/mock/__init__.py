@@ -93,7 +93,7 @@ def _carry_collectives_by_ring():
 
     def by_ring(make_op, name):
         def make_ring_op(*args, communication_hint="auto", **kwargs):
-            if name == "reduce":
+            if name in ("reduce", "all_to_all"):
                 _library().mock_count_collective(communication_hint.lower().encode())
             return make_op(*args, communication_hint="ring", **kwargs)
 
@@ -103,3 +103,5 @@ def _carry_collectives_by_ring():
         for function in (f"collective_{name}", f"collective_{name}_v2"):
             make_op = getattr(gen_collective_ops, function)
             setattr(gen_collective_ops, function, by_ring(make_op, name))
+    all_to_all = gen_collective_ops.collective_all_to_all_v2
+    gen_collective_ops.collective_all_to_all_v2 = by_ring(all_to_all, "all_to_all")

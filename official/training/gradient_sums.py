@@ -1,0 +1,119 @@
+"""The two ways from the gradients of micro-batches to that of the global batch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from official.datasets.order import Plan
+from official.distribute import exchange
+from official.training import accumulation, summing, tree
+from official.training.accumulation import MicroBatches, Terms
+from official.training.buffers import Buffers
+from official.training.summing import Tensors
+
+
+class AnyOrder:
+    """Each replica adds up its own, and the strategy's all-reduce adds up the replicas.
+
+    Args:
+        shapes: Those of the trainable variables.
+        plan: How a global batch is cut into micro-batches and shares.
+        at_once: How many micro-batches a replica may run at once.
+        sent_dtype: The type in which gradients cross replicas.
+    """
+
+    def __init__(
+        self, shapes: Sequence[Sequence[int]], plan: Plan, at_once: int, sent_dtype: tf.DType
+    ) -> None:
+        self.buffers = Buffers(shapes, fuse=plan.num_replicas > 1)
+        self._plan = plan
+        self._at_once = at_once
+        self._sent_dtype = sent_dtype
+
+    def as_terms(self, gradients: Tensors) -> Tensors:
+        """A micro-batch's gradients, in the form in which they are added."""
+        return gradients
+
+    def place_of(self, replica_id: int) -> Any:
+        """The tensors that tell `add_up` which part of the batch a share is."""
+        return ()
+
+    def add_up(self, micro_batches: MicroBatches, place: Any) -> Terms:
+        if self._plan.num_micro_batches <= self._plan.num_replicas:
+            return micro_batches.only_one()
+        return accumulation.one_by_one(micro_batches, self._at_once)
+
+    def as_messages(self, gradients: Tensors) -> Tensors:
+        return [tf.cast(buffer, self._sent_dtype) for buffer in self.buffers.fuse(gradients)]
+
+    def all_reduce(self, messages: Tensors) -> Tensors:
+        """Returns the global gradient, fused into `buffers`."""
+        totals = _stock_all_reduce(messages, self._plan.num_replicas)
+        return [tf.cast(total, tf.float32) for total in totals]
+
+
+class FixedOrder:
+    """Adds in the order of `official.training.tree`, so that every layout gives the same bits.
+
+    It has the methods of `AnyOrder`.
+    """
+
+    def __init__(self, shapes: Sequence[Sequence[int]], plan: Plan, at_once: int) -> None:
+        # Each level of the tree has a few ops for each tensor, so they are fused first.
+        self.buffers = Buffers(shapes, fuse=plan.num_replicas > 1 or plan.num_micro_batches > 1)
+        self._plan = plan
+        self._at_once = at_once
+        self._subtrees = [tree.subtrees(plan, replica) for replica in range(plan.num_replicas)]
+        self._nodes = [node for nodes in self._subtrees for node in nodes]
+        self._depth = tree.depth(max(map(len, self._nodes)))
+        self._most_subtrees = max(map(len, self._subtrees))  # Of any replica.
+
+    def as_terms(self, gradients: Tensors) -> Tensors:
+        return self.buffers.fuse(gradients)
+
+    def place_of(self, replica_id: int) -> tf.Tensor:
+        """int32 [subtrees, 2]: their bounds within the share. Empty ones make up the number."""
+        nodes = self._subtrees[replica_id]
+        bounds = [[node.start - nodes[0].start, node.stop - nodes[0].start] for node in nodes]
+        return tf.constant(bounds + [[0, 0]] * (self._most_subtrees - len(nodes)))
+
+    def add_up(self, micro_batches: MicroBatches, place: tf.Tensor) -> Terms:
+        """With several subtrees a replica, the gradients are [subtrees, ...], and not yet added."""
+
+        def add_up_subtree(node: tf.Tensor) -> Terms:
+            return accumulation.by_halves(micro_batches, node, self._depth, self._at_once)
+
+        if self._depth == 0 and self._most_subtrees == 1:
+            return micro_batches.only_one()
+        if self._most_subtrees == 1:
+            return add_up_subtree(place[0])
+        stacked = tf.map_fn(
+            add_up_subtree, place, fn_output_signature=micro_batches.specs, parallel_iterations=1
+        )
+        ledger, moving_averages = (tf.reduce_sum(exact, axis=0) for exact in stacked[1:])
+        return Terms(stacked.gradients, ledger, moving_averages)
+
+    def as_messages(self, gradients: Tensors) -> Tensors:
+        return gradients
+
+    def all_reduce(self, messages: Tensors) -> Tensors:
+        if len(self._nodes) <= 2:  # Any order will do, because a + b is b + a.
+            return _stock_all_reduce(messages, self._plan.num_replicas)
+        rows = [tf.reshape(message, [self._most_subtrees, -1]) for message in messages]
+        totals = exchange.all_reduce_with(self._add_up_subtrees, rows)
+        specs = self.buffers.specs(tf.float32)
+        return [tf.reshape(total, spec.shape) for total, spec in zip(totals, specs, strict=True)]
+
+    def _add_up_subtrees(self, sums: tf.Tensor) -> tf.Tensor:
+        """From [replicas, subtrees, values] to [values]."""
+        by_node: dict[range, tf.Tensor] = {}
+        for nodes, of_replica in zip(self._subtrees, tf.unstack(sums), strict=True):
+            by_node.update(zip(nodes, tf.unstack(of_replica), strict=False))
+        return tree.total(range(self._plan.num_micro_batches), by_node)
+
+
+def _stock_all_reduce(messages: Tensors, num_replicas: int) -> Tensors:
+    # The last layers' gradients are ready first, so they travel during the backward pass.
+    totals = [summing.all_reduce(message, num_replicas) for message in reversed(messages)]
+    return totals[::-1]

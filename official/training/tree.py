@@ -1,0 +1,55 @@
+"""The fixed order in which `--deterministic` adds up the gradients of a step's micro-batches.
+
+Adding floats rounds, so (a + b) + c is not a + (b + c), and each layout would group the terms in
+its own way. Here the grouping depends only on their number: the total is the sum of the first half
+plus that of the second, and so on down. Each node of that tree is a range of micro-batches.
+
+A replica adds up the subtrees that lie within its share. With 8 micro-batches on 3 replicas:
+
+    replica 0     replica 1     replica 2
+    (0 + 1)  2    3  (4 + 5)    (6 + 7)        total = ((0 + 1) + (2 + 3)) + ((4 + 5) + (6 + 7))
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from official.arithmetic import ceil_div
+from official.datasets.order import Plan
+
+
+def middle(start: Any, stop: Any) -> Any:
+    """Where the second half of a node begins, for numbers or tensors. The first is no smaller."""
+    return (start + stop + 1) // 2
+
+
+def depth(num_leaves: int) -> int:
+    return (num_leaves - 1).bit_length()
+
+
+def subtrees(plan: Plan, replica: int) -> list[range]:
+    """The largest nodes of which `replica` has every micro-batch."""
+    rows, size = plan.share(replica), plan.micro_batch_size
+    own = range(ceil_div(rows.start, size), ceil_div(rows.stop, size))
+
+    def within(node: range) -> list[range]:
+        if node.stop <= own.start or own.stop <= node.start:
+            return []
+        if own.start <= node.start and node.stop <= own.stop:
+            return [node]
+        first, second = _halves(node)
+        return within(first) + within(second)
+
+    return within(range(plan.num_micro_batches))
+
+
+def total(node: range, sums: Mapping[range, Any]) -> Any:
+    """Returns the sum of `node`, from the `sums` of subtrees that cover it."""
+    if node in sums:
+        return sums[node]
+    first, second = _halves(node)
+    return total(first, sums) + total(second, sums)
+
+
+def _halves(node: range) -> tuple[range, range]:
+    cut = middle(node.start, node.stop)
+    return range(node.start, cut), range(cut, node.stop)
