@@ -4,6 +4,7 @@ The step is one graph, so the devices never wait for Python within it. The verdi
 update follows from global sums, and is therefore the same on every worker.
 """
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -35,6 +36,7 @@ from official.training.task import Task
 
 HOST = "CPU:0"
 _PASS = "model_pass"  # In the names of the model's ops, and of their gradients.
+_MANY_GROUPS = 4
 _FEW_VARIABLES = 100  # Such a graph is quick to optimize, and a call would slow its short step.
 
 
@@ -182,12 +184,19 @@ class Step:
     def _add_up(self, share: Batch, scaling: Scaling, place: Any) -> Terms:
         use_xla = self._settings.enable_xla and not self._task.compiles_itself
         size = self._plan.micro_batch_size
+        group_size = self._settings.group_size or size
+        if self._team.device_type == "CPU" and size > _MANY_GROUPS * group_size:
+            # Each group of batch norm is traced. If the memory is too small, one shows it sooner.
+            one_group = functools.partial(self._micro_batch, max_examples=group_size)
+            tf.function(one_group, autograph=False).get_concrete_function(share, scaling)
         micro_batches = MicroBatches(self._micro_batch, share, scaling, size, use_xla)
         return self._order.add_up(micro_batches, place)
 
-    def _micro_batch(self, batch: Batch, scaling: Scaling) -> Terms:
+    def _micro_batch(
+        self, batch: Batch, scaling: Scaling, max_examples: int | None = None
+    ) -> Terms:
         """Runs the forward and the backward pass."""
-        layer_context = self._layer_context(batch, scaling.weight)
+        layer_context = self._layer_context(batch, scaling.weight, max_examples)
         with context.using(layer_context), tf.GradientTape() as tape, tf.name_scope(_PASS):
             outputs = stock_layers.forward(self._task, batch, True, scaling.batch_size)
             sums = metrics.sums_of(self._task, batch, outputs)
@@ -211,11 +220,13 @@ class Step:
             self._moving_averages.pack(layer_context),
         )
 
-    def _layer_context(self, batch: Batch, weight: tf.Tensor | float) -> context.Context:
+    def _layer_context(
+        self, batch: Batch, weight: tf.Tensor | float, max_examples: int | None = None
+    ) -> context.Context:
         return context.Context(
             keys=batch["key"],
             group_size=self._settings.group_size,
-            max_examples=self._plan.micro_batch_size,
+            max_examples=max_examples or self._plan.micro_batch_size,
             sync=self._settings.couples_whole_batch,
             weight=weight,
         )

@@ -2,6 +2,7 @@
 
 import threading
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
@@ -233,6 +234,15 @@ def test_a_micro_batch_that_cannot_fit_the_host_is_refused_before_it_is_read(mon
     flags = "--use_synthetic_data --max_train_steps 1 -bs 128 --micro_batch_size"
     with pytest.raises(UserError, match=r"micro-batch of 128\. Try --micro_batch_size 64"):
         run(CLASSIFIER, flags, 128)
+
+
+def test_it_is_refused_before_all_groups_of_batch_norm_are_traced(monkeypatch):
+    monkeypatch.setattr(memory, "host_limit", lambda: 2**30)
+    spy = mock.Mock(wraps=tf.compat.v1.nn.fused_batch_norm)
+    monkeypatch.setattr(tf.compat.v1.nn, "fused_batch_norm", spy)
+    with pytest.raises(UserError, match=r"micro-batch of 4096\. Try --micro_batch_size 2048"):
+        run("resnet", "--use_synthetic_data -bs 4096 --micro_batch_size 4096")
+    assert spy.call_count == 19  # Once for each of ResNet-20's layers, and not 128 times.
 
 
 @pytest.mark.parametrize("recomputes", [False, True])
