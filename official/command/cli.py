@@ -63,6 +63,8 @@ def main(
             on_results(results)
     except KeyboardInterrupt:
         exits.abandon(Stopped("Stopped. The last finished checkpoint is whole."))
+    except process.NeedsRestart as need:
+        need.restart(command)
     except RunError as error:
         if not error.already_shown:
             exits.announce(error)
@@ -113,6 +115,7 @@ def run(
     # or be one.
     if layout.cluster.is_elastic and not settings.model_dir:
         raise UserError("Elastic Horovod needs a --model_dir that every host shares. Give one.")
+    process.check_nothing_came_early(settings)
     os.environ.update(process.environment(settings, layout))
     console.adopt(settings_class.__module__)
     with contextlib.nullcontext() if settings.verbose else process.loading_quietly():

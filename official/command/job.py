@@ -8,11 +8,12 @@ from typing import Any
 
 import keras
 
-from official.command import agreement, resuming, tuning
+from official.command import agreement, hardware, resuming, tuning
+from official.command.process import NeedsRestart
 from official.datasets.order import Plan
 from official.distribute.layout import Layout
 from official.distribute.team import Team
-from official.errors import UserError
+from official.errors import UserError, agreed
 from official.outputs import config, model_dir, stored
 from official.outputs.config import RunConfig
 from official.training.settings import Settings
@@ -69,11 +70,11 @@ def agree_on_job(
     run_config = RunConfig.from_json(content) if content else None
     settings = team.together(lambda: resuming.resolve(type(local_settings), given, run_config))
 
-    # Each worker has already set TensorFlow up by its own idea of --deterministic.
-    advice = "Give it to every worker: only the chief can read it from the run."
-    agreement.check_same(team, {"--deterministic": local_settings.deterministic}, advice)
     advice = "Give every worker the same flags."
     agreement.check_same(team, agreement.shared_flags(settings), advice)
+    _check_set_up(team, local_settings, settings, layout)
+    if settings.deterministic:
+        hardware.check_same(team, settings)
 
     plan = tuning.make_plan(settings, team.num_replicas, on_gpu=team.device_type == "GPU")
     job = Job(
@@ -94,6 +95,19 @@ def suited_to(job: Job, model: keras.Model) -> Job:
     settings = dataclasses.replace(job.settings, micro_batch_size=size)
     plan = dataclasses.replace(job.plan, micro_batch_size=size)
     return dataclasses.replace(job, settings=settings, plan=plan)
+
+
+def _check_set_up(team: Team, assumed: Settings, settings: Settings, layout: Layout) -> None:
+    """Each worker has set TensorFlow up before it could hear of the run from the chief."""
+    names = ("deterministic", "portable")
+    is_right = all(getattr(assumed, name) == getattr(settings, name) for name in names)
+    if all(team.gather(is_right)):
+        return
+    flags = [f"--{name}" if getattr(settings, name) else f"--no{name}" for name in names]
+    message = f"Give every worker {' '.join(flags)}: only the chief can read that from the run."
+    if layout.cluster.joins_only_once:
+        raise agreed(UserError(message))
+    raise agreed(NeedsRestart(message, flags))
 
 
 def _config_as_json(folder: str, model: str, task_class: type[Task[Any]]) -> dict[str, Any] | None:

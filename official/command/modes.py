@@ -10,13 +10,14 @@ from typing import Any
 from PIL import Image
 
 from official import files
-from official.command import agreement, inspection, resuming, tuning
+from official.command import agreement, hardware, inspection, resuming, tuning
 from official.command.job import Job, suited_to
 from official.command.preparation import Prepared
 from official.datasets import folders
 from official.distribute import all_reduce, devices
 from official.errors import Stopped, UserError, agreed
 from official.layers import convolution
+from official.observers.op_watch import OpWatch
 from official.observers.standard import standard_observers
 from official.outputs import console, exports
 from official.outputs.checkpoints import Checkpoints
@@ -69,7 +70,12 @@ def evaluate(job: Job, prepared: Prepared) -> Results:
     team, task = job.team, prepared.task
     assert task.data.eval is not None
     evaluator = ExactEvaluator(
-        task, task.data.eval, team, job.plan.micro_batch_size, job.parallel_micro_batches
+        task,
+        task.data.eval,
+        team,
+        job.plan.micro_batch_size,
+        job.parallel_micro_batches,
+        observers=[OpWatch(task, team, job.outputs)] if job.settings.portable else [],
     )
     with console.progress_bar("Evaluating", len(task.data.eval), shown=team.is_chief) as bar:
         metrics = evaluator.run(on_progress=bar.update)
@@ -120,7 +126,13 @@ def export(task: Task[Any]) -> Path:
 
 def write_config(job: Job, identity: DataIdentity) -> None:
     settings = dataclasses.asdict(job.settings)
-    run_config = RunConfig(job.settings.model, settings, identity, agreement.versions())
+    run_config = RunConfig(
+        job.settings.model,
+        settings,
+        identity,
+        agreement.versions(),
+        hardware=hardware.describe(job.settings, job.team.device_type),
+    )
     if job.config:
         run_config = dataclasses.replace(run_config, format_version=job.config.format_version)
     run_config.write(job.folder)
@@ -169,6 +181,11 @@ def _announce_training(job: Job, prepared: Prepared) -> None:
         changed = agreement.changed_versions(job.config.versions)
         if changed:
             log.warning(f"The bits may change with the versions: {', '.join(changed)}.")
+        now = hardware.describe(settings, team.device_type)
+        if warning := hardware.warning_of_changes(job.config.hardware, now):
+            log.warning(warning)
+    if settings.portable and team.device_type == "GPU":
+        log.warning("--portable covers processors alone. The bits depend on the type of GPU.")
 
 
 def _save_picture(staged: Path, folder: Path, name: Path, picture: Image.Image, ending: str) -> str:

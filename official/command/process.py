@@ -4,16 +4,29 @@ import atexit
 import contextlib
 import gc
 import os
+import shlex
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NoReturn
+
+import numpy as np
 
 from official.distribute.layout import Layout
+from official.errors import UserError
 from official.training.settings import Settings
 
 READ_AT_IMPORT = {"TF_ENABLE_ONEDNN_OPTS": "1"}  # Our defaults that change TensorFlow's results.
 # The verifier's flags for a script that calls `api.fit`, as a JSON list.
 FIT_FLAGS_VARIABLE = "SAMESTEP_FIT_FLAGS"
+# What --portable sets, whatever the user's own values.
+PORTABLE = {
+    "TF_ENABLE_ONEDNN_OPTS": "1",
+    "TF_SET_ONEDNN_FPMATH_MODE": "",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "ONEDNN_CPU_ISA_HINTS": "NO_HINTS",
+    "ONEDNN_DEFAULT_FPMATH_MODE": "STRICT",
+}
 _MOST_GLOO_SECONDS = 2_000_000  # It counts milliseconds in 32 bits.
 
 
@@ -30,6 +43,52 @@ def open_closed_streams() -> None:
             os.dup2(os.open(os.devnull, os.O_RDWR), number)
             os.set_inheritable(number, True)
             setattr(sys, name, os.fdopen(number, "r+" if number else "r", closefd=False))
+
+
+class NeedsRestart(UserError):
+    """This process is not set up for its run. A command starts anew, and other callers see this.
+
+    Args:
+        message: What the user can do instead.
+        flags: To be added to the command.
+        variables: To be added to the environment.
+    """
+
+    def __init__(
+        self, message: str, flags: Sequence[str] = (), variables: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__(message)
+        self.flags = flags
+        self.variables = variables or {}
+
+    def restart(self, command: list[str]) -> NoReturn:
+        sys.stdout.flush()
+        os.execve(sys.executable, [*command, *self.flags], {**os.environ, **self.variables})
+
+
+def check_nothing_came_early(settings: Settings) -> None:
+    """Under --portable, raises if NumPy or TensorFlow has loaded with other kernels."""
+    has_onednn_off = "tensorflow" in sys.modules and os.getenv("TF_ENABLE_ONEDNN_OPTS") != "1"
+    if settings.portable and (has_onednn_off or _numpy_levels_above_avx2("found")):
+        variables = _portable_environment()
+        if variables.items() <= os.environ.items():  # A restart would change nothing.
+            raise UserError(
+                "NumPy uses AVX-512 despite NPY_DISABLE_CPU_FEATURES. Give --noportable."
+            )
+        assignments = shlex.join(f"{name}={value}" for name, value in variables.items())
+        message = f"For portable=True in a cluster, start the script with: {assignments}"
+        raise NeedsRestart(message, variables=variables)
+
+
+def _portable_environment() -> dict[str, str]:
+    levels = _numpy_levels_above_avx2("found") + _numpy_levels_above_avx2("not found")
+    return PORTABLE | {"NPY_DISABLE_CPU_FEATURES": " ".join(levels)}
+
+
+def _numpy_levels_above_avx2(status: str) -> list[str]:
+    """With AVX-512, NumPy has other code for `exp`, `log`, `power` and the like."""
+    levels = np.show_config(mode="dicts")["SIMD Extensions"].get(status, [])
+    return [level for level in levels if level.startswith(("AVX512", "X86_V4"))]
 
 
 def restart_if_tensorflow_came_early(command: list[str]) -> None:
@@ -65,6 +124,8 @@ def environment(settings: Settings, layout: Layout) -> dict[str, str]:
         defaults["GRPC_VERBOSITY"] = "NONE"
         defaults["HOROVOD_LOG_LEVEL"] = "fatal"
     chosen = {name: os.environ.get(name, value) for name, value in defaults.items()}
+    if settings.portable:
+        chosen |= _portable_environment()
     return chosen | {"KERAS_BACKEND": "tensorflow"}
 
 

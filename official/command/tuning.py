@@ -12,7 +12,7 @@ from official.datasets.order import Plan
 from official.distribute import devices
 from official.distribute.layout import Layout
 from official.errors import UserError
-from official.training import determinism, stock_layers
+from official.training import determinism, portability, stock_layers
 from official.training.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -82,6 +82,8 @@ def configure_tensorflow(settings: Settings, layout: Layout) -> int:
     """
     if settings.deterministic:
         determinism.enable()
+    if settings.portable:
+        portability.enable()
     if devices.uses_gpu(layout):
         return 1
     if layout.cluster.size > 1:

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from official.command import bad_examples, inspection, loading, modes, preparation, tuning
 from official.command.job import Job, agree_on_job
+from official.command.process import NeedsRestart
 from official.datasets import vintage
 from official.distribute import exits
 from official.distribute.assembly import assemble
@@ -123,6 +124,13 @@ def in_team(
         return elastic.run(do_job, make_strategy(), watchdog)
     try:
         results = do_job(assemble(make_strategy, layout.cluster, watchdog, settings.heartbeat_port))
+    except NeedsRestart:
+        watchdog.finish()
+        if layout.cluster.is_horovod:
+            from official.distribute import horovod_strategy
+
+            horovod_strategy.leave()
+        raise
     except BaseException as error:
         if layout.cluster.size == 1:
             raise

@@ -130,8 +130,10 @@ def decode_other_than_plain_jpeg(
 
     def with_pillow() -> tf.Tensor:
         if read_unusual:
-            return tf.numpy_function(read_named, [name], tf.uint8, stateful=False)
-        return tf.numpy_function(_read_content, [content, name], tf.uint8, stateful=False)
+            return tf.numpy_function(read_named, [name], tf.uint8, stateful=False, name="portable")
+        return tf.numpy_function(
+            _read_content, [content, name], tf.uint8, stateful=False, name="portable"
+        )
 
     header = png.read_header(content, MAX_PIXELS)
     is_plain_png = header.is_plain & (header.bit_depth <= 8)

@@ -86,7 +86,9 @@ def match(logits: tf.Tensor, boxes: tf.Tensor, targets: Targets) -> tf.Tensor:
         - WEIGHTS["giou"] * generalized_iou(query_boxes, target_boxes)
     )
 
-    matches = tf.numpy_function(_assign, [costs, targets.counts], tf.int32, stateful=False)
+    matches = tf.numpy_function(
+        _assign, [costs, targets.counts], tf.int32, stateful=False, name="portable"
+    )
     return tf.ensure_shape(matches, logits.shape[:-1])
 
 

@@ -48,6 +48,11 @@ class Cluster:
     def is_horovod(self) -> bool:
         return self.origin == "horovodrun or mpirun"
 
+    @property
+    def joins_only_once(self) -> bool:
+        """Whether a worker that starts anew can no longer join the others, as under MPI."""
+        return self.is_horovod and "HOROVOD_GLOO_RENDEZVOUS_ADDR" not in os.environ
+
 
 def find_cluster(
     worker_hosts: Sequence[str] = (),

@@ -55,6 +55,11 @@ class HorovodStrategy(tf.distribute.Strategy):
             hvd.stop_timeline()
 
 
+def leave() -> None:
+    """Ends Horovod in good order, as it does by itself when Python exits."""
+    hvd.shutdown()
+
+
 def _takes_nccl(gpu: int) -> bool:
     """Decides alike on all ranks, and warns if the gradients of GPUs must go through the host."""
     # A rank may join an elastic job while the others train, so it cannot ask them.

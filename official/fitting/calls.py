@@ -12,7 +12,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from official.command import agreement, resuming
+from official.command import agreement, hardware, resuming
 from official.distribute.layout import Layout
 from official.distribute.watchdog import Watchdog
 from official.errors import Stopped, UserError
@@ -116,9 +116,13 @@ def train(
                 if position.epoch >= epochs.stop or position.stop_training:
                     log.warning(f"{folder} holds a finished run. The model gets its weights.")
             flags = dataclasses.asdict(settings)
-            RunConfig(settings.model, flags, identity, agreement.versions()).write(folder)
+            run_config = RunConfig(settings.model, flags, identity, agreement.versions())
+            run_config = dataclasses.replace(run_config, hardware=stored.hardware if stored else {})
+            run_config.write(folder)
         first_iteration = origin.first_iteration(model, stored)
         with conductor.working(position.step):
+            if folder and settings.deterministic:
+                _note_hardware(run_config, conductor.crew.members[0]["decides_bits"], folder)
             training = Training(
                 conductor, listed, position, storage, validation_freq, first_iteration
             )
@@ -196,6 +200,13 @@ def _warn_of_changes(settings: FitSettings, stored: RunConfig) -> None:
         log.info(f"{name} changes from {before or 'none'} to {after or 'none'}.")
     if settings.deterministic and (changed := agreement.changed_versions(stored.versions)):
         log.warning(f"The bits may change with the versions: {', '.join(changed)}.")
+
+
+def _note_hardware(run_config: RunConfig, now: dict[str, str], folder: Path) -> None:
+    """Only the workers know it, so it is stored once they have started."""
+    if warning := hardware.warning_of_changes(run_config.hardware, now):
+        log.warning(warning)
+    dataclasses.replace(run_config, hardware=now).write(folder)
 
 
 def _write_results(

@@ -42,7 +42,7 @@ class Crew:
         self.layout = layout
         self.links: list[Link] = []
         self.members: list[dict[str, Any]] = []
-        self._is_deterministic = settings.deterministic
+        self._arithmetic = settings.deterministic, settings.portable
         self._children: list[Link] = []
         self._processes: list[int] = []
         self._resources = contextlib.ExitStack()
@@ -118,7 +118,8 @@ class Crew:
         self.dismiss(_SECONDS_TO_LEAVE if self._children else 0)
 
     def suits(self, layout: Layout, settings: FitSettings) -> bool:
-        return (layout, settings.deterministic) == (self.layout, self._is_deterministic)
+        arithmetic = settings.deterministic, settings.portable
+        return (layout, arithmetic) == (self.layout, self._arithmetic)
 
     def _run_launcher(self, folder: Path, settings: FitSettings) -> None:
         command = [sys.executable, str(Path(__file__).with_name("start.py")), str(folder)]
@@ -174,8 +175,8 @@ def hired(layout: Layout, settings: FitSettings) -> Iterator[Crew]:
     """Starts a call's workers at once. They load TensorFlow while this process prepares."""
     if _staying and not _staying[0].suits(layout, settings):
         raise UserError(
-            "Under mpirun, all calls of a script share their workers. Give each the same num_gpus "
-            "and deterministic, or use horovodrun --gloo."
+            "Under mpirun, all calls of a script share their workers. Give each the same num_gpus, "
+            "deterministic and portable, or use horovodrun --gloo."
         )
     crew = _staying.pop() if _staying else Crew(layout, settings)
     try:
@@ -191,7 +192,7 @@ def hired(layout: Layout, settings: FitSettings) -> Iterator[Crew]:
 
 def must_stay(layout: Layout) -> bool:
     """MPI lets a rank join once only, so its worker stays for the script's later calls."""
-    return layout.cluster.is_horovod and "HOROVOD_GLOO_RENDEZVOUS_ADDR" not in os.environ
+    return layout.cluster.joins_only_once
 
 
 @atexit.register

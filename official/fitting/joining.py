@@ -11,7 +11,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from official.command import agreement, tuning
+from official.command import agreement, hardware, tuning
 from official.command.worker import in_team
 from official.distribute import all_reduce, devices
 from official.distribute.layout import Layout, choose_layout
@@ -65,8 +65,15 @@ def _work(parent: Link, setup: dict[str, Any], team: Team, parallel: int) -> Non
         warnings.simplefilter("ignore")
     versions = agreement.versions() | {"Samestep's protocol": str(agreement.PROTOCOL)}
     agreement.check_same(team, versions, "Install the same versions everywhere.")
-    shared = {"the call": setup["call"], "deterministic": setup["flags"]["deterministic"]}
+    own = FitSettings.create(setup["flags"])
+    shared = {
+        "the call": setup["call"],
+        "deterministic": own.deterministic,
+        "portable": own.portable,
+    }
     agreement.check_same(team, shared, "Run the same script on every worker.")
+    if own.deterministic:
+        hardware.check_same(team, own)
 
     # Meet the conductor.
     invitation = team.gather(setup["invitation"])[0]
@@ -78,6 +85,7 @@ def _work(parent: Link, setup: dict[str, Any], team: Team, parallel: int) -> Non
     conductor.send(
         replicas=team.replica_ids,
         device_type=team.device_type,
+        decides_bits=hardware.describe(own, team.device_type),
         hardware=f"on {', '.join(names)}; all-reduce: {all_reduce.name_of(team.strategy)}",
     )
     orders = Orders(conductor, team)

@@ -12,7 +12,7 @@ from official.errors import UserError
 from official.training.settings import Hardware, Settings
 
 _HARDWARE = {field.name for field in dataclasses.fields(Hardware)} - {"max_restarts"}
-FOR_INFERENCE = _HARDWARE | {"deterministic", "seed"}
+FOR_INFERENCE = _HARDWARE | {"deterministic", "portable", "seed"}
 FOR_TRAINING = FOR_INFERENCE | {
     *("enable_xla", "fp16_compression", "max_train_steps", "profile_steps", "audit"),
     *("model_dir", "checkpoint_every_steps", "checkpoint_every_seconds", "keep_checkpoints"),

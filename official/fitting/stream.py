@@ -65,6 +65,9 @@ class Stream:
         # The order of adding gives each replica certain micro-batches, however short the batch.
         self._keeps_places = settings.deterministic and self.purpose == "train"
         settings = dataclasses.replace(settings, batch_size=batch_size, micro_batch_size=size)
+        if self._keeps_places and not size:
+            size = tuning.deterministic_micro_batch_size(settings)
+            settings = dataclasses.replace(settings, micro_batch_size=size)
         return tuning.make_plan(settings, num_replicas, on_gpu)
 
     def cut(self, batch: GlobalBatch, plan: Plan, seed: int, number: int) -> list[list[Rows]]:

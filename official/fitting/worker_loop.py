@@ -16,6 +16,7 @@ from official.distribute.team import Team
 from official.fitting.orders import Order, Orders
 from official.fitting.task import KerasOptimizer, KerasTask
 from official.observers.audit import Audit
+from official.observers.op_watch import OpWatch
 from official.observers.profiler import Profiler
 from official.training import advice, graphs, state
 from official.training.compiled_step import CompiledStep
@@ -139,7 +140,7 @@ class WorkerLoop(StepLoop):
         assert self._optimizer is not None
         kind = CoupledStep if task.treatment.gathers_outputs else Step
         step = kind(task, self._optimizer, self.team, plan, spec, self._parallel, self.observers)
-        return CompiledStep(step, warns_of_races=self.settings.deterministic)
+        return CompiledStep(step, self.settings.deterministic, self.observers)
 
     def _trace_inference(self, task: KerasTask, spec: Any, _: Any) -> list[graphs.Traced[Any]]:
         def infer(batch: Batch) -> dict[str, Any]:
@@ -152,6 +153,8 @@ class WorkerLoop(StepLoop):
         strategy = self.team.strategy
         with strategy.scope():
             traced = graphs.trace(infer, spec)
+        for observer in self.observers:
+            observer.on_graph(traced.graph)
         return [traced.for_replica(replica, strategy) for replica in range(len(self.team.devices))]
 
     def values(self, indices: Iterable[int]) -> dict[int, np.ndarray]:
@@ -187,4 +190,6 @@ def _observers(task: KerasTask, team: Team) -> list[Observer]:
         )
         facts = {"micro_batch_is_fixed": is_fixed, "hazards": [], "has_modes": False}
         observers.append(Audit(task, team, plan, Path(settings.model_dir), **facts))
+    if settings.audit or settings.portable:
+        observers.append(OpWatch(task, team, Path(settings.model_dir or "")))
     return observers

@@ -21,6 +21,7 @@ from tensorflow.python.ops import (
     control_flow_v2_func_graphs,
     gen_math_ops,
     handle_data_util,
+    math_ops,
 )
 
 from official import internals
@@ -55,7 +56,8 @@ HOOKS = {
         "CollectiveReplicaLauncher._next_instance_key",
     ],
     device_util: ["canonicalize"],
-    gen_math_ops: ["add_n"],
+    gen_math_ops: ["add_n", "reciprocal", "rsqrt"],
+    math_ops: ["reciprocal"],
     handle_data_util: ["get_resource_handle_data"],
     ops: ["gradient_registry._registry"],
     values: ["Mirrored"],
@@ -71,6 +73,15 @@ stock_add_n: Callable[..., tf.Tensor] = gen_math_ops.add_n
 def replace_add_n(add_n: Callable[..., tf.Tensor]) -> None:
     """Has `tf.add_n`, and TensorFlow's own sums of gradients, call `add_n(inputs, name)`."""
     gen_math_ops.add_n = tf.raw_ops.AddN = add_n
+
+
+def replace_approximations(
+    rsqrt: Callable[..., tf.Tensor], reciprocal: Callable[..., tf.Tensor]
+) -> None:
+    """Has TensorFlow's functions of these names, and its own gradients, call `(x, name)` these."""
+    gen_math_ops.rsqrt = rsqrt
+    for module in (gen_math_ops, math_ops, tf.math, tf.compat.v1.math, tf.compat.v1):
+        module.reciprocal = reciprocal
 
 
 @contextlib.contextmanager

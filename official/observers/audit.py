@@ -39,6 +39,7 @@ class Audit(Observer):
             "micro_batch_size": plan.micro_batch_size,
             "group_size": task.settings.group_size or 1,
             "dtype": task.settings.dtype,
+            "portable": task.settings.portable,
             "hazards": hazards.find(task.model),
             "micro_batch_is_fixed": stock_layers.shape_the_recipe(task.model),
             **more_facts,

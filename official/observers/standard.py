@@ -7,6 +7,7 @@ from official.datasets.order import Plan
 from official.distribute.team import Team
 from official.observers.audit import Audit
 from official.observers.input_watch import InputWatch
+from official.observers.op_watch import OpWatch
 from official.observers.profiler import Profiler
 from official.observers.progress_bar import ProgressBar
 from official.observers.recorder import Recorder
@@ -25,6 +26,8 @@ def standard_observers(
         observers.append(Profiler(settings.profile_steps, team, folder))
     if settings.audit:
         observers.append(Audit(task, team, plan, folder))
+    if settings.audit or settings.portable:
+        observers.append(OpWatch(task, team, folder))
     recorder = Recorder(task, team, progress, folder)
     observers += [recorder, InputWatch(team, settings.log_every_steps)]
     if team.is_chief:

@@ -37,6 +37,7 @@ class RunConfig:
     data: DataIdentity
     versions: dict[str, str] = dataclasses.field(default_factory=dict)  # Ours, and the libraries'.
     format_version: int = FORMAT_VERSION  # A run keeps the one that it began with.
+    hardware: dict[str, str] = dataclasses.field(default_factory=dict)  # Of a deterministic run.
 
     @property
     def reads_as_0_2(self) -> bool:
@@ -50,7 +51,10 @@ class RunConfig:
         data = vars(self.data).copy()
         if not self.data.left_out:
             del data["left_out"]
-        return {"format_version": self.format_version, **vars(self), "data": data}
+        content = {"format_version": self.format_version, **vars(self), "data": data}
+        if not self.hardware:
+            del content["hardware"]
+        return content
 
     def write(self, folder: Path) -> None:
         files.publish_json(folder / "config.json", self.to_json())

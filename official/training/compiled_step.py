@@ -10,15 +10,19 @@ import tensorflow as tf
 
 from official.datasets.source import Batch
 from official.training import determinism, graphs
+from official.training.observer import Observer
 from official.training.step import HOST, Controls, Outcome, Step
 
 
 class CompiledStep:
     """What `tf.function(step.run)` would be, with less work for each call."""
 
-    def __init__(self, step: Step, warns_of_races: bool) -> None:
+    def __init__(
+        self, step: Step, warns_of_races: bool, observers: Sequence[Observer] = ()
+    ) -> None:
         self._step = step
         self._warns_of_races = warns_of_races
+        self._observers = observers
         self._structure: Any = None  # That of an `Outcome`, once the step is traced.
 
     def trace(self) -> None:
@@ -46,4 +50,6 @@ class CompiledStep:
         traced = graphs.trace(step, *self._step.input_specs)
         if self._warns_of_races:
             determinism.warn_of_races(traced.graph)
+        for observer in self._observers:
+            observer.on_graph(traced.graph)
         return traced

@@ -69,7 +69,7 @@ class CoupledStep(Step):
         size = self._plan.micro_batch_size
 
         def forward(batch: Batch) -> Batch:
-            with context.using(self._layer_context(batch, weight=0.0)):
+            with context.using(self._layer_context(batch, weight=0.0, max_examples=size)):
                 return self._task.outputs(batch, training=True)
 
         traced = graphs.trace(forward, tf.nest.map_structure(tf.TensorSpec.from_tensor, share))

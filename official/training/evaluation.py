@@ -1,7 +1,7 @@
 """Exact evaluation: each example is scored once, by one replica, and only sums are combined."""
 
 import collections
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from official.datasets.source import Batch, Source
 from official.distribute.team import Team
 from official.training import advice, graphs, metrics, stock_layers, summing
 from official.training.feed import to_device
+from official.training.observer import Observer
 from official.training.task import Task
 
 
@@ -35,7 +36,9 @@ class ExactEvaluator:
         team: Team,
         micro_batch_size: int,
         parallel_micro_batches: int,
+        observers: Sequence[Observer] = (),
     ) -> None:
+        self._observers = observers
         self._task = task
         self._source = source
         self._team = team
@@ -110,6 +113,8 @@ class ExactEvaluator:
         strategy = self._team.strategy
         with strategy.scope():
             traced = graphs.trace(score, spec)
+        for observer in self._observers:
+            observer.on_graph(traced.graph)
         replicas = range(len(self._team.devices))
         return [traced.for_replica(replica, strategy) for replica in replicas]
 

@@ -71,11 +71,11 @@ class TrainingLoop(StepLoop):
         self._last_position = self.settings.train_epochs * self.epoch_size
         spec = self.readers[0].spec
         step = Step(task, state.optimizer, team, plan, spec, parallel_micro_batches, observers)
-        self._step = CompiledStep(step, warns_of_races=self.settings.deterministic)
+        self._step = CompiledStep(step, self.settings.deterministic, observers)
         self.evaluator = None
         if task.data.eval:
             self.evaluator = ExactEvaluator(
-                task, task.data.eval, team, plan.micro_batch_size, parallel_micro_batches
+                task, task.data.eval, team, plan.micro_batch_size, parallel_micro_batches, observers
             )
         self._keep = self.settings.keep_checkpoints
         self._saver = Saver(state, team, checkpoints)

@@ -57,5 +57,8 @@ class Observer:
     def after_evaluation(self, metrics: Mapping[str, Any]) -> None:
         pass
 
+    def on_graph(self, graph: tf.Graph) -> None:
+        """Called with the graph of the step, and with that of evaluation, once it is traced."""
+
     def on_all_reduce(self, sent: Sequence[tf.Tensor], received: Sequence[tf.Tensor]) -> None:
         """Called for each replica while the step is traced, with its buffers of gradients."""

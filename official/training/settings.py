@@ -146,6 +146,9 @@ class Arithmetic:
     """Arithmetic"""
 
     deterministic: bool = flag(False, "Gives the same weights, bit for bit, in every layout.")
+    portable: bool = flag(
+        False, "Gives those bits on every x86-64 processor with AVX2. It implies --deterministic."
+    )
     dtype: Literal["fp32", "bf16", "fp16"] = flag(
         "fp32", "The type to compute in. Weights stay fp32, and fp16 scales its loss."
     )
@@ -248,6 +251,8 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
             name: tuple(value) if isinstance(value, list) else value  # JSON has no tuples.
             for name, value in {**defaults, **given}.items()
         }
+        if values.get("portable", cls.portable) and "deterministic" not in given:
+            values["deterministic"] = True
         settings = cls(**values)
         settings.check()
         return settings
@@ -328,6 +333,13 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
                 raise UserError("--profile_steps takes a first and a last step, such as 10,15.")
             if self.mode != "train":
                 raise UserError("--profile_steps profiles training only. Leave it out.")
+        if self.portable and not self.deterministic:
+            raise UserError("--portable implies --deterministic. To drop that, give --noportable.")
+        if self.portable and (self.dtype != "fp32" or self.enable_xla):
+            other = "--enable_xla" if self.enable_xla else f"--dtype {self.dtype}"
+            raise UserError(
+                f"{other} takes kernels by processor, so it is not --portable. Drop one."
+            )
         if self.deterministic and self.fp16_compression:
             raise UserError(
                 "--deterministic sums exactly, and --fp16_compression rounds. Drop one."

@@ -167,7 +167,8 @@ class Step:
 
         # Add up this replica's micro-batches.
         if self._settings.couples_whole_batch:
-            local = accumulation.in_one_pass(self._micro_batch, share, scaling)
+            run = functools.partial(self._micro_batch, self._plan.micro_batch_size)
+            local = accumulation.in_one_pass(run, share, scaling)
         else:
             place = self._order.place_of(self._team.replica_ids[replica])
             local = self._add_up_micro_batches(replica, share, scaling, place)
@@ -187,14 +188,14 @@ class Step:
         group_size = self._settings.group_size or size
         if self._team.device_type == "CPU" and size > _MANY_GROUPS * group_size:
             # Each group of batch norm is traced. If the memory is too small, one shows it sooner.
-            one_group = functools.partial(self._micro_batch, max_examples=group_size)
+            one_group = functools.partial(self._micro_batch, group_size)
             tf.function(one_group, autograph=False).get_concrete_function(share, scaling)
-        micro_batches = MicroBatches(self._micro_batch, share, scaling, size, use_xla)
+        micro_batches = MicroBatches(
+            functools.partial(self._micro_batch, size), share, scaling, size, use_xla
+        )
         return self._order.add_up(micro_batches, place)
 
-    def _micro_batch(
-        self, batch: Batch, scaling: Scaling, max_examples: int | None = None
-    ) -> Terms:
+    def _micro_batch(self, max_examples: int, batch: Batch, scaling: Scaling) -> Terms:
         """Runs the forward and the backward pass."""
         layer_context = self._layer_context(batch, scaling.weight, max_examples)
         with context.using(layer_context), tf.GradientTape() as tape, tf.name_scope(_PASS):
@@ -221,12 +222,12 @@ class Step:
         )
 
     def _layer_context(
-        self, batch: Batch, weight: tf.Tensor | float, max_examples: int | None = None
+        self, batch: Batch, weight: tf.Tensor | float, max_examples: int
     ) -> context.Context:
         return context.Context(
             keys=batch["key"],
             group_size=self._settings.group_size,
-            max_examples=max_examples or self._plan.micro_batch_size,
+            max_examples=max_examples,
             sync=self._settings.couples_whole_batch,
             weight=weight,
         )

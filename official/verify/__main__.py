@@ -18,6 +18,7 @@ from official.distribute import cards, exits, launcher
 from official.errors import RunError, Stopped, UserError
 from official.version import version
 
+from . import reference
 from .verifier import Verifier
 
 STRATEGIES = ("one_device", "mirrored", "multi_worker_mirrored", "horovod")
@@ -37,11 +38,23 @@ def parse() -> argparse.Namespace:
     add("--replicas", default="2", help="the replica counts to try, such as 2,3 (default: 2)")
     add("--strategies", default=",".join(STRATEGIES), help="default: %(default)s")
     add(
+        "--reference",
+        action="store_true",
+        help="instead, checks the reference hashes of our models, or of one, on this machine",
+    )
+    add(
         "module",
+        nargs="?",
         help="what follows `python -m`, such as official.mnist; or a script.py that calls api.fit",
     )
     add("flags", nargs=argparse.REMAINDER, help="the model's own flags")
     arguments = parser.parse_args()
+    if arguments.reference:
+        if arguments.flags:
+            raise UserError("A reference run has its own flags. Leave yours out.")
+        return arguments
+    if not arguments.module:
+        parser.error("name a module, or give --reference")
     counts = arguments.replicas.split(",")
     arguments.strategies = list(filter(None, arguments.strategies.split(",")))
     if arguments.steps < 2 or not all(count.isdecimal() and int(count) > 1 for count in counts):
@@ -78,11 +91,14 @@ def layouts(strategies: Sequence[str], replicas: Sequence[int]) -> dict[str, lis
 
 def main() -> int:
     arguments = parse()
+    if arguments.reference:
+        return int(not reference.check(arguments.module))
     chosen = layouts(arguments.strategies, arguments.replicas)
     with tempfile.TemporaryDirectory(prefix="samestep-verify-") as scratch:
         verifier = Verifier(arguments.module, arguments.flags, arguments.steps, Path(scratch))
         verifier.verify(chosen)
         verifier.verify_threads()
+        verifier.verify_ops()
     print("", *verifier.findings or ["Every layout computes the same."], sep="\n")
     return int(bool(verifier.findings))
 

@@ -35,6 +35,12 @@ class Run:
     evaluation: dict[str, Any] | None
 
     @property
+    def ops_not_portable(self) -> list[str]:
+        """Those in its graphs that are not known to give the same bits on every processor."""
+        path = self.folder / "audit_ops.json"
+        return json.loads(path.read_text())["not_portable"] if path.exists() else []
+
+    @property
     def num_micro_batches(self) -> int:
         """In the first step."""
         return ceil_div(len(self.steps[1]["examples"]), self.facts["micro_batch_size"])
@@ -51,7 +57,7 @@ def run(module: str, flags: Sequence[str], folder: Path, threads: int | None = N
     facts, *steps = map(json.loads, audit.read_text().splitlines() if audit.exists() else ["{}"])
     evaluation = json.loads(results.read_text())["eval"] if results.exists() else None
     by_number = {step["step"]: step for step in steps}
-    return Run(folder, status, _last_words(errors), facts, by_number, evaluation)
+    return Run(folder, status, last_words(errors), facts, by_number, evaluation)
 
 
 def launch(
@@ -95,7 +101,7 @@ def rewind(source: Run, step: int, folder: Path) -> None:
     shutil.copy(Checkpoints(source.folder).path(step), Checkpoints(folder).folder)
 
 
-def _last_words(errors: str) -> str:
+def last_words(errors: str) -> str:
     """Our own message if there is one, else the end of the traceback."""
     lines = [line for line in errors.splitlines() if line.strip()]
     starts = [i for i, line in enumerate(lines) if line.startswith("Error: ")]

@@ -72,6 +72,17 @@ class Verifier:
             shutil.rmtree(run.folder, ignore_errors=True)
         _print_row(f"inter-op threads {' and '.join(map(str, _INTER_OP_THREADS))}", cells)
 
+    def verify_ops(self) -> None:
+        """Names the ops that are not known to be portable. With --portable, that is a finding."""
+        if not (names := self._reference.ops_not_portable):
+            print("\nEvery op is known to be portable.")
+            return
+        sentence = f"These ops are not known to be portable: {', '.join(names)}."
+        if self._reference.facts.get("portable"):
+            self.findings.append(sentence)
+        else:
+            print(f"\n{sentence} That matters only for --portable.")
+
     def _verify_other_micro_batches(self, size: int) -> None:
         """`--deterministic` fixes the micro-batches, which hides a fault that depends on them."""
         name = f"micro-batches of {size}"

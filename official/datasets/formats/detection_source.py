@@ -76,7 +76,9 @@ class DetectionSource(ImageSource):
         with tf.control_dependencies([size_check]):
             fields = {"boxes": self._corners[rows], "labels": self._object_labels[rows]}
             if self._with_masks:  # They are drawn at the annotated size, which could be any.
-                masks = tf.numpy_function(self._draw_masks, [index], tf.uint8, stateful=False)
+                masks = tf.numpy_function(
+                    self._draw_masks, [index], tf.uint8, stateful=False, name="portable"
+                )
                 fields["masks"] = tf.ensure_shape(masks, [None, None, None])
         fields["picture"] = index
         return image, fields

@@ -69,7 +69,7 @@ def interpret(
 
 def _colours_as_greys(listed: ClassList, greys: list[int]) -> list[int]:
     """The grey of each listed colour, if the masks are those colours saved in grey."""
-    lumas = np.rint(np.array(listed.colours) @ _LUMA).astype(int)
+    lumas = np.rint((np.array(listed.colours) * _LUMA).sum(axis=-1)).astype(int)
     is_near = np.abs(np.subtract.outer(greys, lumas)) <= 1  # Programs round differently.
     if (is_near.sum(axis=1) != 1).any() or (is_near.sum(axis=0) > 1).any():
         return []

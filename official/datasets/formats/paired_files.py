@@ -232,7 +232,9 @@ class PairedFiles(Source):
                 raise
 
         def with_python() -> list[tf.Tensor]:
-            return tf.numpy_function(self._read, [index], [dtype, tf.uint8], stateful=False)
+            return tf.numpy_function(
+                self._read, [index], [dtype, tf.uint8], stateful=False, name="portable"
+            )
 
         decoded = tf.cond(
             image_path != b"", with_tensorflow, lambda: pair_decoding.nothing(self._channels, dtype)

@@ -1,0 +1,1 @@
+"""Whether `--portable` gives the same bits on other processors, real and emulated."""

@@ -1,0 +1,56 @@
+"""Looks in a run's graphs for ops that are not known to be portable."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from official import files
+from official.distribute.team import Team
+from official.errors import UserError
+from official.training import graphs, portable_ops
+from official.training.observer import Observer
+from official.training.task import Task
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+class OpWatch(Observer):
+    """Under --portable it warns of them. Under --audit it lists them in `audit_ops.json`."""
+
+    def __init__(self, task: Task[Any], team: Team, folder: Path) -> None:
+        settings = task.settings
+        self._is_portable = settings.portable
+        self._path = folder / "audit_ops.json" if settings.audit and team.is_chief else None
+        self._found: set[str] = set()
+        for source in filter(None, (task.data.train, task.data.eval)):
+            index, key = tf.TensorSpec([], tf.int64), tf.TensorSpec([2], tf.int64)
+            self.on_graph(graphs.trace(source.example, index, key).graph)
+
+    def must_know_now(self, number: int) -> bool:
+        return False
+
+    def on_graph(self, graph: tf.Graph) -> None:
+        names = portable_ops.unknown(graphs.all_nodes(graph))
+        if self._is_portable:
+            _refuse_approximations(names)
+            if new := sorted(names - self._found):
+                log.warning(f"These ops are not known to be portable: {', '.join(new)}.")
+        else:
+            names -= portable_ops.REPLACED
+        self._found |= names
+        if self._path:
+            content = {"format_version": FORMAT_VERSION, "not_portable": sorted(self._found)}
+            files.write_json(self._path, content)
+
+
+def _refuse_approximations(names: set[str]) -> None:
+    if found := sorted(names & portable_ops.APPROXIMATE):
+        raise UserError(
+            f"This model cannot be --portable: its op {found[0]} approximates in another way on "
+            "each vendor's processors. Build that part in the task, with tf.math.rsqrt or a "
+            "division, and load no SavedModel for it. Or give --noportable."
+        )

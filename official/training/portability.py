@@ -1,0 +1,35 @@
+"""Makes TensorFlow round alike on every x86-64 processor with AVX2 and FMA.
+
+Processors differ in three ways that reach the bits:
+
+- The instruction set decides which kernels oneDNN takes, and so the order of their sums.
+- The sizes of the caches decide where those kernels cut long sums.
+- The instructions for 1/x and 1/sqrt(x) only approximate, and each vendor has its own tables.
+"""
+
+import tensorflow as tf
+
+from official.errors import UserError
+from official.internals import onednn_hooks, tf_hooks
+
+
+def enable() -> None:
+    """Call it before TensorFlow's first op, in the environment of `official.command.process`."""
+    if not onednn_hooks.runs_on_avx2():
+        raise UserError(
+            "--portable must hold oneDNN to AVX2. Either this processor lacks AVX2, or the program "
+            "has used TensorFlow before the run. Give --noportable."
+        )
+    onednn_hooks.forget_caches_and_cores()
+    tf_hooks.replace_approximations(_rsqrt, _reciprocal)
+    # This pass would turn a division of a constant, or by one, into an approximation again.
+    tf.config.optimizer.set_experimental_options({"constant_folding": False})
+
+
+def _rsqrt(x: tf.Tensor, name: str | None = None) -> tf.Tensor:
+    return _reciprocal(tf.sqrt(x), name)
+
+
+def _reciprocal(x: tf.Tensor, name: str | None = None) -> tf.Tensor:
+    x = tf.convert_to_tensor(x)
+    return tf.raw_ops.RealDiv(x=tf.constant(1, x.dtype), y=x, name=name)
