@@ -90,7 +90,7 @@ def functions() -> Iterator[Case]:
     labels = _random.randint(0, 1003, 16)
     for name in ("cos", "erf", "erfc", "exp", "expm1", "sigmoid", "sin", "softplus", "tanh"):
         yield name, getattr(tf.math, name), [rows]
-    for name in ("elu", "leaky_relu", "log_softmax", "softmax"):
+    for name in ("elu", "gelu", "leaky_relu", "log_softmax", "softmax"):
         yield name, getattr(tf.nn, name), [rows]
     for name in ("log", "log1p", "reciprocal", "rsqrt", "sqrt"):
         yield name, getattr(tf.math, name), [positive]

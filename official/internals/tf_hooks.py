@@ -56,8 +56,8 @@ HOOKS = {
         "CollectiveReplicaLauncher._next_instance_key",
     ],
     device_util: ["canonicalize"],
-    gen_math_ops: ["add_n", "reciprocal", "rsqrt"],
-    math_ops: ["reciprocal"],
+    gen_math_ops: ["add_n", "erfc", "reciprocal", "rsqrt"],
+    math_ops: ["erfc", "reciprocal", "rsqrt"],
     handle_data_util: ["get_resource_handle_data"],
     ops: ["gradient_registry._registry"],
     values: ["Mirrored"],
@@ -75,13 +75,14 @@ def replace_add_n(add_n: Callable[..., tf.Tensor]) -> None:
     gen_math_ops.add_n = tf.raw_ops.AddN = add_n
 
 
-def replace_approximations(
-    rsqrt: Callable[..., tf.Tensor], reciprocal: Callable[..., tf.Tensor]
-) -> None:
-    """Has TensorFlow's functions of these names, and its own gradients, call `(x, name)` these."""
-    gen_math_ops.rsqrt = rsqrt
-    for module in (gen_math_ops, math_ops, tf.math, tf.compat.v1.math, tf.compat.v1):
-        module.reciprocal = reciprocal
+stock_erfc: Callable[..., tf.Tensor] = gen_math_ops.erfc
+
+
+def replace_math(**functions: Callable[..., tf.Tensor]) -> None:
+    """Has `tf.math.NAME`, and TensorFlow's own uses of it, call `function(x, name)`."""
+    for name, function in functions.items():
+        for module in (gen_math_ops, math_ops, tf.math, tf.compat.v1.math, tf.compat.v1):
+            setattr(module, name, function)
 
 
 @contextlib.contextmanager

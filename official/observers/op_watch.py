@@ -51,6 +51,6 @@ def _refuse_approximations(names: set[str]) -> None:
     if found := sorted(names & portable_ops.APPROXIMATE):
         raise UserError(
             f"This model cannot be --portable: its op {found[0]} approximates in another way on "
-            "each vendor's processors. Build that part in the task, with tf.math.rsqrt or a "
-            "division, and load no SavedModel for it. Or give --noportable."
+            "each vendor's processors. Build that part in the task, from the functions of "
+            "tf.math, and not from a SavedModel or raw ops. Or give --noportable."
         )

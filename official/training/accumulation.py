@@ -8,7 +8,6 @@ import tensorflow as tf
 from official.arithmetic import ceil_div
 from official.datasets.pipeline import add_rows, take_rows
 from official.datasets.source import Batch
-from official.training import tree
 
 
 class Scaling(NamedTuple):
@@ -75,42 +74,56 @@ def one_by_one(micro_batches: MicroBatches, at_once: int) -> Terms:
     return totals
 
 
-def by_halves(micro_batches: MicroBatches, node: tf.Tensor, depth: int, at_once: int) -> Terms:
-    """Adds up a subtree of `official.training.tree`, in one nested loop for each of its levels.
+def on_a_stack(micro_batches: MicroBatches, slots: tf.Tensor, kept: int, at_once: int) -> Terms:
+    """Adds the gradients in the order of `official.training.tree`.
 
     Args:
         micro_batches: Those of a share.
-        node: int32 [2], the subtree's first micro-batch and the one after its last.
-        depth: The most levels that it can have below its root.
-        at_once: About how many micro-batches may run at once.
+        slots: int32 [steps]: as `tree.slots` returns them, and perhaps -1 after those.
+        kept: How many sums are on the stack in the end.
+        at_once: How many micro-batches may run at once.
+
+    Returns:
+        Terms whose gradients are [kept, ...].
     """
-    specs = micro_batches.specs
-    nothing = _each(lambda spec: tf.zeros([0], spec.dtype), specs)
-    any_shapes = _each(lambda _: tf.TensorShape(None), specs)
 
-    def add_up(start: tf.Tensor, stop: tf.Tensor, depth: int, at_once: int) -> Terms:
-        if depth == 0:
-            return micro_batches.terms(start)
-        middle = tree.middle(start, stop)
+    def push(terms: Terms, index: tf.Tensor, height: tf.Tensor, stack: Terms) -> tuple[Any, ...]:
+        slot = slots[index]
 
-        def add_half(first: tf.Tensor, last: tf.Tensor, total: Terms) -> tuple[Any, ...]:
-            half = add_up(first, last, depth - 1, ceil_div(at_once, 2))
-            # Starting from zeros would take two more passes over the gradient.
-            total = tf.cond(first == start, lambda: half, lambda: _each(tf.add, total, half))
-            return last, stop, total
+        def pop_and_add(top: tf.Tensor, sums: list[tf.Tensor]) -> tuple[Any, ...]:
+            return top - 1, [
+                array.read(top) + s for array, s in zip(stack.gradients, sums, strict=True)
+            ]
 
-        *_, total = tf.while_loop(
-            lambda first, *_: first < tf.minimum(stop, micro_batches.count),
-            add_half,
-            loop_vars=(start, middle, nothing),
-            shape_invariants=(start.shape, middle.shape, any_shapes),
-            parallel_iterations=min(at_once, 2),
+        _, sums = tf.while_loop(
+            lambda top, _: top >= slot, pop_and_add, (height - 1, terms.gradients)
         )
-        return _each(lambda tensor, spec: tf.ensure_shape(tensor, spec.shape), total, specs)
+        gradients = [array.write(slot, s) for array, s in zip(stack.gradients, sums, strict=True)]
+        exact_totals = _each(tf.add, stack[1:], terms[1:])
+        return index + 1, slot + 1, Terms(gradients, *exact_totals)
 
-    start, stop = node[0], node[1]
-    has_examples = start < tf.minimum(stop, micro_batches.count)
-    return tf.cond(has_examples, lambda: add_up(start, stop, depth, at_once), micro_batches.zeros)
+    arrays = [
+        tf.TensorArray(spec.dtype, size=kept, dynamic_size=True, element_shape=spec.shape)
+        for spec in micro_batches.specs.gradients
+    ]
+    state = tf.while_loop(
+        lambda index, *_: index < micro_batches.count,
+        lambda index, *rest: push(micro_batches.terms(index), index, *rest),
+        loop_vars=(0, 0, micro_batches.zeros()._replace(gradients=arrays)),
+        parallel_iterations=at_once,
+    )
+    # Zeros stand in for the micro-batches that a short batch lacks.
+    num_steps = tf.reduce_sum(tf.minimum(slots + 1, 1))
+    *_, stack = tf.while_loop(
+        lambda index, *_: index < num_steps,
+        lambda *state: push(micro_batches.zeros(), *state),
+        loop_vars=state,
+    )
+    return stack._replace(gradients=[_lowest(array, kept) for array in stack.gradients])
+
+
+def _lowest(array: tf.TensorArray, count: int) -> tf.Tensor:
+    return tf.stack([array.read(slot) for slot in range(count)])
 
 
 def in_one_pass(

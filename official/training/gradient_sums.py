@@ -60,48 +60,44 @@ class FixedOrder:
     """
 
     def __init__(self, shapes: Sequence[Sequence[int]], plan: Plan, at_once: int) -> None:
-        # Each level of the tree has a few ops for each tensor, so they are fused first.
+        # Each tensor has a stack of its own, so they are fused first.
         self.buffers = Buffers(shapes, fuse=plan.num_replicas > 1 or plan.num_micro_batches > 1)
         self._plan = plan
         self._at_once = at_once
         self._subtrees = [tree.subtrees(plan, replica) for replica in range(plan.num_replicas)]
         self._nodes = [node for nodes in self._subtrees for node in nodes]
-        self._depth = tree.depth(max(map(len, self._nodes)))
         self._most_subtrees = max(map(len, self._subtrees))  # Of any replica.
 
     def as_terms(self, gradients: Tensors) -> Tensors:
         return self.buffers.fuse(gradients)
 
     def place_of(self, replica_id: int) -> tf.Tensor:
-        """int32 [subtrees, 2]: their bounds within the share. Empty ones make up the number."""
+        """The slots of its micro-batches. All replicas run one graph, so they are padded."""
+        slots = self._slots(replica_id)
+        longest = max(len(self._slots(other)) for other in range(self._plan.num_replicas))
+        return tf.constant(slots + [-1] * (longest - len(slots)))
+
+    def _slots(self, replica_id: int) -> list[int]:
+        """A replica with fewer subtrees than others makes up the number with zeros."""
         nodes = self._subtrees[replica_id]
-        bounds = [[node.start - nodes[0].start, node.stop - nodes[0].start] for node in nodes]
-        return tf.constant(bounds + [[0, 0]] * (self._most_subtrees - len(nodes)))
+        own = [slot for base, node in enumerate(nodes) for slot in tree.slots(node, base)]
+        return [*own, *range(len(nodes), self._most_subtrees)]
 
     def add_up(self, micro_batches: MicroBatches, place: tf.Tensor) -> Terms:
-        """With several subtrees a replica, the gradients are [subtrees, ...], and not yet added."""
-
-        def add_up_subtree(node: tf.Tensor) -> Terms:
-            return accumulation.by_halves(micro_batches, node, self._depth, self._at_once)
-
-        if self._depth == 0 and self._most_subtrees == 1:
+        """The gradients of several subtrees are not added, but stacked."""
+        if self._plan.num_micro_batches <= self._plan.num_replicas:
             return micro_batches.only_one()
-        if self._most_subtrees == 1:
-            return add_up_subtree(place[0])
-        stacked = tf.map_fn(
-            add_up_subtree, place, fn_output_signature=micro_batches.specs, parallel_iterations=1
-        )
-        ledger, moving_averages = (tf.reduce_sum(exact, axis=0) for exact in stacked[1:])
-        return Terms(stacked.gradients, ledger, moving_averages)
+        return accumulation.on_a_stack(micro_batches, place, self._most_subtrees, self._at_once)
 
     def as_messages(self, gradients: Tensors) -> Tensors:
         return gradients
 
     def all_reduce(self, messages: Tensors) -> Tensors:
         if len(self._nodes) <= 2:  # Any order will do, because a + b is b + a.
-            return _stock_all_reduce(messages, self._plan.num_replicas)
-        rows = [tf.reshape(message, [self._most_subtrees, -1]) for message in messages]
-        totals = exchange.all_reduce_with(self._add_up_subtrees, rows)
+            totals = _stock_all_reduce(messages, self._plan.num_replicas)
+        else:
+            rows = [tf.reshape(message, [self._most_subtrees, -1]) for message in messages]
+            totals = exchange.all_reduce_with(self._add_up_subtrees, rows)
         specs = self.buffers.specs(tf.float32)
         return [tf.reshape(total, spec.shape) for total, spec in zip(totals, specs, strict=True)]
 

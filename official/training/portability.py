@@ -21,13 +21,19 @@ def enable() -> None:
             "has used TensorFlow before the run. Give --noportable."
         )
     onednn_hooks.forget_caches_and_cores()
-    tf_hooks.replace_approximations(_rsqrt, _reciprocal)
+    tf_hooks.replace_math(rsqrt=_rsqrt, reciprocal=_reciprocal, erfc=_erfc)
     # This pass would turn a division of a constant, or by one, into an approximation again.
     tf.config.optimizer.set_experimental_options({"constant_folding": False})
 
 
 def _rsqrt(x: tf.Tensor, name: str | None = None) -> tf.Tensor:
     return _reciprocal(tf.sqrt(x), name)
+
+
+def _erfc(x: tf.Tensor, name: str | None = None) -> tf.Tensor:
+    """GELU has it. Its kernel takes 1/x, which has no approximating instruction in float64."""
+    x = tf.convert_to_tensor(x)
+    return tf.cast(tf_hooks.stock_erfc(tf.cast(x, tf.float64)), x.dtype, name)
 
 
 def _reciprocal(x: tf.Tensor, name: str | None = None) -> tf.Tensor:

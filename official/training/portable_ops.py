@@ -67,9 +67,9 @@ COMPARED = _names("""
 """)
 # In float32 these take the vendor's approximations. They are met only in parts of a model that
 # were traced before the run, or that name the raw op.
-APPROXIMATE = _names("Inv Reciprocal Rsqrt")
-# A run without --portable has these where a run with it has divisions.
-REPLACED = _names("Reciprocal ReciprocalGrad Rsqrt RsqrtGrad")
+APPROXIMATE = _names("Erfc Inv Reciprocal Rsqrt")
+# A run without --portable has these where a run with it has others.
+REPLACED = _names("Erfc Reciprocal ReciprocalGrad Rsqrt RsqrtGrad")
 
 _SIXTEEN_BITS = (tf.bfloat16, tf.float16)
 # In float64 these are Eigen's and not oneDNN's, and so go by the real caches.
@@ -93,6 +93,8 @@ def _name_if_unknown(node: Any) -> str | None:
     if node.op not in COMPARED:
         return str(node.op)
     dtype = tf.as_dtype(node.attr["T"].type) if "T" in node.attr else tf.float32
+    if node.op in APPROXIMATE and dtype != tf.float64:
+        return str(node.op)
     is_product = any(word in node.op for word in _PRODUCTS)
     if dtype in _SIXTEEN_BITS or dtype.is_complex or (is_product and dtype == tf.float64):
         return f"{node.op} in {dtype.name}"

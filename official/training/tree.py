@@ -17,15 +17,6 @@ from official.arithmetic import ceil_div
 from official.datasets.order import Plan
 
 
-def middle(start: Any, stop: Any) -> Any:
-    """Where the second half of a node begins, for numbers or tensors. The first is no smaller."""
-    return (start + stop + 1) // 2
-
-
-def depth(num_leaves: int) -> int:
-    return (num_leaves - 1).bit_length()
-
-
 def subtrees(plan: Plan, replica: int) -> list[range]:
     """The largest nodes of which `replica` has every micro-batch."""
     rows, size = plan.share(replica), plan.micro_batch_size
@@ -42,6 +33,18 @@ def subtrees(plan: Plan, replica: int) -> list[range]:
     return within(range(plan.num_micro_batches))
 
 
+def slots(node: range, base: int = 0) -> list[int]:
+    """How to add up `node` on a stack of partial sums, so that its own ends in the slot `base`.
+
+    Each micro-batch has a slot. The sums from the top down to that slot are added to it, one after
+    the other, and the result takes their place. For ((0 + 1) + (2 + 3)), the slots are 0, 0, 1, 0.
+    """
+    if len(node) == 1:
+        return [base]
+    first, second = _halves(node)
+    return [*slots(first, base), *slots(second, base + 1)[:-1], base]
+
+
 def total(node: range, sums: Mapping[range, Any]) -> Any:
     """Returns the sum of `node`, from the `sums` of subtrees that cover it."""
     if node in sums:
@@ -51,5 +54,5 @@ def total(node: range, sums: Mapping[range, Any]) -> Any:
 
 
 def _halves(node: range) -> tuple[range, range]:
-    cut = middle(node.start, node.stop)
-    return range(node.start, cut), range(cut, node.stop)
+    middle = ceil_div(len(node), 2)
+    return node[:middle], node[middle:]

@@ -1,5 +1,8 @@
 """Stopping and disagreeing, in the launches of two and three processes."""
 
+import os
+from unittest import mock
+
 import numpy as np
 
 from official.errors import RunError
@@ -46,9 +49,12 @@ def refusals(series):
         (squares(), f"-lr {index + 1}"),
         (toy(regression, source(x=range(3 + index))), ""),
         (toy(regression, source(x=[1]), source(x=[1]), pictures=drift), ""),
+        (squares(), "--deterministic"),
     ):
+        switches = {"ONEDNN_MAX_CPU_ISA": "AVX2"} if index else {}  # Too late to take effect.
         try:
-            series.job(classes, f"refused{len(messages)}", flags)
+            with mock.patch.dict(os.environ, switches):
+                series.job(classes, f"refused{len(messages)}", flags)
         except RunError as error:
             messages.append(series.team.gather(str(error)))
     return messages

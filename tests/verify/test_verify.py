@@ -37,7 +37,7 @@ def test_the_worked_example_passes(verify_here, capsys):
     assert len(Path(next_letter.__file__).read_text().splitlines()) < 100
     assert not verify_here((next_letter.LetterSettings, next_letter.LetterTask), "--width", "8")
     table = capsys.readouterr().out
-    assert re.search(r"\nmicro-batches of 64 +same( +close){3}\n", table)
+    assert re.search(r"\nmicro-batches of 16 +same( +close){3}\n", table)
     assert re.search(r"\nmirrored, 2( +same){5}\n", table)
 
 
