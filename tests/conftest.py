@@ -11,7 +11,7 @@ import hypothesis
 import keras
 import pytest
 import tensorflow as tf
-from tensorflow.python.framework import config
+from tensorflow.python.framework import config as tf_config
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -46,16 +46,22 @@ def clean_slate(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "cache_folder", own_cache)
     yield
     keras.config.set_dtype_policy("float32")
-    config.disable_op_determinism()  # With it, XLA would refuse the next test's max pooling.
+    tf_config.disable_op_determinism()  # With it, XLA would refuse the next test's max pooling.
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """The layouts are launched behind the plain tests. Tests with time-outs get a quiet machine."""
+
+    def is_thorough(item):
+        return item.get_closest_marker("thorough")
 
     def turn(item):
         return 2 if item.get_closest_marker("quiet") else int("observed" in item.fixturenames)
 
+    if not os.environ.get("THOROUGH"):
+        config.hook.pytest_deselected(items=list(filter(is_thorough, items)))
+        items[:] = [item for item in items if not is_thorough(item)]
     items.sort(key=turn)
     for item in filter(turn, items):
         item.add_marker("slow")

@@ -109,7 +109,7 @@ def images() -> Iterator[Case]:
         yield method, lambda x, method=method: tf.image.resize(x, [90, 40], method), [pixels]
     yield "antialias", lambda: tf.image.resize(pixels, [40, 40], antialias=True), []
     warp = {"transforms": [[0.9, 0.1, 2, -0.1, 1.1, 3, 0.001, 0]], "output_shape": [60, 60]}
-    warp |= {"fill_value": 0.0, "interpolation": "BILINEAR"}  # type: ignore[dict-item]
+    warp |= {"fill_value": 0.0, "interpolation": "BILINEAR"}
     yield "warp", lambda: tf.raw_ops.ImageProjectiveTransformV3(images=pixels, **warp), []
     jpeg = tf.io.encode_jpeg(_random.randint(0, 256, (77, 63, 3), np.uint8))
     yield "jpeg", lambda: tf.io.decode_jpeg(jpeg, ratio=2), []

@@ -8,7 +8,7 @@ import shlex
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -87,7 +87,8 @@ def _portable_environment() -> dict[str, str]:
 
 def _numpy_levels_above_avx2(status: str) -> list[str]:
     """With AVX-512, NumPy has other code for `exp`, `log`, `power` and the like."""
-    levels = np.show_config(mode="dicts")["SIMD Extensions"].get(status, [])
+    extensions: Any = np.show_config(mode="dicts")["SIMD Extensions"]
+    levels = extensions.get(status, [])
     return [level for level in levels if level.startswith(("AVX512", "X86_V4"))]
 
 

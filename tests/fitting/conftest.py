@@ -34,7 +34,7 @@ def staying():
         crew.dismiss_those_staying()
 
 
-@pytest.fixture(scope="module", params=LAYOUTS if os.environ.get("MORE_LAYOUTS") else USUAL)
+@pytest.fixture(scope="module", params=LAYOUTS if os.environ.get("THOROUGH") else USUAL)
 def flags(request, staying):
     if "horovod" in request.param:
         require_horovod()

@@ -94,7 +94,7 @@ def test_a_killed_worker_ends_the_call_and_another_layout_resumes():
     assert_resumes_to_the_same_bits("small")
 
 
-@pytest.mark.skipif(not os.environ.get("MORE_LAYOUTS"), reason="It takes long; set MORE_LAYOUTS=1")
+@pytest.mark.thorough
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("network", ["MobileNetV3Small", "EfficientNetB0"])
 def test_applications_have_one_hash_in_all_layouts(network):

@@ -1,7 +1,7 @@
 """Which jobs run on which GPUs. Starting TensorFlow is slow, so each launch runs many jobs.
 
 The selection covers, and is not the full product: each model runs on 1, 2 and 3 GPUs, and each
-strategy, dtype and all-reduce option meets at least one model. `MORE_LAYOUTS=1` adds to it.
+strategy, dtype and all-reduce option meets at least one model. `THOROUGH=1` adds to it.
 """
 
 import os
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 
 def _more(*choices):
-    return list(choices) if os.environ.get("MORE_LAYOUTS") else []
+    return list(choices) if os.environ.get("THOROUGH") else []
 
 
 # Each data set has 20 examples. So a first step has nine micro-batches, which keep eight GPUs busy

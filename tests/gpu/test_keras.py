@@ -9,7 +9,7 @@ from tests.gpu.launches import mock_environment, mock_only
 from tests.support import processes
 
 pytestmark = [pytest.mark.slow, mock_only]
-LARGE = ["MobileNetV3Small", "EfficientNetB0"] if os.environ.get("MORE_LAYOUTS") else []
+LARGE = ["MobileNetV3Small", "EfficientNetB0"] if os.environ.get("THOROUGH") else []
 
 
 @pytest.mark.parametrize("network", ["small", *LARGE])

@@ -24,9 +24,12 @@ ALL = {
     "mpi_3": (3, (MPIRUN, "-np 3"), ""),
 }
 WITH_CASES = ["one_device", "mirrored_2", "workers_2", "workers_2x2", "gloo_3"]
-# The larger models take long to trace in each process, so two more layouts are a choice.
-WITH_MODELS = ["one_device", "mirrored_2", "workers_2", "gloo_3"]
-WITH_MODELS += ["workers_3", "gloo_2"] if os.environ.get("MORE_LAYOUTS") else []
+# The larger models take long to trace in each process. The mock's tests have them mirrored too.
+WITH_MODELS = ["one_device", "workers_2", "gloo_2"]
+if os.environ.get("THOROUGH"):
+    WITH_MODELS += ["mirrored_2", "workers_3", "gloo_3"]
+else:
+    del ALL["workers_3"], ALL["mpi_3"]
 STOPS, FINISHES = "workers_2", "gloo_3"  # A run goes from the first to the second.
 
 
