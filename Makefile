@@ -9,7 +9,7 @@ REPLICAS = $(if $(and $(GPU),$(filter 1,$(COUNT_GPUS))),1,2)
 COMMA := ,
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: mnist setup horovod test test-keras test-released test-mock test-gpu lint check
+.PHONY: mnist setup horovod test test-keras test-released test-mock test-all test-gpu lint check
 
 mnist: setup
 	$(BIN)/python -m official.mnist --num_gpus $(REPLICAS) $(FLAGS)
@@ -30,6 +30,9 @@ test-released: $(VENV)/.dev $(VENV)/.horovod
 
 test-mock: $(VENV)/.dev $(VENV)/.horovod
 	$(BIN)/python -m pytest tests/gpu $(FLAGS)
+
+test-all: $(VENV)/.dev $(VENV)/.horovod
+	THOROUGH=1 $(MAKE) test test-mock test-keras test-released
 
 test-gpu: $(if $(GPU),$(VENV)/.dev $(VENV)/.horovod)
 	$(if $(GPU),,$(error This machine has no NVIDIA card. `make test-mock` checks on mock GPUs instead))
