@@ -11,11 +11,12 @@ from official.command import cli, flags, process
 from official.training.settings import Settings
 from official.verify import reference
 
-_ONE_STEP = "--use_synthetic_data --image_size 64 --max_train_steps 1"
+# ResNet's blocks start switched off, so their kernels have no gradient until the second step.
+_TWO_STEPS = "--use_synthetic_data --image_size 64 --warmup_epochs 0 --max_train_steps 2"
 # By name: the module, and its flags. The last two have the wide layers that meet blocking.
 RUNS = {module.removeprefix("official."): (module, each) for module, each in reference.RUNS.items()}
-RUNS["resnet50"] = "official.resnet", f"--resnet_size 50 --batch_size 2 {_ONE_STEP}"
-RUNS["detr_r50"] = "official.detr", f"--detr_size r50 --batch_size 1 {_ONE_STEP}"
+RUNS["resnet50"] = "official.resnet", f"--resnet_size 50 --batch_size 2 {_TWO_STEPS}"
+RUNS["detr_r50"] = "official.detr", f"--detr_size r50 --batch_size 1 {_TWO_STEPS}"
 
 
 def run(name: str, folder: Path) -> None:

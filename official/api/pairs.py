@@ -61,7 +61,7 @@ class _Files(Source):
         def read(index: int) -> np.ndarray:
             return read_file(self._read, self._paths[index], self._first)
 
-        x = tf.numpy_function(read, [index], self._first.dtype, stateful=False, name="portable")
+        x = tf.numpy_function(read, [index], self._first.dtype, stateful=False)
         return {"x": tf.ensure_shape(x, self._first.shape), **self._targets.example(index, key)}
 
     def fingerprint(self) -> str:

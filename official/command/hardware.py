@@ -33,11 +33,14 @@ def describe(settings: Settings, device_type: str) -> dict[str, str]:
 
 def check_same(team: Team, settings: Settings) -> None:
     """Workers that round in unlike ways would give a hash that no single machine does."""
-    advice = "Their bits would differ. Use workers that are alike in this, or --nodeterministic."
+    way_out = "--noportable --nodeterministic" if settings.portable else "--nodeterministic"
+    advice = f"Their bits would differ. Use workers that are alike in this, or {way_out}."
     agreement.check_same(team, _in_any_case(team.device_type), advice)
-    if not settings.portable:
+    if settings.portable:
+        return
+    if settings.dtype == "fp32" and not settings.enable_xla:
         advice = "Their bits would differ. Use --portable, which gives the same on any x86-64."
-        agreement.check_same(team, _processor(), advice)
+    agreement.check_same(team, _processor(), advice)
 
 
 def warning_of_changes(before: Mapping[str, str], now: Mapping[str, str]) -> str | None:

@@ -87,10 +87,12 @@ def agree_on_job(
 
 def suited_to(job: Job, model: keras.Model) -> Job:
     """Returns the job with a micro-batch size for the run to store, if that decides its bits."""
+    if job.settings.micro_batch_size or job.settings.couples_whole_batch:
+        return job
     size = tuning.fixed_micro_batch_size(job.settings, model)
     if size is None and job.settings.deterministic and job.config is None:
         size = tuning.deterministic_micro_batch_size(job.settings)
-    if size is None or job.settings.micro_batch_size:
+    if size is None:
         return job
     settings = dataclasses.replace(job.settings, micro_batch_size=size)
     plan = dataclasses.replace(job.plan, micro_batch_size=size)

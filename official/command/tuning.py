@@ -61,8 +61,9 @@ def fixed_micro_batch_size(settings: Settings, model: keras.Model) -> int | None
 
 def deterministic_micro_batch_size(settings: Settings) -> int:
     """That of a new run: the recipe's, or less if some of eight replicas would be idle."""
-    size = min(settings.recipe_micro_batch_size, ceil_div(settings.batch_size, _REPLICAS_TO_SERVE))
-    return round_up(size, settings.group_size or 1)
+    size = min(settings.recipe_micro_batch_size, settings.batch_size // _REPLICAS_TO_SERVE)
+    group = settings.group_size or 1
+    return group * max(size // group, 1)
 
 
 def warn_of_idle_replicas(plan: Plan, group_size: int | None, dashes: str = "--") -> None:

@@ -114,7 +114,8 @@ class Stream:
                 [a if a == b else None for a, b in zip(known, shape, strict=True)],
                 dtype,
             ]
-        most = max(self.form["micro_batches"], plan.num_micro_batches)
+        is_same_size = self.form["micro_batch_size"] == plan.micro_batch_size
+        most = max(self.form["micro_batches"] if is_same_size else 0, plan.num_micro_batches)
         self.form = {
             "fields": specs,
             "micro_batch_size": plan.micro_batch_size,

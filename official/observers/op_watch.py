@@ -36,21 +36,25 @@ class OpWatch(Observer):
     def on_graph(self, graph: tf.Graph) -> None:
         names = portable_ops.unknown(graphs.all_nodes(graph))
         if self._is_portable:
-            _refuse_approximations(names)
+            _refuse_unportable(names)
             if new := sorted(names - self._found):
                 log.warning(f"These ops are not known to be portable: {', '.join(new)}.")
-        else:
-            names -= portable_ops.REPLACED
         self._found |= names
         if self._path:
-            content = {"format_version": FORMAT_VERSION, "not_portable": sorted(self._found)}
-            files.write_json(self._path, content)
+            replaced = set() if self._is_portable else self._found & portable_ops.REPLACED
+            kinds = {"unknown": sorted(self._found - replaced), "replaced": sorted(replaced)}
+            files.write_json(self._path, {"format_version": FORMAT_VERSION, **kinds})
 
 
-def _refuse_approximations(names: set[str]) -> None:
+def _refuse_unportable(names: set[str]) -> None:
     if found := sorted(names & portable_ops.APPROXIMATE):
         raise UserError(
             f"This model cannot be --portable: its op {found[0]} approximates in another way on "
             "each vendor's processors. Build that part in the task, from the functions of "
             "tf.math, and not from a SavedModel or raw ops. Or give --noportable."
+        )
+    if found := sorted(names & portable_ops.UNPORTABLE):
+        raise UserError(
+            f"This model cannot be --portable: {found[0]} rounds in another way on each kind of "
+            "processor. Compute that part in float32 and without XLA, or give --noportable."
         )

@@ -72,8 +72,14 @@ APPROXIMATE = _names("Erfc Inv Reciprocal Rsqrt")
 REPLACED = _names("Erfc Reciprocal ReciprocalGrad Rsqrt RsqrtGrad")
 
 _SIXTEEN_BITS = (tf.bfloat16, tf.float16)
-# In float64 these are Eigen's and not oneDNN's, and so go by the real caches.
-_PRODUCTS = ("MatMul", "Conv", "Einsum")
+_PRODUCTS = [op for op in COMPARED if any(word in op for word in ("MatMul", "Conv", "Einsum"))]
+_XLA = "XLA's compiled code"
+# These are known to go by the processor. In float64, products are Eigen's and not oneDNN's, and so
+# go by the real caches.
+UNPORTABLE = frozenset(
+    [*APPROXIMATE, _XLA]
+    + [f"{op} in {dtype.name}" for op in _PRODUCTS for dtype in (*_SIXTEEN_BITS, tf.float64)]
+)
 
 
 def unknown(nodes: Iterable[Any]) -> set[str]:
@@ -87,6 +93,8 @@ def _scopes(node: Any) -> list[str]:
 
 
 def _name_if_unknown(node: Any) -> str | None:
+    if "_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b:
+        return _XLA
     is_function = not node.op[0].isupper()  # Its own nodes are examined.
     if node.op in EXACT or is_function:
         return None
@@ -95,7 +103,5 @@ def _name_if_unknown(node: Any) -> str | None:
     dtype = tf.as_dtype(node.attr["T"].type) if "T" in node.attr else tf.float32
     if node.op in APPROXIMATE and dtype != tf.float64:
         return str(node.op)
-    is_product = any(word in node.op for word in _PRODUCTS)
-    if dtype in _SIXTEEN_BITS or dtype.is_complex or (is_product and dtype == tf.float64):
-        return f"{node.op} in {dtype.name}"
-    return None
+    name = f"{node.op} in {dtype.name}"
+    return name if dtype in _SIXTEEN_BITS or dtype.is_complex or name in UNPORTABLE else None

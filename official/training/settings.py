@@ -5,6 +5,7 @@ import enum
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
+from official.arithmetic import round_up
 from official.distribute import layout
 from official.errors import UserError
 from official.training import recipes
@@ -254,6 +255,11 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
         if values.get("portable", cls.portable) and "deterministic" not in given:
             values["deterministic"] = True
         settings = cls(**values)
+        size = settings.micro_batch_size
+        if saved and "micro_batch_size" not in given and size and size < settings.batch_size:
+            # The run's size may be our own choice, and the flags may have changed the groups.
+            size = round_up(size, settings.group_size or 1)
+            settings = dataclasses.replace(settings, micro_batch_size=size)
         settings.check()
         return settings
 
@@ -342,7 +348,7 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
             )
         if self.deterministic and self.fp16_compression:
             raise UserError(
-                "--deterministic sums exactly, and --fp16_compression rounds. Drop one."
+                "--fp16_compression rounds by replica, so it is not --deterministic. Drop one."
             )
         if self.use_synthetic_data and self.data_dir:
             raise UserError("--use_synthetic_data and --data_dir both name the data. Drop one.")

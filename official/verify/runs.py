@@ -34,11 +34,10 @@ class Run:
     steps: dict[int, dict[str, Any]]
     evaluation: dict[str, Any] | None
 
-    @property
-    def ops_not_portable(self) -> list[str]:
-        """Those in its graphs that are not known to give the same bits on every processor."""
+    def ops(self, kind: str) -> list[str]:
+        """The ops in its graphs that are "unknown" to --portable, or that it has "replaced"."""
         path = self.folder / "audit_ops.json"
-        return json.loads(path.read_text())["not_portable"] if path.exists() else []
+        return json.loads(path.read_text())[kind] if path.exists() else []
 
     @property
     def num_micro_batches(self) -> int:

@@ -74,14 +74,17 @@ class Verifier:
 
     def verify_ops(self) -> None:
         """Names the ops that are not known to be portable. With --portable, that is a finding."""
-        if not (names := self._reference.ops_not_portable):
-            print("\nEvery op is known to be portable.")
-            return
-        sentence = f"These ops are not known to be portable: {', '.join(names)}."
-        if self._reference.facts.get("portable"):
+        unknown, replaced = (", ".join(self._reference.ops(key)) for key in ("unknown", "replaced"))
+        sentence = f"These ops are not known to be portable: {unknown}."
+        if unknown and self._reference.facts.get("portable"):
             self.findings.append(sentence)
-        else:
+        elif unknown:
             print(f"\n{sentence} That matters only for --portable.")
+        elif replaced:
+            print(f"\nEvery op is known to be portable, but for {replaced}.")
+            print("--portable replaces those where they come from tf.math. Give it to make sure.")
+        else:
+            print("\nEvery op is known to be portable.")
 
     def _verify_other_micro_batches(self, size: int) -> None:
         """`--deterministic` fixes the micro-batches, which hides a fault that depends on them."""

@@ -105,6 +105,15 @@ def test_applications_have_one_hash_in_all_layouts(network):
         assert seen == {key: alone(network)[key] for key in seen}, flags
 
 
+def test_portable_bits_do_not_follow_the_instruction_set():
+    def seen_with(limit):
+        env = {"ONEDNN_MAX_CPU_ISA": limit}
+        [(seen, _)] = seen_in(processes.finish(*command(portable=True), env=env))
+        return seen
+
+    assert seen_with("SSE41") == seen_with("ALL")
+
+
 def test_the_verifier_checks_a_script():
     verify = PYTHON, "-m official.verify --steps 4 --strategies mirrored"
     done = processes.finish(*verify, SCRIPT, timeout=900)

@@ -22,6 +22,15 @@ def with_approximations(model, batch):
     return tf.math.rsqrt(x) + tf.math.log(x) + tf.nn.gelu(x) + 1 / x + x / X
 
 
+def with_raw_op(model, batch):
+    return tf.raw_ops.Rsqrt(x=batch["x"]) * model.w
+
+
+def with_wide_product(model, batch):
+    x = tf.cast(batch["x"] * model.w, tf.float64)
+    return tf.cast(x @ tf.eye(64, dtype=tf.float64), tf.float32)
+
+
 def inexact_roots(model, batch):
     return {"inexact": tf.math.count_nonzero(tf.math.rsqrt(batch["x"]) != 1 / np.sqrt(X))}
 
@@ -51,10 +60,11 @@ def observe():
         lambda model, batch: tf.math.lgamma(batch["x"] + model.w), rows.map(through_python)
     )
     run(unknown, "--portable")
-    try:
-        run(toy(lambda model, batch: tf.raw_ops.Rsqrt(x=batch["x"]) * model.w, rows), "--portable")
-    except UserError as error:
-        seen["refusal"] = str(error)
+    for name, loss in {"refusal": with_raw_op, "float64": with_wide_product}.items():
+        try:
+            run(toy(loss, rows), "--portable")
+        except UserError as error:
+            seen[name] = str(error)
     seen["numpy_has_avx512"] = "X86_V4" in np.show_config(mode="dicts")["SIMD Extensions"]["found"]
     return seen
 

@@ -31,6 +31,7 @@ def test_approximations_are_replaced_refused_or_named():
     assert seen["approximations"] == []
     assert seen["numpy_has_avx512"] is False
     assert "cannot be --portable: its op Rsqrt approximates" in seen["refusal"]
+    assert "cannot be --portable: MatMul in float64 rounds" in seen["float64"]
     assert re.findall("not known to be portable: (.*)", done.output) == [
         "PyFunc.",
         "Digamma, Lgamma.",
@@ -79,6 +80,7 @@ def test_other_bits_are_reported_with_the_versions_that_differ(monkeypatch, caps
         (lambda x: tf.exp(tf.cast(x, tf.bfloat16)), {"Exp in bfloat16"}),
         (lambda x: tf.cond(x[0, 0] > 0, lambda: tf.linalg.cholesky(x), lambda: x), {"Cholesky"}),
         (lambda x: tf.raw_ops.Erfc(x=x), {"Erfc"}),
+        (lambda x: tf.function(tf.exp, jit_compile=True)(x), {"XLA's compiled code"}),
         (lambda x: tf.raw_ops.Erfc(x=tf.cast(x, tf.float64)), set()),
         (lambda x: tf.math.lgamma(x, name="portable") + tf.math.lgamma(x, name="portable"), set()),
     ],

@@ -72,6 +72,20 @@ def test_a_new_deterministic_run_keeps_eight_replicas_busy(model, flags, size):
     assert tuning.deterministic_micro_batch_size(chosen) == size
 
 
+@given(st.integers(1, 2000), st.sampled_from([1, 3, 16, 32]))
+def test_there_are_eight_micro_batches_whenever_there_are_eight_groups(batch, group):
+    flags = {"deterministic": True, "batch_size": batch, "bn_group_size": group}
+    size = tuning.deterministic_micro_batch_size(classes_of("resnet")[0].create(flags))
+    assert size % min(group, batch) == 0
+    assert batch // size >= min(8, batch // group)
+
+
+@pytest.mark.parametrize(("flags", "size"), [({"batch_size": 64}, 32), ({"batch_size": 8}, 16)])
+def test_a_stored_micro_batch_follows_larger_groups(flags, size):
+    stored = {"deterministic": True, "batch_size": 16, "micro_batch_size": 16}
+    assert classes_of("resnet")[0].create(flags, stored).micro_batch_size == size
+
+
 def test_a_run_keeps_the_micro_batches_that_it_began_with(capsys):
     settings_class, task = toy(regression, source(x=range(64)))
 

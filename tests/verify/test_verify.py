@@ -2,21 +2,23 @@ import re
 from pathlib import Path
 
 import pytest
+import tensorflow as tf
 
 from examples import next_letter
 from official.verify.verifier import Verifier
 from tests.support import processes, run
 from tests.support.processes import PYTHON
+from tests.support.toy import source, toy
 from tests.verify import faulty
 
 VERIFY = (PYTHON, "-m official.verify")
 
 
 @pytest.fixture
-def verify_here(tmp_path, monkeypatch):
-    """Verifies two mirrored replicas in this process. `.ci/run` does all layouts by the command."""
+def verifier_here(tmp_path, monkeypatch):
+    """Makes a verifier whose runs are in this process."""
 
-    def verify(classes, *flags):
+    def make(classes, *flags):
         def launch(module, flags):
             try:
                 run(classes, *flags)
@@ -25,7 +27,17 @@ def verify_here(tmp_path, monkeypatch):
             return 0, ""
 
         monkeypatch.setattr("official.verify.runs.launch", launch)
-        verifier = Verifier("model", flags, 4, tmp_path)
+        return Verifier("model", flags, 4, tmp_path)
+
+    return make
+
+
+@pytest.fixture
+def verify_here(verifier_here):
+    """Verifies two mirrored replicas. `.ci/run` does all layouts, by the command."""
+
+    def verify(classes, *flags):
+        verifier = verifier_here(classes, *flags)
         verifier.verify({"mirrored, 2": ["--num_gpus", "2"]})
         return "\n".join(verifier.findings)
 
@@ -63,6 +75,21 @@ def test_planted_faults_are_caught_and_explained(fault, finding, verify_here):
 def test_stock_batch_norm_passes_with_its_micro_batch_size(verify_here, capsys):
     assert not verify_here((faulty.FaultySettings, faulty.load_task()), "--fault", "batch_norm")
     assert "their size is part of the recipe" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("function", "sentence"),
+    [
+        (tf.exp, "Every op is known to be portable.\n"),
+        (tf.math.rsqrt, "Every op is known to be portable, but for Rsqrt, RsqrtGrad."),
+        (tf.math.lgamma, "These ops are not known to be portable: Digamma, Lgamma."),
+    ],
+)
+def test_ops_that_may_not_be_portable_are_named(function, sentence, verifier_here, capsys):
+    classes = toy(lambda model, batch: function(batch["x"] + model.w), source(x=[1.0, 2.0]))
+    verifier = verifier_here(classes, "-te 4")
+    verifier.verify_ops()
+    assert sentence in capsys.readouterr().out
 
 
 @pytest.mark.slow
