@@ -96,13 +96,13 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_bytes(path, _as_json(value))
+    write_bytes(path, as_json(value))
 
 
 def publish_json(path: Path, value: Any) -> None:
     """As `write_json`, but a different earlier file is kept."""
     with publishing(path.parent) as staged, writing(path):
-        (staged / path.name).write_bytes(_as_json(value))
+        (staged / path.name).write_bytes(as_json(value))
 
 
 def append_bytes(path: Path, content: bytes) -> None:
@@ -148,7 +148,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "samestep"
 
 
-def _as_json(value: Any) -> bytes:
+def as_json(value: Any) -> bytes:
     return json.dumps(value, indent=2).encode() + b"\n"
 
 

@@ -44,7 +44,8 @@ def parse(settings: type[Settings], arguments: Sequence[str]) -> dict[str, Any]:
             f"{left_over[0]!r} belongs to no flag. Switches are written --name or --noname."
         )
     given = {
-        name: _convert(name, values[name].value, *kinds[name])
+        name: _word(settings, name, values[name].value)
+        or _convert(name, values[name].value, *kinds[name])
         for name in kinds
         if values[name].present
     }
@@ -116,6 +117,14 @@ def kind_of(settings: type[Settings], name: str) -> tuple[Any, tuple[Any, ...]]:
     if typing.get_origin(kind) is Literal:
         return type(typing.get_args(kind)[0]), typing.get_args(kind)
     return kind, ()
+
+
+def _word(settings: type[Settings], name: str, value: Any) -> str | None:
+    """The word that was given for a field such as `tuple[float, ...] | Literal["auto"]`."""
+    parts = typing.get_args(typing.get_type_hints(settings)[name])
+    literals = [part for part in parts if typing.get_origin(part) is Literal]
+    words = [word for literal in literals for word in typing.get_args(literal)]
+    return next((word for word in words if value == [word]), None)
 
 
 def _convert(name: str, value: Any, kind: Any, choices: tuple[Any, ...]) -> Any:

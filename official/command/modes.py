@@ -40,6 +40,9 @@ def train(job: Job, prepared: Prepared, observers: Sequence[Observer] = ()) -> R
     if job.config and job.config.data.eval != prepared.loaded.identity.eval:
         log.info("The evaluation data has changed, so the best checkpoint is chosen anew.")
         state.progress.forget_scores()
+    elif job.config and (name := resuming.change_of_scoring(job.settings, job.config)):
+        log.info(f"--{name} has changed, so the best checkpoint is chosen anew.")
+        state.progress.forget_scores()
     team.on_chief(lambda: write_config(job, prepared.loaded.identity))
     if not (job.config or job.settings.use_synthetic_data):
         team.on_chief(lambda: inspection.save_contact_sheet(job, task.data))
@@ -61,8 +64,9 @@ def train(job: Job, prepared: Prepared, observers: Sequence[Observer] = ()) -> R
     with team.watchdog.stopping_gracefully():
         if not loop.run():
             raise agreed(Stopped(f"Stopped and saved at step {state.progress.step}."))
-        team.on_chief(lambda: exports.write_weights(task.model, job.folder))
-        return write_results(job, prepared, "results.json", state.progress.evaluation)
+        with state.as_evaluated():
+            team.on_chief(lambda: exports.write_weights(task.model, job.folder))
+            return write_results(job, prepared, "results.json", state.progress.evaluation)
 
 
 def evaluate(job: Job, prepared: Prepared) -> Results:
@@ -153,7 +157,12 @@ def write_results(
         skipped_files=prepared.loaded.skipped,
         eval=evaluation,
     )
-    job.team.on_chief(lambda: results.write(job.outputs / name))
+
+    def write() -> None:
+        pictures = prepared.task.draw_evaluation(evaluation) if evaluation else {}
+        results.write(job.outputs / name, pictures)
+
+    job.team.on_chief(write)
     return results
 
 

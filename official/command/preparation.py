@@ -65,7 +65,8 @@ def build(job: Job, data: Data) -> tuple[Task[Any], State]:
     with job.team.watchdog.patient(), job.team.strategy.scope():
         task = job.task_class(settings, data)
         optimizer = Optimizer(task) if settings.mode == "train" else None
-    return task, State(task.model, optimizer)
+    loads_average = optimizer is None and settings.weight_average_decay > 0
+    return task, State(task.model, optimizer, loads_average=loads_average)
 
 
 def restore(job: Job, task: Task[Any], state: State, carried: State | None = None) -> bool:
@@ -88,6 +89,8 @@ def restore(job: Job, task: Task[Any], state: State, carried: State | None = Non
             state.load(checkpoints.read(job.settings.checkpoint), str(checkpoints.last_read))
         else:
             task.load_pretrained()
+            if state.average:
+                state.average.restart()
 
     team.together(load)
     state.share(team, furthest)

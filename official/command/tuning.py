@@ -34,7 +34,7 @@ def make_plan(settings: Settings, num_replicas: int, on_gpu: bool) -> Plan:
                 f"--sync_bn needs one forward pass a replica, of {share} examples, but "
                 f"--micro_batch_size is {settings.micro_batch_size}. Drop one."
             )
-        return Plan(batch, share, num_replicas)
+        return Plan(batch, round_up(share, group), num_replicas)
     if settings.micro_batch_size:
         return Plan(batch, settings.micro_batch_size, num_replicas)
     if settings.deterministic:

@@ -35,6 +35,7 @@ IMAGE_SUFFIXES = (
 TRAIN_NAMES = ("train", "training")
 EVAL_NAMES = ("val", "valid", "validation", "test")  # The first that exists is used.
 CONTACT_SHEET = "contact_sheet.png"  # Every run has one, and may lie inside its data folder.
+_RUN_PICTURES = (CONTACT_SHEET, "confusion_matrix.png", "confusion_matrix_best.png")
 _SYNONYMS = {
     "training": "train",
     "testing": "test",
@@ -43,7 +44,7 @@ _SYNONYMS = {
 }
 _JOINED_NOUN = re.compile(r"(data|dataset|set|images)$")  # As in "TrainDataset" and "testset".
 _ABBREVIATIONS = {"-TR": "train", "-TE": "test"}  # As in "DUTS-TR".
-_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", CONTACT_SHEET}
+_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", *_RUN_PICTURES}
 
 
 def existing(path: str | Path, flag: str = "--data_dir") -> Path:

@@ -1,7 +1,9 @@
 """COCO's average precision (AP), computed by pycocotools from the detections of all images."""
 
 import contextlib
+import functools
 import io
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -40,20 +42,23 @@ def summarize(
             "picture": [images], the image's index in `pictures`.
             "labels" and "scores": [images, queries].
             "boxes": [images, queries, 4], as x, y, width and height in pixels.
+            It may also have the records of `MaskOverlaps`.
 
     Returns:
         "ap", "ap50" and "ap75" over all objects.
         "ap_small", "ap_medium" and "ap_large", each None if no object has that size.
         "per_class", with "ap" and "ap50" under the name of each class that has an object.
+        With masks also "mask_ap", "mask_ap50" and "mask_ap75".
     """
     image_ids = detections["picture"].tolist()
-    precision = _precision_table(
+    precision_table = functools.partial(
+        _precision_table,
         true_entries=_true_entries(pictures, image_ids, labels),
-        detected_entries=_detected_entries(detections),
         image_ids=image_ids,
         num_classes=len(class_names),
         max_detections=detections["scores"].shape[1],
     )
+    precision = precision_table(detected_entries=_detected_entries(detections))
     any_size = precision[..., _ALL_SIZES]  # [IoU thresholds, recalls, classes]
 
     per_class = {}
@@ -63,14 +68,26 @@ def summarize(
         if class_ap is not None:
             per_class[name] = {"ap": class_ap, "ap50": _mean(class_precision[_IOU_50])}
 
+    of_masks = {}
+    if "mask_ious" in detections:
+        by_mask = precision_table(detected_entries=_detected_masks(detections), by_mask=True)
+        of_masks = _overall(by_mask[..., _ALL_SIZES], prefix="mask_")
+
     return {
-        "ap": _mean(any_size) or 0.0,
-        "ap50": _mean(any_size[_IOU_50]) or 0.0,
-        "ap75": _mean(any_size[_IOU_75]) or 0.0,
+        **_overall(any_size),
+        **of_masks,
         "ap_small": _mean(precision[..., _SMALL]),
         "ap_medium": _mean(precision[..., _MEDIUM]),
         "ap_large": _mean(precision[..., _LARGE]),
         "per_class": per_class,
+    }
+
+
+def _overall(precision: np.ndarray, prefix: str = "") -> dict[str, float]:
+    return {
+        f"{prefix}ap": _mean(precision) or 0.0,
+        f"{prefix}ap50": _mean(precision[_IOU_50]) or 0.0,
+        f"{prefix}ap75": _mean(precision[_IOU_75]) or 0.0,
     }
 
 
@@ -79,9 +96,10 @@ def _true_entries(
 ) -> list[_Entry]:
     entries = []
     for image_id in image_ids:
-        for thing in pictures[image_id].things:
+        for index, thing in enumerate(pictures[image_id].things):
             entry = _entry(image_id, labels[thing.category], thing.box, area=thing.area)
             entry["iscrowd"] = int(thing.is_crowd)
+            entry["index_in_image"] = index
             entries.append(entry)
     return entries
 
@@ -97,6 +115,30 @@ def _detected_entries(detections: Mapping[str, np.ndarray]) -> list[_Entry]:
             entry["score"] = score
             entries.append(entry)
     return entries
+
+
+def _detected_masks(detections: Mapping[str, np.ndarray]) -> list[_Entry]:
+    ious = itertools.chain.from_iterable(detections["mask_ious"])
+    areas = detections["mask_areas"].ravel().tolist()
+    return [
+        {**entry, "ious": own_ious, "area": area}
+        for entry, own_ious, area in zip(_detected_entries(detections), ious, areas, strict=True)
+    ]
+
+
+class _MaskEvaluator(COCOeval):
+    """Takes each detection's IoUs from its entry, since the masks themselves are gone."""
+
+    def computeIoU(self, image_id: int, label: int) -> np.ndarray | list[float]:
+        truths = self.cocoGt.imgToAnns[image_id]
+        columns = [entry["index_in_image"] for entry in truths if entry["category_id"] == label]
+        found = [
+            entry for entry in self.cocoDt.imgToAnns[image_id] if entry["category_id"] == label
+        ]
+        if not (columns and found):
+            return []
+        best_first = sorted(found, key=lambda entry: -entry["score"])
+        return np.array([entry["ious"][columns] for entry in best_first])
 
 
 def _entry(image_id: int, label: int, box: Sequence[float], area: float | None = None) -> _Entry:
@@ -115,12 +157,15 @@ def _precision_table(
     image_ids: Sequence[int],
     num_classes: int,
     max_detections: int,
+    by_mask: bool = False,
 ) -> np.ndarray:
     """Returns [IoU thresholds, recalls, classes, object sizes], with -1 where no object exists."""
     with contextlib.redirect_stdout(io.StringIO()):  # pycocotools prints its progress.
         ground_truth = _as_coco(true_entries, image_ids, num_classes)
         detected = _as_coco(detected_entries, image_ids, num_classes)
-        evaluator = COCOeval(ground_truth, detected, iouType="bbox")
+        evaluator = (_MaskEvaluator if by_mask else COCOeval)(
+            ground_truth, detected, iouType="bbox"
+        )
         evaluator.params.maxDets = [max_detections]
         evaluator.evaluate()
         evaluator.accumulate()

@@ -73,7 +73,7 @@ def as_coco_results(
             "bbox": decoded["boxes"][query].tolist(),
         }
         if "masks" in decoded:
-            detection["segmentation"] = _encode_mask(decoded["masks"][query], image_sides)
+            detection["segmentation"] = encode_mask(decoded["masks"][query], image_sides)
         detections.append(detection)
     return detections
 
@@ -135,7 +135,7 @@ def _colour(category_id: int) -> np.ndarray:
     return PALETTE[category_id % len(PALETTE)]
 
 
-def _encode_mask(probabilities: np.ndarray, image_sides: Sequence[int]) -> dict[str, Any]:
+def encode_mask(probabilities: np.ndarray, image_sides: Sequence[int]) -> dict[str, Any]:
     """Enlarges a mask to the image, and returns it in COCO's compressed run-length encoding."""
     height, width = image_sides[0], image_sides[1]
     enlarged = Image.fromarray(probabilities).resize((width, height), Image.Resampling.BILINEAR)

@@ -5,7 +5,12 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from official.errors import UserError
-from official.training.optional_flags import ImageFileFlags, PretrainedFlags
+from official.training.optional_flags import (
+    AveragingFlags,
+    ImageFileFlags,
+    MirrorFlags,
+    PretrainedFlags,
+)
 from official.training.pretrained import Pretrained
 from official.training.settings import OptimizerName, Schedule, fixed_flag, flag
 
@@ -38,7 +43,7 @@ _PIXELS_PER_GPU_MICRO_BATCH = 2 * 800 * 800
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DetrSettings(PretrainedFlags, ImageFileFlags):
+class DetrSettings(PretrainedFlags, ImageFileFlags, AveragingFlags, MirrorFlags):
     """DETR (defaults are for COCO; the embedded scenes and a pretrained DETR bring their own)"""
 
     model = "detr"

@@ -36,10 +36,12 @@ from . import (
     detections,
     grids,
     mask_head,
+    mirroring,
     model,
     transforms,
     weights,
 )
+from .mask_overlaps import MaskOverlaps
 from .settings import DetrSettings
 
 log = logging.getLogger(__name__)
@@ -92,7 +94,8 @@ class DetrTask(Task[DetrSettings]):
 
     def forward(self, batch: Batch, training: bool) -> Outputs:
         # The first axis of the logits, boxes, matches and sums is the decoder's layers.
-        logits, boxes, features = self._run_model(batch, training)
+        predictions = self._run_model(batch, training)
+        logits, boxes, features = predictions
         targets = criterion.Targets(batch["labels"], batch["boxes"], batch["count"])
         matches = criterion.match(logits, boxes, targets)
         sums = criterion.box_and_class_losses(logits, boxes, targets, matches)
@@ -112,10 +115,35 @@ class DetrTask(Task[DetrSettings]):
             losses.update(mask_outputs.losses)
             metrics.update(mask_outputs.metrics)
 
-        # AP is no sum over images, so `summarize` computes it from every image's detections.
-        records = detections.decode(logits[-1], boxes[-1], batch["original_size"])
+        return Outputs(losses, metrics, self._records(batch, predictions, training))
+
+    def _records(
+        self, batch: Batch, predictions: model.Predictions, training: bool
+    ) -> dict[str, tf.Tensor]:
+        """AP is no sum over images, so `summarize` computes it from every image's detections."""
+        records = self._decode(batch["image"], predictions, batch["original_size"], training)
         records["picture"] = batch["picture"]  # Which image of the ground truth each row is.
-        return Outputs(losses, metrics, records)
+        if self.settings.masks and not training:  # An evaluation micro-batch is a single image.
+            masks = self._masks_of_all_queries(predictions.features)[0]
+            height, width = tf.unstack(tf.shape(batch["masks"])[2:])  # Without a GPU's padding.
+            overlaps = MaskOverlaps(self.data.extras.pictures)
+            records |= overlaps(masks[:, :height, :width], batch["picture"][0])
+        return records
+
+    def _decode(
+        self,
+        images: tf.Tensor,
+        predictions: model.Predictions,
+        original_sizes: tf.Tensor,
+        training: bool,
+    ) -> dict[str, tf.Tensor]:
+        """Returns the detections of `detections.decode`. The images have no padding."""
+        logits, boxes = predictions.logits[-1], predictions.boxes[-1]
+        if self.settings.tta_flip and not training:
+            mirrored = tf.reverse(tf.cast(images, tf.float32), axis=[2])
+            mirror = self.model(mirrored, _sizes_of(images))
+            logits, boxes = mirroring.merge(logits, boxes, mirror.logits[-1], mirror.boxes[-1])
+        return detections.decode(logits, boxes, original_sizes)
 
     def _run_model(self, batch: Batch, training: bool) -> model.Predictions:
         pixels = tf.cast(batch["image"], tf.float32)
@@ -240,13 +268,13 @@ class DetrTask(Task[DetrSettings]):
         """
         resized = transforms.resize(images, self.settings.image_size)
         pixels = tf.cast(resized, tf.float32)
-        logits, boxes, features = self.model(pixels, _sizes_of(resized))
+        predictions = self.model(pixels, _sizes_of(resized))
 
-        outputs = detections.decode(logits[-1], boxes[-1], _sizes_of(images))
+        outputs = self._decode(resized, predictions, _sizes_of(images), training=False)
         category_ids = tf.constant(self.data.facts["category_ids"], tf.int64)
         outputs["category_ids"] = tf.gather(category_ids, outputs["labels"])
         if self.settings.masks:
-            outputs["masks"] = self._masks_of_all_queries(features)
+            outputs["masks"] = self._masks_of_all_queries(predictions.features)
         return outputs
 
     def _masks_of_all_queries(self, features: model.Features) -> tf.Tensor:

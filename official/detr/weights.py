@@ -1,10 +1,9 @@
 """Loads pretrained weights: a whole DETR, or a ResNet for the backbone."""
 
 import logging
-import re
 
 from official.errors import UserError
-from official.resnet.weights import name_in_transformers as resnet_name_in_transformers
+from official.resnet import weights as resnet_weights
 from official.training.pretrained import Pretrained
 from official.training.task import Facts
 
@@ -64,8 +63,7 @@ def load(settings: DetrSettings, network: Detr, facts: Facts) -> None:
 def _load_backbone(source: Pretrained, network: Detr) -> None:
     variables = network.backbone.weights
     paths = [variable.path for variable in variables]
-    arrays = source.arrays(paths, resnet_name_in_transformers)
-    source.assign(variables, arrays)
+    source.assign(variables, resnet_weights.arrays(source, paths))
 
 
 def _load_detector(source: Pretrained, network: Detr, facts: Facts, settings: DetrSettings) -> None:
@@ -100,9 +98,4 @@ def _name_in_transformers(layer_path: str) -> str:
         is_head = name.startswith(("class_", "bbox_"))
         return name if is_head else f"model.{name}"
 
-    # The backbone has torchvision's names there, with each norm beside its convolution.
-    name = layer_path.replace("stem", "conv1")
-    name = name.replace("shortcut/norm", "downsample.1")
-    name = name.replace("shortcut", "downsample.0")
-    name = re.sub(r"conv(\d)/norm", r"bn\1", name)
-    return f"model.backbone.conv_encoder.model.{name}"
+    return f"model.backbone.conv_encoder.model.{resnet_weights.name_in_torchvision(layer_path)}"

@@ -6,7 +6,8 @@ from typing import Any
 
 from official import files
 from official.errors import UserError
-from official.training.settings import Settings, command_flag, flag
+from official.training.optional_flags import AveragingFlags, MirrorFlags
+from official.training.settings import command_flag, flag
 
 MIRRORS = (
     "https://storage.googleapis.com/cvdf-datasets/mnist",
@@ -15,7 +16,7 @@ MIRRORS = (
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class MnistSettings(Settings):
+class MnistSettings(AveragingFlags, MirrorFlags):
     """MNIST"""  # The heading of these flags in --help.
 
     model = "mnist"  # A run records this name, and only a model of that name may resume it.

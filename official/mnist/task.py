@@ -56,8 +56,14 @@ class MnistTask(Task[MnistSettings]):
         images = batch["image"]
         if training and settings.augment and settings.shift > 0:
             images = augment.shift_and_flip(images, shift=settings.shift, flip=False)
-        logits = self.model(tf.cast(images, tf.float32), training=training)
+        logits = self.logits(tf.cast(images, tf.float32), training)
         return classification.outputs(logits, batch["label"])
+
+    def logits(self, pixels: tf.Tensor, training: bool) -> tf.Tensor:
+        """From float32 [examples, height, width, channels] to [examples, classes]."""
+        if self.settings.tta_flip and not training:  # It suits clothes, and not digits.
+            return classification.with_mirror_image(self.model, pixels)
+        return self.model(pixels, training=training)
 
     def serve(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
         """Classifies pictures. Both --mode predict and the exported model run this.
@@ -70,7 +76,7 @@ class MnistTask(Task[MnistSettings]):
             "label" [examples], of the likeliest class.
         """
         pixels = preprocessing.prepare(images, self.data.facts)
-        logits = self.model(pixels)
+        logits = self.logits(pixels, training=False)
         return classification.answer(logits, self.data.facts["class_names"])
 
     def predict(self, file: Path, save: SavePicture) -> Iterator[dict[str, Any]]:

@@ -19,6 +19,7 @@ from official.errors import UserError
 from official.outputs import stored
 
 FORMAT_VERSION = 1
+AVERAGE = "average/"  # The names of averaged weights have this in place of "model/".
 _NAME = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})\.safetensors")
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,16 @@ def decode(content: bytes) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         return tensors, dict(stored.parse(tensors.pop("progress").tobytes()))
     except (safetensors.SafetensorError, KeyError, TypeError):
         raise ValueError("it is cut short or is no checkpoint") from None
+
+
+def with_averages(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Returns a checkpoint's arrays, with any averaged weights in place of the model's."""
+    averages = {
+        f"model/{name.removeprefix(AVERAGE)}": array
+        for name, array in arrays.items()
+        if name.startswith(AVERAGE)
+    }
+    return {**arrays, **averages}
 
 
 class Checkpoints:

@@ -27,7 +27,12 @@ class Tile(NamedTuple):
 
 
 def write(path: Path, tiles: Sequence[Tile], legend: Mapping[str, np.ndarray]) -> None:
-    """Saves the tiles in rows, and below them the name that goes with each colour."""
+    with files.replacing(path) as partial:
+        draw(tiles, legend).save(partial, compress_level=1)
+
+
+def draw(tiles: Sequence[Tile], legend: Mapping[str, np.ndarray]) -> Image.Image:
+    """Lays the tiles out in rows, and below them the name that goes with each colour."""
     tiles_height = ceil_div(len(tiles), _COLUMNS) * _CELL_HEIGHT
     legend_height = ceil_div(len(legend), _COLUMNS) * _LINE
     size = (_GAP + _COLUMNS * _CELL_WIDTH, 2 * _GAP + tiles_height + legend_height)
@@ -40,18 +45,16 @@ def write(path: Path, tiles: Sequence[Tile], legend: Mapping[str, np.ndarray]) -
         picture = _fitted(tile.picture)
         sheet.paste(picture, (left, top))
         top += picture.height + 1
-        pen.text((left, top), _shortened(pen, tile.caption), fill="black")
+        pen.text((left, top), shortened(pen, tile.caption), fill="black")
         top += _LINE if tile.caption else 0
-        pen.text((left, top), _shortened(pen, tile.origin), fill="dimgray")
+        pen.text((left, top), shortened(pen, tile.origin), fill="dimgray")
 
     for index, (name, colour) in enumerate(legend.items()):
         left, top = _corner(index, _LINE)
         top += tiles_height
         pen.rectangle((left, top + 2, left + 24, top + _LINE - 3), fill=tuple(colour.tolist()))
-        pen.text((left + 30, top), _shortened(pen, name, _TILE - 30), fill="black")
-
-    with files.replacing(path) as partial:
-        sheet.save(partial, compress_level=1)
+        pen.text((left + 30, top), shortened(pen, name, _TILE - 30), fill="black")
+    return sheet
 
 
 def _corner(index: int, row_height: int) -> tuple[int, int]:
@@ -67,7 +70,7 @@ def _fitted(picture: Image.Image) -> Image.Image:
     return picture.resize((width, height), resampling)
 
 
-def _shortened(pen: ImageDraw.ImageDraw, text: str, width: int = _TILE) -> str:
+def shortened(pen: ImageDraw.ImageDraw, text: str, width: int = _TILE) -> str:
     """One line that fits, with its middle left out if need be."""
     text = " ".join(text.encode(errors="replace").decode().split())
     if pen.textlength(text) <= width:

@@ -6,10 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
 from official import files
 from official.outputs import console
 
 FORMAT_VERSION = 1
+_MOST_ROWS_SHOWN = 256
+_MOST_MISTAKES_SHOWN = 3
 log = logging.getLogger(__name__)
 
 
@@ -28,13 +32,35 @@ class Results:
     skipped_files: list[str]
     eval: dict[str, Any] | None  # `examples`, `loss`, the metrics, and perhaps `per_class`.
 
-    def write(self, path: Path) -> None:
-        write_json(path, vars(self))
+    def write(self, path: Path, pictures: Mapping[str, Image.Image] | None = None) -> None:
+        write_json(path, vars(self), pictures)
 
 
-def write_json(path: Path, results: Mapping[str, Any]) -> None:
-    """Writes the fields of a `Results`, and logs the table for each class if there is one."""
-    files.publish_json(path, {"format_version": FORMAT_VERSION, **results})
-    if per_class := (results["eval"] or {}).get("per_class"):
-        log.info(console.table(per_class))
+def write_json(
+    path: Path, results: Mapping[str, Any], pictures: Mapping[str, Image.Image] | None = None
+) -> None:
+    """Writes the fields of a `Results` with its pictures, and logs its tables."""
+    ending = path.stem.removeprefix("results")  # Such as "_best".
+    named = {f"{name}{ending}.png": picture for name, picture in (pictures or {}).items()}
+    with files.publishing(path.parent) as staged, files.writing(path):
+        for name, picture in named.items():
+            picture.save(staged / name)
+        (staged / path.name).write_bytes(
+            files.as_json({"format_version": FORMAT_VERSION, **results})
+        )
+    _log_tables(results["eval"] or {})
+    for name in named:
+        log.info(f"See also {path.with_name(name)}")
     log.info(f"Weights {results['weights_sha256'][:16]}; results are in {path}")
+
+
+def _log_tables(evaluation: Mapping[str, Any]) -> None:
+    per_class = evaluation.get("per_class") or {}
+    if 0 < len(per_class) <= _MOST_ROWS_SHOWN:
+        log.info(console.table(per_class))
+    for mistake in evaluation.get("worst_mistakes", [])[:_MOST_MISTAKES_SHOWN]:
+        log.info(
+            "{file} is {label}, but was taken for {predicted} ({probability:.1%}).".format(
+                **mistake
+            )
+        )

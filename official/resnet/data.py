@@ -14,6 +14,8 @@ from official.datasets.formats.class_splits import Split, Splits
 from official.datasets.listing import Account
 from official.datasets.source import ArraySource, Example, Source, on_host
 from official.errors import UserError
+from official.outputs import stored
+from official.training import class_weights
 from official.training.task import Data, Facts
 
 from . import preprocessing
@@ -29,12 +31,17 @@ class StoredFacts:
 
     class_names: list[str]  # The name of each label.
     pixel_range: tuple[float, float] | None = None  # Black and white, beyond 8 bits.
+    class_counts: list[stored.Count] | None = (
+        None  # In the training split, for --class_weights auto.
+    )
 
     def __post_init__(self) -> None:
         if not self.class_names:
             raise ValueError("class_names must not be empty")
         if not np.isfinite(self.pixel_range or ()).all():
             raise ValueError("pixel_range must be finite")
+        if self.class_counts and len(self.class_counts) != len(self.class_names):
+            raise ValueError("class_counts must have an item for each class")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +82,9 @@ def load(settings: ResNetSettings, known: Facts | None) -> Data:
         # Published weights call a class "tench", and ImageNet's files call it "n01440764". Both
         # list the classes in the same order, so the data's names can stand for the model's.
         model_classes = dataset.class_names
+    if settings.class_weights == "auto" and "train" in dataset.splits:
+        facts.setdefault("class_counts", _count(dataset.splits["train"], model_classes))
+    weights_of(settings, facts)  # It refuses those that do not fit.
 
     def examples(split_name: str, crop: cropping.Transform) -> Source:
         split = dataset.splits[split_name]
@@ -101,6 +111,27 @@ def load(settings: ResNetSettings, known: Facts | None) -> Data:
     # There is no evaluation split. Every example is on both sides so far, and now they are divided.
     held_out_ids, how_split = splits.at_random(dataset.splits["train"].labels, HELD_OUT)
     return data.hold_out(held_out_ids, how_split)
+
+
+def weights_of(settings: ResNetSettings, facts: Facts) -> list[float] | None:
+    """Returns each class's weight in the loss, or None without --class_weights."""
+    if not settings.class_weights:
+        return None
+    classes, counts = len(facts["class_names"]), facts.get("class_counts")
+    return class_weights.resolve(settings.class_weights, classes, counts, power=1)
+
+
+def are_same(class_names: list[str], pretrained: Facts) -> bool:
+    """Whether a pretrained head has learned these classes, in this order."""
+    theirs = pretrained["class_names"]
+    is_imagenet = _are_imagenet_ids(class_names) and not _are_imagenet_ids(theirs)
+    return class_names == theirs or (is_imagenet and len(theirs) == _IMAGENET_CLASSES)
+
+
+def _count(split: Split, model_classes: Sequence[str]) -> list[int]:
+    labels, counts = np.unique(split.labels, return_counts=True)
+    by_name = {split.names[label]: int(count) for label, count in zip(labels, counts, strict=True)}
+    return [by_name.get(name, 0) for name in model_classes]
 
 
 def _read_dataset(settings: ResNetSettings, known: Facts | None) -> _Dataset:

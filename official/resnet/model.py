@@ -16,7 +16,8 @@ from official.arithmetic import ceil_div
 from official.layers.batch_norm import BatchNorm
 from official.layers.convolution import convolve
 
-from .settings import IMAGENET_SIZES
+from . import wide
+from .settings import IMAGENET_SIZES, WIDE_SIZE
 
 __all__ = ["ConvNorm", "build", "imagenet_stages", "normalize"]
 
@@ -31,7 +32,7 @@ def build(size: int, classes: int) -> keras.Model:
     """Builds a classifier.
 
     Args:
-        size: The number of layers: one of `IMAGENET_SIZES`, or 6n + 2 for a CIFAR network.
+        size: The number of layers: one of `IMAGENET_SIZES`, 9, or 6n + 2 for a CIFAR network.
         classes: The number of classes.
 
     Returns:
@@ -40,13 +41,15 @@ def build(size: int, classes: int) -> keras.Model:
     """
     pixels = keras.Input([None, None, 3])
     normalized = normalize(pixels)
+    average = layers.GlobalAveragePooling2D(dtype="float32")  # fp16 would bring in XLA.
     if size in IMAGENET_SIZES:
         layout = IMAGENET_SIZES[size]
         stage_outputs = imagenet_stages(normalized, layout.depths, layout.bottleneck)
-        features = stage_outputs[-1]
+        pooled = average(stage_outputs[-1])
+    elif size == WIDE_SIZE:
+        pooled = wide.pooled_features(normalized)
     else:
-        features = _cifar_features(normalized, size)
-    pooled = layers.GlobalAveragePooling2D(dtype="float32")(features)  # fp16 would bring in XLA.
+        pooled = average(_cifar_features(normalized, size))
 
     # The logits stay float32 under a 16-bit --dtype, so that the loss is accurate.
     initializer = keras.initializers.RandomNormal(stddev=0.01)

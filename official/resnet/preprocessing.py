@@ -10,9 +10,7 @@ from official.datasets.windows import Window
 
 from .settings import ResNetSettings
 
-# A model that trained on resized crops has seen objects enlarged. To match that, evaluation keeps
-# only this fraction of the shorter side: ImageNet's usual 224 pixels of 256.
-CENTRE = 0.875
+CENTRE = ResNetSettings.centre_crop  # The default: ImageNet's usual 224 pixels of 256.
 _CROP_ATTEMPTS = 10
 _MAX_ASPECT_RATIO = 4 / 3
 
@@ -23,7 +21,7 @@ def prepare(pixels: tf.Tensor | Croppable, settings: ResNetSettings) -> tf.Tenso
     Args:
         pixels: uint8 [height, width, 1 or 3], or a batch of such images. Or an image of which
             only the centre is decoded, with exactly the same result.
-        settings: The run's `image_size` and `augmentation`.
+        settings: The run's `image_size`, `augmentation`, `centre_crop` and `resizing`.
 
     Returns:
         uint8 [image_size, image_size, 3], or a batch of such images.
@@ -31,7 +29,8 @@ def prepare(pixels: tf.Tensor | Croppable, settings: ResNetSettings) -> tf.Tenso
     image = as_croppable(pixels)
     size = settings.image_size
     if settings.augmentation == "resized_crop":
-        resized = _resize_and_crop_centre(image, shorter_side=int(size / CENTRE), crop_side=size)
+        # The model has seen objects enlarged. To match that, only the centre is kept.
+        resized = _resize_and_crop_centre(image, int(size / settings.centre_crop), settings)
         return _as_rgb(resized, size)
 
     # Resizing is slow, so images that have the right size skip it. Arrays in memory show their
@@ -41,7 +40,7 @@ def prepare(pixels: tf.Tensor | Croppable, settings: ResNetSettings) -> tf.Tenso
     resized = tf.cond(
         tf.reduce_all(image.size == size),
         true_fn=image.whole,
-        false_fn=lambda: _resize_and_crop_centre(image, shorter_side=size, crop_side=size),
+        false_fn=lambda: _resize_and_crop_centre(image, size, settings),
     )
     return _as_rgb(resized, size)
 
@@ -105,10 +104,18 @@ def _first_crop_that_fits(
     return candidates[tf.where(fits)[0, 0]]
 
 
-def _resize_and_crop_centre(image: Croppable, shorter_side: int, crop_side: int) -> tf.Tensor:
+def _resize_and_crop_centre(
+    image: Croppable, shorter_side: int, settings: ResNetSettings
+) -> tf.Tensor:
     resized_size = image.size * shorter_side // tf.reduce_min(image.size)
-    centre = Window(corner=(resized_size - crop_side) // 2, size=tf.constant([crop_side] * 2))
-    return resampling.resize_window(image.crop, image.size, resized_size, centre, "bicubic")
+    margins = resized_size - settings.image_size
+    if settings.resizing == "transformers":
+        corner = margins // 2
+    else:  # timm rounds a half to the even number.
+        corner = tf.cast(tf.round(tf.cast(margins, tf.float32) / 2), tf.int32)
+    centre = Window(corner, size=tf.constant([settings.image_size] * 2))
+    method: resampling.Method = "bilinear" if settings.resizing == "timm_bilinear" else "bicubic"
+    return resampling.resize_window(image.crop, image.size, resized_size, centre, method)
 
 
 def _as_rgb(pixels: tf.Tensor, size: int) -> tf.Tensor:

@@ -5,7 +5,15 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from official.errors import UserError
-from official.training.optional_flags import BatchNormFlags, ImageFileFlags, PretrainedFlags
+from official.training import class_weights
+from official.training.class_weights import ClassWeights
+from official.training.optional_flags import (
+    AveragingFlags,
+    BatchNormFlags,
+    ImageFileFlags,
+    MirrorFlags,
+    PretrainedFlags,
+)
 from official.training.pretrained import Pretrained
 from official.training.settings import OptimizerName, Schedule, fixed_flag, flag
 
@@ -24,6 +32,8 @@ IMAGENET_SIZES = {
     101: BlockLayout(depths=(3, 4, 23, 3), bottleneck=True),
     152: BlockLayout(depths=(3, 8, 36, 3), bottleneck=True),
 }
+WIDE_SIZE = 9
+_PAIR = 2  # The examples that --mixup and --cutmix take together.
 
 # A recipe replaces the defaults of some flags. `ResNetSettings.recipe_for` chooses which apply.
 # ImageNet's is that of Goyal et al. 2017, with the label smoothing of He et al. 2019.
@@ -35,6 +45,18 @@ IMAGENET_RECIPE = {
     "warmup_epochs": 5.0,
     "lr_steps": (30 / 90, 60 / 90, 80 / 90),  # The rate drops at epochs 30, 60 and 80.
     "label_smoothing": 0.1,
+}
+WIDE_RECIPE = {
+    "batch_size": 256,
+    "bn_group_size": 64,
+    "train_epochs": 8,
+    "optimizer": "nesterov",
+    "learning_rate": 0.33,
+    "lr_schedule": "linear",
+    "warmup_epochs": 1.5,
+    "weight_decay": 1.3e-3,
+    "label_smoothing": 0.2,
+    "shift": 2,
 }
 FINE_TUNING_RECIPE = {
     "batch_size": 64,
@@ -56,14 +78,14 @@ DIGITS_RECIPE = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags):
+class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags, AveragingFlags, MirrorFlags):
     """ResNet (defaults are for CIFAR; the digits, ImageNet's sizes and --pretrained have others)"""
 
     model = "resnet"  # A run records this name, and only a model of that name may resume it.
 
     # A run remembers these flags. When it resumes, it refuses a new value for a `fixed_flag`.
-    resnet_size: Literal[20, 32, 44, 56, 110, 18, 34, 50, 101, 152] = fixed_flag(
-        20, "The first five are for CIFAR, the others for ImageNet (v1.5)."
+    resnet_size: Literal[9, 20, 32, 44, 56, 110, 18, 34, 50, 101, 152] = fixed_flag(
+        20, "The first six are for CIFAR, where 9 learns soonest; the others for ImageNet (v1.5)."
     )
     data_format: Literal[
         "auto", "folders", "table", "records", "tfds", "cifar", "tiny_imagenet", "idx"
@@ -75,8 +97,8 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags):
     image_size: int = flag(32, "The side of the square that the model sees.", least=8)
     augment: bool = flag(
         True,
-        "Augments training images. --noaugment overrides --augmentation, --shift and --flip, and "
-        "leaves evaluation as it is.",
+        "Augments training images. --noaugment overrides --augmentation, --shift, --flip, "
+        "--rand_augment, --mixup and --cutmix, and leaves evaluation as it is.",
     )
     augmentation: Literal["pad_crop", "resized_crop", "none"] = flag(
         "pad_crop", "pad_crop shifts the image; resized_crop takes a random part."
@@ -88,6 +110,27 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags):
         0.08, "The smallest fraction of the area that resized_crop takes.", least=0, below=1
     )
     flip: bool = flag(True, "Mirrors half of the training images, unless --augmentation is none.")
+    rand_augment: float = flag(
+        0.0, "The strength of two random changes to each image, such as 0.3.", least=0, below=1
+    )
+    mixup: float = flag(0.0, "Blends pairs of images. It is Mixup's alpha, such as 0.2.", least=0)
+    cutmix: float = flag(
+        0.0, "Pastes in a box of another image. It is the alpha, such as 1.", least=0
+    )
+    centre_crop: float = flag(
+        0.875, "With resized_crop, the part of the shorter side that evaluation keeps."
+    )
+    resizing: Literal["transformers", "timm", "timm_bilinear"] = flag(
+        "transformers", "Whose resizing and rounding evaluation has. It follows --pretrained."
+    )
+    class_weights: ClassWeights = flag(
+        (), "A weight for each class in the loss. With auto, all classes count equally."
+    )
+    monitor: Literal["accuracy", "balanced_accuracy", "loss"] | None = flag(
+        None,
+        "Picks the best checkpoint, and when to stop early. By default accuracy.",
+        decides_scores=True,
+    )
     label_smoothing: float = flag(
         0.0, "The part of each target that is spread evenly over all classes.", least=0, below=1
     )
@@ -125,6 +168,8 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags):
         recipe: dict[str, Any] = {}
         if size in IMAGENET_SIZES:
             recipe.update(IMAGENET_RECIPE)
+        if size == WIDE_SIZE:
+            recipe.update(WIDE_RECIPE)
         if size == 110:  # He et al. found that this depth needs a warm-up to start converging.
             recipe.update(warmup_epochs=1.0)
         if uses_embedded_digits:
@@ -147,7 +192,12 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags):
     @property
     def group_size(self) -> int | None:
         # Frozen batch norm takes no statistics, so no examples need to stay together.
-        return None if self.freeze_bn else super().group_size
+        size = None if self.freeze_bn else super().group_size
+        return size or (_PAIR if self.mixes else None)
+
+    @property
+    def mixes(self) -> bool:
+        return self.augment and bool(self.mixup or self.cutmix)
 
     @property
     def largest_shift(self) -> int:
@@ -159,7 +209,17 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags):
         return self.shift
 
     def check(self) -> None:
+        size = self.micro_batch_size
+        if self.mixes and self.freeze_bn and size and size % _PAIR and size < self.batch_size:
+            raise UserError("--mixup and --cutmix take pairs. Give an even --micro_batch_size.")
         super().check()
+        class_weights.check(self.class_weights)
+        if self.mixes and self.group_size == 1:
+            raise UserError(
+                "--mixup and --cutmix take pairs. Raise --batch_size or --bn_group_size."
+            )
+        if not 0.1 <= self.centre_crop <= 1:
+            raise UserError(f"--centre_crop is {self.centre_crop}, but must be from 0.1 to 1.")
         if (self.labels or self.eval_labels) and not self.data_dir:
             raise UserError(
                 "A table of labels needs its images. Name their folder with --data_dir."
@@ -179,20 +239,43 @@ def _inherited_settings(pretrained: Pretrained) -> dict[str, Any]:
     if pretrained.run is None:
         # Published features depend on their batch norm statistics. A new data set's statistics
         # would harm them more than a few epochs can repair.
-        return {"resnet_size": _published_size(pretrained), "freeze_bn": True}
+        published = {"resnet_size": size_of(pretrained), "freeze_bn": True}
+        return published | (_timm_preprocessing(pretrained) if pretrained.is_timm else {})
 
     run_settings = pretrained.run.settings
     return {
         "resnet_size": run_settings["resnet_size"],
         "image_size": run_settings["image_size"],
         "augmentation": run_settings["augmentation"],
-        "freeze_bn": run_settings.get("freeze_bn", False),  # Older runs did not store it.
+        # Older runs did not store these.
+        "freeze_bn": run_settings.get("freeze_bn", False),
+        "centre_crop": run_settings.get("centre_crop", ResNetSettings.centre_crop),
+        "resizing": run_settings.get("resizing", ResNetSettings.resizing),
     }
 
 
-def _published_size(pretrained: Pretrained) -> int:
-    """Returns the size whose layout the config of a transformers model describes."""
+def _timm_preprocessing(pretrained: Pretrained) -> dict[str, Any]:
+    match pretrained.config.get("pretrained_cfg"):
+        case {
+            "input_size": [3, int(side), _],
+            "crop_pct": int(fraction) | float(fraction),
+            "interpolation": "bicubic" | "bilinear" as method,
+            "mean": [0.485, 0.456, 0.406],
+            "std": [0.229, 0.224, 0.225],
+        }:
+            resizing = "timm" if method == "bicubic" else "timm_bilinear"
+            return {"image_size": side, "centre_crop": fraction, "resizing": resizing}
+    raise UserError(
+        f"{pretrained.name} has a preprocessing that is not supported. It must take RGB images, "
+        "normalized by ImageNet's statistics."
+    )
+
+
+def size_of(pretrained: Pretrained) -> int:
+    """Returns the size of a pretrained ResNet."""
     config = pretrained.config
+    if pretrained.run:
+        return int(pretrained.run.settings["resnet_size"])
     layout = BlockLayout(
         depths=tuple(config.get("depths", ())),
         bottleneck=config.get("layer_type") == "bottleneck",
@@ -201,7 +284,8 @@ def _published_size(pretrained: Pretrained) -> int:
     stride_options = ("downsample_in_first_stage", "downsample_in_bottleneck")
     has_other_strides = any(config.get(option) for option in stride_options)
     for size, size_layout in IMAGENET_SIZES.items():
-        if layout == size_layout and not has_other_strides:
+        is_named = config.get("architecture") == f"resnet{size}"  # timm's have only a name.
+        if is_named or (layout == size_layout and not has_other_strides):
             return size
     raise UserError(
         f"{pretrained.name} is none of the ResNets v1.5 of sizes {list(IMAGENET_SIZES)}."

@@ -1,5 +1,7 @@
 """Classifies images: connects the data, the model and the loss to the shared training loop."""
 
+import dataclasses
+import functools
 import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -8,27 +10,39 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from PIL import Image
 
 from official.datasets.source import Batch
-from official.layers import augment
-from official.training import classification
+from official.layers import augment, mixing
+from official.layers.rand_augment import rand_augment
+from official.outputs import confusion_matrix
+from official.training import class_report, classification
 from official.training.drawing import Drawing
 from official.training.pretrained import Pretrained
 from official.training.task import Data, Endpoint, Facts, Outputs, SavePicture, Task
 
-from . import data, model, preprocessing
-from .settings import ResNetSettings
-from .weights import name_in_transformers
+from . import data, model, preprocessing, weights
+from .settings import WIDE_SIZE, ResNetSettings
 
 log = logging.getLogger(__name__)
 HEAD_RATE_FACTOR = 10  # In fine-tuning, the head has far more to learn than the backbone.
+WIDE_OFFSET_RATE_FACTOR = 64  # ResNet-9's norms shift their outputs at this times the rate.
 
 
 class ResNetTask(Task[ResNetSettings]):
     """Image classification. `data.load` describes its examples and facts."""
 
-    monitor = "accuracy"  # This metric picks the best checkpoint.
+    monitor = "accuracy"  # This metric picks the best checkpoint, unless --monitor names another.
     facts_type = data.StoredFacts
+
+    def __init__(self, settings: ResNetSettings, data: Data) -> None:
+        super().__init__(settings, data)
+        if settings.monitor:
+            self.monitor = settings.monitor
+
+    @functools.cached_property
+    def class_weights(self) -> list[float] | None:
+        return data.weights_of(self.settings, self.data.facts)
 
     @classmethod
     def load_data(cls, settings: ResNetSettings, known: Facts | None) -> Data:
@@ -57,23 +71,71 @@ class ResNetTask(Task[ResNetSettings]):
         Returns:
             The "cross_entropy" of each example, and the numbers of correct ones as "accuracy" and
             "top5_accuracy". The loop divides all three by the size of the global batch.
+            Evaluation also records each example's answer.
         """
-        settings = self.settings
-        images = batch["image"]
-        if training and settings.augment and settings.augmentation != "none":
-            images = augment.shift_and_flip(
-                images, shift=settings.largest_shift, flip=settings.flip
-            )
-        # Batch norm is the only layer that `training` affects, so this is all that freezes it.
-        use_batch_statistics = training and not settings.freeze_bn
-        logits = self.model(tf.cast(images, tf.float32), training=use_batch_statistics)
-        return classification.outputs(
-            logits, batch["label"], smoothing=settings.label_smoothing, top5=True
+        labels = batch["label"]
+        if training and self.settings.augment:
+            pixels, targets = self._augment(batch["image"], labels)
+        else:
+            pixels, targets = tf.cast(batch["image"], tf.float32), None
+        logits = self.logits(pixels, training)
+        outputs = classification.outputs(
+            logits,
+            labels,
+            smoothing=self.settings.label_smoothing,
+            top5=logits.shape[-1] > classification.TOP,  # Else it is always 1.
+            targets=targets,
+            weights=self.class_weights,
         )
+        if training:
+            return outputs
+        return dataclasses.replace(outputs, records=classification.records(logits, labels))
+
+    def _augment(self, images: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
+        """Returns float32 pixels, and if they are mixed their targets [examples, classes]."""
+        settings = self.settings
+        if settings.augmentation != "none":
+            images = augment.shift_and_flip(images, settings.largest_shift, flip=settings.flip)
+        pixels = tf.cast(images, tf.float32)
+        if settings.rand_augment:
+            pixels = rand_augment(pixels, magnitude=settings.rand_augment)
+        if not settings.mixes:
+            return pixels, None
+        targets = tf.one_hot(labels, len(self.data.facts["class_names"]))
+        return mixing.mix(pixels, targets, mixup=settings.mixup, cutmix=settings.cutmix)
+
+    def logits(self, pixels: tf.Tensor, training: bool) -> tf.Tensor:
+        """From float32 [examples, image_size, image_size, 3] to [examples, classes]."""
+        if self.settings.tta_flip and not training:
+            return classification.with_mirror_image(self.model, pixels)
+        # Batch norm is the only layer that `training` affects, so this is all that freezes it.
+        return self.model(pixels, training=training and not self.settings.freeze_bn)
+
+    def normalizers(self, batch: Batch) -> Mapping[str, tf.Tensor]:
+        if self.class_weights is None:
+            return {}
+        return classification.normalizers(batch["label"], self.class_weights)
+
+    def summarize(
+        self, metrics: Mapping[str, np.ndarray], examples: int, records: Mapping[str, np.ndarray]
+    ) -> dict[str, Any]:
+        summary = super().summarize(metrics, examples, records)
+        if "predicted" in records and self.data.eval:
+            class_names = self.data.facts["class_names"]
+            summary |= class_report.summarize(records, class_names, self.data.eval.name)
+        return summary
+
+    def draw_evaluation(self, evaluation: Mapping[str, Any]) -> Mapping[str, Image.Image]:
+        if "confusion" not in evaluation:  # An earlier release made it.
+            return {}
+        class_names = list(evaluation["per_class"])
+        return {"confusion_matrix": confusion_matrix.draw(evaluation["confusion"], class_names)}
 
     def rate_factor(self, variable: keras.Variable) -> float:
-        if self.settings.pretrained and _is_head(variable):
-            return HEAD_RATE_FACTOR
+        if self.settings.pretrained:
+            return HEAD_RATE_FACTOR if _is_head(variable) else 1
+        if self.settings.resnet_size == WIDE_SIZE and variable.name == "beta":
+            return WIDE_OFFSET_RATE_FACTOR
         return 1
 
     @classmethod
@@ -84,18 +146,20 @@ class ResNetTask(Task[ResNetSettings]):
         return {"class_names": pretrained.labels()}
 
     def load_pretrained(self) -> None:
-        """Loads --pretrained. Its head is left out if the number of classes differs."""
+        """Loads --pretrained. Its head is left out if it has other classes."""
         settings = self.settings
         if not settings.pretrained:
             return
         pretrained = Pretrained.find(settings.pretrained, settings.model)
         variables = self.model.weights
         paths = [variable.path for variable in variables]
-        array_by_path = pretrained.arrays(paths, name_in_transformers, which=settings.checkpoint)
+        array_by_path = weights.arrays(pretrained, paths, which=settings.checkpoint)
 
-        num_classes = len(self.data.facts["class_names"])
+        class_names = self.data.facts["class_names"]
+        num_classes = len(class_names)
         head_bias = array_by_path.get("head/bias")  # [pretrained classes]
-        if head_bias is None or len(head_bias) != num_classes:
+        is_same_size = head_bias is not None and len(head_bias) == num_classes
+        if not (is_same_size and data.are_same(class_names, self.pretrained_facts(settings))):
             log.warning(
                 f"{pretrained.name} has other classes, so a new head learns these {num_classes}."
             )
@@ -113,7 +177,7 @@ class ResNetTask(Task[ResNetSettings]):
             "label" [examples], of the likeliest class.
         """
         pixels = preprocessing.prepare(images, self.settings)
-        logits = self.model(tf.cast(pixels, tf.float32))
+        logits = self.logits(tf.cast(pixels, tf.float32), training=False)
         return classification.answer(logits, self.data.facts["class_names"])
 
     def predict(self, file: Path, save: SavePicture) -> Iterator[dict[str, Any]]:

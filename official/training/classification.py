@@ -1,6 +1,6 @@
 """What all image classifiers share: their labels, loss, metrics and predictions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,18 @@ from official.datasets.formats import pixel_range
 from official.training.drawing import Drawing, as_picture
 from official.training.task import Facts, Outputs, Task
 
-__all__ = ["answer", "draw", "outputs", "predict"]
+__all__ = ["answer", "draw", "normalizers", "outputs", "predict", "records", "with_mirror_image"]
 
 TOP = 5
 
 
 def outputs(
-    logits: tf.Tensor, labels: tf.Tensor, smoothing: float = 0, top5: bool = False
+    logits: tf.Tensor,
+    labels: tf.Tensor,
+    smoothing: float = 0,
+    top5: bool = False,
+    targets: tf.Tensor | None = None,
+    weights: Sequence[float] | None = None,
 ) -> Outputs:
     """Returns each example's "cross_entropy", and the count of right answers as "accuracy".
 
@@ -26,21 +31,67 @@ def outputs(
         labels: Integers [examples].
         smoothing: The part of each target that is spread evenly over all classes.
         top5: Also counts "top5_accuracy".
+        targets: Probabilities [examples, classes], if the loss is not to take the labels.
+        weights: Each class's weight in the loss. `normalizers` gives what goes with them.
     """
     logits = tf.cast(logits, tf.float32)
     classes = logits.shape[-1]
     one_hot = tf.one_hot(labels, classes)
-    targets = one_hot * (1 - smoothing) + smoothing / classes
-    losses = tf.nn.softmax_cross_entropy_with_logits(targets, logits)
+    targets = one_hot if targets is None else targets
+    if weights:  # TensorFlow's gradient is right only for targets that add up to 1.
+        example_weights = tf.reduce_sum(targets * weights, axis=1)
+        targets = tf.math.divide_no_nan(targets * weights, example_weights[:, None])
+    smoothed = targets * (1 - smoothing) + smoothing / classes
+    losses = tf.nn.softmax_cross_entropy_with_logits(smoothed, logits)
+    if weights:
+        losses *= example_weights
 
-    # The label's rank is 1 if it is the likeliest class. Ties and NaN count against the label, so
-    # that constant logits are never right.
-    label_logits = tf.reduce_sum(one_hot * logits, axis=1, keepdims=True)
-    ranks = tf.math.count_nonzero(~(logits < label_logits), axis=1)
+    ranks = _ranks(logits, one_hot)
     metrics = {"accuracy": tf.math.count_nonzero(ranks == 1)}
     if top5:
         metrics["top5_accuracy"] = tf.math.count_nonzero(ranks <= TOP)
     return Outputs({"cross_entropy": losses}, metrics)
+
+
+def normalizers(labels: tf.Tensor, weights: Sequence[float]) -> dict[str, tf.Tensor]:
+    """Has the loss divided by the examples' weights, for `Task.normalizers`.
+
+    Args:
+        labels: Integers [examples].
+        weights: Each class's weight.
+    """
+    return {"cross_entropy": tf.gather(tf.constant(weights, tf.float32), labels)}
+
+
+def records(logits: tf.Tensor, labels: tf.Tensor) -> dict[str, tf.Tensor]:
+    """Returns each example's "label", its "predicted" class, and that one's "probability".
+
+    Args:
+        logits: [examples, classes].
+        labels: Integers [examples].
+    """
+    logits, labels = tf.cast(logits, tf.float32), tf.cast(labels, tf.int64)
+    one_hot = tf.one_hot(labels, logits.shape[-1])
+    best_other = tf.argmax(tf.where(one_hot > 0, -np.inf, logits), axis=1)
+    predicted = tf.where(_ranks(logits, one_hot) == 1, labels, best_other)
+    probability = tf.reduce_max(tf.nn.softmax(logits), axis=1)
+    return {"label": labels, "predicted": predicted, "probability": probability}
+
+
+def _ranks(logits: tf.Tensor, one_hot: tf.Tensor) -> tf.Tensor:
+    """1 if the label is the likeliest. Ties and NaN count against it, as of constant logits."""
+    label_logits = tf.reduce_sum(one_hot * logits, axis=1, keepdims=True)
+    return tf.math.count_nonzero(~(logits < label_logits), axis=1)
+
+
+def with_mirror_image(model: Callable[[tf.Tensor], tf.Tensor], pixels: tf.Tensor) -> tf.Tensor:
+    """Returns the mean of the logits of images and of their mirror images.
+
+    Args:
+        model: From pixels to logits.
+        pixels: float [examples, height, width, channels].
+    """
+    return (model(pixels) + model(tf.reverse(pixels, axis=[2]))) / 2
 
 
 def answer(logits: tf.Tensor, class_names: Sequence[str]) -> dict[str, tf.Tensor]:

@@ -153,15 +153,16 @@ class TrainingLoop(StepLoop):
         self._pause()
         if self.evaluator is None or progress.evaluated_step == progress.step:
             return
-        metrics = self.evaluator.run()
-        if metrics is None:
-            self.stop_agreed = True
-            return
-        score = stopping.score(self.task, metrics[self.task.monitor])
-        progress.add_evaluation(metrics, score, is_scheduled=self.evaluation_is_scheduled())
-        self.saved_step = None  # A checkpoint of this step lacks the evaluation.
-        for observer in self.observers:
-            observer.after_evaluation(metrics)
+        with self.state.as_evaluated():
+            metrics = self.evaluator.run()
+            if metrics is None:
+                self.stop_agreed = True
+                return
+            score = stopping.score(self.task, metrics[self.task.monitor])
+            progress.add_evaluation(metrics, score, is_scheduled=self.evaluation_is_scheduled())
+            self.saved_step = None  # A checkpoint of this step lacks the evaluation.
+            for observer in self.observers:
+                observer.after_evaluation(metrics)
 
     def save(self) -> None:
         """Returns once the checkpoint is durable."""

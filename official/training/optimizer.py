@@ -12,6 +12,7 @@ import tensorflow as tf
 from official.internals import keras_hooks
 from official.training.settings import Settings
 from official.training.task import Task
+from official.training.weight_average import WeightAverage
 
 
 def learning_rate(settings: Settings, start: float, end: float) -> float:
@@ -64,6 +65,8 @@ class Optimizer:
             _Group(factor, indices, self._build([self._trainable[i] for i in indices]))
             for factor, indices in indices_by_factor.items()
         ]
+        decay = task.settings.weight_average_decay
+        self.average = WeightAverage(task.model, decay) if decay else None
 
     @property
     def variables(self) -> list[keras.Variable]:
@@ -84,6 +87,8 @@ class Optimizer:
             gradients = _clip_by_global_norm(gradients, self._settings.clip_norm)
         for group in self._groups:
             group.optimizer.apply([gradients[index] for index in group.indices])
+        if self.average:
+            self.average.update(step=self._groups[0].optimizer.iterations.value)
 
     def _regularize(self, gradient: tf.Tensor, variable: keras.Variable) -> tf.Tensor:
         if variable.regularizer is not None:

@@ -5,7 +5,36 @@ import dataclasses
 from official.errors import UserError
 from official.training.settings import Settings, fixed_flag, flag
 
-__all__ = ["BatchNormFlags", "ImageFileFlags", "PretrainedFlags"]
+__all__ = ["AveragingFlags", "BatchNormFlags", "ImageFileFlags", "MirrorFlags", "PretrainedFlags"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AveragingFlags(Settings):
+    """Averaged weights"""
+
+    ema_decay: float = flag(
+        0.0,
+        "Evaluates and exports a moving average of the weights, of which each step keeps this "
+        "part, such as 0.99. 0 takes the weights as they are trained.",
+        least=0,
+        below=1,
+        decides_scores=True,
+    )
+
+    @property
+    def weight_average_decay(self) -> float:
+        return self.ema_decay
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MirrorFlags(Settings):
+    """Test-time augmentation"""
+
+    tta_flip: bool = flag(
+        False,
+        "Evaluates, predicts and exports the mean over an image and its mirror image.",
+        decides_scores=True,
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

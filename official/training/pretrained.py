@@ -20,7 +20,9 @@ from official.training.settings import Settings
 __all__ = ["Pretrained"]
 
 # A copy of a model may have any name. It is known by the flag for its size, which it keeps.
-_ARCHITECTURE_OF_FLAG = {"resnet_size": "resnet", "detr_size": "detr"}
+_ARCHITECTURE_OF_FLAG = {"resnet_size": "resnet", "detr_size": "detr", "base_filters": "unet"}
+_IMAGENET_CLASSES = Path(__file__).parents[1] / "datasets/embedded/imagenet_classes.txt"
+_MOST_CLASSES = 1_000_000
 _TORCH_NAMES = {
     "kernel": "weight",
     "embeddings": "weight",
@@ -33,7 +35,7 @@ _TORCH_NAMES = {
 
 @dataclasses.dataclass(frozen=True)
 class Pretrained:
-    """Weights, with the `config.json` of either a run or the transformers library."""
+    """Weights, with the `config.json` of a run, of the transformers library or of timm."""
 
     name: str  # As the user gave it.
     model: str  # The architecture, such as "resnet".
@@ -49,10 +51,11 @@ class Pretrained:
             *models: The models whose weights will do. A renamed copy of one of our models takes
                 the weights of the original, and the other way round.
         """
-        folder = Path(name) if Path(name).exists() else _download(name)
+        is_local = Path(name).exists()
+        folder = Path(name) if is_local else _download(name, "config.json")
         try:
             config = dict(json.loads((folder / "config.json").read_bytes()))
-            stored_model = config.get("model_type", config.get("model"))
+            stored_model = _stored_model(config)
             candidates = [stored_model, *_architectures(config.get("settings", ()))]
         except (OSError, ValueError, TypeError, RecursionError):
             raise UserError(f"{name} has no readable config.json. Check --pretrained.") from None
@@ -61,6 +64,8 @@ class Pretrained:
         if model is None:
             held = stored_model or "another model"
             raise UserError(f"{name} holds {held}, not {models[0]}. Check --pretrained.")
+        if not is_local:  # Only now, so that a model which we cannot read is not fetched.
+            folder = _download(name, "model.safetensors")
         if "format_version" in config and not run_config.read(folder, str(stored_model)):
             raise UserError(f"{name} has no checkpoint. Give --pretrained a run that has trained.")
         return cls(name, model, folder, config)
@@ -70,6 +75,11 @@ class Pretrained:
         return "format_version" in self.config
 
     @property
+    def is_timm(self) -> bool:
+        """Whether they are timm's, whose ResNets have torchvision's names."""
+        return "architecture" in self.config
+
+    @property
     def run(self) -> RunConfig | None:
         """The settings and the facts of the run that made these weights, if it was one of ours."""
         if not self.is_run:
@@ -77,7 +87,9 @@ class Pretrained:
         return RunConfig.from_json(self.config, self.folder / "config.json")
 
     def labels(self) -> list[str]:
-        """The class names of a transformers config."""
+        """The class names of published weights."""
+        if self.is_timm:
+            return _timm_labels(self.config)
         names = self.config.get("id2label", {})
         return [names.get(str(i), str(i)) for i in range(1 + max(map(int, names), default=1))]
 
@@ -88,11 +100,12 @@ class Pretrained:
 
         Args:
             paths: The Keras paths of the variables that are wanted.
-            their_name: Turns the path of a layer into the name of its module in transformers.
+            their_name: Turns the path of a layer into the name of its module in their library.
             which: A run's "last" or "best" checkpoint.
         """
         if self.is_run:
             stored, _ = checkpoints.decode(checkpoints.Checkpoints(self.folder).read(which))
+            stored = checkpoints.with_averages(stored)
             return {path: stored[f"model/{path}"] for path in paths if f"model/{path}" in stored}
         if which != "last":
             raise UserError(f"{self.name} is no run, so it has no best checkpoint. Drop the flag.")
@@ -130,6 +143,24 @@ class Pretrained:
             variable.assign(array)
 
 
+def _stored_model(config: Mapping[str, Any]) -> Any:
+    if architecture := config.get("architecture"):  # timm's, such as "resnet50" or "resnet50d".
+        return "resnet" if re.fullmatch(r"resnet\d+", architecture) else architecture
+    return config.get("model_type", config.get("model"))
+
+
+def _timm_labels(config: Mapping[str, Any]) -> list[str]:
+    """As in timm, a model of 1000 classes that names none has ImageNet's."""
+    count = config.get("num_classes")
+    if not (isinstance(count, int) and 0 < count <= _MOST_CLASSES):
+        raise UserError("These weights have no classifier. Train one, on a --data_dir.")
+    names = config.get("label_names")
+    if isinstance(names, list) and len(names) == count:
+        return list(map(str, names))
+    imagenet = _IMAGENET_CLASSES.read_text().splitlines()
+    return imagenet if count == len(imagenet) else [str(label) for label in range(count)]
+
+
 def _architectures(flags: Iterable[str]) -> list[str]:
     return [_ARCHITECTURE_OF_FLAG[flag] for flag in flags if flag in _ARCHITECTURE_OF_FLAG]
 
@@ -144,20 +175,30 @@ def _architectures_of_models(models: Container[object]) -> Iterator[str]:
             yield from _architectures(settings_class.about())
 
 
-def _download(name: str) -> Path:
+def _download(name: str, file: str) -> Path:
+    """Returns the folder of Hugging Face's cache that then has this file."""
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or Path(name).parent.exists():
         raise UserError(f"{name} does not exist, and is no Hugging Face name. Check --pretrained.")
     import huggingface_hub
+    from huggingface_hub import errors
 
     huggingface_hub.logging.set_verbosity_error()
     try:
-        paths = [
-            huggingface_hub.hf_hub_download(name, f) for f in ("config.json", "model.safetensors")
-        ]
-    except Exception as error:  # The client lets through the errors of its own HTTP library.
-        reason = str(error).strip().splitlines()[0]
+        return Path(huggingface_hub.hf_hub_download(name, file)).parent
+    except errors.RemoteEntryNotFoundError:
         raise UserError(
-            f"Could not get {name} from Hugging Face ({reason}). Check the name and the network, "
-            "or give --pretrained a folder."
+            f"{name} is on Hugging Face, but has no {file}. Only the safetensors of transformers "
+            "and of timm are read, and no pickles."
         ) from None
-    return Path(paths[0]).parent
+    except errors.GatedRepoError:
+        raise UserError(f"{name} is gated. Accept its terms, and set HF_TOKEN.") from None
+    except errors.RepositoryNotFoundError:
+        raise UserError(
+            f"Hugging Face has no model {name}. Check the name; a private one needs HF_TOKEN."
+        ) from None
+    except Exception as error:  # The client lets through the errors of its own HTTP library.
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise UserError(
+            f"Could not get {name} from Hugging Face ({reason}). Check the network, or give "
+            "--pretrained a folder."
+        ) from None

@@ -38,6 +38,7 @@ class About:
     least: float | None = None
     below: float | None = None
     gives_way: bool = False  # A model may have had its own field of this name first.
+    decides_scores: bool = False  # If it changes on resuming, the best checkpoint is chosen anew.
 
     def unmet_demand(self, value: Any, may_be_infinite: bool = False) -> str | None:
         """What a number, or each in a tuple, should be and is not."""
@@ -60,8 +61,9 @@ def flag(default: T, help: str, **about: Any) -> T:
     Args:
         default: Its value where neither a flag, the run nor `recipe_for` gives one.
         help: What `--help` says of it.
-        **about: Any of `least` and `below`, the bounds of a number; `short`, a second name; and
-            `is_path`, for a path, which is stored as an absolute one and may differ by host.
+        **about: Any of `least` and `below`, the bounds of a number; `short`, a second name;
+            `is_path`, for a path, which is stored as an absolute one and may differ by host; and
+            `decides_scores`, if evaluations before and after a change cannot be compared.
     """
     return _field(default, About(help, OnResume.KEPT, **about))
 
@@ -304,6 +306,11 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
     def couples_whole_batch(self) -> bool:
         """Whether the forward pass itself sums over the global batch."""
         return False
+
+    @property
+    def weight_average_decay(self) -> float:
+        """Above 0, a moving average of the weights is what is evaluated and exported."""
+        return 0
 
     @property
     def other_folder(self) -> str | None:

@@ -1,6 +1,7 @@
 """All that a run needs in order to resume. None of it belongs to a replica, so any layout can."""
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import hashlib
@@ -16,6 +17,7 @@ from official.distribute.team import Team
 from official.errors import RunError, UserError, agreed
 from official.outputs import checkpoints, stored
 from official.training.optimizer import Optimizer
+from official.training.weight_average import WeightAverage
 
 STEPS_TO_GROW_SCALE = 2000
 
@@ -62,11 +64,20 @@ class Progress:
 
 @dataclasses.dataclass
 class State:
-    """Weights, the optimizer's slots if it trains, and progress."""
+    """Weights, the optimizer's slots and averaged weights if it trains, and progress."""
 
     model: keras.Model
     optimizer: Optimizer | None = None
     progress: Progress = dataclasses.field(default_factory=Progress)
+    loads_average: bool = False  # Whether the model takes a checkpoint's averaged weights.
+
+    @property
+    def average(self) -> WeightAverage | None:
+        return self.optimizer.average if self.optimizer else None
+
+    def as_evaluated(self) -> contextlib.AbstractContextManager[None]:
+        """Meanwhile, the model has the weights that are evaluated and exported."""
+        return self.average.in_the_model() if self.average else contextlib.nullcontext()
 
     def snapshot(self) -> checkpoints.Content:
         """What later steps will not change."""
@@ -79,6 +90,12 @@ class State:
     def load(self, content: bytes, origin: str = "The checkpoint") -> None:
         arrays, fields = checkpoints.decode(content)
         progress = stored.typed(fields, Progress, origin, "progress")
+        if self.loads_average:
+            arrays = checkpoints.with_averages(arrays)
+        for name in self._averages():  # An average that the run has not had starts at the weight.
+            weight = arrays.get(f"model/{name.removeprefix(checkpoints.AVERAGE)}")
+            if weight is not None:
+                arrays.setdefault(name, weight)
         variables = self._variables()
         for name, variable in variables.items():
             if name not in arrays or arrays[name].shape != tuple(variable.shape):
@@ -107,7 +124,15 @@ class State:
 
     def _variables(self) -> dict[str, keras.Variable]:
         slots = self.optimizer.variables if self.optimizer else []
-        return {**by_name(self.model.weights, "model/"), **by_name(slots, "optimizer/")}
+        weights = by_name(self.model.weights, "model/")
+        return {**weights, **by_name(slots, "optimizer/"), **self._averages()}
+
+    def _averages(self) -> dict[str, keras.Variable]:
+        if not self.average:
+            return {}
+        weights = by_name(self.model.weights, checkpoints.AVERAGE)
+        name_by_id = {id(weight): name for name, weight in weights.items()}
+        return {name_by_id[id(weight)]: average for weight, average in self.average.pairs}
 
 
 def frozen(variable: tf.Variable) -> np.ndarray:

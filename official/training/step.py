@@ -270,9 +270,9 @@ class Step:
         def apply() -> None:
             # This traces the first replica's update. `TracedOnce` puts in each other's variables.
             with self._optimizer.on_first_replica():
+                self._moving_averages.update(totals.moving_averages)
                 self._optimizer.set_rate(totals.controls.learning_rate)
                 self._optimizer.apply(self._gradient(totals), self._unused)
-                self._moving_averages.update(totals.moving_averages)
 
         tf.cond(applies > 0, apply, lambda: None)
 

@@ -105,7 +105,7 @@ class Task(abc.ABC, Generic[S]):
     """
 
     # The metric that picks the best checkpoint. Higher is better, except for "loss".
-    monitor: ClassVar[str] = "loss"
+    monitor: str = "loss"
     # Set it to 1 if examples must be evaluated alone, such as images at their own sizes.
     eval_micro_batch_size: ClassVar[int | None] = None
     # Set it if `forward` applies --enable_xla itself, to those of its parts that XLA can compile.
@@ -217,6 +217,14 @@ class Task(abc.ABC, Generic[S]):
 
     def pictures(self) -> Mapping[str, np.ndarray]:
         """Returns sample pictures for TensorBoard by name, as uint8 [height, width, 3]."""
+        return {}
+
+    def draw_evaluation(self, evaluation: Mapping[str, Any]) -> Mapping[str, Image.Image]:
+        """Returns pictures by name, which are saved beside `results.json` as NAME.png.
+
+        Args:
+            evaluation: The losses, and what `summarize` returned.
+        """
         return {}
 
     def predict(self, file: Path, save: SavePicture) -> Iterator[dict[str, Any]]:

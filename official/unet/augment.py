@@ -1,4 +1,4 @@
-"""Cuts a randomly placed, rotated, mirrored and warped square out of an image and its mask.
+"""Cuts a randomly placed, scaled, rotated, mirrored and warped square out of an image and its mask.
 
 The geometric changes are applied to a grid of points, one for each pixel of the crop, which says
 where in the image that pixel comes from. So the image is interpolated only once, and the mask is
@@ -33,12 +33,14 @@ def crop(example: Example, key: tf.Tensor, settings: UNetSettings, fill: list[fl
         which is `IGNORED` outside the image.
     """
     if not settings.augment:
-        settings = dataclasses.replace(settings, flip="none", rotation=0, elastic=0, intensity=0)
+        settings = dataclasses.replace(
+            settings, flip="none", rotation=0, zoom=1, elastic=0, intensity=0
+        )
     keys = tf.random.experimental.stateless_split(key, num=3)
     grid_key, warp_key, intensity_key = tf.unstack(keys)
 
     image_sides = tf.shape(example["mask"])
-    points = _random_grid(image_sides, grid_key, settings)  # [crop_size, crop_size, 2]
+    points = _random_grid(example["mask"], grid_key, settings)  # [crop_size, crop_size, 2]
     if settings.elastic:
         points += _elastic_displacements(warp_key, settings)
 
@@ -54,13 +56,13 @@ def crop(example: Example, key: tf.Tensor, settings: UNetSettings, fill: list[fl
     return {"image": image, "mask": mask}
 
 
-def _random_grid(image_sides: tf.Tensor, key: tf.Tensor, settings: UNetSettings) -> tf.Tensor:
-    """The points of a mirrored, rotated and shifted square, as [crop_size, crop_size, 2]."""
+def _random_grid(mask: tf.Tensor, key: tf.Tensor, settings: UNetSettings) -> tf.Tensor:
+    """The points of a mirrored, rotated, scaled and shifted square: [crop_size, crop_size, 2]."""
     size = settings.crop_size
     draws = tf.random.stateless_uniform([3, 2], key)  # Between 0 and 1.
     position_draws = draws[0]  # For y and x.
     flip_draws = draws[1]  # For y and x.
-    angle_draw = draws[2, 0]
+    angle_draw, zoom_draw = tf.unstack(draws[2])
 
     # Start with each pixel's offset from the centre of the crop.
     centre = (size - 1) / 2
@@ -79,13 +81,40 @@ def _random_grid(image_sides: tf.Tensor, key: tf.Tensor, settings: UNetSettings)
     sin = tf.sin(angle)
     rotated = tf.stack([cos * y + sin * x, cos * x - sin * y], axis=-1)
 
+    scale = settings.zoom ** (2 * zoom_draw - 1)  # The image's pixels for one of the crop.
+    extent = tf.round(size * scale)
+
     # The slack is negative where the image is smaller than the crop. The crop then starts before
     # the image, so that the image lies at a random place inside it.
-    slack = tf.cast(image_sides - size, tf.float32)
+    slack = tf.cast(tf.shape(mask), tf.float32) - extent
     first_corner = tf.minimum(slack, 0)
     num_corners = tf.abs(slack) + 1
     corner = first_corner + tf.floor(position_draws * num_corners)
-    return rotated + corner + centre
+    if settings.rare_crops:
+        focus_key = tf.random.experimental.stateless_fold_in(key, 1)
+        use_draw, class_draw, pixel_draw = tf.unstack(tf.random.stateless_uniform([3], focus_key))
+
+        def corner_near_a_class() -> tf.Tensor:
+            place_in_crop = tf.floor(extent * (0.25 + position_draws / 2))
+            near = _pixel_of_any_class(mask, class_draw, pixel_draw) - place_in_crop
+            return tf.clip_by_value(near, first_corner, first_corner + num_corners - 1)
+
+        has_class = tf.reduce_any(mask != IGNORED)
+        is_placed = (use_draw < settings.rare_crops) & has_class
+        corner = tf.cond(is_placed, corner_near_a_class, lambda anywhere=corner: anywhere)
+    return rotated * scale + corner + (extent - 1) / 2
+
+
+def _pixel_of_any_class(mask: tf.Tensor, class_draw: tf.Tensor, pixel_draw: tf.Tensor) -> tf.Tensor:
+    """A random point of one of the mask's classes. A small class is as likely as a large one."""
+
+    def pick(rows: tf.Tensor, draw: tf.Tensor) -> tf.Tensor:
+        count = tf.cast(tf.shape(rows)[0], tf.float64)
+        return rows[tf.cast(tf.cast(draw, tf.float64) * count, tf.int32)]
+
+    labels, _ = tf.unique(tf.reshape(mask, [-1]))
+    label = pick(tf.boolean_mask(labels, labels != IGNORED), class_draw)
+    return tf.cast(pick(tf.where(mask == label), pixel_draw), tf.float32)
 
 
 def _elastic_displacements(key: tf.Tensor, settings: UNetSettings) -> tf.Tensor:

@@ -20,11 +20,12 @@ def digit_scenes() -> Data:
     train = scenes.compose("train", _TRAIN_SCENES)
     evaluation = scenes.compose("eval", _EVAL_SCENES)
     class_names = ["background"] + [str(digit) for digit in range(10)]
+    train_masks = _class_masks(train)
     return Data(
-        train=ArraySource(image=train.images, mask=_class_masks(train)),
+        train=ArraySource(image=train.images, mask=train_masks),
         eval=ArraySource(image=evaluation.images, mask=_class_masks(evaluation)),
         description=scenes.DESCRIPTION,
-        facts=_facts(train.images, class_names),
+        facts=_facts(train.images, train_masks, class_names),
     )
 
 
@@ -45,7 +46,7 @@ def noise(side: int) -> Data:
         train=source.select(np.arange(_NOISE_EPOCH) % _NOISE_IMAGES),
         eval=source.select(np.arange(_NOISE_EVAL_IMAGES)),
         description="synthetic noise",
-        facts=_facts(images, class_names=["0", "1"]),
+        facts=_facts(images, labels, class_names=["0", "1"]),
     )
 
 
@@ -59,8 +60,8 @@ def _class_masks(composed: scenes.Scenes) -> np.ndarray:
     return np.array(class_masks, np.uint8)
 
 
-def _facts(images: np.ndarray, class_names: list[str]) -> Facts:
-    """The facts of uint8 images [examples, height, width, channels] whose masks hold classes."""
+def _facts(images: np.ndarray, labels: np.ndarray, class_names: list[str]) -> Facts:
+    """The facts of uint8 images [examples, height, width, channels] and their masks of classes."""
     brightness = mask_survey.measure_brightness(images[: mask_survey.BRIGHTNESS_IMAGES])
     survey = mask_survey.Survey(
         class_names=class_names,
@@ -69,5 +70,6 @@ def _facts(images: np.ndarray, class_names: list[str]) -> Facts:
         dtype="uint8",
         mean=brightness.mean,
         std=brightness.std,
+        class_pixels=np.bincount(labels.ravel(), minlength=len(class_names)).tolist(),
     )
     return survey.as_facts()

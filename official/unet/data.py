@@ -10,6 +10,8 @@ The facts, which a run stores, are the fields of `mask_survey.Survey`:
     "coding": which value in the mask files is which class, and which is ignored.
     "channels", "dtype": the format that every image is converted to.
     "mean", "std": a number for each channel, with which the task normalizes images.
+    "class_pixels": how many pixels each class has in the training masks. Older runs lack it.
+    "colours": each class's colour, only if the masks have colours.
 """
 
 import dataclasses
@@ -21,9 +23,10 @@ from official.datasets.formats import mask_survey, paired_files
 from official.datasets.formats.paired_files import PairedFiles
 from official.datasets.source import Example
 from official.errors import UserError
+from official.training import class_weights
 from official.training.task import Data, Facts
 
-from . import augment, builtin_data
+from . import augment, builtin_data, resizing
 from .settings import UNetSettings
 
 HELD_OUT = 0.2  # The fraction that is evaluated on, if the data has no evaluation split.
@@ -54,16 +57,24 @@ def load(settings: UNetSettings, known: Facts | None) -> Data:
         )
     facts = known or data.facts
     num_classes = len(facts["class_names"])
-    if settings.class_weights and len(settings.class_weights) != num_classes:
-        raise UserError(f"--class_weights needs a weight for each of the {num_classes} classes.")
+    weights_of(settings, facts)  # It refuses those that do not fit.
 
     def random_crop(example: Example, key: tf.Tensor) -> Example:
+        if settings.image_size:
+            example = resizing.resize_example(example, settings.image_size)
         return augment.crop(example, key, settings, fill=facts["mean"])
 
     if data.train:
         data = dataclasses.replace(data, train=data.train.map(random_crop))
     description = f"{data.description}, {num_classes} classes"
     return dataclasses.replace(data, description=description, facts=facts)
+
+
+def weights_of(settings: UNetSettings, facts: Facts) -> list[float]:
+    """Returns each class's weight in the cross-entropy."""
+    classes, pixels = len(facts["class_names"]), facts.get("class_pixels")
+    # Classes differ by thousands of times in area. Evening that out in full would blur rare ones.
+    return class_weights.resolve(settings.class_weights, classes, pixels, power=0.5)
 
 
 def _load_files(settings: UNetSettings, known: Facts | None) -> Data:

@@ -13,9 +13,13 @@ import keras
 import tensorflow as tf
 from keras import layers
 
+from official.arithmetic import round_up
 from official.layers.convolution import Conv2D, convolve
+from official.resnet import model as resnet
+from official.resnet.settings import IMAGENET_SIZES
 
 _NORM_EPSILON = 1e-5
+_DECODER_FILTERS = (128, 64, 48, 24)  # Behind a ResNet, at the strides 16, 8, 4 and 2.
 
 
 def build(channels: int, classes: int, depth: int = 4, base_filters: int = 64) -> keras.Model:
@@ -53,6 +57,51 @@ def build(channels: int, classes: int, depth: int = 4, base_filters: int = 64) -
 
     logits = Conv2D(classes, kernel_size=1, name="head", dtype="float32")(x)
     return keras.Model(images, logits, name="unet")
+
+
+def build_on_resnet(channels: int, classes: int, size: int) -> keras.Model:
+    """Builds a network whose encoder is an ImageNet ResNet.
+
+    It is called without `training`, so batch norm keeps its pretrained statistics, and as in the
+    plain network no pixel depends on the batch.
+
+    Args:
+        channels: The number of channels of an image.
+        classes: The number of classes.
+        size: The ResNet's number of layers.
+
+    Returns:
+        A model like that of `build`, for sides that are multiples of 32.
+    """
+    images = keras.Input([None, None, channels])
+    stages = resnet.imagenet_stages(images, *IMAGENET_SIZES[size])
+    stem = keras.Model(images, stages).get_layer("stem").output
+    *skips, bottom = [stem, *stages]
+
+    x = ConvNorm(_DECODER_FILTERS[0], centred=True, name="decoder.bottom")(bottom)
+    for level, (skip, filters) in enumerate(zip(reversed(skips), _DECODER_FILTERS, strict=True)):
+        enlarged = _DepthToSpace()(layers.Concatenate()([x] * 4))  # Each pixel becomes four.
+        x = layers.Concatenate()([skip, enlarged])
+        x = _double_convolution(x, filters, name=f"decoder.{level}")
+
+    # The decoder ends at half the resolution, where each pixel gives the logits of four.
+    head = Conv2D(4 * classes, 1, kernel_initializer="zeros", name="head", dtype="float32")
+    return keras.Model(images, _DepthToSpace(dtype="float32")(head(x)), name="unet")
+
+
+def is_in_encoder(path: str) -> bool:
+    """Whether a layer's name, or a variable's path, belongs to the encoder of either network."""
+    return path.startswith(("down", "bottom", "stem", "layer"))
+
+
+def resnet_reach(size: int) -> int:
+    """As `reach`, for `build_on_resnet`."""
+    depths, bottleneck = IMAGENET_SIZES[size]
+    convolutions_per_block = 1 if bottleneck else 2  # Those of 3x3, which reach one cell each.
+    stem = 3 + 2  # Its 7x7 convolution, and its pooling.
+    stages = sum(4 * 2**stage * convolutions_per_block * n for stage, n in enumerate(depths))
+    decoder = 32 + sum(3 * stride for stride in (16, 8, 4, 2)) + 1
+    return round_up(stem + stages + decoder, 32)
 
 
 def reach(depth: int) -> int:

@@ -1,9 +1,12 @@
 """Draws masks, alone or over their images."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from PIL import Image
 
 from official.datasets.formats.masks import IGNORED
+from official.outputs import contact_sheet
 from official.training import drawing
 from official.training.task import Facts
 
@@ -12,17 +15,26 @@ _COLOURS = np.concatenate([np.zeros([1, 3], np.uint8), drawing.PALETTE[:255]])  
 _DEVIATIONS_SHOWN = 2.5  # On each side of the mean, where pixels have no natural range.
 
 
-def mask_picture(labels: np.ndarray) -> Image.Image:
+def colours_of(facts: Facts) -> np.ndarray:
+    """Returns uint8 [256, 3]: a colour for each label, which is the masks' own if they have any."""
+    colours = _COLOURS.copy()
+    for label, colour in enumerate(facts.get("colours") or ()):
+        colours[label] = list(colour.to_bytes(3))
+    return colours
+
+
+def mask_picture(labels: np.ndarray, colours: np.ndarray = _COLOURS) -> Image.Image:
     """Makes a mask that can be both looked at and read back.
 
     Args:
         labels: uint8 [height, width].
+        colours: From `colours_of`.
 
     Returns:
-        A palette image whose values are the labels. Class 0 is black.
+        A palette image whose values are the labels.
     """
     picture = Image.fromarray(labels)
-    picture.putpalette(_COLOURS.tobytes())
+    picture.putpalette(colours.tobytes())
     return picture
 
 
@@ -43,17 +55,24 @@ def plain_picture(image: np.ndarray) -> Image.Image:
     return drawing.as_picture(image, black, white if white > black else black + 1)
 
 
-def overlay(image: np.ndarray, labels: np.ndarray) -> Image.Image:
+def overlay(image: np.ndarray, labels: np.ndarray, colours: np.ndarray = _COLOURS) -> Image.Image:
     """Tints each pixel with the colour of its class.
 
     Args:
         image: uint8, uint16 or float32 [height, width, channels].
         labels: uint8 [height, width]. Pixels that are `IGNORED` are not tinted.
+        colours: From `colours_of`.
 
     Returns:
         An RGB picture.
     """
-    return _tinted(plain_picture(image), labels)
+    return _tinted(plain_picture(image), labels, colours)
+
+
+def legend(class_names: Sequence[str], colours: np.ndarray) -> Image.Image:
+    """Draws each class's label and name beside its colour."""
+    by_name = {f"{label}: {name}": colours[label] for label, name in enumerate(class_names)}
+    return contact_sheet.draw(tiles=[], legend=by_name)
 
 
 def draw_example(image: np.ndarray, labels: np.ndarray, facts: Facts) -> drawing.Drawing:
@@ -64,12 +83,13 @@ def draw_example(image: np.ndarray, labels: np.ndarray, facts: Facts) -> drawing
         mean = np.array(facts["mean"])
         spread = _DEVIATIONS_SHOWN * np.array(facts["std"])
         picture = drawing.as_picture(image, black=mean - spread, white=mean + spread)
-    legend = {label: _COLOURS[label] for label in np.unique(labels).tolist() if label != IGNORED}
-    return drawing.Drawing(_tinted(picture, labels), legend=legend)
+    colours = colours_of(facts)
+    shown = {label: colours[label] for label in np.unique(labels).tolist() if label != IGNORED}
+    return drawing.Drawing(_tinted(picture, labels, colours), legend=shown)
 
 
-def _tinted(picture: Image.Image, labels: np.ndarray) -> Image.Image:
-    colours = mask_picture(labels).convert("RGB")
+def _tinted(picture: Image.Image, labels: np.ndarray, colours: np.ndarray) -> Image.Image:
+    tints = mask_picture(labels, colours).convert("RGB")
     opacity = np.where(labels == IGNORED, 0, _OPACITY).astype(np.uint8)
-    picture.paste(colours, mask=Image.fromarray(opacity))
+    picture.paste(tints, mask=Image.fromarray(opacity))
     return picture

@@ -5,7 +5,16 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from official.errors import UserError
-from official.training.optional_flags import ImageFileFlags
+from official.resnet import settings as resnet
+from official.training import class_weights
+from official.training.class_weights import ClassWeights
+from official.training.optional_flags import (
+    AveragingFlags,
+    ImageFileFlags,
+    MirrorFlags,
+    PretrainedFlags,
+)
+from official.training.pretrained import Pretrained
 from official.training.settings import fixed_flag, flag
 
 # The defaults that differ for the embedded scenes, which are small. Digits must not be mirrored.
@@ -19,14 +28,33 @@ SCENES_RECIPE = {
     "flip": "none",
     "elastic": 0.0,
 }
+# Those for a ResNet encoder, which was pretrained on photographs.
+RESNET_RECIPE = {
+    "crop_size": 192,
+    "train_epochs": 60,
+    "epochs_between_evals": 20,
+    "optimizer": "adamw",
+    "weight_decay": 0.01,
+    "class_weights": "auto",
+    "rare_crops": 0.3,
+    "zoom": 1.3,
+    "rotation": 0.0,
+    "elastic": 0.0,
+    "intensity": 0.2,
+}
+_INHERITED_FROM_RUN = ("encoder", "depth", "base_filters", "image_size")
+_RESNET_HALVINGS = 5
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class UNetSettings(ImageFileFlags):
-    """U-Net (the embedded scenes bring smaller defaults)"""
+class UNetSettings(PretrainedFlags, ImageFileFlags, AveragingFlags, MirrorFlags):
+    """U-Net (the embedded scenes and a ResNet encoder bring other defaults)"""
 
     model = "unet"  # A run records this name, and only a model of that name may resume it.
 
+    encoder: Literal["unet", "resnet18", "resnet34", "resnet50", "resnet101", "resnet152"] = (
+        fixed_flag("unet", "It follows --pretrained. A ResNet has its own depth and widths.")
+    )
     depth: int = fixed_flag(4, "How often the image is halved.", least=1, below=8)
     base_filters: int = fixed_flag(16, "The first level's width; the paper has 64.", least=2)
     images_dir: str | None = flag(None, "The name of the images' folders in --data_dir.")
@@ -36,16 +64,30 @@ class UNetSettings(ImageFileFlags):
     ignore_label: int | None = fixed_flag(
         None, "The mask value to ignore; -1 ignores none. By default 255, unless that is a class."
     )
-    class_weights: tuple[float, ...] = flag((), "A weight for each class in the cross-entropy.")
+    class_weights: ClassWeights = flag(
+        (), "A weight for each class in the cross-entropy. auto is one over the root of its pixels."
+    )
+    image_size: int | None = flag(
+        None,
+        "Resizes each image's shorter side to this. Masks are still scored and predicted at their "
+        "own size.",
+        least=8,
+        below=4097,
+        decides_scores=True,
+    )
     dice_weight: float = flag(1.0, "The weight of the soft Dice loss.", least=0)
     crop_size: int = flag(128, "The side of the squares that training cuts out.", least=8)
+    rare_crops: float = flag(
+        0.0, "The part of the crops that are placed on a class, each equally often.", least=0
+    )
     augment: bool = flag(
         True,
-        "Applies --flip, --rotation, --elastic and --intensity to the training crops. "
-        "--noaugment turns all four off; a crop's place stays random.",
+        "Applies --flip, --rotation, --zoom, --elastic and --intensity to the training crops. "
+        "--noaugment turns all five off; a crop's place stays random.",
     )
     flip: Literal["none", "horizontal", "both"] = flag("horizontal", "How crops may be mirrored.")
     rotation: float = flag(10.0, "The largest rotation, in degrees.", least=0)
+    zoom: float = flag(1.0, "The largest factor by which crops grow or shrink.", least=1, below=16)
     elastic: float = flag(2.0, "The typical elastic displacement, in pixels.", least=0)
     intensity: float = flag(0.1, "The largest change of contrast and brightness.", least=0, below=1)
     tile_size: int = flag(768, "Larger images are evaluated in tiles of this side.", least=8)
@@ -60,9 +102,30 @@ class UNetSettings(ImageFileFlags):
 
     @classmethod
     def recipe_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        if given.get("data_dir") or given.get("use_synthetic_data"):
-            return {}
-        return SCENES_RECIPE
+        inherited = (
+            _inherited_settings(given["pretrained"], cls.model) if given.get("pretrained") else {}
+        )
+        has_resnet = {**inherited, **given}.get("encoder", "unet") != "unet"
+        if has_resnet and given.keys() & {"depth", "base_filters"}:
+            raise UserError("A ResNet encoder has its own --depth and --base_filters. Drop them.")
+        uses_scenes = not (given.get("data_dir") or given.get("use_synthetic_data"))
+
+        # Each update overrides those before it.
+        recipe: dict[str, Any] = {}
+        if has_resnet:
+            recipe.update(RESNET_RECIPE)
+        if uses_scenes:
+            recipe.update(SCENES_RECIPE)
+        return recipe | inherited
+
+    @property
+    def resnet_size(self) -> int | None:
+        return None if self.encoder == "unet" else int(self.encoder.removeprefix("resnet"))
+
+    @property
+    def halvings(self) -> int:
+        """How often the encoder halves the image."""
+        return _RESNET_HALVINGS if self.resnet_size else self.depth
 
     @property
     def recipe_micro_batch_size(self) -> int:
@@ -75,10 +138,28 @@ class UNetSettings(ImageFileFlags):
     @property
     def gpu_micro_batch_size(self) -> int:
         # Memory grows with the first level's feature maps.
-        values_per_crop = self.crop_size**2 * self.base_filters
+        filters = 64 if self.resnet_size else self.base_filters
+        values_per_crop = self.crop_size**2 * filters
         return max(1, 2**24 // values_per_crop)
 
     def check(self) -> None:
         super().check()
-        if not all(weight >= 0 for weight in self.class_weights):
-            raise UserError("--class_weights must not be negative.")
+        class_weights.check(self.class_weights)
+        if self.rare_crops > 1:
+            raise UserError(f"--rare_crops is {self.rare_crops}, but must be at most 1.")
+
+
+def _inherited_settings(name: str, model: str) -> dict[str, Any]:
+    """Returns the defaults that a run takes over from the weights that it starts with."""
+    source = Pretrained.find(name, model, "resnet")
+    if source.model == "resnet":
+        size = resnet.size_of(source)
+        if size not in resnet.IMAGENET_SIZES:
+            raise UserError(
+                f"{name} is a ResNet-{size}, but an encoder has one of ImageNet's sizes."
+            )
+        return {"encoder": f"resnet{size}"}
+    if not source.run:
+        raise UserError(f"{name} is a U-Net of another library. Give a ResNet, or one of our runs.")
+    stored = source.run.settings
+    return {flag: stored[flag] for flag in _INHERITED_FROM_RUN if flag in stored}

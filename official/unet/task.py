@@ -1,5 +1,6 @@
 """The U-Net's task, which gives each pixel a class. data.py describes its examples and facts."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,14 @@ import tensorflow as tf
 from official.arithmetic import round_up
 from official.datasets.formats import mask_pairs, mask_survey, pages
 from official.datasets.source import Batch
+from official.errors import UserError
 from official.training.drawing import Drawing
 from official.training.task import Data, Endpoint, Facts, Outputs, SavePicture, Task
 
-from . import data, model, overlays, scores, tiles
+from . import data, model, overlays, scores, tiles, weights
 from .settings import UNetSettings
 
+ENCODER_RATE_FACTOR = 0.25  # A pretrained ResNet has less to learn than the decoder.
 _NUM_SAMPLES = 3  # TensorBoard shows this many evaluation images.
 _MAX_SAMPLE_SIDE = 512  # Of a larger one, it shows the top left corner.
 
@@ -35,11 +38,19 @@ class UNetTask(Task[UNetSettings]):
     def __init__(self, settings: UNetSettings, data: Data) -> None:
         super().__init__(settings, data)
         self.class_names = data.facts["class_names"]
-        equal_weights = [1.0] * len(self.class_names)
-        self.weights = list(settings.class_weights or equal_weights)  # Of the classes, in the loss.
+        self.colours = overlays.colours_of(data.facts)
         self.tiler = tiles.Tiler(
-            logits_of=self._logits_of_one_image, depth=settings.depth, tile_size=settings.tile_size
+            logits_of=self._logits_of_one_image,
+            depth=settings.halvings,
+            tile_size=settings.tile_size,
+            margin=model.resnet_reach(settings.resnet_size) if settings.resnet_size else None,
+            image_size=settings.image_size,
         )
+
+    @functools.cached_property
+    def weights(self) -> list[float]:
+        """Of the classes, in the loss."""
+        return data.weights_of(self.settings, self.data.facts)
 
     @classmethod
     def load_data(cls, settings: UNetSettings, known: Facts | None) -> Data:
@@ -50,18 +61,42 @@ class UNetTask(Task[UNetSettings]):
         return overlays.draw_example(example["image"], example["mask"], facts)
 
     def build_model(self) -> keras.Model:
-        return model.build(
-            channels=self.data.facts["channels"],
-            classes=len(self.data.facts["class_names"]),
-            depth=self.settings.depth,
-            base_filters=self.settings.base_filters,
-        )
+        settings = self.settings
+        channels, classes = self.data.facts["channels"], len(self.data.facts["class_names"])
+        if settings.resnet_size:
+            network = model.build_on_resnet(channels, classes, settings.resnet_size)
+        else:
+            network = model.build(channels, classes, settings.depth, settings.base_filters)
+        for layer in network.layers:
+            if settings.freeze_backbone and model.is_in_encoder(layer.name):
+                layer.trainable = False
+        return network
 
-    def logits(self, images: tf.Tensor) -> tf.Tensor:
+    def rate_factor(self, variable: keras.Variable) -> float:
+        has_pretrained_resnet = self.settings.pretrained and self.settings.resnet_size
+        if has_pretrained_resnet and model.is_in_encoder(variable.path):
+            return ENCODER_RATE_FACTOR
+        return 1
+
+    @classmethod
+    def pretrained_facts(cls, settings: UNetSettings) -> Facts:
+        source = weights.find(settings)
+        if source.model == "resnet" or not source.run:
+            raise UserError(
+                f"{source.name} is only an encoder, and segments nothing before training."
+            )
+        return source.run.data.facts
+
+    def load_pretrained(self) -> None:
+        if self.settings.pretrained:
+            weights.load(self.settings, self.model, self.data.facts)
+
+    def logits(self, images: tf.Tensor, with_mirror_image: bool = False) -> tf.Tensor:
         """Normalizes images and runs the network on them.
 
         Args:
             images: [images, height, width, channels] of any size, in stored pixel values.
+            with_mirror_image: Averages the logits with those of the mirror images.
 
         Returns:
             float32 [images, height, width, classes].
@@ -69,17 +104,23 @@ class UNetTask(Task[UNetSettings]):
         facts = self.data.facts
         normalized = (tf.cast(images, tf.float32) - facts["mean"]) / facts["std"]
 
-        # The network halves the sides `depth` times, so they are padded to a multiple of 2**depth.
-        multiple = 2**self.settings.depth
+        # The sides are padded, so that the network can halve them evenly.
+        multiple = 2**self.settings.halvings
         height = tf.shape(images)[1]
         width = tf.shape(images)[2]
         extra_rows = round_up(height, multiple) - height
         extra_columns = round_up(width, multiple) - width
         padded = tf.pad(normalized, [[0, 0], [0, extra_rows], [0, extra_columns], [0, 0]])
-        return self.model(padded)[:, :height, :width]
+        logits = self.model(padded)
+        if with_mirror_image:  # Mirrored after padding, a tile is pooled as the whole image is.
+            mirrored = self.model(tf.reverse(padded, axis=[2]))
+            logits = (logits + tf.reverse(mirrored, axis=[2])) / 2
+        return logits[:, :height, :width]
 
     def _logits_of_one_image(self, image: tf.Tensor) -> tf.Tensor:
         batch_of_one = image[None]
+        if self.settings.tta_flip:
+            return self.logits(batch_of_one, with_mirror_image=True)[0]
         return self.logits(batch_of_one)[0]
 
     def forward(self, batch: Batch, training: bool) -> Outputs:
@@ -122,20 +163,25 @@ class UNetTask(Task[UNetSettings]):
         """A few images, each beside its true and its predicted classes."""
         pictures = {}
         for index, example in enumerate(self.data.samples(_NUM_SAMPLES)):
-            image = example["image"][:_MAX_SAMPLE_SIDE, :_MAX_SAMPLE_SIDE].numpy()
-            mask = example["mask"][:_MAX_SAMPLE_SIDE, :_MAX_SAMPLE_SIDE].numpy()
+            corner = np.s_[:_MAX_SAMPLE_SIDE, :_MAX_SAMPLE_SIDE]
+            whole = example["image"].numpy()
+            image, mask = whole[corner], example["mask"].numpy()[corner]
+            # Resized by itself, the corner would have another scale.
+            labels = self.segment(whole if self.settings.image_size else image)[corner]
             panels = [
                 overlays.plain_picture(image),
-                overlays.overlay(image, mask),
-                overlays.overlay(image, self.segment(image)),
+                overlays.overlay(image, mask, self.colours),
+                overlays.overlay(image, labels, self.colours),
             ]
             pictures[f"samples/{index}"] = np.hstack([np.asarray(panel) for panel in panels])
         return pictures
 
     def predict(self, file: Path, save: SavePicture) -> Iterator[dict[str, Any]]:
-        """Saves a mask and an overlay for each page of a file, and yields their paths."""
+        """Saves a mask and an overlay for each page of a file, and a legend. Yields the paths."""
         facts = self.data.facts
         file_pages = pages.list_pages(str(file))
+        legend = overlays.legend(self.class_names, self.colours)
+        legend_path = None
         for page in file_pages:
             stored = pages.read(page)
             image = pages.convert(
@@ -144,12 +190,15 @@ class UNetTask(Task[UNetSettings]):
             labels = self.segment(image)
 
             page_prefix = f"{page.number:04d}." if len(file_pages) > 1 else ""
-            mask_path = save(overlays.mask_picture(labels), f"{page_prefix}mask.png")
-            overlay_path = save(overlays.overlay(image, labels), f"{page_prefix}overlay.jpg")
+            mask_path = save(overlays.mask_picture(labels, self.colours), f"{page_prefix}mask.png")
+            overlay = overlays.overlay(image, labels, self.colours)
+            overlay_path = save(overlay, f"{page_prefix}overlay.jpg")
+            legend_path = legend_path or save(legend, "legend.png")
             yield {
                 "page": page.number,
                 "mask": mask_path,
                 "overlay": overlay_path,
+                "legend": legend_path,
                 "summary": mask_path,
             }
 

@@ -6,6 +6,7 @@ its logits are those that the whole image would give. Corners are (y, x), and si
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import tensorflow as tf
 
 from official.arithmetic import ceil_div, round_up
 
-from . import model
+from . import model, resizing
 
 
 class _Grid(NamedTuple):
@@ -32,11 +33,16 @@ class Tiler:
         logits_of: Turns [height, width, channels] of any size into [height, width, classes].
         depth: The U-Net's depth, which decides the margin.
         tile_size: A tile's side without the margin. It is rounded up to a multiple of 2**depth.
+        margin: The network's reach, if it is not the plain one's.
+        image_size: If set, the network sees the whole image at once, with this shorter side. Only
+            its enlarged logits are tiled.
     """
 
     logits_of: Callable[[tf.Tensor], tf.Tensor]
     depth: int
     tile_size: int
+    margin: int | None = None
+    image_size: int | None = None
 
     def map(self, fn: Callable[[tf.Tensor, tf.Tensor], Any], image: tf.Tensor, spec: Any) -> Any:
         """Calls a function on the logits of each tile.
@@ -51,20 +57,17 @@ class Tiler:
             The results of `fn`, stacked along a new first axis, row after row.
         """
         grid = self._grid(image)
-        margin = model.reach(self.depth)
+        if self.image_size:
+            small_logits = self.logits_of(resizing.resize_image(image, self.image_size))
+            logits_in = functools.partial(resizing.resize_window, small_logits, tf.shape(image)[:2])
+        else:
+            logits_in = functools.partial(self._logits_in_window, image)
 
         def on_tile(index: tf.Tensor) -> Any:
             row = index // grid.columns
             column = index % grid.columns
             corner = tf.stack([row, column]) * grid.tile_sides
-
-            context_start = tf.maximum(corner - margin, 0)
-            context_stop = corner + grid.tile_sides + margin
-            context = window(image, corner=context_start, sides=context_stop - context_start)
-            context_logits = self.logits_of(context)
-
-            logits = window(context_logits, corner=corner - context_start, sides=grid.tile_sides)
-            return fn(logits, corner)
+            return fn(logits_in(corner, grid.tile_sides), corner)
 
         indices = tf.range(grid.rows * grid.columns)
         return tf.map_fn(on_tile, indices, parallel_iterations=1, fn_output_signature=spec)
@@ -92,6 +95,13 @@ class Tiler:
         tiles = tf.transpose(tiles, [0, 2, 1, 3])  # [rows, tile_height, columns, tile_width]
         padded = tf.reshape(tiles, [grid.rows * tile_height, grid.columns * tile_width])
         return window(padded, corner=[0, 0], sides=tf.shape(image)[:2])
+
+    def _logits_in_window(self, image: tf.Tensor, corner: tf.Tensor, sides: tf.Tensor) -> tf.Tensor:
+        margin = self.margin or model.reach(self.depth)
+        context_start = tf.maximum(corner - margin, 0)
+        context_stop = corner + sides + margin
+        context = window(image, corner=context_start, sides=context_stop - context_start)
+        return window(self.logits_of(context), corner=corner - context_start, sides=sides)
 
     def _grid(self, image: tf.Tensor) -> _Grid:
         image_sides = tf.shape(image)[:2]

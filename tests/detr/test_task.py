@@ -76,13 +76,14 @@ def test_r50_has_the_published_size():
 def test_masks_are_learned_predicted_and_exported(tmp_path):
     for split in ("train", "valid"):
         write_coco(tmp_path / "data" / split, coco_content([0, 3]))
-    flags = "--masks --noaugment --dropout 0 -bs 2 --micro_batch_size 1 -te 60 -lr 1e-3"
+    flags = "--masks --noaugment --dropout 0 -bs 2 --micro_batch_size 1 -te 60 -lr 1e-3 --tta_flip"
     run(
         "detr",
         TINY,
         flags,
         "--epochs_between_evals 60 --log_every_steps 10 --data_dir data --model_dir run",
     )
+    assert "mask_ap" in records("run", "eval")[-1]
     early, *_, late = records("run", "train")
     assert all(
         late[f"loss_{t}"] < 0.7 * early[f"loss_{t}"]

@@ -14,7 +14,8 @@ from tests.support.toy import ToySettings, source, toy
 
 TWENTY_STEPS = (
     "--deterministic -bs 6 --bn_group_size 2 --image_size 16 --max_train_steps 20 "
-    "--epochs_between_evals 100 --skip_bad_files"
+    "--epochs_between_evals 100 --skip_bad_files --class_weights auto --ema_decay 0.5 "
+    "--rand_augment 0.3 --mixup 0.4 --cutmix 1"
 )
 ROWS = np.random.RandomState(0).normal(3, 2, (5, 2))
 

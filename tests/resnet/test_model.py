@@ -49,6 +49,25 @@ def test_pretrained_resnet50_matches_the_reference(tmp_path, record_property):
     assert found["000000006818.jpg"][0]["label"].startswith("toilet")
 
 
+@pytest.mark.parametrize("size", [18, pytest.param(50, marks=pytest.mark.thorough)])
+@pytest.mark.slow
+def test_timms_resnets_give_pytorchs_probabilities(size, tmp_path, record_property):
+    name = f"timm/resnet{size}.a1_in1k"
+    reference = json.loads(Path(__file__).with_name("timm_reference.json").read_text())["models"][
+        name
+    ]
+    (tmp_path / "in").mkdir()
+    for file in reference:
+        (tmp_path / "in" / file).symlink_to(shared("data/coco-val2017/val2017") / file)
+    found = run("resnet", "--mode predict --inputs in --pretrained", hub_model(name))
+    found = {Path(entry["file"]).name: entry["top"] for entry in found["predictions"]}
+    ours = [[(top["index"], top["probability"]) for top in found[file]] for file in reference]
+    error = np.abs(np.subtract(ours, list(reference.values()))).max()
+    record_property("largest_error", error)
+    assert error < 1e-3
+    assert found["000000006818.jpg"][0]["label"].startswith("toilet")
+
+
 @pytest.mark.slow
 def test_a_run_is_fine_tuned_for_other_classes_and_exported(tmp_path):
     write_class_folders(tmp_path / "two", train=4, val=1)
@@ -95,6 +114,11 @@ def test_published_weights_keep_their_statistics_but_a_stored_run_keeps_its_reci
         ("--shift 32", "nothing of the image"),
         ("--freeze_bn", "Give --pretrained"),
         ("--pretrained ./nowhere", "does not exist"),
+        ("--mixup 1 -bs 1", "take pairs"),
+        ("--class_weights 1,2", "each of the 10 classes"),
+        ("--class_weights automatic", "takes float values"),
+        ("--class_weights 0,0", "all 0"),
+        ("--centre_crop 0", "from 0.1 to 1"),
         ("--resnet_size 21", "Use one of"),
         ("--data_dir .", "holds no labelled images"),
     ],

@@ -3,6 +3,7 @@
 Every pair is read, so that a bad file shows at the start and not hours into the run.
 """
 
+import contextlib
 import dataclasses
 import logging
 from collections.abc import Iterable, Mapping, Sequence
@@ -42,6 +43,8 @@ class Survey:
     dtype: str  # "uint8", "uint16" or "float32"
     mean: list[float]  # [channels]
     std: list[float]  # [channels]
+    class_pixels: list[int] | None = None  # Of each class, in the training masks.
+    colours: list[int] | None = None  # 0xRRGGBB for each class, if the masks show colours.
 
     def __post_init__(self) -> None:
         if self.dtype not in ("uint8", "uint16", "float32"):
@@ -56,10 +59,17 @@ class Survey:
             raise ValueError("coding.values and coding.ignored must fit 64 bits")
         if not masks.UNKNOWN <= self.coding.others <= masks.IGNORED:
             raise ValueError("coding.others must be a label")
+        for name, limit in (("class_pixels", 2**63), ("colours", masks.COLOUR)):
+            values = getattr(self, name)
+            if values and len(values) != len(self.class_names):
+                raise ValueError(f"{name} must have an item for each class")
+            if not all(0 <= value < limit for value in values or ()):
+                raise ValueError(f"{name} must be from 0 to below {limit}")
 
     def as_facts(self) -> dict[str, Any]:
         """Returns the fields as JSON, in which "coding" holds the arguments of `masks.Coding`."""
-        return vars(self) | {"coding": self.coding.as_facts()}
+        known = {name: value for name, value in vars(self).items() if value is not None}
+        return known | {"coding": self.coding.as_facts()}
 
 
 class _PairSummary(NamedTuple):
@@ -140,6 +150,8 @@ def survey(
         dtype=dtype,
         mean=brightness.mean,
         std=brightness.std,
+        class_pixels=_class_pixels(classes.coding, mask_by_page, [p.mask for p in train_pairs]),
+        colours=_colours(classes.coding, [summary.mask for summary in mask_by_page.values()]),
     )
 
 
@@ -159,6 +171,31 @@ def measure_brightness(images: Iterable[np.ndarray]) -> Brightness:
         std = np.where(std > 0, std, 1)
         return Brightness(mean.astype(np.float32).tolist(), std.astype(np.float32).tolist())
     return Brightness(mean.round(2).tolist(), np.maximum(std, _MIN_STD).round(2).tolist())
+
+
+def _class_pixels(
+    coding: masks.Coding,
+    summaries: Mapping[pages.Page, mask_values.Summary],
+    counted: Iterable[pages.Page],
+) -> list[int]:
+    totals = np.zeros(masks.IGNORED + 1, np.int64)
+    for page in filter(summaries.__contains__, counted):
+        with contextlib.suppress(UserError):  # Only --skip_bad_files gets here with such a mask.
+            np.add.at(totals, coding.decode(summaries[page].mask, page), summaries[page].pixels)
+    return totals[: len(coding.values)].tolist()
+
+
+def _colours(coding: masks.Coding, all_masks: Sequence[masks.Mask]) -> list[int] | None:
+    """The colours that a viewer shows for the classes, if they tell the classes apart."""
+    values, palette = np.array(coding.values), all_masks[0].palette
+    if not masks.is_colour(values[0]):
+        if palette is None or values.min() < 0 or values.max() >= len(palette):
+            return None
+        values = palette[values]
+    are_grey = not np.ptp(masks.channels(values), axis=-1).any()
+    if are_grey or len(set(values)) < len(values):
+        return None
+    return (values - masks.COLOUR).tolist()
 
 
 def _common_dtype(summaries: Mapping[PagePair, _PairSummary]) -> str:
