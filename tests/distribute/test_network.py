@@ -98,7 +98,9 @@ def started(hosts, strategy, more):
         yield workers
 
 
-@pytest.mark.parametrize("strategy", ["multi_worker_mirrored", "horovod"])
+@pytest.mark.parametrize(
+    "strategy", ["multi_worker_mirrored", pytest.param("horovod", marks=pytest.mark.thorough)]
+)
 def test_a_cut_link_ends_both_workers_and_the_job_resumes(
     hosts, strategy, undisturbed, record_property
 ):

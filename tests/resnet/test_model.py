@@ -141,14 +141,14 @@ def test_only_pad_crop_shifts():
 @pytest.mark.slow
 def test_noaugment_trains_as_no_shift_and_no_flip_do(tmp_path):
     write_class_folders(tmp_path / "data", train=2, val=1)
-    common = "--data_dir data --image_size 8 -bs 4 --max_train_steps 1"
+    common = "--data_dir data --resnet_size 9 --image_size 8 -bs 4 --max_train_steps 1"
 
     def first_loss(name, flags):
         run("resnet", common, "--model_dir", name, flags)
         return records(name, "train")[0]["loss"]
 
     neither = first_loss("neither", "--shift 0 --noflip")
-    assert first_loss("noaugment", "--shift 2 --noaugment") == neither
+    assert first_loss("noaugment", "--shift 2 --mixup 1 --rand_augment 0.5 --noaugment") == neither
     assert first_loss("augmented", "--shift 2") != neither
 
 

@@ -92,6 +92,7 @@ def test_ops_that_may_not_be_portable_are_named(function, sentence, verifier_her
     assert sentence in capsys.readouterr().out
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_a_difference_ends_the_command_with_status_1():
     flags = "--strategies= tests.verify.faulty --fault mean --micro_batch_size 3"
