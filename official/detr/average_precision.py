@@ -42,7 +42,8 @@ def summarize(
             "picture": [images], the image's index in `pictures`.
             "labels" and "scores": [images, queries].
             "boxes": [images, queries, 4], as x, y, width and height in pixels.
-            It may also have the records of `MaskOverlaps`.
+            "mask_ious", if there are masks: [images, queries, objects], with each of `things`.
+            "mask_areas", with those: [images, queries], in pixels.
 
     Returns:
         "ap", "ap50" and "ap75" over all objects.

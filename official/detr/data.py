@@ -15,7 +15,7 @@ from official.datasets.source import Example
 from official.errors import UserError
 from official.training.task import Data, Facts
 
-from . import generated, transforms, weights
+from . import generated, mask_overlaps, transforms, weights
 from .settings import DetrSettings
 
 log = logging.getLogger(__name__)
@@ -77,7 +77,10 @@ def load(settings: DetrSettings, known: Facts | None, pretrained: Facts | None =
         return transforms.prepare({"image": image, **fields}, augmentation_key, settings)
 
     def prepare_for_evaluation(image: Croppable, fields: Example, key: tf.Tensor) -> Example:
-        return transforms.prepare({"image": image, **fields}, key=None, settings=settings)
+        example = transforms.prepare({"image": image, **fields}, key=None, settings=settings)
+        if settings.masks:
+            example |= mask_overlaps.annotations(eval_source.pictures, fields["picture"])
+        return example
 
     train_source = None
     if dataset.train is not None:

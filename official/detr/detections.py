@@ -11,7 +11,7 @@ from pycocotools import mask as rle
 from official.training.drawing import PALETTE, Drawing
 from official.training.task import Facts
 
-_MASK_THRESHOLD = 0.5
+MASK_THRESHOLD = 0.5
 _MASK_OPACITY = 110  # Out of 255.
 _DRAWING_SIZE = 384  # Smaller images are enlarged towards this, so that the labels can be read.
 _SAMPLE_SIZE = 256
@@ -73,7 +73,7 @@ def as_coco_results(
             "bbox": decoded["boxes"][query].tolist(),
         }
         if "masks" in decoded:
-            detection["segmentation"] = encode_mask(decoded["masks"][query], image_sides)
+            detection["segmentation"] = _encode_mask(decoded["masks"][query], image_sides)
         detections.append(detection)
     return detections
 
@@ -135,11 +135,11 @@ def _colour(category_id: int) -> np.ndarray:
     return PALETTE[category_id % len(PALETTE)]
 
 
-def encode_mask(probabilities: np.ndarray, image_sides: Sequence[int]) -> dict[str, Any]:
+def _encode_mask(probabilities: np.ndarray, image_sides: Sequence[int]) -> dict[str, Any]:
     """Enlarges a mask to the image, and returns it in COCO's compressed run-length encoding."""
     height, width = image_sides[0], image_sides[1]
     enlarged = Image.fromarray(probabilities).resize((width, height), Image.Resampling.BILINEAR)
-    mask = np.asarray(enlarged) > _MASK_THRESHOLD
+    mask = np.asarray(enlarged) > MASK_THRESHOLD
     encoded = rle.encode(np.asfortranarray(mask, np.uint8))
     return {"size": encoded["size"], "counts": encoded["counts"].decode()}
 

@@ -10,6 +10,8 @@ A batch has these keys. Each is padded to the largest image or the most objects 
     "labels"         int32 [images, objects]
     "boxes"          float32 [images, objects, 4]: centre x, centre y, width, height, as fractions
     "masks"          float32 [images, objects, height / 4, width / 4], only with --masks
+
+With --masks, evaluation also has the keys of `mask_overlaps.annotations`.
 """
 
 import collections
@@ -36,12 +38,12 @@ from . import (
     detections,
     grids,
     mask_head,
+    mask_overlaps,
     mirroring,
     model,
     transforms,
     weights,
 )
-from .mask_overlaps import MaskOverlaps
 from .settings import DetrSettings
 
 log = logging.getLogger(__name__)
@@ -123,11 +125,15 @@ class DetrTask(Task[DetrSettings]):
         """AP is no sum over images, so `summarize` computes it from every image's detections."""
         records = self._decode(batch["image"], predictions, batch["original_size"], training)
         records["picture"] = batch["picture"]  # Which image of the ground truth each row is.
-        if self.settings.masks and not training:  # An evaluation micro-batch is a single image.
+        if "true_masks" in batch:  # An evaluation micro-batch is a single image.
             masks = self._masks_of_all_queries(predictions.features)[0]
             height, width = tf.unstack(tf.shape(batch["masks"])[2:])  # Without a GPU's padding.
-            overlaps = MaskOverlaps(self.data.extras.pictures)
-            records |= overlaps(masks[:, :height, :width], batch["picture"][0])
+            ious, areas = mask_overlaps.measure(
+                masks[:, :height, :width], batch["true_masks"][0], batch["is_crowd"][0]
+            )
+            most_objects = max(len(picture.things) for picture in self.data.extras.pictures)
+            ious = tf.pad(ious, [[0, 0], [0, most_objects - tf.shape(ious)[1]]])
+            records |= {"mask_ious": ious[None], "mask_areas": areas[None]}
         return records
 
     def _decode(

@@ -161,7 +161,8 @@ def test_a_shared_survey_reads_each_pair_once_and_finds_the_same(monkeypatch):
 @pytest.mark.slow
 def test_real_workers_train_on_shared_records_and_stop_together_at_a_bad_shard(tmp_path):
     def train(*flags):
-        command = "-m official.resnet --num_workers 2 --resnet_size 9 --image_size 8 -bs 4 --max_train_steps 1"
+        command = "-m official.resnet --num_workers 2 --resnet_size 9 --image_size 8 -bs 4"
+        command += " --max_train_steps 1"
         environment = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
         return processes.finish(processes.PYTHON, command, *flags, env=environment)
 

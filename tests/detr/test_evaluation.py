@@ -8,8 +8,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from official.datasets.formats.objects import Picture, Thing
-from official.detr import average_precision, mirroring
-from official.detr.mask_overlaps import MaskOverlaps
+from official.detr import average_precision, detections, mask_overlaps, mirroring
 
 SIZE = (30, 40)
 QUERIES = 8
@@ -46,12 +45,13 @@ def test_mask_ap_is_cocos(seed):
             for label, score, mask in zip(labels, scores, predicted, strict=True)
         ]
 
-    overlaps = MaskOverlaps(pictures)
     for image, record in enumerate(records):
-        record |= {name: rows[0] for name, rows in overlaps(record.pop("masks"), image).items()}
-    detections = {name: np.array([record[name] for record in records]) for name in records[0]}
-    detections |= {"picture": np.arange(4), "boxes": np.ones([4, QUERIES, 4])}
-    ours = average_precision.summarize(pictures, {0: 0, 1: 1}, "ab", detections)
+        truth = mask_overlaps.annotations(pictures, image)
+        ious, areas = mask_overlaps.measure(tf.constant(record.pop("masks")), **truth)
+        record |= {"mask_ious": np.pad(ious, [(0, 0), (0, 5 - ious.shape[1])]), "mask_areas": areas}
+    rows = {name: np.array([record[name] for record in records]) for name in records[0]}
+    rows |= {"picture": np.arange(4), "boxes": np.ones([4, QUERIES, 4])}
+    ours = average_precision.summarize(pictures, {0: 0, 1: 1}, "ab", rows)
 
     coco = COCO()
     images = [{"id": image, "height": SIZE[0], "width": SIZE[1]} for image in range(4)]
@@ -70,6 +70,17 @@ def test_mask_ap_is_cocos(seed):
     assert [ours["mask_ap"], ours["mask_ap50"], ours["mask_ap75"]] == pytest.approx(
         evaluator.stats[:3]
     )
+
+
+def test_masks_are_enlarged_as_those_of_predictions_are():
+    masks = np.random.RandomState(0).rand(3, 7, 9).astype(np.float32)
+    truths = np.uint8(np.random.RandomState(1).rand(2, 300, 50) < 0.5)
+    decoded = {"scores": -np.arange(3), "labels": [0] * 3, "boxes": np.ones([3, 4]), "masks": masks}
+    facts = {"category_ids": [0], "class_names": ["a"]}
+    found = detections.as_coco_results(decoded, (300, 50), facts, threshold=-9)
+    expected = rle.iou([each["segmentation"] for each in found], list(map(encode, truths)), [0, 1])
+    ious, _ = mask_overlaps.measure(tf.constant(masks), tf.constant(truths), [False, True])
+    np.testing.assert_allclose(ious, expected, atol=2e-4)
 
 
 def test_a_query_is_averaged_only_with_its_own_mirror_image():

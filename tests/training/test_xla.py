@@ -17,7 +17,8 @@ pytestmark = pytest.mark.slow
     [
         (
             "resnet",
-            "--image_size 8 -bs 4 --bn_group_size 2 --micro_batch_size 4 --rand_augment 0.3 --cutmix 1",
+            "--image_size 8 -bs 4 --bn_group_size 2 --micro_batch_size 4 "
+            "--rand_augment 0.3 --cutmix 1",
         ),
         ("unet", "--crop_size 16 --depth 1 --base_filters 2 -bs 2"),
         pytest.param("detr", f"{TINY} -bs 2 --masks --noaugment", marks=pytest.mark.thorough),
