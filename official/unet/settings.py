@@ -17,16 +17,21 @@ from official.training.optional_flags import (
 from official.training.pretrained import Pretrained
 from official.training.settings import fixed_flag, flag
 
-# The defaults that differ for the embedded scenes, which are small. Digits must not be mirrored.
+# The defaults that differ for the embedded scenes, which are small and mostly background. Digits
+# must not be mirrored, and so short a run gains nothing from other augmentation.
 SCENES_RECIPE = {
     "depth": 3,
     "crop_size": 64,
-    "batch_size": 16,
+    "batch_size": 8,
     "train_epochs": 3,
     "epochs_between_evals": 1,
+    "learning_rate": 3e-3,
     "warmup_epochs": 0.2,
+    "class_weights": "auto",
     "flip": "none",
+    "rotation": 0.0,
     "elastic": 0.0,
+    "intensity": 0.0,
 }
 # Those for a ResNet encoder, which was pretrained on photographs.
 RESNET_RECIPE = {

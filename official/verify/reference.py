@@ -22,7 +22,8 @@ RUNS = {
     "official.mnist": "--batch_size 32 --max_train_steps 4",
     "official.resnet": "--image_size 16 --batch_size 24 --bn_group_size 8 --max_train_steps 4",
     "official.unet": (
-        "--depth 2 --base_filters 4 --batch_size 4 --elastic 2 --flip both --max_train_steps 4"
+        "--depth 2 --base_filters 4 --batch_size 4 --elastic 2 --flip both --rotation 10 "
+        "--intensity 0.1 --learning_rate 2e-3 --class_weights= --max_train_steps 4"
     ),
     "official.detr": "--image_size 32 --batch_size 4 --augment --dropout 0.1 --max_train_steps 4",
 }

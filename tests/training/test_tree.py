@@ -63,7 +63,7 @@ def test_a_step_adds_by_halves_also_in_a_short_batch(count, missing, replicas):
         ("mnist", {"batch_size": 1024}, 64),
         ("resnet", {}, 32),  # Batch norm's groups allow no less.
         ("resnet", {"bn_group_size": 16}, 16),
-        ("unet", {}, 2),
+        ("unet", {}, 1),
         ("detr", {}, 4),
     ],
 )
