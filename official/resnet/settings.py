@@ -131,6 +131,9 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags, AveragingF
         "Picks the best checkpoint, and when to stop early. By default accuracy.",
         decides_scores=True,
     )
+    always_top5: bool = flag(
+        True, "Reports top-5 accuracy even of five classes or fewer. New runs have it off."
+    )
     label_smoothing: float = flag(
         0.0, "The part of each target that is spread evenly over all classes.", least=0, below=1
     )
@@ -165,7 +168,7 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags, AveragingF
         uses_embedded_digits = not given.get("data_dir") and not given.get("use_synthetic_data")
 
         # Each update overrides those before it.
-        recipe: dict[str, Any] = {}
+        recipe: dict[str, Any] = {"always_top5": False}
         if size in IMAGENET_SIZES:
             recipe.update(IMAGENET_RECIPE)
         if size == WIDE_SIZE:

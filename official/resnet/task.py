@@ -83,7 +83,7 @@ class ResNetTask(Task[ResNetSettings]):
             logits,
             labels,
             smoothing=self.settings.label_smoothing,
-            top5=logits.shape[-1] > classification.TOP,  # Else it is always 1.
+            top5=logits.shape[-1] > classification.TOP or self.settings.always_top5,
             targets=targets,
             weights=self.class_weights,
         )

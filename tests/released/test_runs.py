@@ -81,7 +81,7 @@ def test_a_copied_folder_trains_as_the_model_of_today_does(model, release, monke
     shutil.copytree(release / "official" / model, f"old_{model}")
     monkeypatch.syspath_prepend(Path.cwd())
     arguments = (Path("flags.txt").read_text(), "--data_dir data --max_train_steps 2")
-    expected = run(model, *arguments)
+    expected = run(model, *arguments, "--always_top5" if model == "resnet" else "")
     with mock.patch.dict(keras.saving.get_custom_objects()):  # The copy registers its own layers.
         main = importlib.import_module(f"old_{model}.__main__")
         classes = getattr(main, classes_of(model)[0].__name__), main.load_task()
