@@ -1,7 +1,8 @@
 """The U-Net of Ronneberger et al. 2015, with padded convolutions and a norm at each pixel.
 
 Nothing in it looks further than `reach` pixels, so tiles that overlap by that much join without
-seams, and a crop is treated as the same part of a whole image would be.
+seams, and a crop is treated as the same part of a whole image would be. `build_on_resnet` makes a
+second network, for pretrained encoders.
 
 Checkpoints are keyed by the layers' names, and model.weights.h5 by their class names. Renaming
 either makes existing weights unreadable.
@@ -62,8 +63,8 @@ def build(channels: int, classes: int, depth: int = 4, base_filters: int = 64) -
 def build_on_resnet(channels: int, classes: int, size: int) -> keras.Model:
     """Builds a network whose encoder is an ImageNet ResNet.
 
-    It is called without `training`, so batch norm keeps its pretrained statistics, and as in the
-    plain network no pixel depends on the batch.
+    The encoder's batch norm is frozen. The decoder's takes statistics in training alone, so tiles
+    join as those of the plain network do.
 
     Args:
         channels: The number of channels of an image.
@@ -75,14 +76,18 @@ def build_on_resnet(channels: int, classes: int, size: int) -> keras.Model:
     """
     images = keras.Input([None, None, channels])
     stages = resnet.imagenet_stages(images, *IMAGENET_SIZES[size])
-    stem = keras.Model(images, stages).get_layer("stem").output
-    *skips, bottom = [stem, *stages]
+    encoder = keras.Model(images, stages)
+    for layer in encoder.layers:
+        if isinstance(layer, resnet.ConvNorm):
+            layer.norm.trainable = False
+    *skips, bottom = [encoder.get_layer("stem").output, *stages]
 
-    x = ConvNorm(_DECODER_FILTERS[0], centred=True, name="decoder.bottom")(bottom)
+    x = resnet.ConvNorm(_DECODER_FILTERS[0], size=3, name="decoder.bottom")(bottom)
     for level, (skip, filters) in enumerate(zip(reversed(skips), _DECODER_FILTERS, strict=True)):
         enlarged = _DepthToSpace()(layers.Concatenate()([x] * 4))  # Each pixel becomes four.
         x = layers.Concatenate()([skip, enlarged])
-        x = _double_convolution(x, filters, name=f"decoder.{level}")
+        x = resnet.ConvNorm(filters, size=3, name=f"decoder.{level}.conv1")(x)
+        x = resnet.ConvNorm(filters, size=3, name=f"decoder.{level}.conv2")(x)
 
     # The decoder ends at half the resolution, where each pixel gives the logits of four.
     head = Conv2D(4 * classes, 1, kernel_initializer="zeros", name="head", dtype="float32")

@@ -10,6 +10,7 @@ from official.training import class_weights
 from official.training.class_weights import ClassWeights
 from official.training.optional_flags import (
     AveragingFlags,
+    BatchNormFlags,
     ImageFileFlags,
     MirrorFlags,
     PretrainedFlags,
@@ -36,9 +37,10 @@ SCENES_RECIPE = {
 # Those for a ResNet encoder, which was pretrained on photographs.
 RESNET_RECIPE = {
     "crop_size": 192,
-    "train_epochs": 60,
-    "epochs_between_evals": 20,
+    "train_epochs": 120,
+    "epochs_between_evals": 40,
     "optimizer": "adamw",
+    "learning_rate": 4e-3,
     "weight_decay": 0.01,
     "class_weights": "auto",
     "rare_crops": 0.3,
@@ -52,7 +54,7 @@ _RESNET_HALVINGS = 5
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class UNetSettings(PretrainedFlags, ImageFileFlags, AveragingFlags, MirrorFlags):
+class UNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags, AveragingFlags, MirrorFlags):
     """U-Net (the embedded scenes and a ResNet encoder bring other defaults)"""
 
     model = "unet"  # A run records this name, and only a model of that name may resume it.
@@ -99,6 +101,7 @@ class UNetSettings(PretrainedFlags, ImageFileFlags, AveragingFlags, MirrorFlags)
 
     # The U-Net's defaults for flags that all models have.
     batch_size: int = 4
+    bn_group_size: int = 2
     train_epochs: int = 200
     epochs_between_evals: int = 50
     learning_rate: float = 2e-3
@@ -128,6 +131,10 @@ class UNetSettings(PretrainedFlags, ImageFileFlags, AveragingFlags, MirrorFlags)
         return None if self.encoder == "unet" else int(self.encoder.removeprefix("resnet"))
 
     @property
+    def group_size(self) -> int | None:
+        return super().group_size if self.resnet_size else None  # Only its decoder has batch norm.
+
+    @property
     def halvings(self) -> int:
         """How often the encoder halves the image."""
         return _RESNET_HALVINGS if self.resnet_size else self.depth
@@ -150,6 +157,8 @@ class UNetSettings(PretrainedFlags, ImageFileFlags, AveragingFlags, MirrorFlags)
     def check(self) -> None:
         super().check()
         class_weights.check(self.class_weights)
+        if self.sync_bn and not self.resnet_size:
+            raise UserError("Only the U-Net with a ResNet encoder has batch norm. Drop --sync_bn.")
         if self.rare_crops > 1:
             raise UserError(f"--rare_crops is {self.rare_crops}, but must be at most 1.")
 

@@ -20,6 +20,7 @@ from . import data, model, overlays, scores, tiles, weights
 from .settings import UNetSettings
 
 ENCODER_RATE_FACTOR = 0.25  # A pretrained ResNet has less to learn than the decoder.
+HEAD_RATE_FACTOR = 4  # Behind a ResNet, the head starts at zero.
 _NUM_SAMPLES = 3  # TensorBoard shows this many evaluation images.
 _MAX_SAMPLE_SIDE = 512  # Of a larger one, it shows the top left corner.
 
@@ -76,6 +77,8 @@ class UNetTask(Task[UNetSettings]):
         has_pretrained_resnet = self.settings.pretrained and self.settings.resnet_size
         if has_pretrained_resnet and model.is_in_encoder(variable.path):
             return ENCODER_RATE_FACTOR
+        if self.settings.resnet_size and variable.path.startswith("head/"):
+            return HEAD_RATE_FACTOR
         return 1
 
     @classmethod
@@ -91,11 +94,14 @@ class UNetTask(Task[UNetSettings]):
         if self.settings.pretrained:
             weights.load(self.settings, self.model, self.data.facts)
 
-    def logits(self, images: tf.Tensor, with_mirror_image: bool = False) -> tf.Tensor:
+    def logits(
+        self, images: tf.Tensor, training: bool = False, with_mirror_image: bool = False
+    ) -> tf.Tensor:
         """Normalizes images and runs the network on them.
 
         Args:
             images: [images, height, width, channels] of any size, in stored pixel values.
+            training: Whether batch norm, if there is any, takes the statistics of these images.
             with_mirror_image: Averages the logits with those of the mirror images.
 
         Returns:
@@ -111,7 +117,7 @@ class UNetTask(Task[UNetSettings]):
         extra_rows = round_up(height, multiple) - height
         extra_columns = round_up(width, multiple) - width
         padded = tf.pad(normalized, [[0, 0], [0, extra_rows], [0, extra_columns], [0, 0]])
-        logits = self.model(padded)
+        logits = self.model(padded, training=training)
         if with_mirror_image:  # Mirrored after padding, a tile is pooled as the whole image is.
             mirrored = self.model(tf.reverse(padded, axis=[2]))
             logits = (logits + tf.reverse(mirrored, axis=[2])) / 2
@@ -131,7 +137,10 @@ class UNetTask(Task[UNetSettings]):
             training: Whether these are training crops.
         """
         if training:
-            sums = scores.tally(self.logits(batch["image"]), batch["mask"], self.weights)
+            # A subclass's `logits` may be from before there was batch norm.
+            in_training = {"training": True} if self.settings.resnet_size else {}
+            logits = self.logits(batch["image"], **in_training)
+            sums = scores.tally(logits, batch["mask"], self.weights)
         else:
             # An evaluation micro-batch is a single image.
             sums = self._tally_in_tiles(batch["image"][0], batch["mask"][0])

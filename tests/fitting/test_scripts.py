@@ -56,6 +56,7 @@ def test_under_tf_config():
         assert_as_alone(seen_in(*(script.finish() for script in scripts)))
 
 
+@pytest.mark.thorough
 def test_under_slurm():
     step = {
         "SLURM_STEP_NUM_TASKS": "2",
@@ -105,6 +106,7 @@ def test_applications_have_one_hash_in_all_layouts(network):
         assert seen == {key: alone(network)[key] for key in seen}, flags
 
 
+@pytest.mark.thorough
 def test_portable_bits_do_not_follow_the_instruction_set():
     def seen_with(limit):
         env = {"ONEDNN_MAX_CPU_ISA": limit}
