@@ -23,7 +23,7 @@ from official.outputs import console, exports
 from official.outputs.checkpoints import Checkpoints
 from official.outputs.config import DataIdentity, RunConfig
 from official.outputs.results import Results
-from official.training import hazards
+from official.training import hazards, stopping
 from official.training.evaluation import ExactEvaluator
 from official.training.loop import TrainingLoop
 from official.training.observer import Observer
@@ -40,9 +40,7 @@ def train(job: Job, prepared: Prepared, observers: Sequence[Observer] = ()) -> R
     if job.config and job.config.data.eval != prepared.loaded.identity.eval:
         log.info("The evaluation data has changed, so the best checkpoint is chosen anew.")
         state.progress.forget_scores()
-    elif job.config and (name := resuming.change_of_scoring(job.settings, job.config)):
-        log.info(f"--{name} has changed, so the best checkpoint is chosen anew.")
-        state.progress.forget_scores()
+    stopping.follow_scoring(task, state.progress)
     team.on_chief(lambda: write_config(job, prepared.loaded.identity))
     if not (job.config or job.settings.use_synthetic_data):
         team.on_chief(lambda: inspection.save_contact_sheet(job, task.data))

@@ -57,15 +57,6 @@ def changes(settings: Settings, config: RunConfig | None) -> Iterator[Change]:
             yield Change(name, show(before), show(after))
 
 
-def change_of_scoring(settings: Settings, config: RunConfig) -> str | None:
-    """Names a flag that has changed, so that new scores cannot be compared with the run's."""
-    for name, about in settings.about().items():
-        before = config.settings.get(name, getattr(type(settings), name, None))
-        if about.decides_scores and getattr(settings, name) != before:
-            return name
-    return None
-
-
 def _check_saved(settings_class: type[Settings], saved: Mapping[str, Any], path: Path) -> None:
     kinds, abouts = typing.get_type_hints(settings_class), settings_class.about()
     for name, value in saved.items():

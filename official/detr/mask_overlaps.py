@@ -3,6 +3,7 @@
 The masks of a whole data set would not fit in memory, so evaluation keeps only their overlaps.
 """
 
+import contextlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,6 +11,7 @@ import tensorflow as tf
 
 from official.datasets.formats.objects import Picture, Thing
 from official.datasets.source import Example
+from official.errors import UserError
 from official.layers import device_side
 
 from .detections import MASK_THRESHOLD
@@ -85,9 +87,12 @@ def _bilinear_weights(small: tf.Tensor, large: tf.Tensor, axis: int) -> tf.Tenso
 
 
 def _mask(thing: Thing, height: int, width: int) -> np.ndarray:
-    if thing.segmentation is not None:
+    if not thing.is_crowd:
         return thing.mask(height, width)
-    mask = np.zeros([height, width], np.uint8)  # Only a crowd may lack one. It fills its box.
+    if thing.segmentation is not None:
+        with contextlib.suppress(UserError):
+            return thing.mask(height, width)
+    mask = np.zeros([height, width], np.uint8)  # A crowd without a sound mask fills its box.
     left, top, box_width, box_height = map(round, thing.box)
     mask[top : top + box_height, left : left + box_width] = 1
     return mask

@@ -53,6 +53,7 @@ NEW_HEAD_RATE_FACTOR = 10  # In fine-tuning, the class and mask heads have the m
 _BOX_AND_CLASS_TERMS = ("class", "l1", "giou")
 _MASK_TERMS = ("mask_focal", "mask_dice")
 _NUM_SAMPLE_PICTURES = 3
+_QUERIES_AT_ONCE = 10  # In the mask head, when all are evaluated.
 _PADDING_AT_800 = 128  # At an --image_size of 800, sides may be padded to a multiple of this.
 
 
@@ -126,7 +127,7 @@ class DetrTask(Task[DetrSettings]):
         records = self._decode(batch["image"], predictions, batch["original_size"], training)
         records["picture"] = batch["picture"]  # Which image of the ground truth each row is.
         if "true_masks" in batch:  # An evaluation micro-batch is a single image.
-            masks = self._masks_of_all_queries(predictions.features)[0]
+            masks = self._masks_of_one_image(predictions.features)
             height, width = tf.unstack(tf.shape(batch["masks"])[2:])  # Without a GPU's padding.
             ious, areas = mask_overlaps.measure(
                 masks[:, :height, :width], batch["true_masks"][0], batch["is_crowd"][0]
@@ -282,6 +283,20 @@ class DetrTask(Task[DetrSettings]):
         if self.settings.masks:
             outputs["masks"] = self._masks_of_all_queries(predictions.features)
         return outputs
+
+    def _masks_of_one_image(self, features: model.Features) -> tf.Tensor:
+        """Returns probabilities [queries, mask height, mask width], computed a few at a time."""
+        num_queries = self.settings.num_queries
+        queries = np.arange(round_up(num_queries, _QUERIES_AT_ONCE)) % num_queries
+        pairs = np.stack([np.zeros_like(queries), queries], axis=1).astype(np.int32)
+        logits = tf.map_fn(
+            lambda some_pairs: self.model.mask_head(features, some_pairs),
+            pairs.reshape(-1, _QUERIES_AT_ONCE, 2),
+            parallel_iterations=1,
+            fn_output_signature=tf.TensorSpec([None, None, None]),
+        )
+        _, _, height, width = tf.unstack(tf.shape(logits))
+        return tf.sigmoid(tf.reshape(logits, [-1, height, width])[:num_queries])
 
     def _masks_of_all_queries(self, features: model.Features) -> tf.Tensor:
         """Returns probabilities as [images, queries, mask height, mask width]."""

@@ -7,7 +7,7 @@ Shapes are int32, which TensorFlow keeps in the host's memory. `tf.range(size)` 
 
 import tensorflow as tf
 
-__all__ = ["arange"]
+__all__ = ["arange", "size"]
 
 
 def arange(stop: int | tf.Tensor) -> tf.Tensor:
@@ -20,7 +20,13 @@ def arange(stop: int | tf.Tensor) -> tf.Tensor:
 
 
 def size(tensor: tf.Tensor, axis: int, dtype: tf.DType) -> tf.Tensor:
-    """Returns the size of an axis, as a scalar."""
+    """Returns the size of an axis, as a scalar.
+
+    Args:
+        tensor: Any.
+        axis: One of its axes.
+        dtype: That of the result.
+    """
     if tensor.shape[axis] is not None:
         return tf.constant(tensor.shape[axis], dtype)
     return tf.reduce_sum(tf.ones([tf.shape(tensor)[axis]], dtype))

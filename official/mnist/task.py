@@ -56,10 +56,10 @@ class MnistTask(Task[MnistSettings]):
         images = batch["image"]
         if training and settings.augment and settings.shift > 0:
             images = augment.shift_and_flip(images, shift=settings.shift, flip=False)
-        logits = self.logits(tf.cast(images, tf.float32), training)
+        logits = self._logits(tf.cast(images, tf.float32), training)
         return classification.outputs(logits, batch["label"])
 
-    def logits(self, pixels: tf.Tensor, training: bool) -> tf.Tensor:
+    def _logits(self, pixels: tf.Tensor, training: bool) -> tf.Tensor:
         """From float32 [examples, height, width, channels] to [examples, classes]."""
         if self.settings.tta_flip and not training:  # It suits clothes, and not digits.
             return classification.with_mirror_image(self.model, pixels)
@@ -76,7 +76,7 @@ class MnistTask(Task[MnistSettings]):
             "label" [examples], of the likeliest class.
         """
         pixels = preprocessing.prepare(images, self.data.facts)
-        logits = self.logits(pixels, training=False)
+        logits = self._logits(pixels, training=False)
         return classification.answer(logits, self.data.facts["class_names"])
 
     def predict(self, file: Path, save: SavePicture) -> Iterator[dict[str, Any]]:

@@ -6,6 +6,8 @@ from PIL import Image, ImageDraw, ImageFont
 
 from official.outputs.contact_sheet import shortened
 
+__all__ = ["draw"]
+
 Confusion = Mapping[str, Mapping[str, int]]  # For each true class, the count of each answer.
 
 _MOST_CLASSES = 40
@@ -17,7 +19,12 @@ _RIGHT, _WRONG = (20, 110, 60), (190, 40, 30)
 
 
 def draw(confusion: Confusion, class_names: Sequence[str]) -> Image.Image:
-    """A row is a true class. A cell has its count, and is as dark as its share of the row."""
+    """Draws a row for each true class. A cell is as dark as its share of the row.
+
+    Args:
+        confusion: From `class_report.summarize`.
+        class_names: Of many, only the most confused are drawn.
+    """
     names = _worst(confusion, class_names)
     side = _NAMES + len(names) * _CELL + 8
     picture = Image.new("RGB", (max(side, _LEAST_WIDTH), _TITLE + side), "white")

@@ -10,6 +10,8 @@ from PIL import Image, ImageDraw, ImageFont
 from official import files
 from official.arithmetic import ceil_div
 
+__all__ = ["Tile", "draw"]
+
 _COLUMNS = 6
 _TILE = 256  # The side of the square that each picture is fitted into.
 _GAP = 8
@@ -32,7 +34,12 @@ def write(path: Path, tiles: Sequence[Tile], legend: Mapping[str, np.ndarray]) -
 
 
 def draw(tiles: Sequence[Tile], legend: Mapping[str, np.ndarray]) -> Image.Image:
-    """Lays the tiles out in rows, and below them the name that goes with each colour."""
+    """Lays the tiles out in rows, and below them the name that goes with each colour.
+
+    Args:
+        tiles: There may be none.
+        legend: For each name, its red, green and blue.
+    """
     tiles_height = ceil_div(len(tiles), _COLUMNS) * _CELL_HEIGHT
     legend_height = ceil_div(len(legend), _COLUMNS) * _LINE
     size = (_GAP + _COLUMNS * _CELL_WIDTH, 2 * _GAP + tiles_height + legend_height)

@@ -14,7 +14,6 @@ from official.datasets.formats.class_splits import Split, Splits
 from official.datasets.listing import Account
 from official.datasets.source import ArraySource, Example, Source, on_host
 from official.errors import UserError
-from official.outputs import stored
 from official.training import class_weights
 from official.training.task import Data, Facts
 
@@ -31,9 +30,7 @@ class StoredFacts:
 
     class_names: list[str]  # The name of each label.
     pixel_range: tuple[float, float] | None = None  # Black and white, beyond 8 bits.
-    class_counts: list[stored.Count] | None = (
-        None  # In the training split, for --class_weights auto.
-    )
+    class_counts: list[int] | None = None  # In the training split, for --class_weights auto.
 
     def __post_init__(self) -> None:
         if not self.class_names:
@@ -42,6 +39,8 @@ class StoredFacts:
             raise ValueError("pixel_range must be finite")
         if self.class_counts and len(self.class_counts) != len(self.class_names):
             raise ValueError("class_counts must have an item for each class")
+        if not all(0 <= count < 2**63 for count in self.class_counts or ()):
+            raise ValueError("class_counts must be from 0 to below 2**63")
 
 
 @dataclasses.dataclass(frozen=True)

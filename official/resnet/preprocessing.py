@@ -1,6 +1,7 @@
 """Brings an image of any size to the square that the model sees, by a centre or a random crop."""
 
 import math
+from typing import Literal
 
 import tensorflow as tf
 
@@ -114,7 +115,8 @@ def _resize_and_crop_centre(
     else:  # timm rounds a half to the even number.
         corner = tf.cast(tf.round(tf.cast(margins, tf.float32) / 2), tf.int32)
     centre = Window(corner, size=tf.constant([settings.image_size] * 2))
-    method: resampling.Method = "bilinear" if settings.resizing == "timm_bilinear" else "bicubic"
+    method: Literal["bilinear", "bicubic"]
+    method = "bilinear" if settings.resizing == "timm_bilinear" else "bicubic"
     return resampling.resize_window(image.crop, image.size, resized_size, centre, method)
 
 

@@ -17,6 +17,8 @@ from official.training.optional_flags import (
 from official.training.pretrained import Pretrained
 from official.training.settings import OptimizerName, Schedule, fixed_flag, flag
 
+__all__ = ["IMAGENET_SIZES", "ResNetSettings", "size_of"]
+
 
 class BlockLayout(NamedTuple):
     """The blocks of an ImageNet network."""
@@ -25,6 +27,7 @@ class BlockLayout(NamedTuple):
     bottleneck: bool  # Whether a block is 1x1, 3x3, 1x1, or else two 3x3 convolutions.
 
 
+# The blocks of each ImageNet network, by its number of layers.
 IMAGENET_SIZES = {
     18: BlockLayout(depths=(2, 2, 2, 2), bottleneck=False),
     34: BlockLayout(depths=(3, 4, 6, 3), bottleneck=False),
@@ -118,18 +121,20 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags, AveragingF
         0.0, "Pastes in a box of another image. It is the alpha, such as 1.", least=0
     )
     centre_crop: float = flag(
-        0.875, "With resized_crop, the part of the shorter side that evaluation keeps."
+        0.875,
+        "With resized_crop, the part of the shorter side that evaluation keeps.",
+        decides_scores=True,
     )
     resizing: Literal["transformers", "timm", "timm_bilinear"] = flag(
-        "transformers", "Whose resizing and rounding evaluation has. It follows --pretrained."
+        "transformers",
+        "Whose resizing and rounding evaluation has. It follows --pretrained.",
+        decides_scores=True,
     )
     class_weights: ClassWeights = flag(
         (), "A weight for each class in the loss. With auto, all classes count equally."
     )
     monitor: Literal["accuracy", "balanced_accuracy", "loss"] | None = flag(
-        None,
-        "Picks the best checkpoint, and when to stop early. By default accuracy.",
-        decides_scores=True,
+        None, "Picks the best checkpoint, and when to stop early. By default accuracy."
     )
     always_top5: bool = flag(
         True, "Reports top-5 accuracy even of five classes or fewer. New runs have it off."
@@ -213,7 +218,8 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags, AveragingF
 
     def check(self) -> None:
         size = self.micro_batch_size
-        if self.mixes and self.freeze_bn and size and size % _PAIR and size < self.batch_size:
+        only_pairs = self.mixes and (self.freeze_bn or self.sync_bn)
+        if only_pairs and size and size % _PAIR and size < self.batch_size:
             raise UserError("--mixup and --cutmix take pairs. Give an even --micro_batch_size.")
         super().check()
         class_weights.check(self.class_weights)
@@ -275,7 +281,11 @@ def _timm_preprocessing(pretrained: Pretrained) -> dict[str, Any]:
 
 
 def size_of(pretrained: Pretrained) -> int:
-    """Returns the size of a pretrained ResNet."""
+    """Returns the size of a pretrained ResNet.
+
+    Args:
+        pretrained: Published weights, or a run.
+    """
     config = pretrained.config
     if pretrained.run:
         return int(pretrained.run.settings["resnet_size"])

@@ -41,7 +41,7 @@ class ResNetTask(Task[ResNetSettings]):
             self.monitor = settings.monitor
 
     @functools.cached_property
-    def class_weights(self) -> list[float] | None:
+    def _class_weights(self) -> list[float] | None:
         return data.weights_of(self.settings, self.data.facts)
 
     @classmethod
@@ -78,14 +78,14 @@ class ResNetTask(Task[ResNetSettings]):
             pixels, targets = self._augment(batch["image"], labels)
         else:
             pixels, targets = tf.cast(batch["image"], tf.float32), None
-        logits = self.logits(pixels, training)
+        logits = self._logits(pixels, training)
         outputs = classification.outputs(
             logits,
             labels,
             smoothing=self.settings.label_smoothing,
             top5=logits.shape[-1] > classification.TOP or self.settings.always_top5,
             targets=targets,
-            weights=self.class_weights,
+            weights=self._class_weights,
         )
         if training:
             return outputs
@@ -104,7 +104,7 @@ class ResNetTask(Task[ResNetSettings]):
         targets = tf.one_hot(labels, len(self.data.facts["class_names"]))
         return mixing.mix(pixels, targets, mixup=settings.mixup, cutmix=settings.cutmix)
 
-    def logits(self, pixels: tf.Tensor, training: bool) -> tf.Tensor:
+    def _logits(self, pixels: tf.Tensor, training: bool) -> tf.Tensor:
         """From float32 [examples, image_size, image_size, 3] to [examples, classes]."""
         if self.settings.tta_flip and not training:
             return classification.with_mirror_image(self.model, pixels)
@@ -112,17 +112,19 @@ class ResNetTask(Task[ResNetSettings]):
         return self.model(pixels, training=training and not self.settings.freeze_bn)
 
     def normalizers(self, batch: Batch) -> Mapping[str, tf.Tensor]:
-        if self.class_weights is None:
+        if self._class_weights is None:
             return {}
-        return classification.normalizers(batch["label"], self.class_weights)
+        return classification.normalizers(batch["label"], self._class_weights)
 
     def summarize(
         self, metrics: Mapping[str, np.ndarray], examples: int, records: Mapping[str, np.ndarray]
     ) -> dict[str, Any]:
         summary = super().summarize(metrics, examples, records)
-        if "predicted" in records and self.data.eval:
-            class_names = self.data.facts["class_names"]
-            summary |= class_report.summarize(records, class_names, self.data.eval.name)
+        if "predicted" in records:
+            source = self.data.eval
+            is_own = source is not None and len(source) == examples  # A program may score others.
+            name_of = source.name if source and is_own else "Example {}".format
+            summary |= class_report.summarize(records, self.data.facts["class_names"], name_of)
         return summary
 
     def draw_evaluation(self, evaluation: Mapping[str, Any]) -> Mapping[str, Image.Image]:
@@ -177,7 +179,7 @@ class ResNetTask(Task[ResNetSettings]):
             "label" [examples], of the likeliest class.
         """
         pixels = preprocessing.prepare(images, self.settings)
-        logits = self.logits(tf.cast(pixels, tf.float32), training=False)
+        logits = self._logits(tf.cast(pixels, tf.float32), training=False)
         return classification.answer(logits, self.data.facts["class_names"])
 
     def predict(self, file: Path, save: SavePicture) -> Iterator[dict[str, Any]]:

@@ -11,9 +11,18 @@ from official.datasets.formats import pixel_range
 from official.training.drawing import Drawing, as_picture
 from official.training.task import Facts, Outputs, Task
 
-__all__ = ["answer", "draw", "normalizers", "outputs", "predict", "records", "with_mirror_image"]
+__all__ = [
+    "TOP",
+    "answer",
+    "draw",
+    "normalizers",
+    "outputs",
+    "predict",
+    "records",
+    "with_mirror_image",
+]
 
-TOP = 5
+TOP = 5  # How many classes top-5 accuracy and predictions take.
 
 
 def outputs(

@@ -60,12 +60,7 @@ class BatchNormFlags(Settings):
                     f"--sync_bn sums floats across replicas inside the model, which --{other} "
                     "cannot do. Use --bn_group_size, or drop one."
                 )
-        micro, group = self.micro_batch_size, self.group_size
-        if micro and group and micro % group and micro < self.batch_size:
-            raise UserError(
-                f"--micro_batch_size {micro} would split batch norm's groups of {group}. "
-                "Make it a multiple, or lower --bn_group_size."
-            )
+        self.check_whole_groups()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

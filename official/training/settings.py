@@ -332,6 +332,15 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
         """Whether examples that cannot be read are skipped, and do not end the run."""
         return False
 
+    def check_whole_groups(self) -> None:
+        """For the `check` of a model with batch norm."""
+        micro, group = self.micro_batch_size, self.group_size
+        if micro and group and micro % group and micro < self.batch_size:
+            raise UserError(
+                f"--micro_batch_size {micro} would split batch norm's groups of {group}. "
+                "Make it a multiple, or lower --bn_group_size."
+            )
+
     def check(self) -> None:
         """Refuses values out of range, and flags that cannot work together."""
         for name, about in self.about().items():

@@ -38,6 +38,7 @@ class Progress:
     evaluated_step: stored.Count | None = None
     evaluation: dict[str, Any] | None = None  # The metrics at `evaluated_step`.
     examples_per_second: float | None = None
+    scoring: dict[str, Any] | None = None  # The flags that `scores` depend on, by name.
 
     def add_evaluation(self, metrics: dict[str, Any], score: float, is_scheduled: bool) -> None:
         """Notes an evaluation of the current step. A higher `score` is better."""

@@ -1,5 +1,7 @@
 """When a run is over. It follows from global values, so every worker decides alike."""
 
+import json
+import logging
 from typing import Any
 
 import numpy as np
@@ -7,10 +9,26 @@ import numpy as np
 from official.training.state import Progress
 from official.training.task import Task
 
+log = logging.getLogger(__name__)
+
 
 def score(task: Task[Any], value: float) -> float:
     """A value of the monitored metric, turned so that higher is better."""
     return -value if task.monitor == "loss" else value
+
+
+def follow_scoring(task: Task[Any], progress: Progress) -> None:
+    """Forgets the scores so far if the flags make later ones mean something else."""
+    abouts = task.settings.about()
+    scoring = {name: getattr(task.settings, name) for name in abouts if abouts[name].decides_scores}
+    scoring = json.loads(json.dumps({**scoring, "monitor": task.monitor}))  # As it is stored.
+    # A checkpoint of 0.2.0 has no record.
+    before = progress.scoring or {"monitor": type(task).monitor}
+    changed = [name for name, value in scoring.items() if before.get(name, value) != value]
+    if changed and progress.best_score is not None:
+        log.info(f"--{changed[0]} has changed, so the best checkpoint is chosen anew.")
+        progress.forget_scores()
+    progress.scoring = scoring
 
 
 def reason_to_end(task: Task[Any], progress: Progress, epoch_size: int) -> str | None:

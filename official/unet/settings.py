@@ -10,7 +10,6 @@ from official.training import class_weights
 from official.training.class_weights import ClassWeights
 from official.training.optional_flags import (
     AveragingFlags,
-    BatchNormFlags,
     ImageFileFlags,
     MirrorFlags,
     PretrainedFlags,
@@ -39,6 +38,7 @@ RESNET_RECIPE = {
     "crop_size": 192,
     "train_epochs": 120,
     "epochs_between_evals": 40,
+    "bn_group_size": 2,
     "optimizer": "adamw",
     "learning_rate": 4e-3,
     "weight_decay": 0.01,
@@ -54,7 +54,7 @@ _RESNET_HALVINGS = 5
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class UNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags, AveragingFlags, MirrorFlags):
+class UNetSettings(PretrainedFlags, ImageFileFlags, AveragingFlags, MirrorFlags):
     """U-Net (the embedded scenes and a ResNet encoder bring other defaults)"""
 
     model = "unet"  # A run records this name, and only a model of that name may resume it.
@@ -64,6 +64,9 @@ class UNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags, AveragingFla
     )
     depth: int = fixed_flag(4, "How often the image is halved.", least=1, below=8)
     base_filters: int = fixed_flag(16, "The first level's width; the paper has 64.", least=2)
+    bn_group_size: int = flag(
+        32, "The crops that the norms behind a ResNet take together.", least=1
+    )
     images_dir: str | None = flag(None, "The name of the images' folders in --data_dir.")
     masks_dir: str | None = flag(None, "The name of the masks' folders in --data_dir.")
     class_list: str | None = flag(None, "A file that names the classes.", is_path=True)
@@ -101,7 +104,6 @@ class UNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags, AveragingFla
 
     # The U-Net's defaults for flags that all models have.
     batch_size: int = 4
-    bn_group_size: int = 2
     train_epochs: int = 200
     epochs_between_evals: int = 50
     learning_rate: float = 2e-3
@@ -124,6 +126,8 @@ class UNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags, AveragingFla
             recipe.update(RESNET_RECIPE)
         if uses_scenes:
             recipe.update(SCENES_RECIPE)
+        if given.get("mode", "train") != "train":  # Older runs have no counts to weigh by.
+            recipe.pop("class_weights", None)
         return recipe | inherited
 
     @property
@@ -132,7 +136,9 @@ class UNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags, AveragingFla
 
     @property
     def group_size(self) -> int | None:
-        return super().group_size if self.resnet_size else None  # Only its decoder has batch norm.
+        if self.resnet_size:  # Only that network has batch norm.
+            return min(self.bn_group_size, self.batch_size)
+        return super().group_size
 
     @property
     def halvings(self) -> int:
@@ -157,8 +163,9 @@ class UNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags, AveragingFla
     def check(self) -> None:
         super().check()
         class_weights.check(self.class_weights)
-        if self.sync_bn and not self.resnet_size:
-            raise UserError("Only the U-Net with a ResNet encoder has batch norm. Drop --sync_bn.")
+        if self.resnet_size and not self.pretrained:
+            raise UserError("A ResNet encoder learns only from trained weights. Give --pretrained.")
+        self.check_whole_groups()
         if self.rare_crops > 1:
             raise UserError(f"--rare_crops is {self.rare_crops}, but must be at most 1.")
 

@@ -136,14 +136,13 @@ class UNetTask(Task[UNetSettings]):
             batch: "image" [images, height, width, channels] and "mask" [images, height, width].
             training: Whether these are training crops.
         """
-        if training:
-            # A subclass's `logits` may be from before there was batch norm.
-            in_training = {"training": True} if self.settings.resnet_size else {}
-            logits = self.logits(batch["image"], **in_training)
-            sums = scores.tally(logits, batch["mask"], self.weights)
+        images, masks = batch["image"], batch["mask"]
+        if not training:  # An evaluation micro-batch is a single image.
+            sums = self._tally_in_tiles(images[0], masks[0])
+        elif self.settings.resnet_size:  # Only this network has batch norm.
+            sums = scores.tally(self.logits(images, training=True), masks, self.weights)
         else:
-            # An evaluation micro-batch is a single image.
-            sums = self._tally_in_tiles(batch["image"][0], batch["mask"][0])
+            sums = scores.tally(self.logits(images), masks, self.weights)
         return scores.outputs(sums)
 
     def _tally_in_tiles(self, image: tf.Tensor, mask: tf.Tensor) -> scores.Tally:

@@ -176,7 +176,7 @@ def test_a_keras_file_loads_beside_other_layers_called_conv_norm(tmp_path, monke
 @pytest.mark.slow
 def test_sync_bn_with_an_idle_replica_takes_the_step_of_one_group(tmp_path):
     write_class_folders(tmp_path / "data", train=2, val=1)
-    common = "--data_dir data --image_size 8 -bs 8 --max_train_steps 1 -lr 0.01"
+    common = "--data_dir data --image_size 8 -bs 8 --max_train_steps 1 -lr 0.01 --mixup 1"
     run("resnet", common, "--model_dir group")
     run("resnet", common, "--model_dir sync --sync_bn -ng 2")
     group, sync = (decode(Checkpoints(Path(name)).read())[0] for name in ("group", "sync"))

@@ -66,6 +66,8 @@ def test_a_published_resnet_becomes_the_encoder(tmp_path):
     assert ours["model/head/kernel"].any()
     with pytest.raises(UserError, match="only an encoder"):
         run("unet", "--mode predict --inputs pairs/images --pretrained", name)
+    with pytest.raises(UserError, match="Give --pretrained"):
+        run("unet", "--encoder resnet18")
     with pytest.raises(UserError, match="its own --depth"):
         run("unet", "--depth 3 --pretrained", name)
 

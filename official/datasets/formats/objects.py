@@ -193,8 +193,8 @@ def check_segmentations(annotations: Annotations) -> None:
         annotations: A split that was read with its masks.
     """
     for picture in annotations.pictures:
-        for thing in picture.single_objects():
-            if thing.segmentation is None:
+        for thing in picture.things:
+            if thing.segmentation is None and not thing.is_crowd:
                 raise UserError(
                     f"Annotation {thing.id} in {annotations.origin} has no segmentation. "
                     "Drop --masks."
