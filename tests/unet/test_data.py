@@ -189,6 +189,7 @@ def test_the_readers_work_without_the_unet():
     dataset = paired_files.find(Path("."))
     facts = mask_survey.survey(dataset).as_facts()
     assert facts == {
+        "class_pixels": [8, 8],
         "class_names": ["sky", "road"],
         "coding": {"values": [0, 1], "ignored": 255},
         "channels": 1,
