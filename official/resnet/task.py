@@ -121,11 +121,16 @@ class ResNetTask(Task[ResNetSettings]):
     ) -> dict[str, Any]:
         summary = super().summarize(metrics, examples, records)
         if "predicted" in records:
-            source = self.data.eval
-            is_own = source is not None and len(source) == examples  # A program may score others.
-            name_of = source.name if source and is_own else "Example {}".format
+            name_of = functools.partial(self._name_of_example, count=examples)
             summary |= class_report.summarize(records, self.data.facts["class_names"], name_of)
         return summary
+
+    def _name_of_example(self, index: int, count: int) -> str:
+        """Its path within --data_dir, which may lie elsewhere on another machine."""
+        source = self.data.eval
+        if source is None or len(source) != count:  # A program has scored another source.
+            return f"Example {index}"
+        return source.name(index).removeprefix(f"{self.settings.data_dir}/")
 
     def draw_evaluation(self, evaluation: Mapping[str, Any]) -> Mapping[str, Image.Image]:
         if "confusion" not in evaluation:  # An earlier release made it.

@@ -89,7 +89,8 @@ def test_a_run_reports_its_classes_and_others_get_a_new_head(tmp_path, capsys):
     assert "top5_accuracy" not in evaluation
     assert [row["examples"] for row in evaluation["per_class"].values()] == [2, 2]
     assert len(evaluation["worst_mistakes"]) == 4 * (1 - evaluation["accuracy"])
-    assert all(Path(mistake["file"]).is_file() for mistake in evaluation["worst_mistakes"])
+    for mistake in evaluation["worst_mistakes"]:
+        assert mistake["file"] in (f"val/{mistake['label']}/{index}.jpg" for index in "01")
     assert "recall" in capsys.readouterr().out
     assert Image.open("first/confusion_matrix.png").height > 200
     assert json.loads(Path("first/config.json").read_text())["data"]["facts"]["class_counts"] == [
