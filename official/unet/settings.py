@@ -36,7 +36,7 @@ SCENES_RECIPE = {
 # Those for a ResNet encoder, which was pretrained on photographs.
 RESNET_RECIPE = {
     "crop_size": 192,
-    "train_epochs": 120,
+    "train_epochs": 80,
     "epochs_between_evals": 40,
     "bn_group_size": 2,
     "optimizer": "adamw",
