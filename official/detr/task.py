@@ -36,9 +36,9 @@ from . import (
     criterion,
     data,
     detections,
-    grids,
     mask_head,
     mask_overlaps,
+    masks,
     mirroring,
     model,
     transforms,
@@ -53,7 +53,6 @@ NEW_HEAD_RATE_FACTOR = 10  # In fine-tuning, the class and mask heads have the m
 _BOX_AND_CLASS_TERMS = ("class", "l1", "giou")
 _MASK_TERMS = ("mask_focal", "mask_dice")
 _NUM_SAMPLE_PICTURES = 3
-_QUERIES_AT_ONCE = 10  # In the mask head, when all are evaluated.
 _PADDING_AT_800 = 128  # At an --image_size of 800, sides may be padded to a multiple of this.
 
 
@@ -127,10 +126,10 @@ class DetrTask(Task[DetrSettings]):
         records = self._decode(batch["image"], predictions, batch["original_size"], training)
         records["picture"] = batch["picture"]  # Which image of the ground truth each row is.
         if "true_masks" in batch:  # An evaluation micro-batch is a single image.
-            masks = self._masks_of_one_image(predictions.features)
+            predicted = masks.of_all_queries(self.model.mask_head, predictions.features)[0]
             height, width = tf.unstack(tf.shape(batch["masks"])[2:])  # Without a GPU's padding.
             ious, areas = mask_overlaps.measure(
-                masks[:, :height, :width], batch["true_masks"][0], batch["is_crowd"][0]
+                predicted[:, :height, :width], batch["true_masks"][0], batch["is_crowd"][0]
             )
             most_objects = max(len(picture.things) for picture in self.data.extras.pictures)
             ious = tf.pad(ious, [[0, 0], [0, most_objects - tf.shape(ious)[1]]])
@@ -174,37 +173,8 @@ class DetrTask(Task[DetrSettings]):
         return call_model(pixels, sizes)
 
     def score_masks(self, features: model.Features, matches: tf.Tensor, batch: Batch) -> Outputs:
-        """Predicts and scores the masks of the matched queries. The others have no true mask.
-
-        Args:
-            features: From the model's call on the batch.
-            matches: [images, queries], those of the decoder's last layer.
-            batch: The batch, with "masks".
-
-        Returns:
-            The mask losses, and as metrics the sum of the masks' IoUs and the number of masks.
-        """
-        is_matched = matches != criterion.UNMATCHED
-        pairs = tf.cast(tf.where(is_matched), tf.int32)  # [pairs, 2]: an image and a query.
-        image_indices = pairs[:, 0]
-        object_indices = tf.gather_nd(matches, pairs)
-
-        # oneDNN gives an empty batch the wrong shape, so one pair is added and its mask dropped.
-        padded_pairs = tf.pad(pairs, [[0, 1], [0, 0]])
-        logits = self.model.mask_head(features, padded_pairs)[:-1]  # [pairs, height, width]
-
-        target_indices = tf.stack([image_indices, object_indices], axis=1)
-        target_masks = tf.gather_nd(batch["masks"], target_indices)
-        target_shape = tf.shape(target_masks)
-        logits = logits[:, : target_shape[1], : target_shape[2]]  # Crops `_run_model`'s padding.
-        sizes = tf.gather(features.sizes, image_indices)
-        valid = grids.valid_cells(logits, sizes, mask_head.STRIDE)[..., 0]
-
-        ious = _mask_ious(logits, target_masks, valid)
-        return Outputs(
-            losses=criterion.mask_losses(logits, target_masks, valid),
-            metrics={"mask_iou": tf.reduce_sum(ious), "masks": tf.shape(pairs)[0]},
-        )
+        """Returns `masks.score` for a batch with "masks"."""
+        return masks.score(self.model.mask_head, features, matches, batch["masks"])
 
     def normalizers(self, batch: Batch) -> Mapping[str, tf.Tensor]:
         by_term = criterion.normalizers(batch["count"], self.settings.num_queries)
@@ -281,33 +251,8 @@ class DetrTask(Task[DetrSettings]):
         category_ids = tf.constant(self.data.facts["category_ids"], tf.int64)
         outputs["category_ids"] = tf.gather(category_ids, outputs["labels"])
         if self.settings.masks:
-            outputs["masks"] = self._masks_of_all_queries(predictions.features)
+            outputs["masks"] = masks.of_all_queries(self.model.mask_head, predictions.features)
         return outputs
-
-    def _masks_of_one_image(self, features: model.Features) -> tf.Tensor:
-        """Returns probabilities [queries, mask height, mask width], computed a few at a time."""
-        num_queries = self.settings.num_queries
-        queries = np.arange(round_up(num_queries, _QUERIES_AT_ONCE)) % num_queries
-        pairs = np.stack([np.zeros_like(queries), queries], axis=1).astype(np.int32)
-        logits = tf.map_fn(
-            lambda some_pairs: self.model.mask_head(features, some_pairs),
-            pairs.reshape(-1, _QUERIES_AT_ONCE, 2),
-            parallel_iterations=1,
-            fn_output_signature=tf.TensorSpec([None, None, None]),
-        )
-        _, _, height, width = tf.unstack(tf.shape(logits))
-        return tf.sigmoid(tf.reshape(logits, [-1, height, width])[:num_queries])
-
-    def _masks_of_all_queries(self, features: model.Features) -> tf.Tensor:
-        """Returns probabilities as [images, queries, mask height, mask width]."""
-        num_images = tf.shape(features.sizes)[0]
-        every_query = tf.ones([num_images, self.settings.num_queries], tf.bool)
-        pairs = tf.cast(tf.where(every_query), tf.int32)
-        logits = self.model.mask_head(features, pairs)  # [images * queries, height, width]
-
-        height = tf.shape(logits)[1]
-        width = tf.shape(logits)[2]
-        return tf.sigmoid(tf.reshape(logits, [num_images, -1, height, width]))
 
     def detect(self, pixels: np.ndarray) -> list[dict[str, Any]]:
         """Finds the objects in one image.
@@ -354,12 +299,3 @@ def _sizes_of(images: tf.Tensor) -> tf.Tensor:
     shape = tf.shape(images)
     height_and_width = shape[1:3]
     return tf.repeat(height_and_width[None], repeats=shape[0], axis=0)
-
-
-def _mask_ious(logits: tf.Tensor, target_masks: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
-    """Returns each pair's intersection over union. The arguments are [pairs, height, width]."""
-    predicted = (logits > 0) & (valid > 0)
-    target = target_masks >= 0.5
-    intersection = tf.math.count_nonzero(predicted & target, axis=[1, 2], dtype=tf.float32)
-    union = tf.math.count_nonzero(predicted | target, axis=[1, 2], dtype=tf.float32)
-    return tf.math.divide_no_nan(intersection, union)
