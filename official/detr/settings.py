@@ -7,6 +7,7 @@ from typing import Any, Literal
 from official.errors import UserError
 from official.training.optional_flags import (
     AveragingFlags,
+    ExportSizeFlags,
     ImageFileFlags,
     MirrorFlags,
     PretrainedFlags,
@@ -27,14 +28,17 @@ SCENES_RECIPE = {
     "lr_schedule": "cosine",
     "warmup_epochs": 0.3,
 }
-# These replace the defaults when --pretrained is a whole DETR.
+# These replace the defaults when --pretrained is a whole DETR. A few hundred images give few steps,
+# so the batches are small, and there is no dropout to slow them.
 FINE_TUNING_RECIPE = {
-    "batch_size": 4,
-    "train_epochs": 10,
+    "batch_size": 2,
+    "train_epochs": 16,
+    "epochs_between_evals": 4,
     "lr_schedule": "cosine",
     "warmup_epochs": 0.3,
-    "learning_rate": 2e-4,
+    "dropout": 0.0,
 }
+FINE_TUNING_IMAGE_SIZE = 480  # The least that the published weights were trained at.
 
 _DATA_FLAGS = ("data_dir", "train_annotations", "eval_annotations", "use_synthetic_data")
 _INHERITED_FROM_RUN = ("detr_size", "num_queries", "image_size", "masks")
@@ -43,7 +47,7 @@ _PIXELS_PER_GPU_MICRO_BATCH = 2 * 800 * 800
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DetrSettings(PretrainedFlags, ImageFileFlags, AveragingFlags, MirrorFlags):
+class DetrSettings(PretrainedFlags, ImageFileFlags, AveragingFlags, MirrorFlags, ExportSizeFlags):
     """DETR (defaults are for COCO; the embedded scenes and a pretrained DETR bring their own)"""
 
     model = "detr"
@@ -77,7 +81,7 @@ class DetrSettings(PretrainedFlags, ImageFileFlags, AveragingFlags, MirrorFlags)
         """Returns the defaults that suit the flags that the user has `given`."""
         if given.get("pretrained"):
             source = Pretrained.find(given["pretrained"], cls.model, "resnet")
-            return _recipe_for_pretrained(source)
+            return _recipe_for_pretrained(source, given.get("mode", "train"))
         if any(given.get(name) for name in _DATA_FLAGS):
             return {}
         return SCENES_RECIPE
@@ -98,7 +102,7 @@ class DetrSettings(PretrainedFlags, ImageFileFlags, AveragingFlags, MirrorFlags)
             raise UserError("--use_synthetic_data and annotations both name the data. Drop one.")
 
 
-def _recipe_for_pretrained(source: Pretrained) -> dict[str, Any]:
+def _recipe_for_pretrained(source: Pretrained, mode: str) -> dict[str, Any]:
     if source.model == "resnet":
         return {}  # The paper starts from a pretrained backbone too, so its recipe applies.
 
@@ -108,6 +112,8 @@ def _recipe_for_pretrained(source: Pretrained) -> dict[str, Any]:
             recipe[name] = source.run.settings[name]
     elif _is_detr_r50(source.config):
         recipe["num_queries"] = source.config.get("num_queries", 100)
+        if mode in ("train", "inspect"):
+            recipe["image_size"] = FINE_TUNING_IMAGE_SIZE
     else:
         raise UserError(f"{source.name} is not DETR-R50. No other published size is supported.")
     return recipe

@@ -2,6 +2,8 @@
 
 import logging
 
+import numpy as np
+
 from official.errors import UserError
 from official.resnet import weights as resnet_weights
 from official.training.pretrained import Pretrained
@@ -75,6 +77,8 @@ def _load_detector(source: Pretrained, network: Detr, facts: Facts, settings: De
     if any(source_facts[name] != facts[name] for name in CLASS_FACTS):
         log.warning(f"{source.name} has other categories, so a new class head learns these.")
         new_variables += network.class_head.weights
+        # A random head would send random gradients into the pretrained decoder.
+        network.class_head.kernel.assign(np.zeros(network.class_head.kernel.shape))
 
     mask_head = network.mask_head
     if mask_head is not None and mask_head.weights[0].path not in arrays:

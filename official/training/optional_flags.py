@@ -3,9 +3,16 @@
 import dataclasses
 
 from official.errors import UserError
-from official.training.settings import Settings, fixed_flag, flag
+from official.training.settings import Settings, command_flag, fixed_flag, flag
 
-__all__ = ["AveragingFlags", "BatchNormFlags", "ImageFileFlags", "MirrorFlags", "PretrainedFlags"]
+__all__ = [
+    "AveragingFlags",
+    "BatchNormFlags",
+    "ExportSizeFlags",
+    "ImageFileFlags",
+    "MirrorFlags",
+    "PretrainedFlags",
+]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -89,3 +96,28 @@ class ImageFileFlags(Settings):
     @property
     def skips_bad_examples(self) -> bool:
         return self.skip_bad_files
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ExportSizeFlags(Settings):
+    """Exports of a fixed size"""
+
+    export_size: tuple[int, ...] = command_flag(
+        (),
+        "The height and width of the images that an export takes, such as 480,640, if its format "
+        "needs one size. By default a square of the size that the model trained at.",
+        least=8,
+        below=8193,
+    )
+
+    def export_sides(self, default: int) -> list[int]:
+        """The height and the width."""
+        sides = self.export_size or (default,)
+        return [sides[0], sides[-1]]
+
+    def check(self) -> None:
+        super().check()
+        if len(self.export_size) > 2:
+            raise UserError("--export_size takes a height and a width, such as 480,640.")
+        if self.export_size and self.shared("export_format") == "saved_model":
+            raise UserError("--export_size is for other formats: a SavedModel takes any size.")

@@ -104,4 +104,6 @@ def test_masks_are_learned_predicted_and_exported(tmp_path):
 def test_flags_that_repeat_a_default_keep_the_fine_tuning_recipe(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "detr"}')
     given = {"pretrained": str(tmp_path), "detr_size": "r50", "num_queries": 100, "train_epochs": 3}
-    assert DetrSettings.create(given).batch_size == 4
+    settings = DetrSettings.create(given)
+    assert (settings.batch_size, settings.image_size) == (2, 480)
+    assert DetrSettings.create({**given, "mode": "eval"}).image_size == 800
