@@ -4,6 +4,7 @@ import json
 import sys
 import tempfile
 import typing
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -31,10 +32,7 @@ def run(task: type[Task[Any]], **settings: Any) -> dict[str, Any]:
     kind = settings_class(task)
     if settings.get("model_dir") is None and settings.get("mode", "train") == "train":
         settings["model_dir"] = model_dir.new_name(kind.model)
-    if unknown := settings.keys() - kind.about().keys():
-        raise UserError(f"{kind.model} has no setting {unknown.pop()!r}. See docs/flags.md.")
-    given = {name: value for name, value in settings.items() if value is not None}
-    arguments = [f"--{name}={flags.show(value)}" for name, value in given.items()]
+    arguments = as_arguments(kind, settings)
     with tempfile.TemporaryDirectory(prefix="samestep-") as folder:  # Only this user can read it.
         Path(folder, "path.json").write_text(json.dumps(list(map(str, sys.path))))
         for name, value in (("settings", kind), ("task", task)):
@@ -43,7 +41,7 @@ def run(task: type[Task[Any]], **settings: Any) -> dict[str, Any]:
         try:
             results = cli.run(kind, lambda: task, flags.parse(kind, arguments), command, fresh=True)
         except Stopped as stop:
-            stop.advise(f", call this again with model_dir={str(given.get('model_dir'))!r}.")
+            stop.advise(f", call this again with model_dir={str(settings.get('model_dir'))!r}.")
             raise
         written = Path(folder, "results.json")
         return results or (json.loads(written.read_text()) if written.exists() else {})
@@ -65,6 +63,13 @@ def settings_class(task: type[Task[Any]]) -> type[Settings]:
         f"{task!r} is no task. Give a class that derives from Task[YourSettings], or the result "
         "of `supervised`."
     )
+
+
+def as_arguments(kind: type[Settings], settings: Mapping[str, Any]) -> list[str]:
+    """Writes keywords as flags. Those that are None are left out."""
+    if unknown := settings.keys() - kind.about().keys():
+        raise UserError(f"{kind.model} has no setting {unknown.pop()!r}. See docs/flags.md.")
+    return [f"--{k}={flags.show(value)}" for k, value in settings.items() if value is not None]
 
 
 def _send(value: object, path: Path) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import keras
+import numpy as np
 import tensorflow as tf
 
 from official.api import pairs
@@ -16,6 +17,7 @@ from official.datasets.source import Batch
 from official.errors import UserError
 from official.internals import keras_hooks
 from official.training.optional_flags import BatchNormFlags
+from official.training.prediction import Input, Stages
 from official.training.settings import Settings
 from official.training.task import Data, Endpoint, Facts, Outputs, SavePicture, Task
 
@@ -143,6 +145,21 @@ def supervised(
             facts = self.data.facts
             x = pairs.read_file(read, file, tf.TensorSpec(facts["shape"], facts["dtype"]))
             yield {"outputs": self.serve_graph(x[None]).numpy()[0].tolist()}
+
+        def prediction_stages(self) -> Stages:
+            facts = self.data.facts
+            spec = tf.TensorSpec(facts["shape"], facts["dtype"])
+
+            def read(x: Input) -> np.ndarray | None:
+                if isinstance(x, np.ndarray):
+                    return pairs.read_file(lambda _: x, Path("The array"), spec)
+                reader = own.open().read
+                return pairs.read_file(reader, x, spec) if reader else None
+
+            def report(x: np.ndarray, outputs: np.ndarray, save: SavePicture) -> dict[str, Any]:
+                return {"outputs": outputs.tolist()}
+
+            return Stages(read, self.serve_graph, report, self.settings.recipe_micro_batch_size)
 
         def endpoints(self) -> Mapping[str, Endpoint]:
             spec = tf.TensorSpec([None, *self.data.facts["shape"]], self.data.facts["dtype"])

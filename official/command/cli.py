@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from official.command import flags, process, resuming
+from official.command import extras, flags, process, resuming
 from official.distribute import exits, launcher
 from official.distribute.cluster import LAUNCHER_VARIABLE, Cluster, find_cluster
 from official.distribute.layout import Layout
@@ -58,7 +58,10 @@ def main(
         signal.signal(number, signal.default_int_handler)
     try:
         given = flags.parse(settings_class, arguments)
-        process.restart_if_tensorflow_came_early(command)
+        verbose = given.get("verbose", False)
+        if not verbose:
+            command = process.starting_quietly(command)
+        process.restart_if_tensorflow_came_early(command, verbose)
         if results := run(settings_class, load_task, given, command, observers=observers):
             on_results(results)
     except KeyboardInterrupt:
@@ -95,11 +98,15 @@ def run(
     # Decide who computes.
     given = _with_absolute_paths(settings_class, given)
     settings = _local_settings(settings_class, given)
+    extras.check_installed(settings)
     layout = settings.choose_layout()
     if settings.mode in ("predict", "export", "inspect"):  # These take one device.
         if layout.cluster.index:
             return None
-        on_cpu = settings.num_gpus == 0 or settings.mode == "inspect"
+        converts = settings.shared("export_format") != "saved_model"
+        if converts:  # Other runtimes compute in fp32, as the check of the export then must.
+            given |= {"dtype": "fp32", "portable": False}
+        on_cpu = settings.num_gpus == 0 or settings.mode == "inspect" or converts
         layout = Layout("one_device", 0 if on_cpu else None)
         given |= {"all_reduce_alg": None, "num_packs": 1}
         settings = _local_settings(settings_class, given)

@@ -99,6 +99,11 @@ def suited_to(job: Job, model: keras.Model) -> Job:
     return dataclasses.replace(job, settings=settings, plan=plan)
 
 
+def check_facts(task_class: type[Task[Any]], run_config: RunConfig, folder: Path) -> None:
+    if facts_type := vars(task_class).get("facts_type"):
+        stored.typed(run_config.data.facts, facts_type, folder / "config.json", "data.facts")
+
+
 def _check_set_up(team: Team, assumed: Settings, settings: Settings, layout: Layout) -> None:
     """Each worker has set TensorFlow up before it could hear of the run from the chief."""
     names = ("deterministic", "portable")
@@ -115,8 +120,7 @@ def _check_set_up(team: Team, assumed: Settings, settings: Settings, layout: Lay
 def _config_as_json(folder: str, model: str, task_class: type[Task[Any]]) -> dict[str, Any] | None:
     if not (run_config := config.read(folder, model)):
         return None
-    if facts_type := vars(task_class).get("facts_type"):
-        stored.typed(run_config.data.facts, facts_type, Path(folder, "config.json"), "data.facts")
+    check_facts(task_class, run_config, Path(folder))
     return run_config.to_json()
 
 

@@ -1,7 +1,6 @@
 """What each `--mode` does, once its job is prepared."""
 
 import dataclasses
-import functools
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,11 +11,13 @@ from PIL import Image
 from official import files
 from official.command import agreement, hardware, inspection, resuming, tuning
 from official.command.job import Job, suited_to
+from official.command.predicting import Predictions
 from official.command.preparation import Prepared
 from official.datasets import folders
 from official.distribute import all_reduce, devices
 from official.errors import Stopped, UserError, agreed
-from official.layers import convolution
+from official.exporting import saved_model, single_file
+from official.exporting.formats import FORMATS
 from official.observers.op_watch import OpWatch
 from official.observers.standard import standard_observers
 from official.outputs import console, exports
@@ -27,7 +28,7 @@ from official.training import hazards, stopping
 from official.training.evaluation import ExactEvaluator
 from official.training.loop import TrainingLoop
 from official.training.observer import Observer
-from official.training.task import SavePicture, Task
+from official.training.task import Task
 
 log = logging.getLogger(__name__)
 
@@ -95,34 +96,31 @@ def predict(task: Task[Any], folder: Path) -> list[dict[str, Any]]:
     paths = folders.input_files(inputs, task.input_suffixes)
     predictions = []
     with files.publishing(folder) as staged:
-        for path in paths:
+
+        def save(path: Any, picture: Image.Image, ending: str) -> str:
             name = path.relative_to(inputs) if inputs.is_dir() else Path(path.name)
-            save = functools.partial(_save_picture, staged, folder, name)
-            predictions += _predict_file(task, path, save)
+            return _save_picture(staged, folder, name, picture, ending)
+
+        results_by_file = Predictions(task, task.settings.skips_bad_examples).of(paths, save)
+        for path, results in zip(paths, results_by_file, strict=True):
+            for result in results:
+                log.info(f"{path}: {result.pop('summary', 'done')}")
+                predictions.append({"file": str(path), **result})
         files.write_json(staged / "predictions.json", predictions)
     log.info(f"Predictions are in {folder / 'predictions.json'}")
     return predictions
 
 
-def _predict_file(task: Task[Any], path: Path, save: SavePicture) -> list[dict[str, Any]]:
-    try:
-        results = list(task.predict(path, save))
-    except UserError as error:
-        if isinstance(error, files.WriteError) or not task.settings.skips_bad_examples:
-            raise
-        log.warning(f"Skipped: {error}")
-        return []
-    for result in results:
-        log.info(f"{path}: {result.pop('summary', 'done')}")
-    return [{"file": str(path), **result} for result in results]
-
-
 def export(task: Task[Any]) -> Path:
-    """Writes a SavedModel into --export_dir, and returns that folder."""
+    """Writes the model into --export_dir, in --export_format, and returns that folder."""
     folder = Path(task.settings.export_dir)
-    with convolution.exporting():
-        exports.write_saved_model(task.model, task.endpoints(), folder)
-    log.info(f"The SavedModel is in {folder}")
+    if folder.is_file():
+        raise UserError(f"{folder} is a file. Give --export_dir a new folder.")
+    name = task.settings.shared("export_format")
+    if name == "saved_model":
+        saved_model.write(task, folder)
+    else:
+        single_file.write(task, FORMATS[name], folder)
     return folder
 
 

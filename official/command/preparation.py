@@ -18,7 +18,7 @@ from official.training.optimizer import Optimizer
 from official.training.state import State
 from official.training.task import Data, Task
 
-_DTYPE_POLICIES = {"fp32": "float32", "bf16": "mixed_bfloat16", "fp16": "mixed_float16"}
+DTYPE_POLICIES = {"fp32": "float32", "bf16": "mixed_bfloat16", "fp16": "mixed_float16"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +61,7 @@ def build(job: Job, data: Data) -> tuple[Task[Any], State]:
     settings = job.settings
     keras.backend.clear_session(free_memory=False)  # Layers get the same names every time.
     keras.utils.set_random_seed(settings.seed)
-    keras.config.set_dtype_policy(_DTYPE_POLICIES[settings.dtype])
+    keras.config.set_dtype_policy(DTYPE_POLICIES[settings.dtype])
     with job.team.watchdog.patient(), job.team.strategy.scope():
         task = job.task_class(settings, data)
         optimizer = Optimizer(task) if settings.mode == "train" else None

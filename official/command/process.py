@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import gc
+import importlib
 import os
 import shlex
 import sys
@@ -17,6 +18,8 @@ from official.errors import UserError
 from official.training.settings import Settings
 
 READ_AT_IMPORT = {"TF_ENABLE_ONEDNN_OPTS": "1"}  # Our defaults that change TensorFlow's results.
+SILENT = {"TF_CPP_MIN_LOG_LEVEL": "3"}
+QUIET_START = os.path.join(os.path.dirname(__file__), "quiet_start.py")
 # The verifier's flags for a script that calls `api.fit`, as a JSON list.
 FIT_FLAGS_VARIABLE = "SAMESTEP_FIT_FLAGS"
 # What --portable sets, whatever the user's own values.
@@ -92,12 +95,27 @@ def _numpy_levels_above_avx2(status: str) -> list[str]:
     return [level for level in levels if level.startswith(("AVX512", "X86_V4"))]
 
 
-def restart_if_tensorflow_came_early(command: list[str]) -> None:
+def restart_if_tensorflow_came_early(command: list[str], verbose: bool = False) -> None:
     """A one-file model loads it before our defaults, so its bits would depend on who started it."""
-    if "tensorflow" in sys.modules and not all(name in os.environ for name in READ_AT_IMPORT):
+    defaults = READ_AT_IMPORT if verbose else READ_AT_IMPORT | SILENT
+    if "tensorflow" in sys.modules and not defaults.keys() <= os.environ.keys():
         sys.stdout.flush()
-        defaults = {"TF_CPP_MIN_LOG_LEVEL": "3", **READ_AT_IMPORT}
         os.execve(sys.executable, command, defaults | os.environ)
+
+
+def starting_quietly(command: list[str]) -> list[str]:
+    """If this program has loaded TensorFlow by itself, its later starts get no banners."""
+    python, program, *_ = [*command, "-"]
+    has_no_python_options = program == "-m" or not program.startswith("-")
+    if "tensorflow" in sys.modules and has_no_python_options and not sys.flags.safe_path:
+        return [python, QUIET_START, *command[1:]]
+    return command
+
+
+def load_tensorflow_quietly() -> None:
+    """It writes some banners whatever TF_CPP_MIN_LOG_LEVEL says."""
+    with loading_quietly():
+        importlib.import_module("tensorflow")
 
 
 def environment(settings: Settings, layout: Layout) -> dict[str, str]:
@@ -121,7 +139,7 @@ def environment(settings: Settings, layout: Layout) -> dict[str, str]:
     if settings.profile_steps:
         defaults["HOROVOD_TIMELINE"] = "DYNAMIC"
     if not settings.verbose:
-        defaults["TF_CPP_MIN_LOG_LEVEL"] = "3"
+        defaults |= SILENT
         defaults["GRPC_VERBOSITY"] = "NONE"
         defaults["HOROVOD_LOG_LEVEL"] = "fatal"
     chosen = {name: os.environ.get(name, value) for name, value in defaults.items()}
@@ -133,6 +151,9 @@ def environment(settings: Settings, layout: Layout) -> dict[str, str]:
 @contextlib.contextmanager
 def loading_quietly() -> Iterator[None]:
     """Hides what C++ libraries write while they load, unless loading fails."""
+    if sys.__stderr__ is None:  # It was closed before Python started.
+        yield
+        return
     original = os.dup(2)
     with tempfile.TemporaryFile() as noise:
         os.dup2(noise.fileno(), 2)

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from official.command import bad_examples, inspection, loading, modes, preparation, tuning
 from official.command.job import Job, agree_on_job
-from official.command.process import NeedsRestart
+from official.command.process import QUIET_START, NeedsRestart
 from official.datasets import vintage
 from official.distribute import exits
 from official.distribute.assembly import assemble
@@ -65,7 +65,9 @@ def work(
         try:
             return run_job(job, screen, handover, observers) | {"model_dir": str(job.folder)}
         except Stopped as stop:
-            again = command if settings.model_dir else [*command, "--model_dir", str(job.folder)]
+            again = [word for word in command if word != QUIET_START]
+            if not settings.model_dir:
+                again += ["--model_dir", str(job.folder)]
             stop.advise(f":\n  {shlex.join(again)}")
             raise
 

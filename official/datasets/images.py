@@ -14,7 +14,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from official.datasets import jpeg, png
 from official.errors import UserError
 
-__all__ = ["decode_rgb", "load_rgb", "read", "read_rgb"]
+__all__ = ["decode_rgb", "decode_without_python", "load_rgb", "read", "read_rgb"]
 
 MAX_PIXELS = 100_000_000
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
@@ -65,15 +65,19 @@ def upright_size(image: Image.Image) -> tuple[int, int]:
 def read(file: File, page: int = 0, content: bytes | None = None) -> np.ndarray:
     """Returns upright pixels as [height, width, 1 or 3]: uint16 for 16-bit grey, else uint8."""
     with opened(file, page, content) as stored:
-        image = ImageOps.exif_transpose(stored)
-        if image.mode == "F" or image.mode.startswith("I"):
-            return as_16_bits(np.asarray(image))[..., None]
-        grey = image.mode in ("1", "L", "LA")
-        if image.has_transparency_data:
-            image = Image.alpha_composite(
-                Image.new("RGBA", image.size, "white"), image.convert("RGBA")
-            )
-        pixels = np.asarray(image.convert("L" if grey else "RGB"))
+        pixels = pixels_of(stored)
+        return pixels if pixels.dtype == np.uint8 else as_16_bits(pixels)
+
+
+def pixels_of(stored: Image.Image) -> np.ndarray:
+    """Returns [height, width, 1 or 3], upright and over white. Deep grey keeps its values."""
+    image = ImageOps.exif_transpose(stored)
+    if image.mode == "F" or image.mode.startswith("I"):
+        return np.asarray(image)[..., None]
+    grey = image.mode in ("1", "L", "LA")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    pixels = np.asarray(image.convert("L" if grey else "RGB"))
     return pixels[..., None] if grey else pixels
 
 
@@ -84,10 +88,14 @@ def read_rgb(file: File, content: bytes | None = None) -> np.ndarray:
         file: The image's path, or what messages call it if `content` is given.
         content: The file's bytes, if they are read already.
     """
-    pixels = read(file, content=content)
+    return as_rgb(read(file, content=content))
+
+
+def as_rgb(pixels: np.ndarray) -> np.ndarray:
+    """From uint8 or uint16 [height, width, 1 or 3] to uint8 [height, width, 3]."""
     if pixels.dtype == np.uint16:
         pixels = np.rint(pixels / 257).astype(np.uint8)
-    return np.repeat(pixels, 3 // pixels.shape[-1], axis=-1)
+    return pixels.repeat(3, axis=-1) if pixels.shape[-1] == 1 else pixels.copy()
 
 
 def load_rgb(path: tf.Tensor) -> tf.Tensor:
@@ -139,6 +147,29 @@ def decode_other_than_plain_jpeg(
     is_plain_png = header.is_plain & (header.bit_depth <= 8)
     with explaining_faults(content, name):
         pixels = tf.cond(is_plain_png, lambda: png.decode(content, header), with_pillow)
+    return tf.ensure_shape(pixels, [None, None, 3])
+
+
+def decode_without_python(content: tf.Tensor) -> tf.Tensor:
+    """From a file's bytes to uint8 [height, width, 3], for a SavedModel.
+
+    Usual JPEGs and PNGs come out as from `read_rgb`. Others get TensorFlow's own decoding, which
+    ignores orientation and transparency.
+
+    Args:
+        content: A string tensor [].
+    """
+
+    def other_than_plain_jpeg() -> tf.Tensor:
+        header = png.read_header(content, MAX_PIXELS)
+        return tf.cond(
+            header.is_plain & (header.bit_depth <= 8),
+            lambda: png.decode(content, header),
+            lambda: tf.io.decode_image(content, channels=3, expand_animations=False),
+        )
+
+    header = jpeg.read_header(content, MAX_PIXELS)
+    pixels = tf.cond(header.is_plain, lambda: jpeg.decode(content, header), other_than_plain_jpeg)
     return tf.ensure_shape(pixels, [None, None, 3])
 
 

@@ -1,5 +1,6 @@
 """Turns the model's outputs into detections in the image's pixels, and draws them."""
 
+import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from pycocotools import mask as rle
 
 from official.training.drawing import PALETTE, Drawing
-from official.training.task import Facts
+from official.training.task import Facts, SavePicture
 
 MASK_THRESHOLD = 0.5
 _MASK_OPACITY = 110  # Out of 255.
@@ -76,6 +77,16 @@ def as_coco_results(
             detection["segmentation"] = _encode_mask(decoded["masks"][query], image_sides)
         detections.append(detection)
     return detections
+
+
+def report(
+    pixels: np.ndarray, detections: Sequence[Mapping[str, Any]], save: SavePicture
+) -> dict[str, Any]:
+    """Saves a drawing of an image's detections, and returns its entry in `predictions.json`."""
+    drawing_path = save(draw(pixels, detections), "boxes.jpg")
+    label_counts = collections.Counter(detection["label"] for detection in detections)
+    summary = ", ".join(f"{count} {label}" for label, count in label_counts.items())
+    return {"detections": detections, "picture": drawing_path, "summary": summary or "nothing"}
 
 
 def draw(pixels: np.ndarray, detections: Sequence[Mapping[str, Any]]) -> Image.Image:

@@ -14,7 +14,7 @@ A batch has these keys. Each is padded to the largest image or the most objects 
 With --masks, evaluation also has the keys of `mask_overlaps.annotations`.
 """
 
-import collections
+import functools
 import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -25,10 +25,12 @@ import numpy as np
 import tensorflow as tf
 
 from official.arithmetic import round_up
-from official.datasets.formats import pixel_range
 from official.datasets.source import Batch
 from official.errors import UserError
+from official.training import export, prediction
 from official.training.drawing import Drawing
+from official.training.export import Export
+from official.training.prediction import Stages
 from official.training.task import Data, Endpoint, Facts, Outputs, SavePicture, Task
 
 from . import (
@@ -36,6 +38,7 @@ from . import (
     criterion,
     data,
     detections,
+    exports,
     mask_head,
     mask_overlaps,
     masks,
@@ -53,6 +56,7 @@ NEW_HEAD_RATE_FACTOR = 10  # In fine-tuning, the class and mask heads have the m
 _BOX_AND_CLASS_TERMS = ("class", "l1", "giou")
 _MASK_TERMS = ("mask_focal", "mask_dice")
 _NUM_SAMPLE_PICTURES = 3
+_PREDICTED_TOGETHER = 4  # Images, if they have one size.
 _PADDING_AT_800 = 128  # At an --image_size of 800, sides may be padded to a multiple of this.
 
 
@@ -61,6 +65,7 @@ class DetrTask(Task[DetrSettings]):
 
     monitor = "ap"
     facts_type = data.StoredFacts
+    output_meanings = exports.OUTPUT_MEANINGS
     eval_micro_batch_size = 1  # Padding would change no result, but would take time to compute.
     compiles_itself = True  # XLA cannot compile the matching, which SciPy does.
 
@@ -244,14 +249,26 @@ class DetrTask(Task[DetrSettings]):
             "masks", only with --masks: probabilities as [images, queries, mask height, mask width].
         """
         resized = transforms.resize(images, self.settings.image_size)
-        pixels = tf.cast(resized, tf.float32)
-        predictions = self.model(pixels, _sizes_of(resized))
+        return self._serve_resized(resized, _sizes_of(images))
 
-        outputs = self._decode(resized, predictions, _sizes_of(images), training=False)
+    def _serve_resized(
+        self, images: tf.Tensor, original_sizes: tf.Tensor, in_parts: bool = True
+    ) -> dict[str, tf.Tensor]:
+        predictions = self.model(tf.cast(images, tf.float32), _sizes_of(images))
+        outputs = self._decode(images, predictions, original_sizes, training=False)
         category_ids = tf.constant(self.data.facts["category_ids"], tf.int64)
         outputs["category_ids"] = tf.gather(category_ids, outputs["labels"])
         if self.settings.masks:
-            outputs["masks"] = masks.of_all_queries(self.model.mask_head, predictions.features)
+            head = self.model.mask_head
+            outputs["masks"] = masks.of_all_queries(head, predictions.features, in_parts)
+        return outputs
+
+    def _serve_one(self, image: tf.Tensor) -> dict[str, tf.Tensor]:
+        """Its outputs have one shape for all images, so masks are brought to a square."""
+        outputs = {name: rows[0] for name, rows in self.serve(image[None]).items()}
+        if self.settings.masks:
+            side = self.settings.image_size // mask_head.STRIDE
+            outputs["masks"] = tf.image.resize(outputs["masks"][..., None], [side, side])[..., 0]
         return outputs
 
     def detect(self, pixels: np.ndarray) -> list[dict[str, Any]]:
@@ -265,6 +282,11 @@ class DetrTask(Task[DetrSettings]):
         """
         outputs = self.serve_graph(pixels[None])
         decoded = {name: values[0].numpy() for name, values in outputs.items()}
+        return self._confident(pixels, decoded)
+
+    def _confident(
+        self, pixels: np.ndarray, decoded: Mapping[str, np.ndarray]
+    ) -> list[dict[str, Any]]:
         return detections.as_coco_results(
             decoded,
             image_sides=pixels.shape[:2],
@@ -281,17 +303,31 @@ class DetrTask(Task[DetrSettings]):
         return drawings
 
     def predict(self, file: Path, save: SavePicture) -> Iterator[dict[str, Any]]:
-        pixels = pixel_range.read_rgb(str(file), self.data.facts.get("pixel_range"))
-        detected = self.detect(pixels)
-        drawing_path = save(detections.draw(pixels, detected), "boxes.jpg")
+        pixels = prediction.read_rgb(file, self.data.facts)
+        yield detections.report(pixels, self.detect(pixels), save)
 
-        label_counts = collections.Counter(detection["label"] for detection in detected)
-        summary = ", ".join(f"{count} {label}" for label, count in label_counts.items())
-        yield {"detections": detected, "picture": drawing_path, "summary": summary or "nothing"}
+    def prediction_stages(self) -> Stages:
+        def report(pixels: np.ndarray, decoded: Any, save: SavePicture) -> dict[str, Any]:
+            return detections.report(pixels, self._confident(pixels, decoded), save)
+
+        read = functools.partial(prediction.read_rgb, facts=self.data.facts)
+        return Stages(read, self.serve_graph, report, _PREDICTED_TOGETHER)
 
     def endpoints(self) -> Mapping[str, Endpoint]:
         signature = [tf.TensorSpec([None, None, None, 3], tf.uint8, name="images")]
-        return {"serve": (self.serve, signature)}
+        return {
+            "serve": (self.serve, signature),
+            "serve_bytes": export.for_encoded_images(self._serve_one),
+        }
+
+    def fixed_size_export(self) -> Export:
+        def detect(images: tf.Tensor) -> dict[str, tf.Tensor]:
+            return self._serve_resized(images, _sizes_of(images), in_parts=False)
+
+        return exports.of_fixed_size(detect, self.settings)
+
+    def keras_export(self) -> Export:
+        return exports.for_keras(self.model, self.settings)
 
 
 def _sizes_of(images: tf.Tensor) -> tf.Tensor:

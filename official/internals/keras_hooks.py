@@ -31,7 +31,7 @@ HOOKS = {
         "optimizers.Adam._get_variable_index",
     ],
     keras_loss: ["scale_loss_for_distribution", "unscale_loss_for_distribution"],
-    saving_lib: ["H5IOStore", "_save_state"],
+    saving_lib: ["H5IOStore", "_save_state", "save_model"],
     distribute_lib: [
         "UpdateContext",
         "_get_default_replica_mode",
@@ -56,6 +56,13 @@ def weights_as_hdf5(model: keras.Model) -> bytes:
     store = saving_lib.H5IOStore(content, mode="w")
     saving_lib._save_state(model, store, assets_store=None, inner_path="", visited_saveables=set())
     store.close()
+    return content.getvalue()
+
+
+def as_keras_file(model: keras.Model) -> bytes:
+    """What `model.save` would write."""
+    content = io.BytesIO()
+    saving_lib.save_model(model, content)
     return content.getvalue()
 
 

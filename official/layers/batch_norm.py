@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from official.arithmetic import ceil_div
-from official.layers import context, device_side
+from official.layers import context, device_side, stock
 
 __all__ = ["BatchNorm"]
 
@@ -101,6 +101,16 @@ class BatchNorm(keras.layers.Layer):
         examples = device_side.size(inputs, 0, tf.float32)
         for variable, value in ((self.moving_mean, mean), (self.moving_variance, variance)):
             context.current().add_to_average(variable, self.momentum, value, examples)
+
+    def as_stock(self, inputs: keras.KerasTensor, name: str | None = None) -> keras.KerasTensor:
+        layer = keras.layers.BatchNormalization(
+            momentum=self.momentum,
+            epsilon=self.epsilon,
+            trainable=self.trainable,
+            name=name or self.name,
+        )
+        weights = [self.gamma, self.beta, self.moving_mean, self.moving_variance]
+        return stock.apply(layer, weights, inputs)
 
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
         return input_shape

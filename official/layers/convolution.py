@@ -13,6 +13,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from official.layers import stock
+
 __all__ = ["Conv2D", "convolve"]
 
 _is_exporting = contextvars.ContextVar("is_exporting", default=False)
@@ -85,3 +87,7 @@ class Conv2D(keras.layers.Conv2D):
         if not self._is_plain:
             return super().call(inputs)
         return convolve(inputs, self.kernel, 1, self.bias, self.activation)
+
+    def as_stock(self, inputs: keras.KerasTensor) -> keras.KerasTensor:
+        config = self.get_config() | {"kernel_initializer": "zeros"}  # It may be one of ours.
+        return stock.apply(keras.layers.Conv2D.from_config(config), self.weights, inputs)

@@ -68,6 +68,9 @@ class Dropout(keras.layers.Layer):
         keep = bits(keras.ops.shape(inputs)[1:]) >= round(self.rate * 2**32)
         return inputs * (tf.cast(keep, inputs.dtype) * (1 / (1 - self.rate)))
 
+    def as_stock(self, inputs: keras.KerasTensor) -> keras.KerasTensor:
+        return keras.layers.Dropout(self.rate, name=self.name)(inputs)
+
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
         return input_shape
 

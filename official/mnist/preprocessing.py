@@ -1,5 +1,7 @@
 """Makes any picture look like the training data, for prediction and the exported model."""
 
+from typing import Any
+
 import tensorflow as tf
 
 from official.training.task import Facts
@@ -29,6 +31,16 @@ def prepare(images: tf.Tensor, facts: Facts) -> tf.Tensor:
     num_examples = tf.shape(images)[0]
     images = tf.broadcast_to(images, [num_examples, height, width, channels])
     return tf.ensure_shape(images, [None, height, width, channels])
+
+
+def describe(facts: Facts) -> dict[str, Any]:
+    """Says what `prepare` does, for those who must do it themselves."""
+    height, width, channels = facts["image_shape"]
+    steps = {"channels": "RGB", "resize": [height, width], "interpolation": "bilinear"}
+    if channels == 1:
+        background = "light" if facts["light_background"] else "dark"
+        steps |= {"channels": "grey", "background": background}
+    return {**steps, "values": [0, 255]}
 
 
 def _has_light_background(images: tf.Tensor) -> tf.Tensor:

@@ -12,6 +12,8 @@ from official.datasets.source import Batch
 from official.layers import augment
 from official.training import classification
 from official.training.drawing import Drawing
+from official.training.export import Export
+from official.training.prediction import Stages
 from official.training.task import Data, Endpoint, Facts, Outputs, SavePicture, Task
 
 from . import data, model, preprocessing
@@ -23,6 +25,7 @@ class MnistTask(Task[MnistSettings]):
 
     monitor = "accuracy"  # This metric picks the best checkpoint.
     facts_type = data.StoredFacts
+    output_meanings = classification.OUTPUT_MEANINGS
 
     @classmethod
     def load_data(cls, settings: MnistSettings, known: Facts | None) -> Data:
@@ -59,14 +62,17 @@ class MnistTask(Task[MnistSettings]):
         logits = self._logits(tf.cast(images, tf.float32), training)
         return classification.outputs(logits, batch["label"])
 
-    def _logits(self, pixels: tf.Tensor, training: bool) -> tf.Tensor:
+    def _logits(self, pixels: tf.Tensor, training: bool = False) -> tf.Tensor:
         """From float32 [examples, height, width, channels] to [examples, classes]."""
         if self.settings.tta_flip and not training:  # It suits clothes, and not digits.
             return classification.with_mirror_image(self.model, pixels)
         return self.model(pixels, training=training)
 
+    def _prepare(self, images: tf.Tensor) -> tf.Tensor:
+        return preprocessing.prepare(images, self.data.facts)
+
     def serve(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
-        """Classifies pictures. Both --mode predict and the exported model run this.
+        """Classifies pictures. This is the SavedModel's function.
 
         Args:
             images: uint8 [examples, any height, any width, 1 or 3].
@@ -75,13 +81,28 @@ class MnistTask(Task[MnistSettings]):
             "probabilities" [examples, classes], and the "index" [examples] and the name, as
             "label" [examples], of the likeliest class.
         """
-        pixels = preprocessing.prepare(images, self.data.facts)
-        logits = self._logits(pixels, training=False)
+        logits = self._logits(self._prepare(images))
         return classification.answer(logits, self.data.facts["class_names"])
 
     def predict(self, file: Path, save: SavePicture) -> Iterator[dict[str, Any]]:
         yield classification.predict(self, file)
 
+    def prediction_stages(self) -> Stages:
+        return classification.stages(self, self._prepare, self._logits)
+
     def endpoints(self) -> Mapping[str, Endpoint]:
         images = tf.TensorSpec([None, None, None, None], tf.uint8, name="images")
-        return {"serve": (self.serve, [images])}
+        return {
+            "serve": (self.serve, [images]),
+            "serve_bytes": classification.bytes_endpoint(self, self._prepare, self._logits),
+        }
+
+    def fixed_size_export(self) -> Export:
+        def classify(images: tf.Tensor) -> dict[str, tf.Tensor]:
+            return classification.numeric_answer(self._logits(tf.cast(images, tf.float32)))
+
+        images = tf.TensorSpec([None, *self.data.facts["image_shape"]], tf.uint8, name="images")
+        return Export(classify, images, preprocessing.describe(self.data.facts))
+
+    def keras_export(self) -> Export:
+        return classification.keras_export(self.model, preprocessing.describe(self.data.facts))

@@ -76,7 +76,7 @@ def read(folder: str | Path | None, model: str) -> RunConfig | None:
             if os.path.exists(folder / name):
                 raise UserError(f"{folder} holds {name}, but no run's config.json. {_ADVICE}")
         return None
-    config = _parse(folder / "config.json", model)
+    config = read_file(folder / "config.json", model)
     if Checkpoints(folder).steps():
         return config
     if os.path.exists(folder / "model.weights.h5"):
@@ -84,20 +84,37 @@ def read(folder: str | Path | None, model: str) -> RunConfig | None:
     return None
 
 
-def _parse(path: Path, model: str) -> RunConfig:
+def model_in(folder: str | Path) -> str | None:
+    """The model whose run is in `folder`. None if that holds something else, or nothing."""
+    path = Path(folder, "config.json")
+    content: Any = _content_of(path) if os.path.isfile(path) else None
+    return str(content.get("model")) if _is_of_a_run(content) else None
+
+
+def read_file(path: Path, model: str | None = None, advice: str = _ADVICE) -> RunConfig:
+    """Reads a `config.json`, whether or not its run has weights. `model` None takes any."""
+    content = _content_of(path)
+    if not _is_of_a_run(content):
+        raise UserError(f"{path} is damaged, or is not the config of a run. {advice}")
+    version = stored.typed(content["format_version"], int, path, "format_version")
+    if version > FORMAT_VERSION:
+        raise UserError(f"{path} has format {version}, which is newer. Upgrade Samestep.")
+    other = stored.typed(content.get("model"), str, path, "model")
+    if model not in (None, other):
+        raise UserError(f"{path.parent} holds a run of {other}, not of {model}. {advice}")
+    return RunConfig.from_json(content, path)
+
+
+def _is_of_a_run(content: Any) -> bool:
+    return isinstance(content, dict) and "format_version" in content
+
+
+def _content_of(path: Path) -> Any:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_BYTES:,} bytes")
-        content = stored.parse(path.read_bytes()) if path.is_file() else None
+        return stored.parse(path.read_bytes()) if path.is_file() else None
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
     except ValueError as error:
         raise stored.damaged(path, "", str(error)) from None
-    if not isinstance(content, dict) or "format_version" not in content:
-        raise UserError(f"{path} is damaged, or is not the config of a run. {_ADVICE}")
-    version = stored.typed(content["format_version"], int, path, "format_version")
-    if version > FORMAT_VERSION:
-        raise UserError(f"{path} has format {version}, which is newer. Upgrade Samestep.")
-    if (other := stored.typed(content.get("model"), str, path, "model")) != model:
-        raise UserError(f"{path.parent} holds a run of {other}, not of {model}. {_ADVICE}")
-    return RunConfig.from_json(content, path)

@@ -13,6 +13,7 @@ import tensorflow as tf
 from keras import layers
 
 from official.arithmetic import ceil_div
+from official.layers import stock
 from official.layers.batch_norm import BatchNorm
 from official.layers.convolution import convolve
 
@@ -257,6 +258,16 @@ class ConvNorm(layers.Layer):
         folded_kernel = self.kernel * scale
         activation = tf.nn.relu if self.relu else None
         return convolve(inputs, folded_kernel, self.stride, bias=offset, activation=activation)
+
+    def as_stock(self, x: Symbol) -> Symbol:
+        if self.size > 1:
+            x = layers.ZeroPadding2D(self.size // 2, name=f"{self.name}.pad")(x)
+        convolution = layers.Conv2D(
+            self.filters, self.size, self.stride, use_bias=False, name=f"{self.name}.conv"
+        )
+        x = stock.apply(convolution, [self.kernel], x)
+        x = self.norm.as_stock(x, name=f"{self.name}.norm")
+        return layers.ReLU(name=f"{self.name}.relu")(x) if self.relu else x
 
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
         examples, height, width, _ = input_shape

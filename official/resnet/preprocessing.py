@@ -1,7 +1,7 @@
 """Brings an image of any size to the square that the model sees, by a centre or a random crop."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import tensorflow as tf
 
@@ -30,8 +30,7 @@ def prepare(pixels: tf.Tensor | Croppable, settings: ResNetSettings) -> tf.Tenso
     image = as_croppable(pixels)
     size = settings.image_size
     if settings.augmentation == "resized_crop":
-        # The model has seen objects enlarged. To match that, only the centre is kept.
-        resized = _resize_and_crop_centre(image, int(size / settings.centre_crop), settings)
+        resized = _resize_and_crop_centre(image, settings)
         return _as_rgb(resized, size)
 
     # Resizing is slow, so images that have the right size skip it. Arrays in memory show their
@@ -41,9 +40,20 @@ def prepare(pixels: tf.Tensor | Croppable, settings: ResNetSettings) -> tf.Tenso
     resized = tf.cond(
         tf.reduce_all(image.size == size),
         true_fn=image.whole,
-        false_fn=lambda: _resize_and_crop_centre(image, size, settings),
+        false_fn=lambda: _resize_and_crop_centre(image, settings),
     )
     return _as_rgb(resized, size)
+
+
+def describe(settings: ResNetSettings) -> dict[str, Any]:
+    """Says what `prepare` does, for those who must do it themselves. Pillow resizes alike."""
+    return {
+        "channels": "RGB",
+        "resize_shorter_side": _shorter_side(settings),
+        "interpolation": _interpolation(settings),
+        "centre_crop": [settings.image_size, settings.image_size],
+        "values": [0, 255],
+    }
 
 
 def resized_crop(
@@ -105,18 +115,26 @@ def _first_crop_that_fits(
     return candidates[tf.where(fits)[0, 0]]
 
 
-def _resize_and_crop_centre(
-    image: Croppable, shorter_side: int, settings: ResNetSettings
-) -> tf.Tensor:
-    resized_size = image.size * shorter_side // tf.reduce_min(image.size)
+def _shorter_side(settings: ResNetSettings) -> int:
+    if settings.augmentation == "resized_crop":
+        # The model has seen objects enlarged. To match that, only the centre is kept.
+        return int(settings.image_size / settings.centre_crop)
+    return settings.image_size
+
+
+def _interpolation(settings: ResNetSettings) -> Literal["bilinear", "bicubic"]:
+    return "bilinear" if settings.resizing == "timm_bilinear" else "bicubic"
+
+
+def _resize_and_crop_centre(image: Croppable, settings: ResNetSettings) -> tf.Tensor:
+    resized_size = image.size * _shorter_side(settings) // tf.reduce_min(image.size)
     margins = resized_size - settings.image_size
     if settings.resizing == "transformers":
         corner = margins // 2
     else:  # timm rounds a half to the even number.
         corner = tf.cast(tf.round(tf.cast(margins, tf.float32) / 2), tf.int32)
     centre = Window(corner, size=tf.constant([settings.image_size] * 2))
-    method: Literal["bilinear", "bicubic"]
-    method = "bilinear" if settings.resizing == "timm_bilinear" else "bicubic"
+    method = _interpolation(settings)
     return resampling.resize_window(image.crop, image.size, resized_size, centre, method)
 
 

@@ -18,6 +18,8 @@ from official.layers.rand_augment import rand_augment
 from official.outputs import confusion_matrix
 from official.training import class_report, classification
 from official.training.drawing import Drawing
+from official.training.export import Export
+from official.training.prediction import Stages
 from official.training.pretrained import Pretrained
 from official.training.task import Data, Endpoint, Facts, Outputs, SavePicture, Task
 
@@ -34,6 +36,7 @@ class ResNetTask(Task[ResNetSettings]):
 
     monitor = "accuracy"  # This metric picks the best checkpoint, unless --monitor names another.
     facts_type = data.StoredFacts
+    output_meanings = classification.OUTPUT_MEANINGS
 
     def __init__(self, settings: ResNetSettings, data: Data) -> None:
         super().__init__(settings, data)
@@ -104,7 +107,7 @@ class ResNetTask(Task[ResNetSettings]):
         targets = tf.one_hot(labels, len(self.data.facts["class_names"]))
         return mixing.mix(pixels, targets, mixup=settings.mixup, cutmix=settings.cutmix)
 
-    def _logits(self, pixels: tf.Tensor, training: bool) -> tf.Tensor:
+    def _logits(self, pixels: tf.Tensor, training: bool = False) -> tf.Tensor:
         """From float32 [examples, image_size, image_size, 3] to [examples, classes]."""
         if self.settings.tta_flip and not training:
             return classification.with_mirror_image(self.model, pixels)
@@ -173,8 +176,11 @@ class ResNetTask(Task[ResNetSettings]):
             variables = [variable for variable in variables if not _is_head(variable)]
         pretrained.assign(variables, array_by_path)
 
+    def _prepare(self, images: tf.Tensor) -> tf.Tensor:
+        return preprocessing.prepare(images, self.settings)
+
     def serve(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
-        """Classifies pictures. Both --mode predict and the exported model run this.
+        """Classifies pictures. This is the SavedModel's function.
 
         Args:
             images: uint8 [examples, any height, any width, 1 or 3].
@@ -183,16 +189,32 @@ class ResNetTask(Task[ResNetSettings]):
             "probabilities" [examples, classes], and the "index" [examples] and the name, as
             "label" [examples], of the likeliest class.
         """
-        pixels = preprocessing.prepare(images, self.settings)
-        logits = self._logits(tf.cast(pixels, tf.float32), training=False)
+        logits = self._logits(tf.cast(self._prepare(images), tf.float32))
         return classification.answer(logits, self.data.facts["class_names"])
 
     def predict(self, file: Path, save: SavePicture) -> Iterator[dict[str, Any]]:
         yield classification.predict(self, file)
 
+    def prediction_stages(self) -> Stages:
+        return classification.stages(self, self._prepare, self._logits)
+
     def endpoints(self) -> Mapping[str, Endpoint]:
         images = tf.TensorSpec([None, None, None, None], tf.uint8, name="images")
-        return {"serve": (self.serve, [images])}
+        return {
+            "serve": (self.serve, [images]),
+            "serve_bytes": classification.bytes_endpoint(self, self._prepare, self._logits),
+        }
+
+    def fixed_size_export(self) -> Export:
+        def classify(images: tf.Tensor) -> dict[str, tf.Tensor]:
+            return classification.numeric_answer(self._logits(tf.cast(images, tf.float32)))
+
+        side = self.settings.image_size
+        images = tf.TensorSpec([None, side, side, 3], tf.uint8, name="images")
+        return Export(classify, images, preprocessing.describe(self.settings))
+
+    def keras_export(self) -> Export:
+        return classification.keras_export(self.model, preprocessing.describe(self.settings))
 
 
 def _is_head(variable: keras.Variable) -> bool:

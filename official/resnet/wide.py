@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
+from official.layers import stock
 from official.layers.batch_norm import BatchNorm
 from official.layers.convolution import Conv2D, convolve
 
@@ -82,6 +83,12 @@ class Whitening(layers.Layer):
     def call(self, inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
         white = self.norm(convolve(inputs, tf.constant(self._kernel)), training=training)
         return tf.nn.relu(tf.concat([white, -white], axis=-1))
+
+    def as_stock(self, x: keras.KerasTensor) -> keras.KerasTensor:
+        filters = self._kernel.shape[-1]
+        components = layers.Conv2D(filters, 3, padding="same", use_bias=False, trainable=False)
+        white = self.norm.as_stock(stock.apply(components, [self._kernel], x))
+        return keras.ops.relu(keras.ops.concatenate([white, -white], axis=-1))
 
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
         return (*input_shape[:-1], 2 * self._kernel.shape[-1])

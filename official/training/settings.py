@@ -195,11 +195,20 @@ class Run:
     model_dir: str | None = command_flag(
         None, "An existing run to resume, or a new folder. By default a new one under runs/."
     )
+    config: str | None = command_flag(
+        None,
+        "Another run, whose settings a new one starts with. Flags that you give win.",
+        is_path=True,
+        gives_way=True,
+    )
     checkpoint: Literal["last", "best"] = command_flag(
         "last", "The weights for eval, predict and export."
     )
     inputs: str | None = command_flag(None, "For predict: a file or a folder.")
-    export_dir: str | None = command_flag(None, "For export: where the SavedModel goes.")
+    export_dir: str | None = command_flag(None, "For export: the folder to write into.")
+    export_format: Literal["saved_model", "onnx", "litert", "keras"] = command_flag(
+        "saved_model", "For export. onnx and litert need the extra `export`.", gives_way=True
+    )
     output_dir: str | None = command_flag(
         None,
         "For eval, predict and inspect: where to write, in place of the run's folder.",
@@ -224,6 +233,11 @@ class Run:
     keep_checkpoints: int = flag(2, "How many to keep, besides the best.", least=1)
     profile_steps: tuple[int, ...] = command_flag(
         (), "The first and last step to profile for TensorBoard, such as 10,15."
+    )
+    tracker: Literal["mlflow", "wandb"] | None = command_flag(
+        None,
+        "Also logs the settings and metrics there. It needs the extra of that name.",
+        gives_way=True,
     )
     audit: bool = command_flag(False, "Records what each step saw and did, for official.verify.")
     verbose: bool = command_flag(False, "Shows TensorFlow's own messages.")
@@ -287,6 +301,10 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
                     abouts[field.name] = About("", OnResume.KEPT)
         return abouts
 
+    def shared(self, name: str) -> Any:
+        """The value of a flag that gives way, or its default if the model has taken the name."""
+        return getattr(self if self.about()[name].gives_way else Settings, name)
+
     @property
     def recipe_micro_batch_size(self) -> int:
         """The largest micro-batch by default, on a CPU or under --deterministic."""
@@ -315,7 +333,7 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
     @property
     def other_folder(self) -> str | None:
         """--output_dir, unless a model has its own flag of that name."""
-        return self.output_dir if self.about()["output_dir"].gives_way else None
+        return self.shared("output_dir")
 
     @property
     def needs_weights(self) -> bool:
@@ -371,6 +389,10 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
         for mode, name in (("predict", "inputs"), ("export", "export_dir")):
             if (self.mode == mode) != bool(getattr(self, name)):
                 raise UserError(f"--mode {mode} and --{name} go together. Give both or neither.")
+        if self.shared("export_format") != "saved_model" and self.mode != "export":
+            raise UserError("--export_format goes with --mode export. Give both or neither.")
+        if self.shared("tracker") and self.mode != "train":
+            raise UserError("--tracker logs training only. Leave it out.")
         if self.other_folder and self.mode in ("train", "export"):
             raise UserError("--output_dir is for eval, predict and inspect. Leave it out.")
         if self.mode == "train" and self.checkpoint == "best":

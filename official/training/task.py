@@ -16,7 +16,10 @@ from official.datasets.folders import IMAGE_SUFFIXES
 from official.datasets.listing import Account
 from official.datasets.source import Batch, Example, Source
 from official.errors import UserError
+from official.layers import stock
 from official.training.drawing import Drawing
+from official.training.export import Export
+from official.training.prediction import Stages
 from official.training.settings import Settings
 
 __all__ = ["Data", "Endpoint", "Facts", "Outputs", "SavePicture", "Task"]
@@ -114,6 +117,8 @@ class Task(abc.ABC, Generic[S]):
     input_suffixes: ClassVar[tuple[str, ...]] = IMAGE_SUFFIXES
     # A dataclass that a run's stored facts must fit. It does not hold for subclasses of the task.
     facts_type: ClassVar[type | None] = None
+    # What each output of the exports is, in words, for the JSON beside them.
+    output_meanings: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, settings: S, data: Data) -> None:
         self.settings = settings
@@ -236,6 +241,13 @@ class Task(abc.ABC, Generic[S]):
         """
         raise UserError(f"{self.settings.model} has no --mode predict.")
 
+    def prediction_stages(self) -> Stages | None:
+        """Returns `predict` in stages, which lets it work in batches and on images in memory.
+
+        It does not hold for subclasses of the task, since they may have changed what it predicts.
+        """
+        return None
+
     @functools.cached_property
     def serve_graph(self) -> Callable[..., Any]:
         """The default endpoint as a graph, so that predictions are the SavedModel's."""
@@ -245,3 +257,25 @@ class Task(abc.ABC, Generic[S]):
     def endpoints(self) -> Mapping[str, Endpoint]:
         """Returns the SavedModel's functions with their signatures. The first is its default."""
         raise UserError(f"{self.settings.model} has no --mode export.")
+
+    def fixed_size_export(self) -> Export:
+        """Returns what ONNX and LiteRT get. By default it is the first of the `endpoints`."""
+        function, signature = next(iter(self.endpoints().values()))
+        if len(signature) != 1:
+            raise UserError(
+                f"{self.settings.model} serves {len(signature)} inputs, which only a SavedModel "
+                "takes. Drop --export_format."
+            )
+        [spec] = signature
+        return Export(function, tf.TensorSpec(spec.shape, spec.dtype, spec.name or "inputs"))
+
+    def keras_export(self) -> Export:
+        """Returns what `model.keras` gets. By default it is the model, in Keras's own layers."""
+        inputs = getattr(self.model, "inputs", None) or []
+        if len(inputs) != 1:
+            raise UserError(
+                f"The model of {self.settings.model} does not start from one keras.Input. Give "
+                "its task a `keras_export`, or use model.weights.h5."
+            )
+        spec = tf.TensorSpec(inputs[0].shape, inputs[0].dtype, name="inputs")
+        return Export(self.model, spec, model=stock.copy_of(self.model))

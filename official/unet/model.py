@@ -11,10 +11,12 @@ either makes existing weights unreadable.
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras import layers
 
 from official.arithmetic import round_up
+from official.layers import stock
 from official.layers.convolution import Conv2D, convolve
 from official.resnet import model as resnet
 from official.resnet.settings import IMAGENET_SIZES
@@ -148,6 +150,11 @@ class _DepthToSpace(layers.Layer):
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         return tf.nn.depth_to_space(inputs, block_size=2)
 
+    def as_stock(self, x: keras.KerasTensor) -> keras.KerasTensor:
+        channels = x.shape[-1]
+        layer = layers.Conv2DTranspose(channels // 4, 2, 2, use_bias=False, trainable=False)
+        return stock.apply(layer, [np.eye(channels)], x)
+
     def compute_output_shape(self, input_shape: tuple[int, ...]) -> tuple[int | None, ...]:
         num_images, _, _, channels = input_shape
         return (num_images, None, None, channels // 4)
@@ -181,17 +188,25 @@ class ConvNorm(layers.Layer):
             name="bias",
         )
 
-    def call(self, inputs: tf.Tensor) -> tf.Tensor:
-        kernel = self.kernel
+    def _effective_kernel(self) -> tf.Tensor:
         if self.centred:
-            kernel = kernel - tf.reduce_mean(kernel, axis=[0, 1, 2])
-        x = convolve(inputs, kernel, bias=self.bias)
+            return self.kernel - tf.reduce_mean(self.kernel, axis=[0, 1, 2])
+        return self.kernel
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        x = convolve(inputs, self._effective_kernel(), bias=self.bias)
 
         # The norm is computed in float32, because the squares would overflow float16.
         x = tf.cast(x, tf.float32)
         mean_square = tf.reduce_mean(tf.square(x), axis=-1, keepdims=True)
         x = x * tf.math.rsqrt(mean_square + _NORM_EPSILON)
         return tf.nn.relu(tf.cast(x, inputs.dtype))
+
+    def as_stock(self, x: keras.KerasTensor) -> keras.KerasTensor:
+        convolution = layers.Conv2D(self.filters, 3, padding="same", name=f"{self.name}.conv")
+        x = stock.apply(convolution, [self._effective_kernel(), self.bias], x)
+        x = layers.RMSNormalization(epsilon=_NORM_EPSILON, name=f"{self.name}.norm")(x)
+        return layers.ReLU(name=f"{self.name}.relu")(x)
 
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
         return (*input_shape[:-1], self.filters)

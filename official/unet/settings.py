@@ -10,6 +10,7 @@ from official.training import class_weights
 from official.training.class_weights import ClassWeights
 from official.training.optional_flags import (
     AveragingFlags,
+    ExportSizeFlags,
     ImageFileFlags,
     MirrorFlags,
     PretrainedFlags,
@@ -54,7 +55,7 @@ _RESNET_HALVINGS = 5
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class UNetSettings(PretrainedFlags, ImageFileFlags, AveragingFlags, MirrorFlags):
+class UNetSettings(PretrainedFlags, ImageFileFlags, AveragingFlags, MirrorFlags, ExportSizeFlags):
     """U-Net (the embedded scenes and a ResNet encoder bring other defaults)"""
 
     model = "unet"  # A run records this name, and only a model of that name may resume it.

@@ -8,21 +8,26 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from PIL import Image
 
 from official.arithmetic import round_up
 from official.datasets.formats import mask_pairs, mask_survey, pages
 from official.datasets.source import Batch
 from official.errors import UserError
+from official.training import export, prediction
 from official.training.drawing import Drawing
+from official.training.export import Export
+from official.training.prediction import Input, Stages
 from official.training.task import Data, Endpoint, Facts, Outputs, SavePicture, Task
 
-from . import data, model, overlays, scores, tiles, weights
+from . import data, exports, model, overlays, scores, tiles, weights
 from .settings import UNetSettings
 
 ENCODER_RATE_FACTOR = 0.25  # A pretrained ResNet has less to learn than the decoder.
 HEAD_RATE_FACTOR = 4  # Behind a ResNet, the head starts at zero.
 _NUM_SAMPLES = 3  # TensorBoard shows this many evaluation images.
 _MAX_SAMPLE_SIDE = 512  # Of a larger one, it shows the top left corner.
+_PREDICTED_TOGETHER = 4  # Each may be huge, and twice as many are in memory.
 
 
 class UNetTask(Task[UNetSettings]):
@@ -35,13 +40,14 @@ class UNetTask(Task[UNetSettings]):
     facts_type = mask_survey.Survey
     eval_micro_batch_size = 1  # Images are evaluated whole, each at its own size.
     input_suffixes = mask_pairs.SUFFIXES
+    output_meanings = exports.OUTPUT_MEANINGS
 
     def __init__(self, settings: UNetSettings, data: Data) -> None:
         super().__init__(settings, data)
         self.class_names = data.facts["class_names"]
         self.colours = overlays.colours_of(data.facts)
         self.tiler = tiles.Tiler(
-            logits_of=self._logits_of_one_image,
+            logits_of=lambda image: self._served_logits(image[None])[0],
             depth=settings.halvings,
             tile_size=settings.tile_size,
             margin=model.resnet_reach(settings.resnet_size) if settings.resnet_size else None,
@@ -123,11 +129,10 @@ class UNetTask(Task[UNetSettings]):
             logits = (logits + tf.reverse(mirrored, axis=[2])) / 2
         return logits[:, :height, :width]
 
-    def _logits_of_one_image(self, image: tf.Tensor) -> tf.Tensor:
-        batch_of_one = image[None]
+    def _served_logits(self, images: tf.Tensor) -> tf.Tensor:
         if self.settings.tta_flip:
-            return self.logits(batch_of_one, with_mirror_image=True)[0]
-        return self.logits(batch_of_one)[0]
+            return self.logits(images, with_mirror_image=True)
+        return self.logits(images)
 
     def forward(self, batch: Batch, training: bool) -> Outputs:
         """Scores crops in training, and one whole image in evaluation.
@@ -186,29 +191,51 @@ class UNetTask(Task[UNetSettings]):
 
     def predict(self, file: Path, save: SavePicture) -> Iterator[dict[str, Any]]:
         """Saves a mask and an overlay for each page of a file, and a legend. Yields the paths."""
-        facts = self.data.facts
         file_pages = pages.list_pages(str(file))
-        legend = overlays.legend(self.class_names, self.colours)
-        legend_path = None
         for page in file_pages:
-            stored = pages.read(page)
-            image = pages.convert(
-                stored, channels=facts["channels"], dtype=facts["dtype"], page=page
-            )
-            labels = self.segment(image)
+            image = self._read(page)
+            prefix = f"{page.number:04d}." if len(file_pages) > 1 else ""
+            pictures = self._save_pictures(image, self.segment(image), save, prefix)
+            yield {"page": page.number, **pictures}
 
-            page_prefix = f"{page.number:04d}." if len(file_pages) > 1 else ""
-            mask_path = save(overlays.mask_picture(labels, self.colours), f"{page_prefix}mask.png")
-            overlay = overlays.overlay(image, labels, self.colours)
-            overlay_path = save(overlay, f"{page_prefix}overlay.jpg")
-            legend_path = legend_path or save(legend, "legend.png")
-            yield {
-                "page": page.number,
-                "mask": mask_path,
-                "overlay": overlay_path,
-                "legend": legend_path,
-                "summary": mask_path,
-            }
+    def prediction_stages(self) -> Stages:
+        spec = self._images_spec
+        logits_at_once = tf.function(self._served_logits, input_signature=[spec], autograph=False)
+
+        def read(image: Input) -> np.ndarray | None:
+            if isinstance(image, np.ndarray):
+                return self._read(image)
+            first, *others = pages.list_pages(str(image))
+            return None if others else self._read(first)
+
+        def run(images: np.ndarray) -> tf.Tensor:
+            fit_one_tile = images[..., 0].size <= self.settings.tile_size**2
+            if fit_one_tile and not self.settings.image_size:
+                return tiles.likeliest(logits_at_once(images))
+            return self.serve_graph(images)["mask"]
+
+        def report(image: np.ndarray, labels: np.ndarray, save: SavePicture) -> dict[str, Any]:
+            return {"page": 0, **self._save_pictures(image, labels, save)}
+
+        return Stages(read, run, report, _PREDICTED_TOGETHER)
+
+    def _read(self, image: pages.Page | np.ndarray) -> np.ndarray:
+        return prediction.read_as(image, self.data.facts["channels"], self.data.facts["dtype"])
+
+    def _save_pictures(
+        self, image: np.ndarray, labels: np.ndarray, save: SavePicture, prefix: str = ""
+    ) -> dict[str, str]:
+        mask_path = save(overlays.mask_picture(labels, self.colours), f"{prefix}mask.png")
+        return {
+            "mask": mask_path,
+            "overlay": save(overlays.overlay(image, labels, self.colours), f"{prefix}overlay.jpg"),
+            "legend": save(self._legend, "legend.png"),
+            "summary": mask_path,
+        }
+
+    @functools.cached_property
+    def _legend(self) -> Image.Image:
+        return overlays.legend(self.class_names, self.colours)
 
     def segment(self, image: np.ndarray) -> np.ndarray:
         """Turns [height, width, channels] into uint8 labels [height, width], as an export does."""
@@ -230,8 +257,26 @@ class UNetTask(Task[UNetSettings]):
         )
         return {"mask": masks}
 
-    def endpoints(self) -> Mapping[str, Endpoint]:
+    def _serve_as_png(self, rgb: tf.Tensor) -> dict[str, tf.Tensor]:
+        """Masks of several sizes make no tensor, so each is a file's bytes."""
+        image = rgb
+        if self.data.facts["channels"] == 1:
+            image = tf.cast(tf.reduce_mean(tf.cast(rgb, tf.float32), -1, keepdims=True), tf.uint8)
+        return {"mask_bytes": tf.io.encode_png(self.tiler.labels(image)[..., None])}
+
+    @property
+    def _images_spec(self) -> tf.TensorSpec:
         facts = self.data.facts
-        shape = [None, None, None, facts["channels"]]
-        images_spec = tf.TensorSpec(shape, facts["dtype"], name="images")
-        return {"serve": (self.serve, [images_spec])}
+        return tf.TensorSpec([None, None, None, facts["channels"]], facts["dtype"], name="images")
+
+    def endpoints(self) -> Mapping[str, Endpoint]:
+        endpoints: dict[str, Endpoint] = {"serve": (self.serve, [self._images_spec])}
+        if self.data.facts["dtype"] == "uint8" and self.data.facts["channels"] in (1, 3):
+            endpoints["serve_bytes"] = export.for_encoded_images(self._serve_as_png)
+        return endpoints
+
+    def fixed_size_export(self) -> Export:
+        return exports.of_fixed_size(self._served_logits, self.settings, self.data.facts)
+
+    def keras_export(self) -> Export:
+        return exports.for_keras(self.model, self.logits, self.settings, self.data.facts)

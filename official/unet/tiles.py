@@ -85,7 +85,7 @@ class Tiler:
         tile_height, tile_width = tf.unstack(grid.tile_sides)
 
         def label_tile(logits: tf.Tensor, corner: tf.Tensor) -> tf.Tensor:
-            labels = tf.cast(tf.argmax(logits, axis=-1, output_type=tf.int32), tf.uint8)
+            labels = likeliest(logits)
             # Tiles can be stacked only if they have one size, so those at the edges are padded.
             missing_height, missing_width = tf.unstack(grid.tile_sides - tf.shape(labels))
             return tf.pad(labels, [[0, missing_height], [0, missing_width]])
@@ -110,6 +110,11 @@ class Tiler:
         tile_sides = tf.minimum(image_sides, full_side)
         rows, columns = tf.unstack(ceil_div(image_sides, tile_sides), num=2)
         return _Grid(tile_sides, rows, columns)
+
+
+def likeliest(logits: tf.Tensor) -> tf.Tensor:
+    """From [..., classes] to labels, as uint8 [...]."""
+    return tf.cast(tf.argmax(logits, axis=-1, output_type=tf.int32), tf.uint8)
 
 
 def window(array: tf.Tensor, corner: tf.Tensor, sides: tf.Tensor) -> tf.Tensor:

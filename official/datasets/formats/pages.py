@@ -68,17 +68,22 @@ def read(page: Page) -> np.ndarray:
 
         return pictures.read(page)
     with reporting_read_errors(page):
-        values = np.atleast_3d(_read_values(page))
-        if values.dtype == np.uint8:
-            return values
-        if values.dtype == bool:
-            return values * np.uint8(255)
-        fits_16_bits = values.dtype.kind != "f" and values.min() >= 0 and values.max() < 2**16
-        with np.errstate(over="ignore"):
-            values = values.astype(np.uint16 if fits_16_bits else np.float32)
-        if not np.isfinite(values).all():
-            raise ValueError("it has NaN or infinite values, which need a number in their place")
+        return in_usual_type(_read_values(page))
+
+
+def in_usual_type(values: np.ndarray) -> np.ndarray:
+    """Gives an image the axes and the type that `read` does. Raises `ValueError` if it has gaps."""
+    values = np.atleast_3d(values)
+    if values.dtype == np.uint8:
         return values
+    if values.dtype == bool:
+        return values * np.uint8(255)
+    fits_16_bits = values.dtype.kind != "f" and values.min() >= 0 and values.max() < 2**16
+    with np.errstate(over="ignore"):
+        values = values.astype(np.uint16 if fits_16_bits else np.float32)
+    if not np.isfinite(values).all():
+        raise ValueError("it has NaN or infinite values, which need a number in their place")
+    return values
 
 
 def convert(pixels: np.ndarray, *, channels: int, dtype: str, page: Page) -> np.ndarray:

@@ -66,7 +66,12 @@ def read_rgb(path: str, pixel_range: Sequence[float] | None) -> np.ndarray:
     """
     if pixel_range is None:
         return images.read_rgb(path)
-    pixels = pages.without_opaque_alpha(pages.read(Page(path)))[..., :3]
+    return as_rgb(pages.read(Page(path)), pixel_range)
+
+
+def as_rgb(values: np.ndarray, pixel_range: Sequence[float]) -> np.ndarray:
+    """From what `pages.read` returns to uint8 [height, width, 3]."""
+    pixels = pages.without_opaque_alpha(values)[..., :3]
     if pixels.dtype != np.uint8:
         black, white = pixel_range
         fractions = (pixels - np.float32(black)) / np.float32(white - black)

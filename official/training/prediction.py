@@ -1,0 +1,100 @@
+"""How a task predicts in batches, from files and from images in memory."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from PIL import Image
+
+from official.datasets import images
+from official.datasets.formats import pages, pixel_range
+from official.errors import UserError
+
+__all__ = ["Input", "Stages", "read_as", "read_rgb"]
+
+Input: TypeAlias = Path | np.ndarray  # A file, or an image in memory.
+SavePicture = Callable[[Image.Image, str], str]
+
+_IN_MEMORY = "The image"  # What messages call one.
+
+
+@dataclasses.dataclass(frozen=True)
+class Stages:
+    """Prediction in three stages, so that files are read on threads while the model runs.
+
+    Args:
+        read: From an input to the array that `run` takes a row of. It returns None for a file that
+            `Task.predict` must take, such as a stack of images.
+        run: From arrays of one shape, stacked, to tensors with a row for each.
+        report: From an array, its rows of the outputs, and `save`, to what `Task.predict` yields.
+        batch_size: The most arrays to stack. Twice as many are held in memory.
+    """
+
+    read: Callable[[Input], np.ndarray | None]
+    run: Callable[[np.ndarray], Any]
+    report: Callable[[np.ndarray, Any, SavePicture], dict[str, Any]]
+    batch_size: int
+
+
+def read_rgb(image: Input, facts: Mapping[str, Any]) -> np.ndarray:
+    """Returns uint8 [height, width, 3].
+
+    Args:
+        image: A file, or an array as [height, width] or [height, width, channels].
+        facts: If they have a "pixel_range", that is the scale of images beyond 8 bits.
+    """
+    scale: Sequence[float] | None = facts.get("pixel_range")
+    if isinstance(image, Path):
+        return pixel_range.read_rgb(str(image), scale)
+    values = _checked(image, may_be_deep=scale is not None)
+    if scale is not None:
+        return pixel_range.as_rgb(values, scale)
+    return images.as_rgb(_over_white(values))
+
+
+def read_as(image: pages.Page | np.ndarray, channels: int, dtype: str) -> np.ndarray:
+    """Returns `dtype` [height, width, channels].
+
+    Args:
+        image: A page of a file, or an array as for `read_rgb`.
+        channels: Those that the model takes.
+        dtype: "uint8", "uint16" or "float32".
+    """
+    if isinstance(image, pages.Page):
+        return pages.convert(pages.read(image), channels=channels, dtype=dtype, page=image)
+    values = _checked(image, may_be_deep=dtype != "uint8")
+    if values.shape[-1] in (2, 4) and channels in (1, 3):
+        values = _over_white(values)
+    return pages.convert(values, channels=channels, dtype=dtype, page=pages.Page(_IN_MEMORY))
+
+
+def _checked(array: np.ndarray, may_be_deep: bool) -> np.ndarray:
+    if array.ndim not in (2, 3) or not array.size or array.dtype.kind not in "buif":
+        raise UserError(
+            f"An image is numbers as [height, width, channels], but this is {array.dtype} "
+            f"{list(array.shape)}. Give several images as a list."
+        )
+    images.check_size(_IN_MEMORY, *array.shape[:2])
+    if not (may_be_deep or array.dtype.name in ("bool", "uint8", "uint16")):
+        raise UserError(
+            f"The image is {array.dtype}, which does not tell what value is white. Give uint8 "
+            "pixels from 0 to 255."
+        )
+    with pages.reporting_read_errors(_IN_MEMORY):
+        return pages.in_usual_type(array)
+
+
+def _over_white(values: np.ndarray) -> np.ndarray:
+    """Takes the last of two or four channels for alpha, and returns the others."""
+    values = pages.without_opaque_alpha(values)
+    channels = values.shape[-1]
+    if channels in (1, 3):
+        return values
+    if channels in (2, 4) and values.dtype == np.uint8:
+        return images.pixels_of(Image.fromarray(values))
+    raise UserError(
+        f"The image has the shape {list(values.shape)}, and so {channels} channels. Give "
+        "[height, width, 1 or 3], and several images as a list."
+    )
