@@ -93,7 +93,7 @@ def test_a_renamed_detr_takes_the_weights_of_a_detr_or_of_a_renamed_resnet(renam
     assert results["weights_sha256"] == expected["weights_sha256"]
     config = shutil.copytree(STORED / "resnet/run", Path("backbone")) / "config.json"
     config.write_text(config.read_text().replace('"model": "resnet"', '"model": "my_resnet"'))
-    assert classes[0].create({"pretrained": "backbone"}).batch_size == 64  # Not fine-tuning's 4.
+    assert classes[0].create({"pretrained": "backbone"}).batch_size == 64  # Not fine-tuning's 2.
 
 
 @pytest.mark.slow
@@ -110,7 +110,7 @@ def test_a_copy_logs_as_the_models_do(tmp_path):
     assert re.findall(".*(?:Noted|Mind).*", done.output) == ["Noted.", "Warning: Mind!"]
 
 
-@pytest.mark.parametrize("command", [*MODELS, "verify"])
+@pytest.mark.parametrize("command", [*MODELS, "verify", "compare"])
 def test_version(command):
     done = processes.finish(PYTHON, f"-m official.{command} --version")
     assert (done.status, done.output) == (0, f"Samestep {importlib.metadata.version('samestep')}\n")

@@ -23,27 +23,18 @@ class Clocks(Observer):
         self._stopwatch = Stopwatch(is_chief=cluster is None or cluster.index == 0)
         self._times_all_reduce = times_all_reduce
         self._bytes_sent = 0
-        self._all_reduce_seconds: Any = None
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        import tensorflow as tf
+        from official.observers.step_times import AllReduceClock
 
-        with tf.device("CPU:0"):
-            self._all_reduce_seconds = tf.Variable(0, dtype=tf.float64)
+        self._all_reduce_clock = AllReduceClock()
         yield
 
     def on_all_reduce(self, sent: Sequence[Any], received: Sequence[Any]) -> None:
-        """From the last gradient to the last sum: the communication that nothing hides."""
-        import tensorflow as tf
-
-        is_first_replica = not self._bytes_sent
-        if self._times_all_reduce and is_first_replica:
+        if self._times_all_reduce:
             self._bytes_sent = sum(t.shape.num_elements() * t.dtype.size for t in sent)
-            with tf.control_dependencies(sent):
-                started = tf.timestamp()
-            with tf.control_dependencies(received):
-                self._all_reduce_seconds.assign(tf.timestamp() - started)
+            self._all_reduce_clock.watch(sent, received)
 
     def must_know_now(self, number: int) -> bool:
         return False
@@ -52,7 +43,7 @@ class Clocks(Observer):
         self._stopwatch.tick(
             int(report.sums.examples),
             input_seconds=report.input_seconds,
-            communication_seconds=float(self._all_reduce_seconds.numpy()),
+            communication_seconds=self._all_reduce_clock.last_seconds(),
             bytes_sent=self._bytes_sent,
         )
 

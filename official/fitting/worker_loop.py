@@ -15,6 +15,7 @@ from official.datasets.source import Batch
 from official.distribute.team import Team
 from official.fitting.orders import Order, Orders
 from official.fitting.task import KerasOptimizer, KerasTask
+from official.observers import step_times
 from official.observers.audit import Audit
 from official.observers.op_watch import OpWatch
 from official.observers.profiler import Profiler
@@ -179,7 +180,7 @@ class WorkerLoop(StepLoop):
 
 def _observers(task: KerasTask, team: Team) -> list[Observer]:
     settings = task.settings
-    observers: list[Observer] = []
+    observers = step_times.if_asked_for(settings, team)
     if settings.profile_steps:
         observers.append(Profiler(settings.profile_steps, team, Path(settings.model_dir)))
     if settings.audit:

@@ -1,5 +1,6 @@
 """Short portable runs of our models, whose results every x86-64 machine should reproduce."""
 
+import argparse
 import dataclasses
 import importlib.metadata
 import json
@@ -108,5 +109,7 @@ def _explain() -> str:
     )
 
 
-if __name__ == "__main__":  # After a change that is meant to change the bits.
+if __name__ == "__main__":
+    purpose = "Rewrites reference.json, after a change that is meant to change the bits."
+    argparse.ArgumentParser(description=purpose).parse_args()
     write({module: reproduce(module) for module in RUNS})

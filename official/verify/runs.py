@@ -19,9 +19,6 @@ from official.command import process
 from official.command.process import FIT_FLAGS_VARIABLE
 from official.outputs.checkpoints import Checkpoints
 
-# The first spares a one-file model a second start. TF32 would round more than the tolerances allow.
-_ENVIRONMENT = process.READ_AT_IMPORT | {"NVIDIA_TF32_OVERRIDE": "0"}
-
 
 @dataclasses.dataclass(frozen=True)
 class Run:
@@ -48,10 +45,10 @@ class Run:
 def run(module: str, flags: Sequence[str], folder: Path, threads: int | None = None) -> Run:
     """`threads` is how many ops TensorFlow may run at once; by default, one for each core."""
     flags = [*flags, "--deterministic", "--audit", f"--model_dir={folder}"]
-    if threads is None:
-        status, errors = launch(module, flags)
-    else:
-        status, errors = launch(module, flags, {"TF_NUM_INTEROP_THREADS": str(threads)})
+    environment = {"NVIDIA_TF32_OVERRIDE": "0"}  # TF32 rounds more than the tolerances allow.
+    if threads is not None:
+        environment["TF_NUM_INTEROP_THREADS"] = str(threads)
+    status, errors = launch(module, flags, environment)
     audit, results = folder / "audit.jsonl", folder / "results.json"
     facts, *steps = map(json.loads, audit.read_text().splitlines() if audit.exists() else ["{}"])
     evaluation = json.loads(results.read_text())["eval"] if results.exists() else None
@@ -68,7 +65,14 @@ def launch(
     arguments = shlex.split(module) if is_script(module) else ["-m", module, *flags]
     done = subprocess.run(
         [sys.executable, *arguments],
-        env={**_ENVIRONMENT, **os.environ, **for_fit, **(environment or {})},
+        # The first two spare a one-file model a second start.
+        env={
+            **process.READ_AT_IMPORT,
+            **process.SILENT,
+            **os.environ,
+            **for_fit,
+            **(environment or {}),
+        },
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,

@@ -1,0 +1,1 @@
+"""Compares finished runs, or the speed of one model in each layout."""

@@ -1,0 +1,88 @@
+"""Times a model's own command in each layout, with the same global batch."""
+
+import json
+import os
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from official.distribute import cards, launcher
+from official.errors import UserError, printable
+from official.outputs import timing
+from official.outputs.timing import Request, Timing
+from official.verify import runs
+
+_TITLES = ("examples/s", "speed-up", "scaling", "computing", "all-reduce", "input", "first step")
+
+
+def default_replicas() -> str:
+    """Powers of two, and all GPUs."""
+    most = max(launcher.count_gpus() if cards.has_nvidia_card() else 0, 2)
+    counts = {min(2**power, most) for power in range(1, most.bit_length() + 1)}
+    return ",".join(map(str, sorted(counts)))
+
+
+def compare(
+    module: str, flags: Sequence[str], layouts: Mapping[str, Sequence[str]], seconds: float
+) -> bool:
+    """Prints a row for each layout, and returns whether all have run."""
+    baseline = _time(module, [*flags, "-ds", "one_device"], seconds)
+    if isinstance(baseline, str):
+        raise UserError(f"{module} cannot be timed on one device:\n{baseline}")
+    print(f"{module}: batches of {baseline.batch_size} on {baseline.device}, for {seconds:g} s\n")
+    _print_row("layout", _TITLES)
+    _print_row("one_device", _cells(baseline, baseline))
+
+    failures = []
+    for name, layout_flags in layouts.items():
+        if name == "one_device":
+            continue
+        found = _time(module, [*flags, *layout_flags], seconds)
+        if isinstance(found, str):
+            failures.append(f"{name}: {found}")
+        _print_row(name, ["FAILED"] if isinstance(found, str) else _cells(found, baseline))
+
+    if baseline.device == "CPU":
+        cores = len(os.sched_getaffinity(0))
+        print(
+            f"\nAll layouts share the same {cores} cores, so this shows what each strategy costs."
+        )
+    for failure in failures:
+        print(f"\n{printable(failure)}")
+    return not failures
+
+
+def _time(module: str, flags: Sequence[str], seconds: float) -> Timing | str:
+    """Returns why not, if the command gives no timing."""
+    with tempfile.TemporaryDirectory(prefix="samestep-compare-") as folder:
+        path = Path(folder, "timing.json")
+        request = json.dumps(vars(Request(str(path), time.time(), seconds)))
+        command = [*flags, f"--model_dir={folder}/run"]
+        status, errors = runs.launch(module, command, {timing.VARIABLE: request})
+        if path.exists():
+            return Timing(**json.loads(path.read_text()))
+    if status:
+        return runs.last_words(errors)
+    return (
+        "It ended too soon. Give it more epochs, or lower --seconds. It must start with "
+        "`cli.main` or `api.main`, or call `api.fit`."
+    )
+
+
+def _cells(found: Timing, baseline: Timing) -> list[str]:
+    speed_up = found.examples_per_second / baseline.examples_per_second
+    all_reduce = found.all_reduce_part
+    return [
+        f"{found.examples_per_second:,.1f}",
+        f"{speed_up:.2f}",
+        f"{speed_up / found.replicas:.0%}",
+        f"{1 - found.input_part - (all_reduce or 0):.0%}",
+        "-" if all_reduce is None else f"{all_reduce:.0%}",
+        f"{found.input_part:.0%}",
+        f"{found.first_step_seconds:.1f} s",
+    ]
+
+
+def _print_row(name: str, cells: Sequence[str]) -> None:
+    print(f"{name:<26}" + "".join(f"{cell:>12}" for cell in cells), flush=True)

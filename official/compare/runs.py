@@ -1,0 +1,116 @@
+"""What a run's folder tells of it. The run may be unfinished, or still training."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from official.errors import UserError
+from official.outputs import config, console, stored
+from official.outputs.config import RunConfig
+
+MAX_BYTES = 1 << 28  # Of each file.
+
+
+@dataclasses.dataclass(frozen=True)
+class Results:
+    """The fields of `results.json` that are compared."""
+
+    strategy: str
+    device: str
+    num_replicas: int
+    step: stored.Count
+    train_examples_per_second: float | None
+    weights_sha256: str
+    eval: dict[str, Any] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """A line of `metrics.jsonl`."""
+
+    split: str
+    step: int
+    epoch: float
+    examples: int  # In training, those since the record before.
+    metrics: dict[str, float]
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    name: str  # Its folder, as the user gave it.
+    config: RunConfig
+    results: Results | None
+    records: list[Record]
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        if not os.path.isfile(folder / "config.json"):
+            raise UserError(f"{folder} has no config.json. Give the --model_dir of each run.")
+        run_config = config.read_file(folder / "config.json", advice="Leave it out.")
+        results = _read_results(folder / "results.json")
+        return cls(str(folder), run_config, results, list(_read_records(folder / "metrics.jsonl")))
+
+    def curve(self, split: str, metric: str) -> list[Record]:
+        return [r for r in self.records if r.split == split and metric in r.metrics]
+
+    @property
+    def evaluation(self) -> dict[str, float]:
+        """The metrics of the last weights that were evaluated."""
+        evaluations = self.curve("eval", "loss")
+        if self.results and not (evaluations and evaluations[-1].step > self.results.step):
+            return _metrics_in(self.results.eval or {})
+        return evaluations[-1].metrics if evaluations else {}
+
+    @property
+    def step(self) -> int:
+        steps = [record.step for record in self.records]
+        return max([self.results.step if self.results else 0, *steps])
+
+    def seconds_until(self, step: int) -> float | None:
+        """The time in training steps, at the run's last speed."""
+        speed = self.results and self.results.train_examples_per_second
+        examples = sum(r.examples for r in self.records if r.split == "train" and r.step <= step)
+        return examples / speed if speed else None
+
+
+def _read_results(path: Path) -> Results | None:
+    if not (content := _read(path)):
+        return None
+    try:
+        return stored.typed(stored.parse(content), Results, path)
+    except ValueError as error:
+        raise stored.damaged(path, "", str(error)) from None
+
+
+def _read_records(path: Path) -> Iterator[Record]:
+    """Lines that are no records are skipped, as when a run resumes."""
+    for line in _read(path).splitlines():
+        with contextlib.suppress(ValueError, OverflowError):
+            match stored.parse(line):
+                case {
+                    "split": str(split),
+                    "step": int(step),
+                    "epoch": int(epoch) | float(epoch),
+                    "examples": int(examples),
+                    **others,
+                } if 0 <= min(step, examples) <= max(step, examples) < 2**63:
+                    yield Record(split, step, float(epoch), examples, _metrics_in(others))
+
+
+def _metrics_in(fields: dict[Any, Any]) -> dict[str, float]:
+    scalars = console.scalars(fields)
+    return {k: float(v) for k, v in scalars.items() if k not in ("examples", "learning_rate")}
+
+
+def _read(path: Path) -> bytes:
+    try:
+        if not path.is_file():
+            return b""
+        if path.stat().st_size > MAX_BYTES:
+            raise UserError(f"{path} is larger than the limit of {MAX_BYTES:,} bytes.")
+        return path.read_bytes()
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}.") from None

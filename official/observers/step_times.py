@@ -1,0 +1,110 @@
+"""Times a run's first steps for `official.compare --layouts`, and then stops it."""
+
+import dataclasses
+import json
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import tensorflow as tf
+
+from official import files
+from official.distribute.team import Team
+from official.outputs.timing import VARIABLE, Request, Timing
+from official.training.observer import Observer, StepReport
+from official.training.settings import Settings
+
+_WARM_UP_STEPS = 3
+_LEAST_STEPS = 5
+
+
+def if_asked_for(settings: Settings, team: Team) -> list[Observer]:
+    if VARIABLE not in os.environ:
+        return []
+    return [StepTimes(Request(**json.loads(os.environ[VARIABLE])), settings, team)]
+
+
+class AllReduceClock:
+    """From the first replica's last gradient to its last sum, which nothing else overlaps."""
+
+    def __init__(self) -> None:
+        with tf.device("CPU:0"):
+            self._seconds = tf.Variable(0, dtype=tf.float64)
+        self._is_in_graph = False
+
+    def watch(self, sent: Sequence[tf.Tensor], received: Sequence[tf.Tensor]) -> None:
+        """For `Observer.on_all_reduce`. Under --deterministic, TensorFlow has no clock."""
+        if self._is_in_graph:
+            return
+        self._is_in_graph = True
+        with tf.device("CPU:0"):
+            with tf.control_dependencies(sent):
+                started = tf.timestamp()
+            with tf.control_dependencies(received):
+                self._seconds.assign(tf.timestamp() - started)
+
+    def last_seconds(self) -> float:
+        return float(self._seconds.numpy())
+
+
+@dataclasses.dataclass(frozen=True)
+class _Step:
+    examples: int
+    seconds: float  # From the end of the step before.
+    input_seconds: float
+    all_reduce_seconds: float
+
+
+class StepTimes(Observer):
+    """The chief writes a `Timing` once it has seen enough steps."""
+
+    def __init__(self, request: Request, settings: Settings, team: Team) -> None:
+        self._request = request
+        self._team = team
+        self._clock = AllReduceClock()
+        self._has_clock = team.num_replicas > 1 and not settings.deterministic
+        self._first_step_ended: float | None = None
+        self._last_step_ended: float | None = None
+        self._steps: list[_Step] = []
+        self._is_done = not team.is_chief
+
+    def on_all_reduce(self, sent: Sequence[tf.Tensor], received: Sequence[tf.Tensor]) -> None:
+        if self._has_clock:
+            self._clock.watch(sent, received)
+
+    def must_know_now(self, number: int) -> bool:
+        return False
+
+    def on_pause(self) -> None:
+        self._last_step_ended = None  # Evaluating and saving are no part of a step.
+
+    def after_step(self, report: StepReport) -> None:
+        now = time.time()
+        before, self._last_step_ended = self._last_step_ended, now
+        self._first_step_ended = self._first_step_ended or now
+        if self._is_done or before is None or report.number <= _WARM_UP_STEPS:
+            return
+        examples, all_reduce_seconds = int(report.sums.examples), self._clock.last_seconds()
+        self._steps.append(_Step(examples, now - before, report.input_seconds, all_reduce_seconds))
+        seconds = sum(step.seconds for step in self._steps)
+        if len(self._steps) >= _LEAST_STEPS and seconds >= self._request.seconds:
+            self._is_done = True
+            self._write(seconds)
+            self._team.watchdog.stop_requested = True
+
+    def _write(self, seconds: float) -> None:
+        steps = self._steps
+        all_reduce_part = sum(step.all_reduce_seconds for step in steps) / seconds
+        is_unknown = self._team.num_replicas > 1 and not self._has_clock
+        timing = Timing(
+            device=self._team.device_type,
+            replicas=self._team.num_replicas,
+            batch_size=max(step.examples for step in steps),
+            steps=len(steps),
+            first_step_seconds=(self._first_step_ended or 0) - self._request.started,
+            examples_per_second=sum(step.examples for step in steps) / seconds,
+            input_part=sum(step.input_seconds for step in steps) / seconds,
+            all_reduce_part=None if is_unknown else all_reduce_part,
+        )
+        files.write_json(Path(self._request.path), vars(timing))

@@ -1,0 +1,61 @@
+"""Which layouts to try a model in, for the verifier and for `official.compare --layouts`."""
+
+import argparse
+import importlib.util
+import os
+import shlex
+from collections.abc import Sequence
+
+from official.distribute import cards, launcher
+from official.errors import UserError
+
+STRATEGIES = ("one_device", "mirrored", "multi_worker_mirrored", "horovod")
+_OUR_FLAGS = {
+    *("num_gpus", "ng", "num_workers", "distribution_strategy", "ds", "worker_hosts"),
+    *("mode", "model_dir", "max_train_steps"),
+}
+
+
+def add_flags(parser: argparse.ArgumentParser, default_replicas: str | None) -> None:
+    parser.add_argument(
+        "--replicas",
+        default=default_replicas,
+        help="the replica counts to try, such as 2,3 "
+        f"(default: {default_replicas or 'powers of 2 up to all GPUs, or 2 on a CPU'})",
+    )
+    parser.add_argument("--strategies", default=",".join(STRATEGIES), help="default: %(default)s")
+
+
+def complete(arguments: argparse.Namespace, who: str) -> None:
+    """Checks `module`, `flags` and those of `add_flags`, and makes lists of the latter."""
+    counts = arguments.replicas.split(",")
+    if not all(count.isdecimal() and int(count) > 1 for count in counts):
+        raise UserError("Each of --replicas must be a whole number, 2 or more.")
+    arguments.replicas = list(map(int, counts))
+    arguments.strategies = list(filter(None, arguments.strategies.split(",")))
+    if unknown := set(arguments.strategies) - set(STRATEGIES):
+        raise UserError(f"--strategies has {unknown.pop()!r}. Use {','.join(STRATEGIES)}.")
+    if "horovod" in arguments.strategies and not importlib.util.find_spec("horovod"):
+        if tuple(arguments.strategies) != STRATEGIES:
+            raise UserError("Horovod is not installed. Build it with `make horovod`.")
+        print("Horovod is not installed, so it is left out.")
+        arguments.strategies.remove("horovod")
+    if arguments.module.endswith(".py"):  # What follows is the script's own.
+        arguments.module = shlex.join([arguments.module, *arguments.flags])
+        arguments.flags = []
+    given = {flag.lstrip("-").split("=")[0] for flag in arguments.flags if flag.startswith("-")}
+    if taken := sorted(given & _OUR_FLAGS):
+        raise UserError(f"{who} chooses --{taken[0]} itself. Leave it out; see --help.")
+
+
+def layouts(strategies: Sequence[str], replicas: Sequence[int]) -> dict[str, list[str]]:
+    """Names each layout's flags. A GPU never matches a CPU, so all take the same kind."""
+    if cards.has_nvidia_card() and launcher.count_gpus() < max(replicas):
+        print("There are too few GPUs for these layouts, so the CPU runs them.")
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    found = {"one_device": ["-ds", "one_device"]} if "one_device" in strategies else {}
+    for strategy in strategies:
+        if strategy != "one_device":
+            flag = "--num_gpus" if strategy == "mirrored" else "--num_workers"
+            found |= {f"{strategy}, {n}": ["-ds", strategy, flag, str(n)] for n in replicas}
+    return found
