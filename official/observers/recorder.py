@@ -10,10 +10,13 @@ import numpy as np
 import optree
 
 from official.distribute.team import Team
+from official.errors import printable
 from official.outputs import console
 from official.outputs.history import History
+from official.outputs.trackers import TRACKERS, Tracker
 from official.training.metrics import summarize
 from official.training.observer import Observer, StepReport
+from official.training.settings import OnResume, Settings
 from official.training.state import Progress
 from official.training.task import Task
 
@@ -27,14 +30,34 @@ class Recorder(Observer):
         self._task = task
         self._team = team
         self._progress = progress
+        self._folder = folder
         self.history = History(folder)
+        self._tracker: Tracker | None = None  # Only the chief has one.
         self._window: Any = None  # The `Sums` since the last record.
         self._learning_rate = 0.0
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        self._team.on_chief(lambda: self.history.rewind(self._progress.step))
-        yield
+        self._team.on_chief(self._start)
+        has_failed = True
+        try:
+            yield
+            has_failed = False
+        finally:
+            if self._tracker:
+                self._tracker.finish(has_failed)
+
+    def _start(self) -> None:
+        settings = self._task.settings
+        hyperparameters = _hyperparameters(settings) | {
+            "strategy": type(self._team.strategy).__name__,
+            "replicas": self._team.num_replicas,
+        }
+        self.history.rewind(self._progress.step)
+        self.history.describe(hyperparameters)
+        if name := settings.shared("tracker"):
+            self._tracker = TRACKERS[name](settings.model, self._folder)
+            self._tracker.start(hyperparameters)
 
     def must_know_now(self, number: int) -> bool:
         return number % self._task.settings.log_every_steps == 0
@@ -65,9 +88,24 @@ class Recorder(Observer):
         log.info(f"step {step:<6} epoch {epoch:<6.2f} {split:<5}  {described}  {remark}")
         entry = {**metrics, "epoch": epoch, **extras}
         self._team.on_chief(lambda: self.history.record(split, step, entry))
+        if self._tracker:
+            self._tracker.record(split, step, console.scalars(entry))
 
     def _record_window(self) -> None:
         if self._window is not None:
             speed = f"at {self._progress.examples_per_second:,.1f} examples/s"
             self.record("train", self.window_metrics(), speed, learning_rate=self._learning_rate)
             self._window = None
+
+
+def _hyperparameters(settings: Settings) -> dict[str, bool | int | float | str]:
+    """The settings that a run remembers, as numbers and text."""
+    abouts = settings.about()
+    names = [name for name in abouts if abouts[name].on_resume is not OnResume.FORGOTTEN]
+    values = {name: getattr(settings, name) for name in names}
+    values["model"] = settings.model
+    return {
+        name: value if isinstance(value, int | float) else printable(str(value))
+        for name, value in values.items()
+        if value is not None
+    }
