@@ -1,5 +1,7 @@
 """The memory of `api.fit` on arrays of 4 GB, in the script and in each of three local workers."""
 
+import argparse
+
 import keras
 import numpy as np
 import psutil
@@ -10,6 +12,7 @@ EXAMPLES, FEATURES = 250_000, 4_000
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     x = np.ones([EXAMPLES, FEATURES], np.float32)
     model = keras.Sequential([keras.Input([FEATURES]), keras.layers.Dense(1)])
     model.compile(keras.optimizers.SGD(1e-5), "mse")

@@ -4,6 +4,7 @@ The targets: under 3 GB, and no seams. The input repeats a square of IMAGE, out 
 tiles. So without seams, all repeats away from the border get the same mask.
 """
 
+import argparse
 import json
 import shutil
 import sys
@@ -38,4 +39,7 @@ def main(run: str, image: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", help="a U-Net's --model_dir")
+    parser.add_argument("image", help="a picture in which it finds several classes")
+    sys.exit(main(**vars(parser.parse_args())))

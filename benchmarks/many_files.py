@@ -3,6 +3,7 @@
 The targets: at most ten times the start-up, 300 MB more memory, and the same time a step.
 """
 
+import argparse
 import json
 import os
 import sys
@@ -46,6 +47,7 @@ def measure(count: int) -> tuple[float, float, float]:
 
 
 def main() -> int:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     few, many = measure(50_000), measure(500_000)
     met = many[0] <= 10 * few[0] and many[1] <= few[1] + 300 and many[2] <= SAME_STEP * few[2]
     print("The targets are met." if met else "A target is missed.")

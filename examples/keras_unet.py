@@ -5,6 +5,8 @@
 Only the call of `api.fit` differs from a script for one device.
 """
 
+import argparse
+
 import keras
 import numpy as np
 from keras import layers, ops
@@ -53,6 +55,7 @@ def noisy_digits(split: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     model = unet()
     model.compile(keras.optimizers.Adam(1e-2), dice_loss, metrics=[dice])
     best = keras.callbacks.ModelCheckpoint(

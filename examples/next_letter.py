@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from pydoc_data.topics import topics
 from typing import Any
 
+from official import api  # Before Keras, it loads TensorFlow without its banners.
+
+# isort: split
 import keras
 import numpy as np
 import tensorflow as tf
 
-from official import api
 from official.datasets import folders, text
 from official.datasets.source import ArraySource, Batch
 from official.layers.keyed import Dropout

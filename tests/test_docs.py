@@ -1,5 +1,6 @@
 """The manual keeps up with the code. `python -m tests.test_docs` rewrites the generated pages."""
 
+import argparse
 import ast
 import importlib
 import inspect
@@ -183,5 +184,6 @@ def test_links_lead_somewhere(page):
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     for page, generate in GENERATED.items():
         (ROOT / page).write_text(generate())

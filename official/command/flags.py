@@ -1,16 +1,19 @@
 """Makes absl flags from a settings class. They are local, so no import defines a global flag."""
 
 import dataclasses
+import os
 import re
 import shutil
 import textwrap
 import types
 import typing
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 from absl import flags
 
+from official.datasets import text
 from official.errors import UserError
 from official.training import recipes
 from official.training.settings import Settings
@@ -23,6 +26,9 @@ _DEFINERS: dict[type, Any] = {
 }
 _PLACES = ("model_dir", "export_dir", "inputs")
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+]+://")
+_FLAG_FILE = re.compile(r"--?flagfile(?:=(.*))?")
+_FLAG_AND_VALUE = re.compile(r"^(-[-\w]+)\s+=?\s*")
+_MOST_FLAG_FILE_BYTES = 1 << 20
 HELP_FLAGS = frozenset({"-h", "-help", "--help", "--helpfull", "--helpshort"})
 
 
@@ -36,7 +42,7 @@ def parse(settings: type[Settings], arguments: Sequence[str]) -> dict[str, Any]:
         define = flags.DEFINE_string if choices else _DEFINERS.get(kind, flags.DEFINE_list)
         define(name, None, about.help, flag_values=values, short_name=about.short)
     try:
-        _, *left_over = values(["", *arguments])
+        _, *left_over = values(["", *_with_flag_files(arguments)])
     except flags.Error as error:
         raise UserError(f"{str(error).rstrip('.')}. See --help.") from None
     if left_over:
@@ -60,10 +66,30 @@ def parse(settings: type[Settings], arguments: Sequence[str]) -> dict[str, Any]:
     return given
 
 
+def _with_flag_files(arguments: Sequence[str], within: Sequence[Path] = ()) -> Iterator[str]:
+    """Puts its lines in place of each --flagfile. absl would refuse a BOM, and `--name value`."""
+    remaining = iter(arguments)
+    for argument in remaining:
+        match = _FLAG_FILE.fullmatch(argument)
+        if not match:
+            yield argument
+            continue
+        name = match[1] or next(remaining, None)
+        if not name:
+            raise UserError("--flagfile needs the name of a file. See --help.")
+        path = Path(os.path.expanduser(name))
+        if path in within:
+            raise UserError(f"{name} includes itself by --flagfile. Remove that line.")
+        lines = map(str.strip, text.read_text(path, _MOST_FLAG_FILE_BYTES).splitlines())
+        flag_lines = [line for line in lines if line and not line.startswith(("#", "//"))]
+        joined = [_FLAG_AND_VALUE.sub(r"\1=", line) for line in flag_lines]
+        yield from _with_flag_files(joined, [*within, path])
+
+
 def help_text(settings: type[Settings], program: str) -> str:
     """Lists the flags in groups: the model's first, then those of each shared class."""
     width = min(shutil.get_terminal_size().columns, 100)
-    lines = [f"usage: {program} [flags]"]
+    lines = [f"usage: {program} [flags] [--flagfile FILE]"]
     for title, names in groups(settings).items():
         lines += ["", title]
         for name in names:

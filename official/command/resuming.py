@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from official.command.flags import show
 from official.errors import UserError
 from official.outputs import stored
-from official.outputs.config import RunConfig
+from official.outputs.config import RunConfig, read_file
 from official.training.settings import OnResume, Settings
 
 S = TypeVar("S", bound=Settings)
@@ -30,9 +30,13 @@ class Change(NamedTuple):
 
 def resolve(settings_class: type[S], given: Mapping[str, Any], config: RunConfig | None) -> S:
     """Returns checked settings. `given` are the flags, and `config` is the run's, if it exists."""
-    saved = _still_in_force(settings_class, given, config) if config else {}
+    origin, path = config, Path(given.get("model_dir") or "", "config.json")
+    if config is None and given.get("config") and settings_class.about()["config"].gives_way:
+        path = _config_file(given["config"])
+        origin = read_file(path, settings_class.model, advice="Check --config.")
+    saved = _still_in_force(settings_class, given, origin) if origin else {}
     not_replaced = {name: value for name, value in saved.items() if name not in given}
-    _check_saved(settings_class, not_replaced, Path(given.get("model_dir") or "", "config.json"))
+    _check_saved(settings_class, not_replaced, path)
     settings = settings_class.create(given, saved)
     if "lr_steps" in given and settings.lr_schedule != "step":
         raise UserError("--lr_steps needs --lr_schedule step. Give both or neither.")
@@ -55,6 +59,13 @@ def changes(settings: Settings, config: RunConfig | None) -> Iterator[Change]:
         after = getattr(settings, name)
         if before != (list(after) if isinstance(after, tuple) else after):
             yield Change(name, show(before), show(after))
+
+
+def _config_file(run: str) -> Path:
+    path = Path(run) if os.path.isfile(run) else Path(run, "config.json")
+    if not os.path.isfile(path):
+        raise UserError(f"{run} has no config.json. Give --config the folder of a run.")
+    return path
 
 
 def _check_saved(settings_class: type[Settings], saved: Mapping[str, Any], path: Path) -> None:

@@ -3,6 +3,7 @@
 `python -m tests.gpu.mock.compiler 2` prints the variables for two of them, to give to `env`.
 """
 
+import argparse
 import hashlib
 import os
 import platform
@@ -73,5 +74,8 @@ def _run(verb, command, environment=None):
 
 
 if __name__ == "__main__":
-    for name, value in mock.environment(library(), gpus=int(sys.argv[1])).items():
+    parser = argparse.ArgumentParser(description="Builds the mock, and prints its variables.")
+    parser.add_argument("gpus", type=int, help="how many mock GPUs they give")
+    gpus = parser.parse_args().gpus
+    for name, value in mock.environment(library(), gpus=gpus).items():
         print(f"{name}={value}")
