@@ -16,7 +16,7 @@ from official.errors import RunError, Stopped, UserError
 from official.outputs import config, model_dir
 from official.outputs.console import Console
 from official.training.observer import Observer
-from official.training.settings import Settings
+from official.training.settings import Settings, shared_flag
 from official.version import version
 
 if TYPE_CHECKING:
@@ -98,14 +98,17 @@ def run(
     # Decide who computes.
     given = _with_absolute_paths(settings_class, given)
     settings = _local_settings(settings_class, given)
-    extras.check_installed(settings)
     layout = settings.choose_layout()
+    if layout.cluster.size == 1:  # Else the others would wait for a worker that leaves here.
+        extras.check_installed(settings)
     if settings.mode in ("predict", "export", "inspect"):  # These take one device.
         if layout.cluster.index:
             return None
-        converts = settings.shared("export_format") != "saved_model"
+        converts = shared_flag(settings, "export_format") != "saved_model"
         if converts:  # Other runtimes compute in fp32, as the check of the export then must.
-            given |= {"dtype": "fp32", "portable": False}
+            given |= {"dtype": "fp32"}
+        if settings.mode == "export":  # What runs it will not be held to our kernels.
+            given |= {"portable": False}
         on_cpu = settings.num_gpus == 0 or settings.mode == "inspect" or converts
         layout = Layout("one_device", 0 if on_cpu else None)
         given |= {"all_reduce_alg": None, "num_packs": 1}

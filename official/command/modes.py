@@ -28,6 +28,7 @@ from official.training import hazards, stopping
 from official.training.evaluation import ExactEvaluator
 from official.training.loop import TrainingLoop
 from official.training.observer import Observer
+from official.training.settings import shared_flag
 from official.training.task import Task
 
 log = logging.getLogger(__name__)
@@ -116,7 +117,7 @@ def export(task: Task[Any]) -> Path:
     folder = Path(task.settings.export_dir)
     if folder.is_file():
         raise UserError(f"{folder} is a file. Give --export_dir a new folder.")
-    name = task.settings.shared("export_format")
+    name = shared_flag(task.settings, "export_format")
     if name == "saved_model":
         saved_model.write(task, folder)
     else:

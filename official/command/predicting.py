@@ -40,6 +40,7 @@ class Predictions:
     def __init__(self, task: Task[Any], skips_bad_files: bool = False) -> None:
         self._task = task
         self._skips_bad_files = skips_bad_files
+        # A subclass may have changed what is predicted, so stages are not inherited.
         self._stages = task.prediction_stages() if "prediction_stages" in vars(type(task)) else None
 
     def of(self, inputs: Sequence[Input], save: SaveFor) -> Iterator[Results]:

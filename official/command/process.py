@@ -136,6 +136,9 @@ def environment(settings: Settings, layout: Layout) -> dict[str, str]:
         "HOROVOD_GLOO_TIMEOUT_SECONDS": str(int(gloo_timeout)),
         "HOROVOD_STALL_CHECK_DISABLE": "1",
     }
+    if settings.mode == "export" and settings.dtype == "fp32":
+        # The check runs 2-D convolutions on single images. See `official.layers.convolution`.
+        defaults["TF_ENABLE_ONEDNN_OPTS"] = "0"
     if settings.profile_steps:
         defaults["HOROVOD_TIMELINE"] = "DYNAMIC"
     if not settings.verbose:

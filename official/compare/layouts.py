@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from official.distribute import cards, launcher
-from official.errors import UserError, printable
+from official.errors import RunError, UserError, printable
 from official.outputs import timing
 from official.outputs.timing import Request, Timing
 from official.verify import runs
@@ -27,9 +27,10 @@ def compare(
     module: str, flags: Sequence[str], layouts: Mapping[str, Sequence[str]], seconds: float
 ) -> bool:
     """Prints a row for each layout, and returns whether all have run."""
-    baseline = _time(module, [*flags, "-ds", "one_device"], seconds)
-    if isinstance(baseline, str):
-        raise UserError(f"{module} cannot be timed on one device:\n{baseline}")
+    try:
+        baseline = _time(module, [*flags, "-ds", "one_device"], seconds)
+    except RunError as error:
+        raise UserError(f"{module} cannot be timed on one device:\n{error}") from None
     print(f"{module}: batches of {baseline.batch_size} on {baseline.device}, for {seconds:g} s\n")
     _print_row("layout", _TITLES)
     _print_row("one_device", _cells(baseline, baseline))
@@ -38,10 +39,12 @@ def compare(
     for name, layout_flags in layouts.items():
         if name == "one_device":
             continue
-        found = _time(module, [*flags, *layout_flags], seconds)
-        if isinstance(found, str):
-            failures.append(f"{name}: {found}")
-        _print_row(name, ["FAILED"] if isinstance(found, str) else _cells(found, baseline))
+        try:
+            cells = _cells(_time(module, [*flags, *layout_flags], seconds), baseline)
+        except RunError as error:
+            failures.append(f"{name}: {error}")
+            cells = ["FAILED"]
+        _print_row(name, cells)
 
     if baseline.device == "CPU":
         cores = len(os.sched_getaffinity(0))
@@ -53,8 +56,7 @@ def compare(
     return not failures
 
 
-def _time(module: str, flags: Sequence[str], seconds: float) -> Timing | str:
-    """Returns why not, if the command gives no timing."""
+def _time(module: str, flags: Sequence[str], seconds: float) -> Timing:
     with tempfile.TemporaryDirectory(prefix="samestep-compare-") as folder:
         path = Path(folder, "timing.json")
         request = json.dumps(vars(Request(str(path), time.time(), seconds)))
@@ -63,8 +65,8 @@ def _time(module: str, flags: Sequence[str], seconds: float) -> Timing | str:
         if path.exists():
             return Timing(**json.loads(path.read_text()))
     if status:
-        return runs.last_words(errors)
-    return (
+        raise RunError(runs.last_words(errors))
+    raise RunError(
         "It ended too soon. Give it more epochs, or lower --seconds. It must start with "
         "`cli.main` or `api.main`, or call `api.fit`."
     )

@@ -28,11 +28,9 @@ def describe(first: Run, other: Run) -> str:
 
 
 def _of_equal_records(first: Run, other: Run, steps: list[int]) -> str:
-    words = (
-        f"is the same at every logged step, up to {steps[-1]}"
-        if steps
-        else ("has no logged step in common with it")
-    )
+    words = "has no logged step in common with it"
+    if steps:
+        words = f"is the same at every logged step, up to {steps[-1]}"
     if not (first.results and other.results and first.results.step == other.results.step):
         return words
     are_same = first.results.weights_sha256 == other.results.weights_sha256

@@ -315,10 +315,10 @@ class DetrTask(Task[DetrSettings]):
 
     def endpoints(self) -> Mapping[str, Endpoint]:
         signature = [tf.TensorSpec([None, None, None, 3], tf.uint8, name="images")]
-        return {
-            "serve": (self.serve, signature),
-            "serve_bytes": export.for_encoded_images(self._serve_one),
-        }
+        return {"serve": (self.serve, signature)}
+
+    def bytes_endpoint(self) -> Endpoint:
+        return export.for_encoded_images(self._serve_one)
 
     def fixed_size_export(self) -> Export:
         def detect(images: tf.Tensor) -> dict[str, tf.Tensor]:

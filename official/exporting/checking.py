@@ -62,20 +62,20 @@ def as_arrays(outputs: Any) -> Arrays:
     return {name: np.asarray(value) for name, value in by_name(outputs).items()}
 
 
-def compare(found: Arrays, expected: Arrays, tolerance: float, what: str) -> Agreement:
-    """Raises a `UserError` unless they agree. `what` names the export."""
+def compare(found: Arrays, expected: Arrays, tolerance: float | None, what: str) -> Agreement:
+    """Raises a `UserError` that names `what` unless they agree. With no tolerance, it measures."""
     float_error = unequal_part = 0.0
     for name, reference in expected.items():
         if name not in found or found[name].shape != reference.shape:
             raise _refusal(what, f"it has no {name} of the shape {list(reference.shape)}")
         if reference.dtype.kind in "fV":  # NumPy takes bfloat16 for a void.
             error = _float_error(found[name], reference)
-            if not error <= tolerance:
+            if tolerance is not None and not error <= tolerance:
                 raise _refusal(what, f"its {name} is off by {error:.1e}, not {tolerance:.0e}")
             float_error = max(float_error, error)
         else:
-            unequal = np.count_nonzero(found[name] != reference) / max(reference.size, 1)
-            if unequal > _MOST_UNEQUAL:
+            unequal = _unequal_part(found[name], reference)
+            if tolerance is not None and unequal > _MOST_UNEQUAL:
                 raise _refusal(what, f"{unequal:.1%} of its {name} differs")
             unequal_part = max(unequal_part, unequal)
     return Agreement(float_error, unequal_part)
@@ -86,6 +86,19 @@ def _float_error(found: np.ndarray, reference: np.ndarray) -> float:
     differs = ~np.isclose(found, reference, rtol=0, atol=0, equal_nan=True)
     scale = np.abs(reference[np.isfinite(reference)]).max(initial=1)
     return float(np.abs(found[differs] - reference[differs]).max(initial=0) / scale)
+
+
+def _unequal_part(found: np.ndarray, reference: np.ndarray) -> float:
+    """A mask that is sent as a PNG counts by its pixels."""
+    if reference.size and all(_is_png(value) for value in reference.flat):
+        found, reference = (
+            np.stack(list(map(tf.io.decode_png, a.flat))) for a in (found, reference)
+        )
+    return np.count_nonzero(found != reference) / max(reference.size, 1)
+
+
+def _is_png(value: Any) -> bool:
+    return isinstance(value, bytes) and value.startswith(b"\x89PNG")
 
 
 def _blots(shape: list[int]) -> np.ndarray:

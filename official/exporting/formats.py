@@ -11,10 +11,13 @@ import numpy as np
 import tensorflow as tf
 
 from official.errors import UserError
+from official.exporting import hooks
 from official.exporting.checking import Arrays, as_arrays, by_name
 from official.internals import keras_hooks
 from official.training.export import Export
 from official.training.task import Task
+
+log = logging.getLogger(__name__)
 
 _ONNX_OPSET = 18
 
@@ -24,7 +27,7 @@ class Format(abc.ABC):
     file_name: str
 
     def export_of(self, task: Task[Any]) -> Export:
-        return task.fixed_size_export()
+        return hooks.call(task, "fixed_size_export")
 
     @abc.abstractmethod
     def convert(self, export: Export) -> bytes:
@@ -42,9 +45,8 @@ class Onnx(Format):
     def convert(self, export: Export) -> bytes:
         import tf2onnx
 
-        logging.getLogger("tf2onnx").setLevel(
-            logging.CRITICAL
-        )  # The runtime names any op left over.
+        # It only logs an op that it cannot convert. The runtime then names that op.
+        logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
         model, _ = tf2onnx.convert.from_function(_graph(export), [export.input], _ONNX_OPSET)
         return model.SerializeToString()
 
@@ -85,10 +87,13 @@ class Keras(Format):
             raise UserError(
                 "A Keras model is the network alone, without mirroring. Give --notta_flip."
             )
-        return task.keras_export()
+        return hooks.call(task, "keras_export")
 
     def convert(self, export: Export) -> bytes:
         assert export.model is not None
+        classes = {type(layer) for layer in keras_hooks.all_layers(export.model)}
+        if own := sorted(c.__name__ for c in classes if not c.__module__.startswith("keras.")):
+            log.warning(f"It opens only where these layers are defined: {', '.join(own)}.")
         return keras_hooks.as_keras_file(export.model)
 
     def run(self, path: Path, inputs: np.ndarray) -> Arrays:

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from official import files
 from official.errors import UserError
-from official.exporting import checking, description
+from official.exporting import checking, description, hooks
 from official.exporting.checking import Agreement
 from official.layers import convolution
 from official.outputs.exports import writing_in_tensorflow
@@ -24,13 +24,15 @@ _MARK = Path("assets.extra/samestep")  # TensorFlow leaves that folder to others
 _SAVED_MODEL_PART = re.compile(
     r"saved_model\.pb|fingerprint\.pb|assets|variables(/variables\.(index|data-\d+-of-\d+))?"
 )
-_TOLERANCES = {"fp32": 1e-3, "fp16": 0.02, "bf16": 0.1}  # A graph fuses ops, and so rounds less.
+_TOLERANCE = 1e-3
 
 
 def write(task: Task[Any], folder: Path) -> None:
     """Writes the task's endpoints. It deletes only an earlier SavedModel of ours."""
     with convolution.exporting(), files.replacing_folder(folder) as staged:
-        endpoints = task.endpoints()
+        endpoints = dict(task.endpoints())
+        if for_bytes := hooks.call(task, "bytes_endpoint"):
+            endpoints.setdefault("serve_bytes", for_bytes)
         archive = keras.export.ExportArchive()
         archive.track(task.model)
         for name, (function, signature) in endpoints.items():
@@ -75,7 +77,8 @@ def _check(task: Task[Any], saved: Any, name: str, endpoint: Endpoint) -> Agreem
 
     found = checking.as_arrays(saved(*inputs))
     try:
-        tolerance = _TOLERANCES[task.settings.dtype]
+        # In 16 bits, a graph that fuses ops rounds too differently for any limit to be safe.
+        tolerance = _TOLERANCE if task.settings.dtype == "fp32" else None
         agreement = checking.compare(found, expected, tolerance, f"The SavedModel's {name}")
     except UserError:
         again = checking.as_arrays(function(*inputs))

@@ -1,6 +1,8 @@
 """Exports that are one file: for ONNX Runtime, LiteRT or Keras."""
 
+import contextlib
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,26 +22,16 @@ _MOST_LETTERS = 600  # Of a converter's message, which may hold the whole graph.
 
 def write(task: Task[Any], form: Format, folder: Path) -> None:
     """Writes the file and its JSON beside what `folder` holds. An earlier export is kept."""
-    export = form.export_of(task)
-    inputs = checking.probe(export.input, task.data.facts)
-    expected = checking.as_arrays(export.function(inputs))
-
     with files.publishing(folder) as staged:
         path = staged / form.file_name
-        try:
-            with convolution.exporting():
-                content = form.convert(export)
+        with _explaining_failure(task, form), convolution.exporting():
+            export = form.export_of(task)
+            inputs = checking.probe(export.input, task.data.facts)
+            expected = checking.as_arrays(export.function(inputs))
+            content = form.convert(export)
             with files.writing(folder / form.file_name):
                 path.write_bytes(content)
             found = form.run(path, inputs.numpy())
-        except UserError:
-            raise
-        except Exception as error:  # Each converter and runtime has errors of its own.
-            reason = " ".join(str(error).split())[:_MOST_LETTERS]
-            raise UserError(
-                f"{task.settings.model} cannot be exported as {form.name}: {reason}\n"
-                "Try another --export_format."
-            ) from None
         if len(found) == len(expected) == 1:  # Keras does not name a lone output.
             found = dict(zip(expected, found.values(), strict=True))
         agreement = checking.compare(found, expected, export.tolerance, form.file_name)
@@ -52,6 +44,20 @@ def write(task: Task[Any], form: Format, folder: Path) -> None:
             Path(f"{path}.json").write_bytes(files.as_json(described))
     log.info(f"Against the checkpoint, it has {agreement}.")
     log.info(f"The export is {folder / form.file_name}, and {form.file_name}.json describes it.")
+
+
+@contextlib.contextmanager
+def _explaining_failure(task: Task[Any], form: Format) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # Each converter and runtime has errors of its own.
+        reason = " ".join(str(error).split())[:_MOST_LETTERS]
+        raise UserError(
+            f"{task.settings.model} cannot be exported as {form.name}: {reason}\n"
+            "Try another --export_format."
+        ) from None
 
 
 def _spec_of(output: Any, input_spec: tf.TensorSpec) -> tf.TensorSpec:

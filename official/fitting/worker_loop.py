@@ -76,6 +76,7 @@ class WorkerLoop(StepLoop):
                 case "train":
                     return True
                 case "test" | "predict":
+                    self._pause()
                     self._orders.answer(parts=self._infer(order["verb"]))
                 case "read":
                     self._read(order["indices"], order["compares"])
@@ -180,7 +181,7 @@ class WorkerLoop(StepLoop):
 
 def _observers(task: KerasTask, team: Team) -> list[Observer]:
     settings = task.settings
-    observers = step_times.if_asked_for(settings, team)
+    observers = step_times.if_asked_for(settings, team, is_fed_between_steps=True)
     if settings.profile_steps:
         observers.append(Profiler(settings.profile_steps, team, Path(settings.model_dir)))
     if settings.audit:

@@ -69,7 +69,7 @@ class Dropout(keras.layers.Layer):
         return inputs * (tf.cast(keep, inputs.dtype) * (1 / (1 - self.rate)))
 
     def as_stock(self, inputs: keras.KerasTensor) -> keras.KerasTensor:
-        return keras.layers.Dropout(self.rate, name=self.name)(inputs)
+        return keras.layers.Dropout(self.rate)(inputs)
 
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
         return input_shape

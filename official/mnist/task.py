@@ -92,17 +92,15 @@ class MnistTask(Task[MnistSettings]):
 
     def endpoints(self) -> Mapping[str, Endpoint]:
         images = tf.TensorSpec([None, None, None, None], tf.uint8, name="images")
-        return {
-            "serve": (self.serve, [images]),
-            "serve_bytes": classification.bytes_endpoint(self, self._prepare, self._logits),
-        }
+        return {"serve": (self.serve, [images])}
+
+    def bytes_endpoint(self) -> Endpoint:
+        return classification.bytes_endpoint(self, self._prepare, self._logits)
 
     def fixed_size_export(self) -> Export:
-        def classify(images: tf.Tensor) -> dict[str, tf.Tensor]:
-            return classification.numeric_answer(self._logits(tf.cast(images, tf.float32)))
-
-        images = tf.TensorSpec([None, *self.data.facts["image_shape"]], tf.uint8, name="images")
-        return Export(classify, images, preprocessing.describe(self.data.facts))
+        facts = self.data.facts
+        steps = preprocessing.describe(facts)
+        return classification.fixed_size_export(self._logits, facts["image_shape"], steps)
 
     def keras_export(self) -> Export:
         return classification.keras_export(self.model, preprocessing.describe(self.data.facts))

@@ -16,7 +16,7 @@ from official.outputs.history import History
 from official.outputs.trackers import TRACKERS, Tracker
 from official.training.metrics import summarize
 from official.training.observer import Observer, StepReport
-from official.training.settings import OnResume, Settings
+from official.training.settings import OnResume, Settings, shared_flag
 from official.training.state import Progress
 from official.training.task import Task
 
@@ -45,7 +45,8 @@ class Recorder(Observer):
             has_failed = False
         finally:
             if self._tracker:
-                self._tracker.finish(has_failed)
+                with self._team.watchdog.patient():  # Its server may be slow.
+                    self._tracker.finish(has_failed)
 
     def _start(self) -> None:
         settings = self._task.settings
@@ -55,7 +56,7 @@ class Recorder(Observer):
         }
         self.history.rewind(self._progress.step)
         self.history.describe(hyperparameters)
-        if name := settings.shared("tracker"):
+        if name := shared_flag(settings, "tracker"):
             self._tracker = TRACKERS[name](settings.model, self._folder)
             self._tracker.start(hyperparameters)
 

@@ -19,10 +19,13 @@ _WARM_UP_STEPS = 3
 _LEAST_STEPS = 5
 
 
-def if_asked_for(settings: Settings, team: Team) -> list[Observer]:
+def if_asked_for(
+    settings: Settings, team: Team, is_fed_between_steps: bool = False
+) -> list[Observer]:
     if VARIABLE not in os.environ:
         return []
-    return [StepTimes(Request(**json.loads(os.environ[VARIABLE])), settings, team)]
+    request = Request(**json.loads(os.environ[VARIABLE]))
+    return [StepTimes(request, settings, team, is_fed_between_steps)]
 
 
 class AllReduceClock:
@@ -31,13 +34,13 @@ class AllReduceClock:
     def __init__(self) -> None:
         with tf.device("CPU:0"):
             self._seconds = tf.Variable(0, dtype=tf.float64)
-        self._is_in_graph = False
+        self.is_in_graph = False
 
     def watch(self, sent: Sequence[tf.Tensor], received: Sequence[tf.Tensor]) -> None:
         """For `Observer.on_all_reduce`. Under --deterministic, TensorFlow has no clock."""
-        if self._is_in_graph:
+        if self.is_in_graph:
             return
-        self._is_in_graph = True
+        self.is_in_graph = True
         with tf.device("CPU:0"):
             with tf.control_dependencies(sent):
                 started = tf.timestamp()
@@ -57,9 +60,15 @@ class _Step:
 
 
 class StepTimes(Observer):
-    """The chief writes a `Timing` once it has seen enough steps."""
+    """The chief writes a `Timing` once it has seen enough steps.
 
-    def __init__(self, request: Request, settings: Settings, team: Team) -> None:
+    `is_fed_between_steps` is for `api.fit`, whose workers then wait for the script's next batch.
+    """
+
+    def __init__(
+        self, request: Request, settings: Settings, team: Team, is_fed_between_steps: bool
+    ) -> None:
+        self._is_fed_between_steps = is_fed_between_steps
         self._request = request
         self._team = team
         self._clock = AllReduceClock()
@@ -73,6 +82,9 @@ class StepTimes(Observer):
         if self._has_clock:
             self._clock.watch(sent, received)
 
+    def on_graph(self, graph: tf.Graph) -> None:
+        self._clock.is_in_graph = False  # Another shape of batch may have another graph.
+
     def must_know_now(self, number: int) -> bool:
         return False
 
@@ -85,8 +97,11 @@ class StepTimes(Observer):
         self._first_step_ended = self._first_step_ended or now
         if self._is_done or before is None or report.number <= _WARM_UP_STEPS:
             return
-        examples, all_reduce_seconds = int(report.sums.examples), self._clock.last_seconds()
-        self._steps.append(_Step(examples, now - before, report.input_seconds, all_reduce_seconds))
+        waited = report.input_seconds
+        if self._is_fed_between_steps:
+            waited += now - before - report.seconds
+        examples = int(report.sums.examples)
+        self._steps.append(_Step(examples, now - before, waited, self._clock.last_seconds()))
         seconds = sum(step.seconds for step in self._steps)
         if len(self._steps) >= _LEAST_STEPS and seconds >= self._request.seconds:
             self._is_done = True
@@ -104,7 +119,7 @@ class StepTimes(Observer):
             steps=len(steps),
             first_step_seconds=(self._first_step_ended or 0) - self._request.started,
             examples_per_second=sum(step.examples for step in steps) / seconds,
-            input_part=sum(step.input_seconds for step in steps) / seconds,
+            input_part=max(sum(step.input_seconds for step in steps) / seconds, 0),
             all_reduce_part=None if is_unknown else all_reduce_part,
         )
         files.write_json(Path(self._request.path), vars(timing))

@@ -200,18 +200,15 @@ class ResNetTask(Task[ResNetSettings]):
 
     def endpoints(self) -> Mapping[str, Endpoint]:
         images = tf.TensorSpec([None, None, None, None], tf.uint8, name="images")
-        return {
-            "serve": (self.serve, [images]),
-            "serve_bytes": classification.bytes_endpoint(self, self._prepare, self._logits),
-        }
+        return {"serve": (self.serve, [images])}
+
+    def bytes_endpoint(self) -> Endpoint:
+        return classification.bytes_endpoint(self, self._prepare, self._logits)
 
     def fixed_size_export(self) -> Export:
-        def classify(images: tf.Tensor) -> dict[str, tf.Tensor]:
-            return classification.numeric_answer(self._logits(tf.cast(images, tf.float32)))
-
         side = self.settings.image_size
-        images = tf.TensorSpec([None, side, side, 3], tf.uint8, name="images")
-        return Export(classify, images, preprocessing.describe(self.settings))
+        steps = preprocessing.describe(self.settings)
+        return classification.fixed_size_export(self._logits, [side, side, 3], steps)
 
     def keras_export(self) -> Export:
         return classification.keras_export(self.model, preprocessing.describe(self.settings))

@@ -21,9 +21,9 @@ __all__ = [
     "answer",
     "bytes_endpoint",
     "draw",
+    "fixed_size_export",
     "keras_export",
     "normalizers",
-    "numeric_answer",
     "outputs",
     "predict",
     "records",
@@ -129,16 +129,11 @@ def answer(logits: tf.Tensor, class_names: Sequence[str]) -> dict[str, tf.Tensor
         logits: [examples, classes].
         class_names: The name of each class.
     """
-    numbers = numeric_answer(logits)
+    numbers = _numeric_answer(logits)
     return {**numbers, "label": tf.gather(class_names, numbers["index"])}
 
 
-def numeric_answer(logits: tf.Tensor) -> dict[str, tf.Tensor]:
-    """Returns `answer` without the "label", for runtimes that have no strings.
-
-    Args:
-        logits: [examples, classes].
-    """
+def _numeric_answer(logits: tf.Tensor) -> dict[str, tf.Tensor]:
     probabilities = tf.nn.softmax(tf.cast(logits, tf.float32))
     return {"probabilities": probabilities, "index": tf.argmax(probabilities, axis=1)}
 
@@ -203,6 +198,23 @@ def _report(probabilities: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
     ]
     summary = ", ".join(f"{entry['label']} ({entry['probability']:.1%})" for entry in top[:3])
     return {"top": top, "summary": summary}
+
+
+def fixed_size_export(
+    logits_of: _TensorFunction, shape: Sequence[int], preprocessing: Mapping[str, Any]
+) -> Export:
+    """Returns `answer` without its strings, for `Task.fixed_size_export`.
+
+    Args:
+        logits_of: From float32 pixels to logits.
+        shape: The height, width and channels of an image.
+        preprocessing: What a caller must do to an image first.
+    """
+
+    def classify(images: tf.Tensor) -> dict[str, tf.Tensor]:
+        return _numeric_answer(logits_of(tf.cast(images, tf.float32)))
+
+    return Export(classify, tf.TensorSpec([None, *shape], tf.uint8, name="images"), preprocessing)
 
 
 def keras_export(model: keras.Model, preprocessing: Mapping[str, Any]) -> Export:

@@ -3,7 +3,7 @@
 import dataclasses
 
 from official.errors import UserError
-from official.training.settings import Settings, command_flag, fixed_flag, flag
+from official.training.settings import Settings, command_flag, fixed_flag, flag, shared_flag
 
 __all__ = [
     "AveragingFlags",
@@ -119,5 +119,5 @@ class ExportSizeFlags(Settings):
         super().check()
         if len(self.export_size) > 2:
             raise UserError("--export_size takes a height and a width, such as 480,640.")
-        if self.export_size and self.shared("export_format") == "saved_model":
+        if self.export_size and shared_flag(self, "export_format") == "saved_model":
             raise UserError("--export_size is for other formats: a SavedModel takes any size.")

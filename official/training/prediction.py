@@ -15,7 +15,7 @@ from official.errors import UserError
 __all__ = ["Input", "Stages", "read_as", "read_rgb"]
 
 Input: TypeAlias = Path | np.ndarray  # A file, or an image in memory.
-SavePicture = Callable[[Image.Image, str], str]
+SavePicture = Callable[[Image.Image, str], Any]  # Under `api.load` it returns the pixels.
 
 _IN_MEMORY = "The image"  # What messages call one.
 

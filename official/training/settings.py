@@ -301,10 +301,6 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
                     abouts[field.name] = About("", OnResume.KEPT)
         return abouts
 
-    def shared(self, name: str) -> Any:
-        """The value of a flag that gives way, or its default if the model has taken the name."""
-        return getattr(self if self.about()[name].gives_way else Settings, name)
-
     @property
     def recipe_micro_batch_size(self) -> int:
         """The largest micro-batch by default, on a CPU or under --deterministic."""
@@ -333,7 +329,7 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
     @property
     def other_folder(self) -> str | None:
         """--output_dir, unless a model has its own flag of that name."""
-        return self.shared("output_dir")
+        return shared_flag(self, "output_dir")
 
     @property
     def needs_weights(self) -> bool:
@@ -389,13 +385,20 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
         for mode, name in (("predict", "inputs"), ("export", "export_dir")):
             if (self.mode == mode) != bool(getattr(self, name)):
                 raise UserError(f"--mode {mode} and --{name} go together. Give both or neither.")
-        if self.shared("export_format") != "saved_model" and self.mode != "export":
+        if shared_flag(self, "export_format") != "saved_model" and self.mode != "export":
             raise UserError("--export_format goes with --mode export. Give both or neither.")
-        if self.shared("tracker") and self.mode != "train":
+        if shared_flag(self, "tracker") and self.mode != "train":
             raise UserError("--tracker logs training only. Leave it out.")
+        if shared_flag(self, "config") and self.needs_weights:
+            raise UserError(f"--config starts a new run. For --mode {self.mode}, give --model_dir.")
         if self.other_folder and self.mode in ("train", "export"):
             raise UserError("--output_dir is for eval, predict and inspect. Leave it out.")
         if self.mode == "train" and self.checkpoint == "best":
             raise UserError("Training resumes from the last weights. Drop --checkpoint best.")
         if self.needs_weights and not (self.model_dir or self.starts_pretrained):
             raise UserError(f"--mode {self.mode} needs weights. Name a run with --model_dir.")
+
+
+def shared_flag(settings: Settings, name: str) -> Any:
+    """The value of a flag that gives way, or its default if the model has taken the name."""
+    return getattr(settings if settings.about()[name].gives_way else Settings, name)

@@ -17,6 +17,7 @@ from official.datasets.listing import Account
 from official.datasets.source import Batch, Example, Source
 from official.errors import UserError
 from official.layers import stock
+from official.training import prediction
 from official.training.drawing import Drawing
 from official.training.export import Export
 from official.training.prediction import Stages
@@ -26,7 +27,7 @@ __all__ = ["Data", "Endpoint", "Facts", "Outputs", "SavePicture", "Task"]
 
 S = TypeVar("S", bound=Settings)
 Facts = dict[str, Any]  # What a model must know of its data, as JSON.
-SavePicture = Callable[[Image.Image, str], str]  # From a picture and its name's end, to its path.
+SavePicture = prediction.SavePicture  # From a picture and its name's end, to its path.
 Endpoint = tuple[Callable[..., Any], list[tf.TensorSpec]]  # A function and its signature.
 
 
@@ -257,6 +258,10 @@ class Task(abc.ABC, Generic[S]):
     def endpoints(self) -> Mapping[str, Endpoint]:
         """Returns the SavedModel's functions with their signatures. The first is its default."""
         raise UserError(f"{self.settings.model} has no --mode export.")
+
+    def bytes_endpoint(self) -> Endpoint | None:
+        """Returns the SavedModel's `serve_bytes`, which takes the bytes of image files."""
+        return None
 
     def fixed_size_export(self) -> Export:
         """Returns what ONNX and LiteRT get. By default it is the first of the `endpoints`."""

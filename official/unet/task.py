@@ -270,10 +270,12 @@ class UNetTask(Task[UNetSettings]):
         return tf.TensorSpec([None, None, None, facts["channels"]], facts["dtype"], name="images")
 
     def endpoints(self) -> Mapping[str, Endpoint]:
-        endpoints: dict[str, Endpoint] = {"serve": (self.serve, [self._images_spec])}
-        if self.data.facts["dtype"] == "uint8" and self.data.facts["channels"] in (1, 3):
-            endpoints["serve_bytes"] = export.for_encoded_images(self._serve_as_png)
-        return endpoints
+        return {"serve": (self.serve, [self._images_spec])}
+
+    def bytes_endpoint(self) -> Endpoint | None:
+        facts = self.data.facts
+        takes_usual_images = facts["dtype"] == "uint8" and facts["channels"] in (1, 3)
+        return export.for_encoded_images(self._serve_as_png) if takes_usual_images else None
 
     def fixed_size_export(self) -> Export:
         return exports.of_fixed_size(self._served_logits, self.settings, self.data.facts)

@@ -60,9 +60,13 @@ def launch(
     module: str, flags: Sequence[str], environment: Mapping[str, str] | None = None
 ) -> tuple[int, str]:
     """Returns the command's status and its standard error."""
+    arguments = shlex.split(module) if is_script(module) else ["-m", module]
+    calls_main = is_script(module) and _has_call(Path(arguments[0]), rb"\b(api|cli)\.main\(")
+    if calls_main or not is_script(module):
+        arguments += flags
     # A script that calls `api.fit` has no command line of ours, and gets the flags this way.
-    for_fit = {FIT_FLAGS_VARIABLE: json.dumps(list(flags))} if _may_call_fit(module) else {}
-    arguments = shlex.split(module) if is_script(module) else ["-m", module, *flags]
+    calls_fit = not calls_main and _may_call_fit(module)
+    for_fit = {FIT_FLAGS_VARIABLE: json.dumps(list(flags))} if calls_fit else {}
     done = subprocess.run(
         [sys.executable, *arguments],
         # The first two spare a one-file model a second start.
@@ -93,8 +97,12 @@ def _may_call_fit(module: str) -> bool:
     with contextlib.suppress(ImportError, ValueError):  # The run will say what is wrong.
         spec = importlib.util.find_spec(module)
         if spec and spec.has_location and spec.origin:
-            return re.search(rb"\bfit\(", Path(spec.origin).read_bytes()) is not None
+            return _has_call(Path(spec.origin), rb"\bfit\(")
     return False
+
+
+def _has_call(source: Path, pattern: bytes) -> bool:
+    return source.is_file() and re.search(pattern, source.read_bytes()) is not None
 
 
 def rewind(source: Run, step: int, folder: Path) -> None:

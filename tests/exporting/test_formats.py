@@ -20,6 +20,8 @@ from official.errors import UserError
 from official.exporting import checking, formats
 from official.layers import stock
 from official.layers.batch_norm import BatchNorm
+from official.mnist.settings import MnistSettings
+from official.mnist.task import MnistTask
 from official.resnet import model as resnet
 from official.unet import model as unet
 from tests.outputs.support import contents, writer
@@ -195,6 +197,27 @@ def test_an_endpoint_that_cannot_be_checked_is_still_saved(capsys):
     assert tf.saved_model.load("out").serve("3") == 3
     assert json.loads(Path("out/saved_model.json").read_text())["checked"] is None
     assert capsys.readouterr().err.count("is not checked") == 2
+
+
+@pytest.mark.slow
+def test_a_subclass_never_exports_what_only_its_parent_serves():
+    class Doubled(MnistTask):
+        def serve(self, images):
+            return {"doubled": 2 * tf.cast(images, tf.float32)}
+
+    for form in ("saved_model", "onnx"):
+        export((MnistSettings, Doubled), form, form, "--model_dir", STORED / "mnist/run")
+    assert "serve_bytes" not in tf.saved_model.load("saved_model").signatures
+    assert list(json.loads(Path("onnx/model.onnx.json").read_text())["outputs"]) == ["doubled"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["saved_model", "litert"])
+def test_a_run_in_16_bits_exports(form):
+    export("mnist", form, "out", "--dtype bf16 --model_dir", STORED / "mnist/run")
+    [described] = Path("out").glob("*.json")
+    limit = 0.05 if form == "saved_model" else 1e-5  # Only a SavedModel stays in 16 bits.
+    assert json.loads(described.read_text())["checked"]["float_error"] < limit
 
 
 def test_the_comparison_counts_labels_and_scales_floats():

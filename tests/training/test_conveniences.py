@@ -39,6 +39,9 @@ def test_a_new_run_takes_anothers_settings_and_flags_win():
 def test_a_config_of_nothing_or_of_another_model_is_refused():
     with pytest.raises(UserError, match=r"nowhere has no config\.json"):
         run(TOY, "--config nowhere")
+    run(TOY, "--model_dir first")
+    with pytest.raises(UserError, match="--config starts a new run"):
+        run(TOY, "--config first --mode eval")
     with pytest.raises(UserError, match=r"run of mnist, not of toy\. Check --config"):
         run(TOY, "--config", ROOT / "tests/released/0.2.0/mnist/run")
 
