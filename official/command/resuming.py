@@ -12,7 +12,8 @@ from official.command.flags import show
 from official.errors import UserError
 from official.outputs import stored
 from official.outputs.config import RunConfig, read_file
-from official.training.settings import OnResume, Settings
+from official.training.flag_fields import OnResume
+from official.training.settings import Settings
 
 S = TypeVar("S", bound=Settings)
 

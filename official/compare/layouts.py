@@ -31,7 +31,9 @@ def compare(
         baseline = _time(module, [*flags, "-ds", "one_device"], seconds)
     except RunError as error:
         raise UserError(f"{module} cannot be timed on one device:\n{error}") from None
-    print(f"{module}: batches of {baseline.batch_size} on {baseline.device}, for {seconds:g} s\n")
+    print(
+        f"{module}: batches of {baseline.batch_size} on {baseline.device}, for up to {seconds:g} s\n"
+    )
     _print_row("layout", _TITLES)
     _print_row("one_device", _cells(baseline, baseline))
 
@@ -67,7 +69,7 @@ def _time(module: str, flags: Sequence[str], seconds: float) -> Timing:
     if status:
         raise RunError(runs.last_words(errors))
     raise RunError(
-        "It ended too soon. Give it more epochs, or lower --seconds. It must start with "
+        "It ended too soon. Give it more epochs. It must start with "
         "`cli.main` or `api.main`, or call `api.fit`."
     )
 

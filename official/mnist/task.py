@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from official.datasets.source import Batch
 from official.layers import augment
-from official.training import classification
+from official.training import classification, classifier_serving
 from official.training.drawing import Drawing
 from official.training.export import Export
 from official.training.prediction import Stages
@@ -25,7 +25,7 @@ class MnistTask(Task[MnistSettings]):
 
     monitor = "accuracy"  # This metric picks the best checkpoint.
     facts_type = data.StoredFacts
-    output_meanings = classification.OUTPUT_MEANINGS
+    output_meanings = classifier_serving.OUTPUT_MEANINGS
 
     @classmethod
     def load_data(cls, settings: MnistSettings, known: Facts | None) -> Data:
@@ -88,19 +88,19 @@ class MnistTask(Task[MnistSettings]):
         yield classification.predict(self, file)
 
     def prediction_stages(self) -> Stages:
-        return classification.stages(self, self._prepare, self._logits)
+        return classifier_serving.stages(self, self._prepare, self._logits)
 
     def endpoints(self) -> Mapping[str, Endpoint]:
         images = tf.TensorSpec([None, None, None, None], tf.uint8, name="images")
         return {"serve": (self.serve, [images])}
 
     def bytes_endpoint(self) -> Endpoint:
-        return classification.bytes_endpoint(self, self._prepare, self._logits)
+        return classifier_serving.bytes_endpoint(self, self._prepare, self._logits)
 
     def fixed_size_export(self) -> Export:
         facts = self.data.facts
         steps = preprocessing.describe(facts)
-        return classification.fixed_size_export(self._logits, facts["image_shape"], steps)
+        return classifier_serving.fixed_size_export(self._logits, facts["image_shape"], steps)
 
     def keras_export(self) -> Export:
-        return classification.keras_export(self.model, preprocessing.describe(self.data.facts))
+        return classifier_serving.keras_export(self.model, preprocessing.describe(self.data.facts))

@@ -14,9 +14,10 @@ from official.errors import printable
 from official.outputs import console
 from official.outputs.history import History
 from official.outputs.trackers import TRACKERS, Tracker
+from official.training.flag_fields import OnResume
 from official.training.metrics import summarize
 from official.training.observer import Observer, StepReport
-from official.training.settings import OnResume, Settings, shared_flag
+from official.training.settings import Settings, shared_flag
 from official.training.state import Progress
 from official.training.task import Task
 

@@ -1,10 +1,11 @@
 """Times a run's first steps for `official.compare --layouts`, and then stops it."""
 
+import contextlib
 import dataclasses
 import json
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import tensorflow as tf
@@ -54,7 +55,6 @@ class AllReduceClock:
 @dataclasses.dataclass(frozen=True)
 class _Step:
     examples: int
-    seconds: float  # From the end of the step before.
     input_seconds: float
     all_reduce_seconds: float
 
@@ -76,7 +76,13 @@ class StepTimes(Observer):
         self._first_step_ended: float | None = None
         self._last_step_ended: float | None = None
         self._steps: list[_Step] = []
+        self._seconds = 0.0  # Each counts from the end of the step before.
         self._is_done = not team.is_chief
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        yield
+        self._finish()  # The run may be shorter than the request.
 
     def on_all_reduce(self, sent: Sequence[tf.Tensor], received: Sequence[tf.Tensor]) -> None:
         if self._has_clock:
@@ -101,15 +107,17 @@ class StepTimes(Observer):
         if self._is_fed_between_steps:
             waited += now - before - report.seconds
         examples = int(report.sums.examples)
-        self._steps.append(_Step(examples, now - before, waited, self._clock.last_seconds()))
-        seconds = sum(step.seconds for step in self._steps)
-        if len(self._steps) >= _LEAST_STEPS and seconds >= self._request.seconds:
-            self._is_done = True
-            self._write(seconds)
+        self._steps.append(_Step(examples, waited, self._clock.last_seconds()))
+        self._seconds += now - before
+        if self._seconds >= self._request.seconds and self._finish():
             self._team.watchdog.stop_requested = True
 
-    def _write(self, seconds: float) -> None:
-        steps = self._steps
+    def _finish(self) -> bool:
+        """Writes the timing if there are enough steps for one, and returns whether it has."""
+        if self._is_done or len(self._steps) < _LEAST_STEPS:
+            return False
+        self._is_done = True
+        steps, seconds = self._steps, self._seconds
         all_reduce_part = sum(step.all_reduce_seconds for step in steps) / seconds
         is_unknown = self._team.num_replicas > 1 and not self._has_clock
         timing = Timing(
@@ -123,3 +131,4 @@ class StepTimes(Observer):
             all_reduce_part=None if is_unknown else all_reduce_part,
         )
         files.write_json(Path(self._request.path), vars(timing))
+        return True

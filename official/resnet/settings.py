@@ -137,7 +137,8 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags, AveragingF
         None, "Picks the best checkpoint, and when to stop early. By default accuracy."
     )
     always_top5: bool = flag(
-        True, "Reports top-5 accuracy even of five classes or fewer. New runs have it off."
+        True,
+        "Reports top-5 accuracy even of five classes or fewer. It is off, except in runs of 0.2.0.",
     )
     label_smoothing: float = flag(
         0.0, "The part of each target that is spread evenly over all classes.", least=0, below=1

@@ -16,7 +16,7 @@ from official.datasets.source import Batch
 from official.layers import augment, mixing
 from official.layers.rand_augment import rand_augment
 from official.outputs import confusion_matrix
-from official.training import class_report, classification
+from official.training import class_report, classification, classifier_serving
 from official.training.drawing import Drawing
 from official.training.export import Export
 from official.training.prediction import Stages
@@ -36,7 +36,7 @@ class ResNetTask(Task[ResNetSettings]):
 
     monitor = "accuracy"  # This metric picks the best checkpoint, unless --monitor names another.
     facts_type = data.StoredFacts
-    output_meanings = classification.OUTPUT_MEANINGS
+    output_meanings = classifier_serving.OUTPUT_MEANINGS
 
     def __init__(self, settings: ResNetSettings, data: Data) -> None:
         super().__init__(settings, data)
@@ -196,22 +196,22 @@ class ResNetTask(Task[ResNetSettings]):
         yield classification.predict(self, file)
 
     def prediction_stages(self) -> Stages:
-        return classification.stages(self, self._prepare, self._logits)
+        return classifier_serving.stages(self, self._prepare, self._logits)
 
     def endpoints(self) -> Mapping[str, Endpoint]:
         images = tf.TensorSpec([None, None, None, None], tf.uint8, name="images")
         return {"serve": (self.serve, [images])}
 
     def bytes_endpoint(self) -> Endpoint:
-        return classification.bytes_endpoint(self, self._prepare, self._logits)
+        return classifier_serving.bytes_endpoint(self, self._prepare, self._logits)
 
     def fixed_size_export(self) -> Export:
         side = self.settings.image_size
         steps = preprocessing.describe(self.settings)
-        return classification.fixed_size_export(self._logits, [side, side, 3], steps)
+        return classifier_serving.fixed_size_export(self._logits, [side, side, 3], steps)
 
     def keras_export(self) -> Export:
-        return classification.keras_export(self.model, preprocessing.describe(self.settings))
+        return classifier_serving.keras_export(self.model, preprocessing.describe(self.settings))
 
 
 def _is_head(variable: keras.Variable) -> bool:

@@ -63,9 +63,9 @@ def summarize(
         for row in most_confident_first[:_MOST_MISTAKES]
     ]
 
-    has_examples = examples > 0
+    recalls = [row["recall"] for row in per_class.values() if row["recall"] is not None]
     return {
-        "balanced_accuracy": float(np.mean(right[has_examples] / examples[has_examples])),
+        "balanced_accuracy": float(np.mean(recalls)),
         "per_class": per_class,
         "confusion": dict(confusion),
         "worst_mistakes": worst_mistakes,

@@ -4,44 +4,25 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from official.layers import stock
-from official.training import export, prediction
+from official.training import prediction
 from official.training.drawing import Drawing, as_picture
-from official.training.export import Export
-from official.training.prediction import Input, Stages
-from official.training.task import Endpoint, Facts, Outputs, SavePicture, Task
+from official.training.task import Facts, Outputs, Task
 
 __all__ = [
-    "OUTPUT_MEANINGS",
     "TOP",
     "answer",
-    "bytes_endpoint",
     "draw",
-    "fixed_size_export",
-    "keras_export",
     "normalizers",
     "outputs",
     "predict",
     "records",
-    "stages",
     "with_mirror_image",
 ]
 
 TOP = 5  # How many classes top-5 accuracy and predictions take.
-# For `Task.output_meanings`.
-OUTPUT_MEANINGS = {
-    "probabilities": "For each of class_names.",
-    "index": "The likeliest of class_names.",
-    "label": "That one's name.",
-    "logits": "For each of class_names. Their softmax gives probabilities.",
-}
-
-_CPU_BATCH, _GPU_BATCH = 8, 64  # In prediction. A CPU's feature maps should fit its cache.
-_TensorFunction = Callable[[tf.Tensor], tf.Tensor]
 
 
 def outputs(
@@ -129,11 +110,11 @@ def answer(logits: tf.Tensor, class_names: Sequence[str]) -> dict[str, tf.Tensor
         logits: [examples, classes].
         class_names: The name of each class.
     """
-    numbers = _numeric_answer(logits)
+    numbers = numeric_answer(logits)
     return {**numbers, "label": tf.gather(class_names, numbers["index"])}
 
 
-def _numeric_answer(logits: tf.Tensor) -> dict[str, tf.Tensor]:
+def numeric_answer(logits: tf.Tensor) -> dict[str, tf.Tensor]:
     probabilities = tf.nn.softmax(tf.cast(logits, tf.float32))
     return {"probabilities": probabilities, "index": tf.argmax(probabilities, axis=1)}
 
@@ -159,38 +140,11 @@ def predict(task: Task[Any], file: Path) -> dict[str, Any]:
     """
     image = prediction.read_rgb(file, task.data.facts)
     probabilities = task.serve_graph(image[None])["probabilities"].numpy()[0]
-    return _report(probabilities, task.data.facts["class_names"])
+    return report(probabilities, task.data.facts["class_names"])
 
 
-def stages(task: Task[Any], prepare: _TensorFunction, logits_of: _TensorFunction) -> Stages:
-    """Returns `predict` in stages, for `Task.prediction_stages`.
-
-    Args:
-        task: Its facts have "class_names".
-        prepare: From uint8 [examples, any height, any width, 3] to images of the model's size.
-        logits_of: From those, as float32, to [examples, classes].
-    """
-    facts = task.data.facts
-    any_images = tf.TensorSpec([None, None, None, 3], tf.uint8)
-    prepare_graph = tf.function(prepare, input_signature=[any_images], autograph=False)
-    prepared = prepare_graph.get_concrete_function().structured_outputs
-
-    def read(image: Input) -> np.ndarray:
-        with tf.device("CPU"):
-            return prepare_graph(prediction.read_rgb(image, facts)[None]).numpy()[0]
-
-    @tf.function(input_signature=[tf.TensorSpec(prepared.shape, prepared.dtype)], autograph=False)
-    def run(images: tf.Tensor) -> tf.Tensor:
-        return tf.nn.softmax(tf.cast(logits_of(tf.cast(images, tf.float32)), tf.float32))
-
-    def report(image: np.ndarray, probabilities: np.ndarray, save: SavePicture) -> dict[str, Any]:
-        return _report(probabilities, facts["class_names"])
-
-    on_gpu = bool(tf.config.get_visible_devices("GPU"))
-    return Stages(read, run, report, batch_size=_GPU_BATCH if on_gpu else _CPU_BATCH)
-
-
-def _report(probabilities: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
+def report(probabilities: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
+    """An image's entry in `predictions.json`, from its probabilities [classes]."""
     likeliest = np.argsort(-probabilities, kind="stable")[:TOP]
     top = [
         {"index": int(i), "label": names[i], "probability": float(probabilities[i])}
@@ -198,54 +152,3 @@ def _report(probabilities: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
     ]
     summary = ", ".join(f"{entry['label']} ({entry['probability']:.1%})" for entry in top[:3])
     return {"top": top, "summary": summary}
-
-
-def fixed_size_export(
-    logits_of: _TensorFunction, shape: Sequence[int], preprocessing: Mapping[str, Any]
-) -> Export:
-    """Returns `answer` without its strings, for `Task.fixed_size_export`.
-
-    Args:
-        logits_of: From float32 pixels to logits.
-        shape: The height, width and channels of an image.
-        preprocessing: What a caller must do to an image first.
-    """
-
-    def classify(images: tf.Tensor) -> dict[str, tf.Tensor]:
-        return _numeric_answer(logits_of(tf.cast(images, tf.float32)))
-
-    return Export(classify, tf.TensorSpec([None, *shape], tf.uint8, name="images"), preprocessing)
-
-
-def keras_export(model: keras.Model, preprocessing: Mapping[str, Any]) -> Export:
-    """Returns a network in Keras's own layers, for `Task.keras_export`.
-
-    Args:
-        model: From pixels to logits.
-        preprocessing: What a caller must do to an image first.
-    """
-    images = tf.TensorSpec(model.input_shape, name="images")
-    return Export(lambda x: {"logits": model(x)}, images, preprocessing, model=stock.copy_of(model))
-
-
-def bytes_endpoint(
-    task: Task[Any], prepare: _TensorFunction, logits_of: _TensorFunction
-) -> Endpoint:
-    """Returns an endpoint from the bytes of image files, of any sizes, to `answer`.
-
-    Args:
-        task: As for `stages`.
-        prepare: Likewise.
-        logits_of: Likewise.
-    """
-
-    def prepare_one(image: tf.Tensor) -> dict[str, tf.Tensor]:
-        return {"pixels": tf.cast(prepare(image[None])[0], tf.float32)}
-
-    prepare_all, signature = export.for_encoded_images(prepare_one)
-
-    def serve_bytes(image_bytes: tf.Tensor) -> dict[str, tf.Tensor]:
-        logits = logits_of(prepare_all(image_bytes)["pixels"])
-        return answer(logits, task.data.facts["class_names"])
-
-    return serve_bytes, signature

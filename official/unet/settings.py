@@ -66,7 +66,7 @@ class UNetSettings(PretrainedFlags, ImageFileFlags, AveragingFlags, MirrorFlags,
     depth: int = fixed_flag(4, "How often the image is halved.", least=1, below=8)
     base_filters: int = fixed_flag(16, "The first level's width; the paper has 64.", least=2)
     bn_group_size: int = flag(
-        32, "The crops that the norms behind a ResNet take together.", least=1
+        32, "The crops that the norms behind a ResNet take together. Its recipe has 2.", least=1
     )
     images_dir: str | None = flag(None, "The name of the images' folders in --data_dir.")
     masks_dir: str | None = flag(None, "The name of the masks' folders in --data_dir.")
