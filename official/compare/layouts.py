@@ -31,9 +31,7 @@ def compare(
         baseline = _time(module, [*flags, "-ds", "one_device"], seconds)
     except RunError as error:
         raise UserError(f"{module} cannot be timed on one device:\n{error}") from None
-    print(
-        f"{module}: batches of {baseline.batch_size} on {baseline.device}, for up to {seconds:g} s\n"
-    )
+    print(f"{module}: batches of {baseline.batch_size}, on {baseline.device}\n")
     _print_row("layout", _TITLES)
     _print_row("one_device", _cells(baseline, baseline))
 

@@ -88,9 +88,9 @@ def test_the_further_networks_pass_and_take_other_arithmetic(model, flags, verif
     write_pairs(tmp_path / "pairs")
     losses = [
         run(model, flags, "--max_train_steps 1", arithmetic)["eval"]["loss"]
-        for arithmetic in ("", "--dtype bf16", "--enable_xla")
+        for arithmetic in ("", "--dtype bf16", "--dtype fp16", "--enable_xla")
     ]
-    assert losses == pytest.approx([losses[0]] * 3, rel=0.02)
+    assert losses == pytest.approx([losses[0]] * 4, rel=0.02)
     assert not verify_here(model, flags)
 
 
