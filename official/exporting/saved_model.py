@@ -29,7 +29,7 @@ _TOLERANCE = 1e-3
 
 def write(task: Task[Any], folder: Path) -> None:
     """Writes the task's endpoints. It deletes only an earlier SavedModel of ours."""
-    with convolution.exporting(), files.replacing_folder(folder) as staged:
+    with convolution.in_2d(), files.replacing_folder(folder) as staged:
         endpoints = dict(task.endpoints())
         if for_bytes := hooks.call(task, "bytes_endpoint"):
             endpoints.setdefault("serve_bytes", for_bytes)

@@ -24,7 +24,7 @@ def write(task: Task[Any], form: Format, folder: Path) -> None:
     """Writes the file and its JSON beside what `folder` holds. An earlier export is kept."""
     with files.publishing(folder) as staged:
         path = staged / form.file_name
-        with _explaining_failure(task, form), convolution.exporting():
+        with _explaining_failure(task, form), convolution.in_2d():
             export = form.export_of(task)
             inputs = checking.probe(export.input, task.data.facts)
             expected = checking.as_arrays(export.function(inputs))

@@ -17,17 +17,17 @@ from official.layers import stock
 
 __all__ = ["Conv2D", "convolve"]
 
-_is_exporting = contextvars.ContextVar("is_exporting", default=False)
+_is_2d = contextvars.ContextVar("is_2d", default=False)
 
 
 @contextlib.contextmanager
-def exporting() -> Iterator[None]:
-    """What is traced meanwhile has 2-D convolutions on any machine, as it may run on another."""
-    token = _is_exporting.set(True)
+def in_2d() -> Iterator[None]:
+    """What is traced meanwhile has 2-D convolutions on any machine, as an export must."""
+    token = _is_2d.set(True)
     try:
         yield
     finally:
-        _is_exporting.reset(token)
+        _is_2d.reset(token)
 
 
 def convolve(
@@ -52,7 +52,7 @@ def convolve(
         margin = [kernel.shape[0] // 2] * 2
         inputs = tf.pad(inputs, [[0, 0], margin, margin, [0, 0]])
         padding = "VALID"
-    as_3d = not (_is_exporting.get() or tf.config.get_visible_devices("GPU"))
+    as_3d = not (_is_2d.get() or tf.config.get_visible_devices("GPU"))
     if as_3d:
         volumes, kernel = tf.expand_dims(inputs, 1), tf.expand_dims(kernel, 0)
         outputs = tf.nn.conv3d(volumes, kernel, [1, 1, stride, stride, 1], padding)

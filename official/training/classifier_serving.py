@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from official.layers import stock
+from official.layers import convolution, stock
 from official.training import classification, export, prediction
 from official.training.export import Export
 from official.training.prediction import Input, Stages
@@ -44,9 +44,20 @@ def stages(task: Task[Any], prepare: _TensorFunction, logits_of: _TensorFunction
         with tf.device("CPU"):
             return prepare_graph(prediction.read_rgb(image, facts)[None]).numpy()[0]
 
-    @tf.function(input_signature=[tf.TensorSpec(prepared.shape, prepared.dtype)], autograph=False)
-    def run(images: tf.Tensor) -> tf.Tensor:
+    def classify(images: tf.Tensor) -> tf.Tensor:
         return tf.nn.softmax(tf.cast(logits_of(tf.cast(images, tf.float32)), tf.float32))
+
+    def classify_in_2d(images: tf.Tensor) -> tf.Tensor:
+        """TensorFlow fuses more ops with 2-D convolutions, but one image may make them slow."""
+        with convolution.in_2d():
+            return classify(images)
+
+    signature = [tf.TensorSpec(prepared.shape, prepared.dtype)]
+    for_one = tf.function(classify, input_signature=signature, autograph=False)
+    for_several = tf.function(classify_in_2d, input_signature=signature, autograph=False)
+
+    def run(images: np.ndarray) -> tf.Tensor:
+        return for_one(images) if len(images) == 1 else for_several(images)
 
     def report(image: np.ndarray, probabilities: np.ndarray, save: SavePicture) -> dict[str, Any]:
         return classification.report(probabilities, facts["class_names"])
