@@ -18,6 +18,9 @@ from official.layers.convolution import Conv2D, convolve
 _STAGES = ((64, 1), (128, 1), (256, 2))  # The filters, and the residual layers, of each.
 _FEATURE_SCALE = 1 / 9  # It keeps the head's logits small enough for a high learning rate.
 _WHITENING_EPSILON = 5e-3  # Without it, the rounding noise in an image's colours would be blown up.
+# At first, a channel that only passes on a plain background is constant. At an offset of zero,
+# rounding would decide whether its ReLU lets a huge gradient through.
+_FIRST_OFFSET = -0.01
 
 
 def pooled_features(images: keras.KerasTensor) -> keras.KerasTensor:
@@ -40,7 +43,10 @@ def _convolution(x: keras.KerasTensor, filters: int, name: str) -> keras.KerasTe
 
 
 def _norm_and_relu(x: keras.KerasTensor, name: str) -> keras.KerasTensor:
-    return keras.ops.relu(BatchNorm(momentum=0.6, name=f"{name}.norm")(x))
+    norm = BatchNorm(momentum=0.6, name=f"{name}.norm")
+    normalized = norm(x)
+    norm.beta.assign(np.full(norm.beta.shape, _FIRST_OFFSET))
+    return keras.ops.relu(normalized)
 
 
 @keras.saving.register_keras_serializable(__package__)

@@ -20,7 +20,7 @@ def verifier_here(tmp_path, monkeypatch):
     """Makes a verifier whose runs are in this process."""
 
     def make(classes, *flags):
-        def launch(module, flags):
+        def launch(module, flags, environment=None):
             try:
                 run(classes, *flags)
             except Exception as error:
