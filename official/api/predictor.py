@@ -17,7 +17,7 @@ from official.api import running
 from official.command import flags, preparation, resuming
 from official.command.job import check_facts
 from official.command.predicting import Predictions, Results
-from official.datasets import images, vintage
+from official.datasets import images, progress, vintage
 from official.datasets.formats import pages
 from official.errors import UserError
 from official.outputs import config
@@ -58,7 +58,8 @@ class Predictor:
             return self([inputs])[0]
         prepared = [_as_input(picture) for picture in inputs]
         with vintage.of_0_2(self._reads_as_0_2):
-            results = list(self._predictions.of(prepared, _keep_in_memory))
+            coming = self._predictions.of(prepared, _keep_in_memory)
+            results = list(progress.over(coming, "Predicting", len(prepared)))
         return list(map(_as_prediction, prepared, results))
 
 

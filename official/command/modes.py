@@ -96,7 +96,7 @@ def predict(task: Task[Any], folder: Path) -> list[dict[str, Any]]:
     inputs = Path(task.settings.inputs)
     paths = folders.input_files(inputs, task.input_suffixes)
     predictions = []
-    with files.publishing(folder) as staged:
+    with files.publishing(folder) as staged, console.progress_bar("Predicting", len(paths)) as bar:
 
         def save(path: Any, picture: Image.Image, ending: str) -> str:
             name = path.relative_to(inputs) if inputs.is_dir() else Path(path.name)
@@ -107,6 +107,7 @@ def predict(task: Task[Any], folder: Path) -> list[dict[str, Any]]:
             for result in results:
                 log.info(f"{path}: {result.pop('summary', 'done')}")
                 predictions.append({"file": str(path), **result})
+            bar.update()
         files.write_json(staged / "predictions.json", predictions)
     log.info(f"Predictions are in {folder / 'predictions.json'}")
     return predictions

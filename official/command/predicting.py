@@ -16,7 +16,6 @@ import tensorflow as tf
 from PIL import Image
 
 from official import files
-from official.datasets import progress
 from official.distribute.devices import allowed_cores
 from official.errors import UserError
 from official.training.prediction import Input, Stages, read_rgb
@@ -49,7 +48,7 @@ class Predictions:
             jobs = self._in_batches(self._stages, inputs, save)
         else:
             jobs = (functools.partial(self._alone, image, save) for image in inputs)
-        for job in progress.over(jobs, "Predicting", len(inputs)):
+        for job in jobs:
             try:
                 results = job()
             except UserError as error:
