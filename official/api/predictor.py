@@ -77,12 +77,13 @@ def load(
         UserError: There are no such weights, or a setting is wrong.
     """
     name = os.fspath(name)
-    task = task or _our_task(name)
+    stored_model = config.model_in(name)
+    task = task or _our_task(name, stored_model or Pretrained.find(name, "resnet", "detr").model)
     kind = running.settings_class(task)
     given = flags.parse(kind, running.as_arguments(kind, settings)) | {"mode": "eval"}
 
-    run_config = config.read(name, kind.model) if config.model_in(name) else None
-    if run_config is None and (config.model_in(name) or "pretrained" not in kind.about()):
+    run_config = config.read(name, kind.model) if stored_model else None
+    if run_config is None and (stored_model or "pretrained" not in kind.about()):
         raise UserError(f"{name} holds no trained run. Give the --model_dir of one.")
     given["model_dir" if run_config else "pretrained"] = name
     resolved = resuming.resolve(kind, given, run_config)
@@ -94,9 +95,8 @@ def load(
     return Predictor(built, reads_as_0_2=bool(run_config and run_config.reads_as_0_2))
 
 
-def _our_task(name: str) -> type[Task[Any]]:
+def _our_task(name: str, model: str) -> type[Task[Any]]:
     """A stored name must never choose what is imported, so it is one of ours or is refused."""
-    model = config.model_in(name) or Pretrained.find(name, "resnet", "detr").model
     if model == "keras":
         raise UserError(f"{name} is a run of api.fit. Give its model.weights.h5 to load_weights.")
     if model not in _OUR_MODELS:

@@ -1,13 +1,12 @@
 """Compares runs: their settings, results, speed and curves. Or times a model in each layout."""
 
 import argparse
-import signal
 import sys
 from pathlib import Path
 
 from official import files
 from official.distribute import exits
-from official.errors import RunError, Stopped, printable
+from official.errors import printable
 from official.outputs import model_dir
 from official.verify import trials
 from official.version import version
@@ -69,13 +68,10 @@ def _print(text: str) -> None:
     print(printable(text, sys.stdout.encoding))
 
 
+def main() -> int:
+    arguments = parse()
+    return compare_layouts(arguments) if arguments.layouts else compare_runs(arguments)
+
+
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        given = parse()
-        sys.exit(compare_layouts(given) if given.layouts else compare_runs(given))
-    except KeyboardInterrupt:
-        sys.exit(Stopped.status)
-    except RunError as error:
-        exits.announce(error)
-        sys.exit(error.status)
+    exits.run_tool(main)

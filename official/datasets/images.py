@@ -95,7 +95,9 @@ def as_rgb(pixels: np.ndarray) -> np.ndarray:
     """From uint8 or uint16 [height, width, 1 or 3] to uint8 [height, width, 3]."""
     if pixels.dtype == np.uint16:
         pixels = np.rint(pixels / 257).astype(np.uint8)
-    return pixels.repeat(3, axis=-1) if pixels.shape[-1] == 1 else pixels.copy()
+    if pixels.shape[-1] == 1:
+        return pixels.repeat(3, axis=-1)
+    return pixels.copy()  # Pillow's arrays are read-only.
 
 
 def load_rgb(path: tf.Tensor) -> tf.Tensor:

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import weakref
+from collections.abc import Callable
 from concurrent import futures
 from pathlib import Path
 from typing import Any, NoReturn
@@ -36,6 +37,18 @@ def announce(error: RunError) -> None:
             pass  # The disk may be full, so say it directly.
     with contextlib.suppress(OSError):
         os.write(2, printable(f"{text}\n").encode())
+
+
+def run_tool(main: Callable[[], int]) -> NoReturn:
+    """Runs a command that has nothing to save, and exits with its status or that of its error."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(Stopped.status)
+    except RunError as error:
+        announce(error)
+        sys.exit(error.status)
 
 
 def last_words_file(folder: str) -> Path:

@@ -124,7 +124,6 @@ class StepTimes(Observer):
             device=self._team.device_type,
             replicas=self._team.num_replicas,
             batch_size=max(step.examples for step in steps),
-            steps=len(steps),
             first_step_seconds=(self._first_step_ended or 0) - self._request.started,
             examples_per_second=sum(step.examples for step in steps) / seconds,
             input_part=max(sum(step.input_seconds for step in steps) / seconds, 0),

@@ -17,7 +17,6 @@ class Timing:
     device: str
     replicas: int
     batch_size: int
-    steps: int  # Those that were timed.
     first_step_seconds: float  # From the command's start.
     examples_per_second: float
     input_part: float  # The part of the time in which the chief waited for its examples.

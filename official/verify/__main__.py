@@ -5,13 +5,11 @@ the command is wrong.
 """
 
 import argparse
-import signal
-import sys
 import tempfile
 from pathlib import Path
 
 from official.distribute import exits
-from official.errors import RunError, Stopped, UserError
+from official.errors import UserError
 from official.version import version
 
 from . import reference, trials
@@ -65,11 +63,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        sys.exit(main())
-    except KeyboardInterrupt:
-        sys.exit(Stopped.status)
-    except RunError as error:
-        exits.announce(error)
-        sys.exit(error.status)
+    exits.run_tool(main)

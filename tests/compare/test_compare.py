@@ -131,10 +131,8 @@ def test_the_command_takes_stored_and_unfinished_runs_and_names_as_text():
 
 
 def test_a_layouts_row():
-    one = Timing("GPU", 1, 64, 9, 3.0, examples_per_second=100, input_part=0, all_reduce_part=0)
-    four = Timing(
-        "GPU", 4, 64, 9, 5.0, examples_per_second=300, input_part=0.05, all_reduce_part=0.2
-    )
+    one = Timing("GPU", 1, 64, 3.0, examples_per_second=100, input_part=0, all_reduce_part=0)
+    four = Timing("GPU", 4, 64, 5.0, examples_per_second=300, input_part=0.05, all_reduce_part=0.2)
     assert layouts._cells(four, one) == ["300.0", "3.00", "75%", "75%", "20%", "5%", "5.0 s"]
 
 
