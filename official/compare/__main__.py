@@ -57,11 +57,10 @@ def compare_runs(arguments: argparse.Namespace) -> int:
 
 
 def compare_layouts(arguments: argparse.Namespace) -> int:
-    arguments.module, *arguments.flags = arguments.layouts
-    arguments.replicas = arguments.replicas or layouts.default_replicas()
-    trials.complete(arguments, who="--layouts")
-    chosen = trials.layouts(arguments.strategies, arguments.replicas)
-    return int(not layouts.compare(arguments.module, arguments.flags, chosen, arguments.seconds))
+    replicas = arguments.replicas or layouts.default_replicas()
+    planned = trials.plan(arguments.layouts, arguments.strategies, replicas, who="--layouts")
+    all_ran = layouts.compare(planned.module, planned.flags, planned.layouts, arguments.seconds)
+    return int(not all_ran)
 
 
 def _print(text: str) -> None:

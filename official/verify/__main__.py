@@ -44,7 +44,6 @@ def parse() -> argparse.Namespace:
         parser.error("name a module, or give --reference")
     if arguments.steps < 2:
         raise UserError("--steps must be a whole number, 2 or more.")
-    trials.complete(arguments, who="The verifier")
     return arguments
 
 
@@ -52,10 +51,11 @@ def main() -> int:
     arguments = parse()
     if arguments.reference:
         return int(not reference.check(arguments.module))
-    chosen = trials.layouts(arguments.strategies, arguments.replicas)
+    command = [arguments.module, *arguments.flags]
+    planned = trials.plan(command, arguments.strategies, arguments.replicas, who="The verifier")
     with tempfile.TemporaryDirectory(prefix="samestep-verify-") as scratch:
-        verifier = Verifier(arguments.module, arguments.flags, arguments.steps, Path(scratch))
-        verifier.verify(chosen)
+        verifier = Verifier(planned.module, planned.flags, arguments.steps, Path(scratch))
+        verifier.verify(planned.layouts)
         verifier.verify_threads()
         verifier.verify_ops()
     print("", *verifier.findings or ["Every layout computes the same."], sep="\n")

@@ -1,6 +1,7 @@
 """Which layouts to try a model in, for the verifier and for `official.compare --layouts`."""
 
 import argparse
+import dataclasses
 import importlib.util
 import os
 import shlex
@@ -26,29 +27,47 @@ def add_flags(parser: argparse.ArgumentParser, default_replicas: str | None) -> 
     parser.add_argument("--strategies", default=",".join(STRATEGIES), help="default: %(default)s")
 
 
-def complete(arguments: argparse.Namespace, who: str) -> None:
-    """Checks `module`, `flags` and those of `add_flags`, and makes lists of the latter."""
-    counts = arguments.replicas.split(",")
-    if not all(count.isdecimal() and int(count) > 1 for count in counts):
-        raise UserError("Each of --replicas must be a whole number, 2 or more.")
-    arguments.replicas = list(map(int, counts))
-    arguments.strategies = list(filter(None, arguments.strategies.split(",")))
-    if unknown := set(arguments.strategies) - set(STRATEGIES):
-        raise UserError(f"--strategies has {unknown.pop()!r}. Use {','.join(STRATEGIES)}.")
-    if "horovod" in arguments.strategies and not importlib.util.find_spec("horovod"):
-        if tuple(arguments.strategies) != STRATEGIES:
-            raise UserError("Horovod is not installed. Build it with `make horovod`.")
-        print("Horovod is not installed, so it is left out.")
-        arguments.strategies.remove("horovod")
-    if arguments.module.endswith(".py"):  # What follows is the script's own.
-        arguments.module = shlex.join([arguments.module, *arguments.flags])
-        arguments.flags = []
-    given = {flag.lstrip("-").split("=")[0] for flag in arguments.flags if flag.startswith("-")}
+@dataclasses.dataclass(frozen=True)
+class Trials:
+    """A model's command, and the layouts to run it in."""
+
+    module: str  # What follows `python -m`, or a script with its arguments.
+    flags: list[str]
+    layouts: dict[str, list[str]]  # The flags of each, by its name.
+
+
+def plan(command: Sequence[str], strategies: str, replicas: str, who: str) -> Trials:
+    """Checks a module with its flags, and the values of `add_flags`. Messages name `who`."""
+    module, *flags = command
+    if module.endswith(".py"):  # What follows is the script's own.
+        module, flags = shlex.join(command), []
+    given = {flag.lstrip("-").split("=")[0] for flag in flags if flag.startswith("-")}
     if taken := sorted(given & _OUR_FLAGS):
         raise UserError(f"{who} chooses --{taken[0]} itself. Leave it out; see --help.")
+    counts = _replica_counts(replicas)
+    return Trials(module, flags, _layouts(_installed_strategies(strategies), counts))
 
 
-def layouts(strategies: Sequence[str], replicas: Sequence[int]) -> dict[str, list[str]]:
+def _replica_counts(text: str) -> list[int]:
+    counts = text.split(",")
+    if not all(count.isdecimal() and int(count) > 1 for count in counts):
+        raise UserError("Each of --replicas must be a whole number, 2 or more.")
+    return list(map(int, counts))
+
+
+def _installed_strategies(text: str) -> list[str]:
+    strategies = list(filter(None, text.split(",")))
+    if unknown := set(strategies) - set(STRATEGIES):
+        raise UserError(f"--strategies has {unknown.pop()!r}. Use {','.join(STRATEGIES)}.")
+    if "horovod" in strategies and not importlib.util.find_spec("horovod"):
+        if tuple(strategies) != STRATEGIES:
+            raise UserError("Horovod is not installed. Build it with `make horovod`.")
+        print("Horovod is not installed, so it is left out.")
+        strategies.remove("horovod")
+    return strategies
+
+
+def _layouts(strategies: Sequence[str], replicas: Sequence[int]) -> dict[str, list[str]]:
     """Names each layout's flags. A GPU never matches a CPU, so all take the same kind."""
     if cards.has_nvidia_card() and launcher.count_gpus() < max(replicas):
         print("There are too few GPUs for these layouts, so the CPU runs them.")
