@@ -32,8 +32,19 @@ NO_COMPILER = 3  # The exit status that lets `make test` go on without Horovod.
 
 # Opt-in XLA ops, which no longer compile and which nothing here uses.
 EMPTIED_FILE = "horovod/tensorflow/xla_mpi_ops.cc"
-# The file, a text in it, and what replaces that. Only the NCCL build compiles these parts.
-PATCHES = [
+# The file, a text in it, and what replaces that.
+Patch = tuple[str, str, str]
+FOR_A_SHORTER_BUILD: list[Patch] = [
+    # TensorFlow links a copy of Gloo for C++17, so the original need not be built.
+    (
+        "CMakeLists.txt",
+        "add_subdirectory(third_party/gloo)",
+        "add_subdirectory(third_party/gloo EXCLUDE_FROM_ALL)",
+    ),
+    # The same optimization, without debugging symbols.
+    ("CMakeLists.txt", 'REPLACE "-O2" "-O3"', 'REPLACE "-O2 -g" "-O3"'),
+]
+FOR_NCCL: list[Patch] = [
     # TensorFlow no longer has this function, so Horovod defines it.
     (
         "horovod/tensorflow/mpi_ops.cc",
@@ -218,7 +229,7 @@ def unpack(archive: Path, folder: Path) -> Path:
         tar.extractall(folder)
     source = folder / f"horovod-{VERSION}"
     (source / EMPTIED_FILE).write_text("")
-    for name, old, new in PATCHES:
+    for name, old, new in FOR_A_SHORTER_BUILD + FOR_NCCL:
         file = source / name
         file.write_text(file.read_text().replace(old, new))
     return source
