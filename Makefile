@@ -8,8 +8,9 @@ COUNT_GPUS = $(shell $(BIN)/python -c "from official.distribute import launcher;
 REPLICAS = $(if $(and $(GPU),$(filter 1,$(COUNT_GPUS))),1,2)
 COMMA := ,
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+SIDE_BY_SIDE := --numprocesses logical --maxprocesses 4 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: mnist setup horovod test test-keras test-released test-mock test-all test-gpu lint check
+.PHONY: mnist setup horovod test test-failures test-keras test-released test-mock test-all test-gpu lint check
 
 mnist: setup
 	$(BIN)/python -m official.mnist --num_gpus $(REPLICAS) $(FLAGS)
@@ -20,7 +21,11 @@ horovod: setup
 	$(BIN)/python utils/install_horovod.py
 
 test: $(VENV)/.dev $(VENV)/.horovod
-	$(BIN)/python -m pytest --ignore tests/gpu --ignore tests/fitting --ignore tests/released $(FLAGS)
+	$(BIN)/python -m pytest $(SIDE_BY_SIDE) -m "not quiet" \
+		--ignore tests/gpu --ignore tests/fitting --ignore tests/released $(FLAGS)
+
+test-failures: $(VENV)/.dev $(VENV)/.horovod
+	$(BIN)/python -m pytest -m quiet tests/distribute $(FLAGS)
 
 test-keras: $(VENV)/.dev $(VENV)/.horovod
 	$(BIN)/python -m pytest tests/fitting $(FLAGS)
@@ -32,14 +37,14 @@ test-mock: $(VENV)/.dev $(VENV)/.horovod
 	$(BIN)/python -m pytest tests/gpu $(FLAGS)
 
 test-all: $(VENV)/.dev $(VENV)/.horovod
-	THOROUGH=1 $(MAKE) test test-mock test-keras test-released
+	THOROUGH=1 $(MAKE) test test-failures test-mock test-keras test-released
 
 test-gpu: $(if $(GPU),$(VENV)/.dev $(VENV)/.horovod)
 	$(if $(GPU),,$(error This machine has no NVIDIA card. `make test-mock` checks on mock GPUs instead))
 	$(BIN)/python -m tests.gpu.report $(FLAGS)
 
 check: lint
-	$(BIN)/python -m pytest -m "not slow" $(FLAGS)
+	$(BIN)/python -m pytest $(SIDE_BY_SIDE) -m "not slow" $(FLAGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

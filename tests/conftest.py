@@ -49,38 +49,32 @@ def clean_slate(tmp_path, monkeypatch):
     tf_config.disable_op_determinism()  # With it, XLA would refuse the next test's max pooling.
 
 
-@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects, and before xdist reads the groups.
 def pytest_collection_modifyitems(config, items):
-    """The layouts are launched behind the plain tests. Tests with time-outs get a quiet machine."""
+    """Tests that share the layouts' launches, or a module, stay in one of xdist's processes."""
 
     def is_thorough(item):
         return item.get_closest_marker("thorough")
 
-    def turn(item):
-        return 2 if item.get_closest_marker("quiet") else int("observed" in item.fixturenames)
-
     if not os.environ.get("THOROUGH"):
         config.hook.pytest_deselected(items=list(filter(is_thorough, items)))
         items[:] = [item for item in items if not is_thorough(item)]
-    items.sort(key=turn)
-    for item in filter(turn, items):
+
+    launching = [item for item in items if "observed" in item.fixturenames]
+    quiet = [item for item in items if item.get_closest_marker("quiet")]
+    for item in launching + quiet:
         item.add_marker("slow")
-
-
-@pytest.fixture(scope="session", autouse=True)
-def launches(request, tmp_path_factory):
-    asked = (getattr(item, "callspec", None) for item in request.session.items)
-    wanted = {spec.params.get("layout") for spec in asked if spec}
-    with layouts.Launches(tmp_path_factory.mktemp("layouts")) as launches:
-        for name in filter(wanted.__contains__, layouts.ALL):
-            launches.start(name)
-        yield launches
+    for item in items:
+        group = "layouts" if item in launching else item.module.__name__
+        item.add_marker(pytest.mark.xdist_group(group))
+    # The launches take longest, so they start first.
+    items.sort(key=lambda item: item not in launching)
 
 
 @pytest.fixture(scope="session")
-def observed(launches):
+def observed(tmp_path_factory):
     """`observed(layout)` is what the scenarios saw in that layout. Each is launched only once."""
-    return launches.observed
+    return layouts.Launches(tmp_path_factory.mktemp("layouts")).observed
 
 
 @pytest.fixture(scope="session")

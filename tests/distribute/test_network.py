@@ -7,7 +7,6 @@ import os
 import re
 import shutil
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
@@ -101,9 +100,7 @@ def started(hosts, strategy, more):
 @pytest.mark.parametrize(
     "strategy", ["multi_worker_mirrored", pytest.param("horovod", marks=pytest.mark.thorough)]
 )
-def test_a_cut_link_ends_both_workers_and_the_job_resumes(
-    hosts, strategy, undisturbed, record_property
-):
+def test_a_cut_link_ends_both_workers_and_the_job_resumes(hosts, strategy, undisturbed):
     if strategy == "horovod":
         processes.require_horovod()
     for folder in "01":
@@ -115,9 +112,7 @@ def test_a_cut_link_ends_both_workers_and_the_job_resumes(
         workers[0].wait_for("step 3 ")
         reading("train", 1, Path("1"))
         ip(f"-n {hosts[1]} link set wire down")
-        cut = time.monotonic()
         assert [worker.finish(PEER_TIMEOUT + 15).status for worker in workers] == [1, 1]
-        record_property("seconds_to_end", time.monotonic() - cut)
     assert ("Error: Worker 1" in workers[0].output, "Error: Worker 0" in workers[1].output) == (
         True,
         True,

@@ -48,11 +48,10 @@ def plain_step():
 
 
 @pytest.mark.parametrize("layout", layouts.ALL)
-def test_one_sgd_step_is_that_of_a_plain_tape(observed, plain_step, layout, record_property):
+def test_one_sgd_step_is_that_of_a_plain_tape(observed, plain_step, layout):
     after, _ = decode(Checkpoints(Path(observed(layout)["mnist_sgd"])).read())
     errors = [
         np.linalg.norm(before - after[f"model/{name}"] - gradient) / np.linalg.norm(gradient)
         for name, (before, gradient) in plain_step.items()
     ]
-    record_property("relative_error", max(errors))
     assert max(errors) < 1e-5

@@ -28,7 +28,7 @@ def test_parameter_counts(size, count):
 
 
 @pytest.mark.slow
-def test_pretrained_resnet50_matches_the_reference(tmp_path, record_property):
+def test_pretrained_resnet50_matches_the_reference(tmp_path):
     reference = json.loads(shared("reference/resnet50_coco.json").read_text())["images"]
     (tmp_path / "in").mkdir()
     for image in reference:
@@ -44,14 +44,13 @@ def test_pretrained_resnet50_matches_the_reference(tmp_path, record_property):
         top = found[image["file"]]
         assert top[0]["index"] == image["top5_indices"][0]
         errors += [abs(t["probability"] - p) for t, p in zip(top, image["top5_probs"], strict=True)]
-    record_property("largest_error", max(errors))
     assert max(errors) < 1e-3
     assert found["000000006818.jpg"][0]["label"].startswith("toilet")
 
 
 @pytest.mark.parametrize("size", [18, pytest.param(50, marks=pytest.mark.thorough)])
 @pytest.mark.slow
-def test_timms_resnets_give_pytorchs_probabilities(size, tmp_path, record_property):
+def test_timms_resnets_give_pytorchs_probabilities(size, tmp_path):
     name = f"timm/resnet{size}.a1_in1k"
     reference = json.loads(Path(__file__).with_name("timm_reference.json").read_text())["models"][
         name
@@ -63,13 +62,19 @@ def test_timms_resnets_give_pytorchs_probabilities(size, tmp_path, record_proper
     found = {Path(entry["file"]).name: entry["top"] for entry in found["predictions"]}
     ours = [[(top["index"], top["probability"]) for top in found[file]] for file in reference]
     error = np.abs(np.subtract(ours, list(reference.values()))).max()
-    record_property("largest_error", error)
     assert error < 1e-3
     assert found["000000006818.jpg"][0]["label"].startswith("toilet")
 
 
+@pytest.fixture
+def shallow(monkeypatch):
+    """The default network has one block a stage in place of three, and so is traced sooner."""
+    build = model.build
+    monkeypatch.setattr(model, "build", lambda size, classes: build(8, classes))
+
+
 @pytest.mark.slow
-def test_a_run_is_fine_tuned_for_other_classes_and_exported(tmp_path):
+def test_a_run_is_fine_tuned_for_other_classes_and_exported(tmp_path, shallow):
     write_class_folders(tmp_path / "two", train=4, val=1)
     write_class_folders(tmp_path / "three", classes="abc", train=2, val=1)
     run("resnet", "--data_dir two --model_dir first -te 1 --image_size 16")
@@ -174,7 +179,7 @@ def test_a_keras_file_loads_beside_other_layers_called_conv_norm(tmp_path, monke
 
 
 @pytest.mark.slow
-def test_sync_bn_with_an_idle_replica_takes_the_step_of_one_group(tmp_path):
+def test_sync_bn_with_an_idle_replica_takes_the_step_of_one_group(tmp_path, shallow):
     write_class_folders(tmp_path / "data", train=2, val=1)
     common = "--data_dir data --image_size 8 -bs 8 --max_train_steps 1 -lr 0.01 --mixup 1"
     run("resnet", common, "--model_dir group")

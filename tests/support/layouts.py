@@ -2,7 +2,6 @@
 
 import json
 import os
-from concurrent.futures import ThreadPoolExecutor
 
 from tests.support import processes
 from tests.support.processes import PYTHON
@@ -23,10 +22,11 @@ ALL = {
     "mpi_2": (2, (MPIRUN, "-np 2"), ""),
     "mpi_3": (3, (MPIRUN, "-np 3"), ""),
 }
-WITH_CASES = ["one_device", "mirrored_2", "workers_2", "workers_2x2", "gloo_3"]
+WITH_CASES = ["one_device", "mirrored_2", "workers_2", "gloo_3"]
 # The larger models take long to trace in each process. The mock's tests have them mirrored too.
 WITH_MODELS = ["one_device", "workers_2", "gloo_2"]
 if os.environ.get("THOROUGH"):
+    WITH_CASES += ["workers_2x2"]
     WITH_MODELS += ["mirrored_2", "workers_3", "gloo_3"]
 else:
     del ALL["workers_3"], ALL["mpi_3"]
@@ -44,27 +44,18 @@ def assert_same_run(ours, reference):
     )
 
 
-class Launches(ThreadPoolExecutor):
-    """Runs the scenarios in one layout after another, in the background."""
+class Launches:
+    """Runs the scenarios in a layout when a test first asks for it."""
 
     def __init__(self, root):
-        super().__init__(max_workers=1)
-        self._root, self._started, self._running = root, {}, None
-
-    def __exit__(self, *_):
-        self.shutdown(wait=False, cancel_futures=True)
-        if self._running:
-            self._running.__exit__()
-
-    def start(self, name):
-        if name == FINISHES:
-            self.start(STOPS)
-        if name not in self._started:
-            self._started[name] = self.submit(self._launch, name)
-        return self._started[name]
+        self._root, self._launched = root, {}
 
     def observed(self, name):
-        done = self.start(name).result()
+        if name == FINISHES:
+            self.observed(STOPS)
+        if name not in self._launched:
+            self._launch(name)
+        done = self._launched[name]
         assert done.status == 0, done.output
         return json.loads((self._root / name / "observed.json").read_text())
 
@@ -75,5 +66,6 @@ class Launches(ThreadPoolExecutor):
         command = (PYTHON, "-m tests.support.scenarios --deterministic", flags)
         with processes.Process(
             *launcher, *command, "--model_dir", self._root / name, cwd=self._root
-        ) as self._running:
-            return self._running.finish(timeout=900)
+        ) as launch:
+            self._launched[name] = launch  # So that one that hangs is not started again.
+            launch.finish(timeout=900)

@@ -1,4 +1,4 @@
-"""The known answers to core_cases.py, in layouts of one to four replicas."""
+"""The known answers to core_cases.py, in layouts of several sizes."""
 
 import numpy as np
 import pytest
