@@ -45,7 +45,7 @@ def plan(command: Sequence[str], strategies: str, replicas: str, who: str) -> Tr
     if taken := sorted(given & _OUR_FLAGS):
         raise UserError(f"{who} chooses --{taken[0]} itself. Leave it out; see --help.")
     counts = _replica_counts(replicas)
-    return Trials(module, flags, _layouts(_installed_strategies(strategies), counts))
+    return Trials(module, flags, layouts(_installed_strategies(strategies), counts))
 
 
 def _replica_counts(text: str) -> list[int]:
@@ -67,7 +67,7 @@ def _installed_strategies(text: str) -> list[str]:
     return strategies
 
 
-def _layouts(strategies: Sequence[str], replicas: Sequence[int]) -> dict[str, list[str]]:
+def layouts(strategies: Sequence[str], replicas: Sequence[int]) -> dict[str, list[str]]:
     """Names each layout's flags. A GPU never matches a CPU, so all take the same kind."""
     if cards.has_nvidia_card() and launcher.count_gpus() < max(replicas):
         print("There are too few GPUs for these layouts, so the CPU runs them.")
