@@ -25,7 +25,7 @@ test: $(VENV)/.dev $(VENV)/.horovod
 		--ignore tests/gpu --ignore tests/fitting --ignore tests/released $(FLAGS)
 
 test-failures: $(VENV)/.dev $(VENV)/.horovod
-	$(BIN)/python -m pytest -m quiet tests/distribute $(FLAGS)
+	$(BIN)/python -m pytest -m quiet $(FLAGS)
 
 test-keras: $(VENV)/.dev $(VENV)/.horovod
 	$(BIN)/python -m pytest tests/fitting $(FLAGS)

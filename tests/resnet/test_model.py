@@ -66,15 +66,8 @@ def test_timms_resnets_give_pytorchs_probabilities(size, tmp_path):
     assert found["000000006818.jpg"][0]["label"].startswith("toilet")
 
 
-@pytest.fixture
-def shallow(monkeypatch):
-    """The default network has one block a stage in place of three, and so is traced sooner."""
-    build = model.build
-    monkeypatch.setattr(model, "build", lambda size, classes: build(8, classes))
-
-
 @pytest.mark.slow
-def test_a_run_is_fine_tuned_for_other_classes_and_exported(tmp_path, shallow):
+def test_a_run_is_fine_tuned_for_other_classes_and_exported(tmp_path):
     write_class_folders(tmp_path / "two", train=4, val=1)
     write_class_folders(tmp_path / "three", classes="abc", train=2, val=1)
     run("resnet", "--data_dir two --model_dir first -te 1 --image_size 16")
@@ -179,7 +172,7 @@ def test_a_keras_file_loads_beside_other_layers_called_conv_norm(tmp_path, monke
 
 
 @pytest.mark.slow
-def test_sync_bn_with_an_idle_replica_takes_the_step_of_one_group(tmp_path, shallow):
+def test_sync_bn_with_an_idle_replica_takes_the_step_of_one_group(tmp_path):
     write_class_folders(tmp_path / "data", train=2, val=1)
     common = "--data_dir data --image_size 8 -bs 8 --max_train_steps 1 -lr 0.01 --mixup 1"
     run("resnet", common, "--model_dir group")
