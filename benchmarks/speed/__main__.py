@@ -19,7 +19,7 @@ from .results import Results, describe_machine
 
 EXTRAS = ("strong", "weak", "deterministic")
 _AT_ONCE_ON_GPUS = 4
-_SPARE_BYTES = 2 * 2**30
+_SPARE_SHARE = 1 / 4  # Of memory. Trainers go on growing in their turns.
 
 
 def parse() -> argparse.Namespace:
@@ -103,6 +103,7 @@ def measure(
     workload, trials, all_ran = waiting[0][0].workload, list[trial.Trial](), True
     results.import_seconds.append(round(trial.bare_import_seconds(), 2))
     at_once = arguments.at_once or (_AT_ONCE_ON_GPUS if results.machine["gpus"] else len(waiting))
+    spare = _SPARE_SHARE * psutil.virtual_memory().available
     with contextlib.ExitStack() as stack:
         while waiting and waiting[0][0].workload == workload and len(trials) < at_once:
             free = psutil.virtual_memory().available
@@ -116,7 +117,8 @@ def measure(
                 trials.pop().close()
                 all_ran = False
             left = psutil.virtual_memory().available
-            if left < max(2 * (free - left), _SPARE_BYTES):
+            next_may_take = 2 * (free - left)  # It may have two processes where this has one.
+            if left - next_may_take < spare:
                 break
         for _ in range(arguments.repeats):
             this = {"round": results.next_round()}

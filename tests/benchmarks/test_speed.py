@@ -1,11 +1,14 @@
 """The harness's arithmetic, and that it runs. No test here depends on how fast anything is."""
 
+import contextlib
 import dataclasses
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from benchmarks.speed import __main__ as command
 from benchmarks.speed import projection, report
 from benchmarks.speed.cases import OURS, Case
 from benchmarks.speed.results import Results
@@ -76,6 +79,35 @@ def test_the_fit_finds_a_known_network():
     network = projection.fit([(2, 1e6, 2 * 0.001 + 0.002), (4, 4e6, 6 * 0.001 + 0.012)])
     assert (network.latency, network.seconds_per_byte) == pytest.approx((0.001, 2e-9))
     assert network.seconds(8, 8e6) == pytest.approx(14 * (0.001 + 0.002))
+
+
+@pytest.mark.parametrize("gigabytes", [8, 24, 256])
+def test_cases_that_take_turns_leave_memory_to_grow_into(gigabytes, monkeypatch, tmp_path):
+    memory, lowest = SimpleNamespace(available=gigabytes * 2**30), []
+
+    class GrowingTrial(contextlib.ExitStack):
+        """Starts with 1 GB, and takes a fifth more over ten turns."""
+
+        def __init__(self, case, python):
+            super().__init__()
+            self.case = case
+
+        def warm_up(self):
+            memory.available -= 2**30
+
+        def turn(self, seconds):
+            memory.available -= 2**30 / 50
+            lowest.append(memory.available)
+            return {}
+
+    monkeypatch.setattr(command.psutil, "virtual_memory", lambda: memory)
+    monkeypatch.setattr(command.trial, "Trial", GrowingTrial)
+    monkeypatch.setattr(command.trial, "bare_import_seconds", lambda: 1)
+    waiting = [(Case("mnist", OURS, "mirrored", replicas), PYTHON) for replicas in range(2, 302)]
+    arguments = SimpleNamespace(at_once=None, repeats=10, seconds=1, out=tmp_path)
+    command.measure(waiting, arguments, Results({"gpus": []}, 1))
+    assert min(lowest) > 0.1 * gigabytes * 2**30
+    assert 300 - len(waiting) >= gigabytes / 2
 
 
 @pytest.mark.slow
