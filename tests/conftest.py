@@ -79,5 +79,5 @@ def observed(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def release(tmp_path_factory):
-    """A folder that holds the package `official` of 0.2.0."""
-    return extract(tmp_path_factory.mktemp("release"))
+    """`release("0.3.0")` is a folder that holds the package `official` of that release."""
+    return functools.cache(lambda version: extract(version, tmp_path_factory.mktemp("release")))

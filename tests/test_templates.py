@@ -52,7 +52,7 @@ def test_a_copy_trains_under_the_profiler_on_two_ranks_as_the_original_does_alon
 @pytest.fixture(params=["today", "release"])
 def renamed(request, monkeypatch):
     """`renamed(model)` gives the classes of a copy whose `model` is changed, as the manual says."""
-    origin = ROOT if request.param == "today" else request.getfixturevalue("release")
+    origin = ROOT if request.param == "today" else request.getfixturevalue("release")("0.3.0")
 
     def copy(model):
         name = f"{request.param}_{model}"

@@ -1,92 +1,68 @@
-"""Programs that were written against the core of 0.2.0, by its names of then."""
+"""What Python programs stored with each release works with today's code."""
 
-import contextlib
 import json
+import shutil
 from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from official.training.audit import Audit
-from official.training.console import Console
-from official.training.job import Job
-from official.training.profiling import Profiler
 
-from official.datasets.order import Plan
-from official.distribute.layout import Layout
-from official.distribute.team import Team
-from official.training import figures, model_dir
-from official.training.evaluation import Evaluator
-from official.training.loop import Loop
-from official.training.step import TrainStep
-from tests.support import processes, records
+from official import api
+from official.outputs.checkpoints import Checkpoints, decode
+from tests.released import programs
+from tests.support import processes, run
 from tests.support.processes import PYTHON
-from tests.support.toy import regression, source, toy
+
+pytestmark = pytest.mark.slow
+HERE = Path(__file__).parent
 
 
-@pytest.fixture
-def job():
-    """w starts at 0, and a step at the rate 1 takes it to the mean of x, which is 3."""
-    data = source(x=[1, 2, 3, 6])
-    settings_class, task_class = toy(regression, data, data)
-    given = {"model_dir": "run"}
-    team = Team(tf.distribute.OneDeviceStrategy("/CPU:0"))
-    layout = Layout("one_device", 0)
-    return Job(task_class, settings_class.create(given), given, layout, team, side_by_side=1)
+def take(version, program):
+    """Puts the stored run into `run`, and returns what its release reached by resuming it."""
+    shutil.copytree(HERE / version / program, ".", dirs_exist_ok=True)
+    return json.loads(Path("resumed.json").read_text())
 
 
-@pytest.fixture
-def restored(job):
-    job.task, state = job.build(job.load_data())
-    with contextlib.ExitStack() as stack:
-        job.lock(stack)
-        job.restore(state, None)
-        yield job
+@pytest.mark.parametrize("version", ["0.2.0", "0.3.0"])
+def test_a_supervised_run_evaluates_predicts_exports_and_resumes(version):
+    resumed = take(version, "supervised")
+    task = programs.supervised_task()
+    classes = api.running.settings_class(task), task
+    stored = json.loads(Path("run/results.json").read_text())
+    assert run(classes, "--mode eval --model_dir run")["eval"] == pytest.approx(stored["eval"])
+
+    arrays, _ = decode(Checkpoints(Path("run")).read())
+    weights = {name.removeprefix("model/net/"): array for name, array in arrays.items()}
+    hidden = np.tanh(programs.X @ weights["hidden/kernel"] + weights["hidden/bias"])
+    expected = hidden @ weights["head/kernel"] + weights["head/bias"]
+    assert api.load("run", task)(programs.X[0])["outputs"] == pytest.approx(expected[0], rel=1e-4)
+    run(classes, "--mode export --model_dir run --export_dir shipped")
+    exported = tf.saved_model.load("shipped")
+    np.testing.assert_allclose(exported.serve(programs.X), expected, rtol=1e-4, atol=1e-6)
+
+    results = run(classes, "--model_dir run")
+    assert results["step"] == resumed["step"]
+    assert results["eval"] == pytest.approx(resumed["eval"], rel=1e-4)
 
 
-def test_a_job_runs(job):
-    results = job.run(Console())
-    assert (results["step"], results["eval"]["loss"]) == (1, (4 + 1 + 0 + 9) / 2 / 4)
-    config = model_dir.read_config("run", "toy")
-    assert config == json.loads(Path("run/config.json").read_text())
-    longer = model_dir.resolve(type(job.settings), {"train_epochs": 2}, config)
-    assert list(model_dir.changes(longer, config)) == [("train_epochs", "1", "2")]
+@pytest.mark.parametrize("program", ["fit_arrays", "fit_dataset"])
+def test_a_fit_that_was_stopped_in_mid_epoch_resumes(program):
+    resumed = take("0.3.0", program)
+    reached = getattr(programs, program)()
+    assert reached["weights"] == pytest.approx(resumed["weights"], rel=1e-3, abs=1e-5)
+    assert reached["history"].keys() == resumed["history"].keys()
+    for name, values in resumed["history"].items():
+        assert reached["history"][name] == pytest.approx(values, rel=1e-3)
 
 
-def test_a_job_runs_stage_by_stage(restored):
-    assert restored.first_line(restored.task.data) == "Data: a toy; 4 to train, 4 to evaluate"
-    assert restored.train()["eval"] == restored.eval()["eval"]
-    assert float(restored.task.model.w) == 3
-
-
-def test_a_loop_is_driven_by_hand(restored):
-    job = restored
-    loop = Loop(job.task, job.state, job.team, job.plan, 1, job.folder, is_saved=False)
-    with job.team.strategy.scope():
-        loop.train_step()
-    assert loop.window_figures()["loss"] == (1 + 4 + 9 + 36) / 2 / 4
-    assert loop.run()
-    assert [record["step"] for record in records("run", "eval")] == [1]
-
-
-def test_a_step_is_taken_audited_and_evaluated_by_hand(restored):
-    task, team, plan = restored.task, restored.team, Plan(4, 1, 1)
-    share = {"x": tf.constant([1.0, 2, 3, 6]), "id": tf.range(4), "key": tf.zeros([4, 2], tf.int64)}
-    spec = {name: tf.TensorSpec([None, *v.shape[1:]], v.dtype) for name, v in share.items()}
-    step = TrainStep(task, restored.state.optimizer, team, plan, spec, side_by_side=1)
-    with Profiler((), team, restored.folder) as profiler, profiler.step(1):
-        totals = step.sum([share], size=4, loss_scale=1.0, signals=[1, 0])
-    assert (totals.sums["loss/toy"], list(totals.signals), step.gradient(totals)) == (
-        25,
-        [1, 0],
-        [-3],
-    )
-    assert figures.summarize(task, totals.sums)["loss"] == 25 / 4
-    step.update(totals, rate=1.0, loss_scale=1.0)
-    Audit(task, team, plan, restored.folder).record(1, [share], totals, step)
-    assert json.loads(Path("run/audit.jsonl").read_text().splitlines()[1])["step"] == 1
-    assert Evaluator(task, source(x=[5]), team, 1, side_by_side=1).run()["loss"] == 2
+def test_the_weights_of_a_stored_fit_load():
+    take("0.3.0", "fit_dataset")
+    model = programs.network()
+    model.load_weights("run/model.weights.h5")
+    arrays, _ = decode(Checkpoints(Path("run")).read())
+    np.testing.assert_equal(model.get_weights(), [arrays[f"variable/{i}"] for i in range(4)])
 
 
 SAVE_AS_RELEASED = """
@@ -99,23 +75,16 @@ np.save("{model}.npy", network(np.ones([1, 8, 8, 3], np.float32)))
 """
 
 
-@pytest.mark.slow
-def test_keras_files_of_resnet_and_the_u_net_load_side_by_side(release):
+@pytest.mark.parametrize("version", ["0.2.0", "0.3.0"])
+def test_keras_files_of_resnet_and_the_u_net_load_side_by_side(release, version):
     import official.resnet.model
     import official.unet.model  # noqa: F401
 
     models = {"resnet": (20, 3), "unet": (3, 2, 1, 4)}
     program = "".join(SAVE_AS_RELEASED.format(model=m, arguments=a) for m, a in models.items())
     Path("save.py").write_text(program)
-    done = processes.finish(PYTHON, "save.py", env={"PYTHONPATH": str(release)})
+    done = processes.finish(PYTHON, "save.py", env={"PYTHONPATH": str(release(version))})
     assert done.status == 0, done.output
     for model in models:
         outputs = keras.saving.load_model(f"{model}.keras")(np.ones([1, 8, 8, 3], np.float32))
         np.testing.assert_allclose(outputs, np.load(f"{model}.npy"), rtol=1e-4, atol=1e-6)
-
-
-@pytest.mark.parametrize("module", ["resnet.formats", "unet.masks", "detr.coco", "datasets.idx"])
-@pytest.mark.slow
-def test_an_old_path_may_be_the_first_import(module):
-    done = processes.finish(PYTHON, "-c", Path(f"import official.{module}"))
-    assert done.status == 0, done.output

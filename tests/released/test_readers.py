@@ -39,7 +39,7 @@ def write_for_unet():
 def test_it_evaluates_and_resumes_as_before(model, write, release):
     flags = f"--data_dir data --model_dir run -bs 2 {write()}"
     command = f"-m official.{model} {flags} --max_train_steps 1"
-    done = processes.finish(processes.PYTHON, command, env={"PYTHONPATH": str(release)})
+    done = processes.finish(processes.PYTHON, command, env={"PYTHONPATH": str(release("0.2.0"))})
     assert done.status == 0, done.output
     stored = {
         name: json.loads(Path(f"run/{name}.json").read_text()) for name in ("config", "results")

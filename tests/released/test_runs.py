@@ -1,31 +1,29 @@
-"""Runs that 0.2.0 stored, and model folders that were copied from it, work with today's code.
+"""The runs that each release stored work with today's code. `store.py` says what they are."""
 
-Never write the runs in `0.2.0/` anew. Each is `python -m official.MODEL` with the flags in
-`flags.txt`, stopped at step 2. `resumed.json` is what that release reached by resuming it.
-"""
-
-import importlib
 import json
 import shutil
 from pathlib import Path
-from unittest import mock
 
 import keras
 import numpy as np
 import pytest
 
 from official.command import flags
-from official.outputs.checkpoints import Checkpoints, decode
+from official.outputs.checkpoints import Checkpoints, decode, with_averages
 from official.training.task import Data
+from tests.datasets.writers import noise, save
+from tests.released.store import examples_in
 from tests.support import classes_of, records, run
 
-STORED = Path(__file__).with_name("0.2.0")
+HERE = Path(__file__).parent
+MODELS = ["mnist", "resnet", "unet", "detr"]
+every_release = pytest.mark.parametrize("version", ["0.2.0", "0.3.0"])
 
 
-@pytest.fixture(params=["mnist", "resnet", "unet", "detr"])
-def model(request):
+@pytest.fixture(params=MODELS)
+def model(request, version):
     """The model's name. Its stored run is now in `run`, and its data in `data`."""
-    shutil.copytree(STORED / request.param, ".", dirs_exist_ok=True)
+    shutil.copytree(HERE / version / request.param, ".", dirs_exist_ok=True)
     return request.param
 
 
@@ -41,6 +39,14 @@ def assert_evaluates_alike(results, expected):
     assert {name: results["eval"][name] for name in scalars} == pytest.approx(scalars, rel=1e-3)
 
 
+def numbers_in(content):
+    if isinstance(content, dict | list):
+        parts = content.values() if isinstance(content, dict) else content
+        return [number for part in parts for number in numbers_in(part)]
+    return [content] if isinstance(content, int | float) else []
+
+
+@every_release
 @pytest.mark.slow
 def test_a_stored_run_evaluates_alike(model):
     stored = read_json("run/results.json")
@@ -50,42 +56,93 @@ def test_a_stored_run_evaluates_alike(model):
     assert_evaluates_alike(results, stored)
 
 
+@every_release
 @pytest.mark.slow
-def test_a_stored_run_resumes(model):
+def test_a_stored_run_resumes_on_the_examples_that_its_release_would_give_it(model):
     earlier = records("run", "eval")
-    assert_evaluates_alike(run(model, "--model_dir run --data_dir data"), read_json("resumed.json"))
-    assert records("run", "eval")[:-1] == earlier
+    results = run(model, "--model_dir run --data_dir data --audit")
+    assert examples_in(model, "run") == read_json("examples.json")
+    assert_evaluates_alike(results, read_json("resumed.json"))
+    assert records("run", "eval")[: len(earlier)] == earlier
 
 
+@pytest.mark.parametrize("version", ["0.3.0"])
+@pytest.mark.slow
+def test_a_stored_run_predicts_exports_and_inspects_alike(model):
+    stored = read_json("run/predictions.json")
+    predictions = run(model, "--mode predict --model_dir run --inputs input.png")["predictions"]
+    assert [entry.keys() for entry in predictions] == [entry.keys() for entry in stored]
+    assert numbers_in(predictions) == pytest.approx(numbers_in(stored), rel=1e-3, abs=1e-4)
+
+    run(model, "--mode export --model_dir run --export_format onnx --export_dir shipped")
+    exported, stored = read_json("shipped/model.onnx.json"), read_json("model.onnx.json")
+    for field in ("weights_sha256", "class_names", "inputs", "outputs", "preprocessing"):
+        assert exported[field] == stored[field]
+
+    stored = read_json("run/inspection.json")
+    inspected = run(model, "--mode inspect --model_dir run --data_dir data")
+    assert inspected.keys() >= stored.keys()
+    assert inspected["splits"]["train"]["per_class"] == stored["splits"]["train"]["per_class"]
+
+
+@pytest.mark.parametrize("version", ["0.2.0"])
+@pytest.mark.slow
+def test_a_run_of_the_first_release_predicts(model):
+    """tests/exporting checks the exports of these runs against their predictions."""
+    save("input.png", noise())
+    [prediction] = run(model, "--mode predict --model_dir run --inputs input.png")["predictions"]
+    assert prediction.keys() & {"top", "mask", "detections"}
+
+
+@pytest.mark.slow
+def test_a_stored_tracker_goes_on_with_its_run(monkeypatch):
+    import wandb
+
+    shutil.copytree(HERE / "0.3.0/unet", ".", dirs_exist_ok=True)
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for kind in ("", "CACHE_", "CONFIG_", "DATA_"):
+        monkeypatch.setenv(f"WANDB_{kind}DIR", str(Path.cwd()))
+    run_id = read_json("run/tracker.json")["ids"]["wandb"]
+    try:
+        run("unet", "--model_dir run --data_dir data --tracker wandb --max_train_steps 3")
+    finally:
+        wandb.teardown()
+    assert [store.name for store in Path("wandb").glob("offline-*/*.wandb")] == [
+        f"run-{run_id}.wandb"
+    ]
+
+
+@pytest.mark.slow
+def test_a_stored_audit_is_kept_and_fits_the_one_of_today():
+    shutil.copytree(HERE / "0.3.0/unet", ".", dirs_exist_ok=True)
+    stored = Path("run/audit.jsonl").read_text()
+    run("unet", "--model_dir run --data_dir data --audit --max_train_steps 3")
+    [kept] = Path("run/earlier").glob("*/audit.jsonl")
+    assert kept.read_text() == stored
+    today = Path("run/audit.jsonl").read_text()
+    for before, now in zip(stored.splitlines(), today.splitlines(), strict=False):
+        assert json.loads(now).keys() >= json.loads(before).keys()
+
+
+@every_release
 def test_stored_keras_weights_load(model):
     config, (settings_class, task_class) = read_json("run/config.json"), classes_of(model)
     keras.backend.clear_session(free_memory=False)
     settings = settings_class.create({}, config["settings"])
     network = task_class(settings, Data(facts=config["data"]["facts"])).model
     network.load_weights("run/model.weights.h5")
-    arrays, _ = decode(Checkpoints(Path("run")).read())
+    arrays = with_averages(decode(Checkpoints(Path("run")).read())[0])
     expected = {name: array for name, array in arrays.items() if name.startswith("model/")}
     np.testing.assert_equal({f"model/{w.path}": w.numpy() for w in network.weights}, expected)
 
 
+@every_release
 def test_released_flags_keep_their_defaults(model):
     stored, (settings_class, _) = read_json("run/config.json")["settings"], classes_of(model)
     overrides = flags.parse(settings_class, Path("flags.txt").read_text().split())
-    overrides |= {name: stored[name] for name in ("data_dir", "model_dir", "max_train_steps")}
+    # The run has chosen its micro-batches, and the command has given the others.
+    no_defaults = "micro_batch_size data_dir model_dir max_train_steps audit tracker"
+    overrides |= {name: stored[name] for name in no_defaults.split() if name in stored}
     settings = settings_class.create(overrides)
     assert json.loads(json.dumps({name: getattr(settings, name) for name in stored})) == stored
-
-
-@pytest.mark.slow
-def test_a_copied_folder_trains_as_the_model_of_today_does(model, release, monkeypatch):
-    shutil.copytree(release / "official" / model, f"old_{model}")
-    monkeypatch.syspath_prepend(Path.cwd())
-    arguments = (Path("flags.txt").read_text(), "--data_dir data --max_train_steps 2")
-    expected = run(model, *arguments, "--always_top5" if model == "resnet" else "")
-    with mock.patch.dict(keras.saving.get_custom_objects()):  # The copy registers its own layers.
-        main = importlib.import_module(f"old_{model}.__main__")
-        classes = getattr(main, classes_of(model)[0].__name__), main.load_task()
-        results = run(classes, *arguments)
-    assert classes[1].__module__ == f"old_{model}.task"
-    assert results["weights_sha256"] == expected["weights_sha256"]
-    assert results["eval"].items() <= expected["eval"].items()

@@ -1,4 +1,4 @@
-"""The code of release 0.2.0, from git."""
+"""The code of earlier releases, from git."""
 
 import io
 import subprocess
@@ -6,14 +6,15 @@ import tarfile
 
 from tests.support import ROOT, processes
 
-COMMIT = "305f1cea"
+COMMITS = {"0.2.0": "305f1cea", "0.3.0": "942b197"}
 
 
-def extract(folder):
+def extract(release, folder):
     """Puts the package `official` into `folder`, as it was released."""
-    command = ["git", "-C", ROOT, "archive", COMMIT, "official"]
+    commit = COMMITS[release]
+    command = ["git", "-C", ROOT, "archive", commit, "official"]
     archive = subprocess.run(command, capture_output=True, timeout=60)
-    processes.require(not archive.returncode, f"this checkout lacks the commit {COMMIT}")
+    processes.require(not archive.returncode, f"this checkout lacks the commit {commit}")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
         tar.extractall(folder, filter="data")
     return folder
