@@ -10,10 +10,10 @@ import keras
 
 from official.command.process import FIT_FLAGS_VARIABLE
 from official.errors import UserError
-from official.fitting import batches, calls, settings
-from official.fitting.batches import Epochs
-from official.fitting.examination import Purpose
 from official.internals import keras_hooks
+from official.keras_fit import batches, calls, settings
+from official.keras_fit.batches import Epochs
+from official.keras_fit.examination import Purpose
 
 if FIT_FLAGS_VARIABLE in os.environ:  # Each of its runs must build the same model.
     keras.utils.set_random_seed(0)

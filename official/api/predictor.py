@@ -17,7 +17,7 @@ from official.api import running
 from official.command import flags, preparation, resuming
 from official.command.job import check_facts
 from official.command.predicting import Predictions, Results
-from official.datasets import images, progress, vintage
+from official.datasets import images, progress
 from official.datasets.formats import pages
 from official.errors import UserError
 from official.outputs import config
@@ -45,21 +45,19 @@ class Predictor:
         class_names: The name of each label, if the model has classes.
     """
 
-    def __init__(self, task: Task[Any], reads_as_0_2: bool = False) -> None:
+    def __init__(self, task: Task[Any]) -> None:
         self.model: keras.Model = task.model
         self.settings: Settings = task.settings
         self.class_names: list[str] | None = task.data.facts.get("class_names")
         self._predictions = Predictions(task)
-        self._reads_as_0_2 = reads_as_0_2
 
     def __call__(self, inputs: Picture | Iterable[Picture]) -> Prediction:
         """Predicts for a path, an array or a Pillow image; or in batches, for a list of them."""
         if isinstance(inputs, (*_PICTURE_TYPES, bytes)) or not isinstance(inputs, Iterable):
             return self([inputs])[0]
         prepared = [_as_input(picture) for picture in inputs]
-        with vintage.of_0_2(self._reads_as_0_2):
-            coming = self._predictions.of(prepared, _keep_in_memory)
-            results = list(progress.over(coming, "Predicting", len(prepared)))
+        coming = self._predictions.of(prepared, _keep_in_memory)
+        results = list(progress.over(coming, "Predicting", len(prepared)))
         return list(map(_as_prediction, prepared, results))
 
 
@@ -92,7 +90,7 @@ def load(
     # gives the names that the checkpoint has, and leaves the caller's state alone.
     with ThreadPoolExecutor(1) as new_thread:
         built = new_thread.submit(_build, task, resolved, run_config).result()
-    return Predictor(built, reads_as_0_2=bool(run_config and run_config.reads_as_0_2))
+    return Predictor(built)
 
 
 def _our_task(name: str, model: str) -> type[Task[Any]]:

@@ -34,12 +34,11 @@ def without(source: Source, ids: list[int]) -> Source:
     return source.select(np.setdiff1d(np.arange(len(source)), ids)) if ids else source
 
 
-def with_stand_ins(source: Source, left_out: list[int], bad: list[int]) -> Source:
+def with_stand_ins(source: Source, is_bad: np.ndarray) -> Source:
     """Gives the place of each example that has gone bad to another, so that no other moves."""
-    ids = np.setdiff1d(np.arange(len(source)), left_out)
-    is_bad = np.isin(ids, bad)
     if not is_bad.any():
-        return without(source, left_out)
+        return source
+    ids = np.arange(len(source))
     if is_bad.all():
         raise UserError("No training example can be read. Check --data_dir.")
     # That is the next good one, which in sorted data has the same class.

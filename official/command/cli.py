@@ -16,7 +16,7 @@ from official.errors import RunError, Stopped, UserError
 from official.outputs import config, model_dir
 from official.outputs.console import Console
 from official.training.observer import Observer
-from official.training.settings import Settings, shared_flag
+from official.training.settings import Settings
 from official.version import version
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ def run(
     if settings.mode in ("predict", "export", "inspect"):  # These take one device.
         if layout.cluster.index:
             return None
-        converts = shared_flag(settings, "export_format") != "saved_model"
+        converts = settings.export_format != "saved_model"
         if converts:  # Other runtimes compute in fp32, as the check of the export then must.
             given |= {"dtype": "fp32"}
         if settings.mode == "export":  # What runs it will not be held to our kernels.

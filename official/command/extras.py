@@ -3,7 +3,7 @@
 import importlib.util
 
 from official.errors import UserError
-from official.training.settings import Settings, shared_flag
+from official.training.settings import Settings
 
 # For a flag and its value: the extra, and the modules that it brings.
 _NEEDS = {
@@ -16,7 +16,7 @@ _NEEDS = {
 
 def check_installed(settings: Settings) -> None:
     for (flag, value), (extra, modules) in _NEEDS.items():
-        if shared_flag(settings, flag) == value:
+        if getattr(settings, flag) == value:
             for module in modules:
                 spec = importlib.util.find_spec(module)
                 if spec is None or spec.origin is None:  # A mere folder of that name has none.

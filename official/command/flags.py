@@ -24,7 +24,7 @@ _DEFINERS: dict[type, Any] = {
     float: flags.DEFINE_float,
     str: flags.DEFINE_string,
 }
-_PLACES = ("model_dir", "export_dir", "inputs")
+_PLACES = ("model_dir", "export_dir", "output_dir", "inputs")
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+]+://")
 _FLAG_FILE = re.compile(r"--?flagfile(?:=(.*))?")
 _FLAG_AND_VALUE = re.compile(r"^(-[-\w]+)\s+=?\s*")
@@ -56,8 +56,7 @@ def parse(settings: type[Settings], arguments: Sequence[str]) -> dict[str, Any]:
         if values[name].present
     }
     for name, value in given.items():
-        about = settings.about()[name]
-        is_place = name in _PLACES or about.is_path or (name == "output_dir" and about.gives_way)
+        is_place = name in _PLACES or settings.about()[name].is_path
         if is_place and _URL.match(str(value)):
             raise UserError(
                 f"--{name} is {value}, but must be a path on this machine. Mount the bucket, as "

@@ -12,13 +12,14 @@ import tensorflow as tf
 
 from official import files
 from official.command.job import Job
+from official.command.loading import LoadedData
 from official.datasets import census, folders
 from official.datasets.census import Census
 from official.datasets.order import epoch_order
 from official.datasets.pipeline import find_fault
 from official.datasets.source import Source
 from official.errors import UserError
-from official.outputs import console, contact_sheet
+from official.outputs import console, contact_sheet, results
 from official.training.drawing import Drawing
 from official.training.task import Data, Task
 
@@ -32,8 +33,11 @@ _ROWS_PRINTED = 40
 _NO_CLASS = "(ignored)"
 
 
-def first_lines(data: Data) -> str:
+def first_lines(loaded: LoadedData) -> str:
+    data = loaded.data
     sources = {"train": data.train, "evaluate": data.eval}
+    if data.test:
+        sources["test at the end"] = data.test
     counts = ", ".join(f"{len(source):,} to {use}" for use, source in sources.items() if source)
     lines = ["; ".join(filter(None, [f"Data: {data.description}", data.how_split, counts]))]
     if data.account:
@@ -42,24 +46,55 @@ def first_lines(data: Data) -> str:
             lines.append(f"Classes: {_some(names, _CLASSES_NAMED)}")
         if unused := data.account.describe_unused():
             lines.append(f"Not used: {unused}")
-    return "\n".join(lines)
+    return "\n".join([*lines, *_lines_on_duplicates(loaded)])
 
 
-def inspect(job: Job, data: Data, skipped: Sequence[str]) -> dict[str, Any]:
+def _lines_on_duplicates(loaded: LoadedData) -> Iterator[str]:
+    groups, choice = loaded.data.groups, loaded.choice
+    if groups and groups.by_image:
+        yield f"Kept together: the images of each {groups.title} in {groups.tables[0].name}"
+    left_out = [
+        ("Left out of training", choice.not_trained, "evaluated"),
+        ("Left out of the evaluation", choice.not_scored, "trained on"),
+    ]
+    for title, pairs, use in left_out:
+        if pairs:
+            name, duplicate = pairs[0]
+            example = name if name == duplicate else f"{name}, as {duplicate}"
+            yield f"{title}: {len(pairs):,} that {_are(len(pairs))} also {use} ({example})"
+    if choice.added:
+        yield f"Not evaluated: {choice.added:,} that the run did not have when it was split"
+    if loaded.data.eval and (caveat := results.caveat(choice.trained_on_eval, False)):
+        yield f"Scores: {caveat}"
+
+
+def _are(count: int) -> str:
+    return "is" if count == 1 else "are"
+
+
+def inspect(job: Job, loaded: LoadedData) -> dict[str, Any]:
     """Reads every example, prints what it finds, and returns that as it is in `inspection.json`."""
+    data = loaded.data
     sources = _sources(data)
     class_names = data.facts.get("class_names", [])
     censuses = {use: census.take(source, f"Reading {use}") for use, source in sources.items()}
+    alike = _with_same_pixels(censuses, sources)
     report = {
         "format_version": FORMAT_VERSION,
         "data": data.description,
-        "files": vars(data.account) if data.account else None,
+        "files": data.account.as_json() if data.account else None,
         "class_names": class_names,
         "splits": {use: _as_json(censuses[use], sources[use], class_names) for use in sources},
-        "skipped_files": list(skipped),
-        "in_both_splits": _in_both_splits(censuses, sources),
+        "skipped_files": loaded.skipped,
+        "in_both_splits": _left_out_duplicates(loaded) + alike,
     }
     _print(report)
+    if alike:
+        evaluated, trained = alike[0]["eval"], alike[0]["train"]
+        log.warning(
+            f"{len(alike):,} of the images to evaluate have the pixels of one that is trained on, "
+            f"which flatters the scores. One is {evaluated}, the same as {trained}."
+        )
     for use, split in censuses.items():
         if split.unreadable:
             fault = find_fault(sources[use], split.unreadable[0])
@@ -132,9 +167,20 @@ def _as_json(split: Census, source: Source, class_names: Sequence[str]) -> dict[
     }
 
 
-def _in_both_splits(
+def _left_out_duplicates(loaded: LoadedData) -> list[dict[str, str]]:
+    account = loaded.data.account
+    has_paths = loaded.manifest is not None and loaded.manifest.entries.kind == "files"
+    root = account.listing.root if account and account.listing and has_paths else ""
+    return [
+        {"train": os.path.join(root, train), "eval": os.path.join(root, evaluated)}
+        for train, evaluated in loaded.choice.not_trained
+    ]
+
+
+def _with_same_pixels(
     censuses: Mapping[str, Census], sources: Mapping[str, Source]
 ) -> list[dict[str, str]]:
+    """Finds copies that were saved anew, which their files' hashes do not show."""
     if len(sources) < 2:
         return []
     return [
@@ -163,11 +209,6 @@ def _print(report: Mapping[str, Any]) -> None:
         absent = [name for name, count in splits["train"]["per_class"].items() if not count]
         if absent:
             log.warning(f"No training example has {_some(absent, _CLASSES_NAMED)}.")
-    if twins := report["in_both_splits"]:
-        log.warning(
-            f"{len(twins):,} of the images to evaluate are also trained on, which flatters the "
-            f"scores. One is {twins[0]['eval']}, the same as {twins[0]['train']}."
-        )
 
 
 def _describe_images(images: Mapping[str, Any] | None) -> str:

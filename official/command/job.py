@@ -34,13 +34,9 @@ class Job:
     parallel_micro_batches: int
 
     @property
-    def reads_as_0_2(self) -> bool:
-        return self.config is not None and self.config.reads_as_0_2
-
-    @property
     def outputs(self) -> Path:
         """The folder that this command writes to."""
-        return Path(self.settings.other_folder or self.folder)
+        return Path(self.settings.output_dir or self.folder)
 
 
 def agree_on_job(

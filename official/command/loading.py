@@ -1,25 +1,59 @@
-"""Loads a job's data on every worker, and checks that it suits the run and the mode."""
+"""Gives a job its data: what the task finds, as the manifest of the job's weights divides it."""
 
 import contextlib
 import dataclasses
 import logging
+from collections.abc import Callable
+from typing import Any
 
-from official.command import agreement, bad_examples
+import numpy as np
+
+from official.command import bad_examples, changed_data, reading, stored_run
 from official.command.job import Job
-from official.datasets import progress, sharing, vintage
-from official.datasets.source import Source
+from official.command.reading import Found
+from official.command.stored_run import StoredRun
+from official.datasets import file_hashes
 from official.errors import UserError
+from official.migrate import manifests
 from official.outputs.config import DataIdentity
+from official.run import manifest, selection
+from official.run.manifest import Manifest
+from official.run.selection import ChangedData, Selection
 from official.training.task import Data, Facts
 
 log = logging.getLogger(__name__)
+
+_FILE_HASHES = ".file-hashes"
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """What the chief has chosen, and has told every worker as JSON. See `Selection`."""
+
+    train: list[int]
+    eval: list[int]
+    trained_on_eval: bool | None
+    not_trained: list[list[str]]
+    not_scored: list[list[str]]
+    added: int
+    train_digest: str | None  # As `manifest.describe` gives it.
+    eval_digest: str | None
+    is_monitored: bool  # Whether the weights' run was evaluated on any of `eval` as it trained.
+    is_same_eval: bool  # Whether that was on just these.
 
 
 @dataclasses.dataclass(frozen=True)
 class LoadedData:
     data: Data
-    identity: DataIdentity
+    choice: Choice
     skipped: list[str]  # The examples that could not be read, by name.
+    manifest: Manifest | None  # Only the chief has it.
+    run: StoredRun | None
+    file_hashes: file_hashes.Table = dataclasses.field(default_factory=file_hashes.Table)
+
+    @property
+    def identity(self) -> DataIdentity:
+        return DataIdentity(self.choice.train_digest, self.choice.eval_digest, self.data.facts)
 
 
 def known_facts(job: Job) -> Facts | None:
@@ -32,118 +66,163 @@ def known_facts(job: Job) -> Facts | None:
 
 
 def load_data(job: Job) -> LoadedData:
-    settings, team = job.settings, job.team
-    data, skipped = _read_as_the_run_did(job)
-
-    # Data with no split of its own is evaluated whole, unless this run trained on a part of it.
-    is_own_data = job.config is not None and job.config.data.eval == _describe(data.eval)
-    if settings.mode == "eval" and data.unsplit and not is_own_data:
-        skipped = []
-        whole = skip_unreadable(job, data.unsplit, skipped)
-        data = dataclasses.replace(data, train=None, eval=whole, how_split="")
-
-    identity = team.together(lambda: _identify(data))
-    if settings.mode == "train" and settings.skips_bad_examples and data.train:
-        data, identity = _skip_in_training(job, data, identity, skipped)
-    agreement.check_same(team, vars(identity), "Give every worker the same data.")
-    _check_usable(job, data, identity)
-    if settings.mode == "train":
-        bad_examples.look_ahead(job, data.eval)
-    return LoadedData(data, identity, skipped)
-
-
-def _read_as_the_run_did(job: Job) -> tuple[Data, list[str]]:
-    """A run of 0.2.0 gets that release's readers for its own data, and today's for any other."""
-    if job.config is None or not job.reads_as_0_2:
-        return _read(job, as_0_2=False)
+    table = file_hashes.Table.read(job.folder / _FILE_HASHES)
+    with file_hashes.also_using(table):
+        known = known_facts(job)
+        run = stored_run.find(job)
+        if job.settings.mode == "eval":
+            loaded = _for_evaluation(job, run, _read_to_evaluate(job, run, known))
+        else:
+            loaded = _for_training(job, run, known)
+    _check_usable(job, loaded.data)
     if job.settings.mode == "train":
-        return _read(job, as_0_2=True)
-    with contextlib.suppress(UserError):
-        data, skipped = _read(job, as_0_2=True)
-        if job.team.on_chief(lambda: _describe(data.eval)) == job.config.data.eval:
-            return data, skipped
-    return _read(job, as_0_2=False)
+        bad_examples.look_ahead(job, loaded.data.eval)
+    return dataclasses.replace(loaded, file_hashes=table)
 
 
-def _read(job: Job, as_0_2: bool) -> tuple[Data, list[str]]:
-    """Returns the data, and the names of the examples that were left out as unreadable."""
-    settings, team = job.settings, job.team
-    known = known_facts(job)
-
-    def load() -> Data:
-        with sharing.among(team), progress.shown(team.is_chief), vintage.of_0_2(as_0_2):
-            return job.task_class.load_data(settings, known)
-
-    data = team.together(load)
-    skipped: list[str] = []
-    if settings.skips_bad_examples:
-        train = None if settings.mode == "eval" else data.train
-        if settings.mode != "train":
-            train = skip_unreadable(job, train, skipped)
-        held_out = skip_unreadable(job, data.eval, skipped)
-        data = dataclasses.replace(data, train=train, eval=held_out)
-    return data, skipped
+def load_test_split(job: Job, trained: LoadedData, run: StoredRun) -> LoadedData:
+    """Returns what `--mode eval` would load, for a job that has just trained `run`."""
+    job = dataclasses.replace(job, settings=dataclasses.replace(job.settings, mode="eval"))
+    with file_hashes.also_using(trained.file_hashes):
+        return _for_evaluation(job, run, reading.read(job, job.settings, trained.data.facts))
 
 
-def skip_unreadable(job: Job, source: Source | None, skipped: list[str]) -> Source | None:
-    if not (source and job.settings.skips_bad_examples):
-        return source
-    return bad_examples.without(source, bad_examples.find(job, source, skipped))
+def store_manifest(job: Job, loaded: LoadedData) -> None:
+    """On the chief: writes the manifest that the job's run has from now on."""
+    assert loaded.manifest is not None
+    run = loaded.run if job.config else None
+    is_stored = run and run.manifest and not run.is_rebuilt and loaded.manifest.equals(run.manifest)
+    if not is_stored:
+        loaded.manifest.write(job.folder)
+    loaded.file_hashes.write(job.folder / _FILE_HASHES)
 
 
-def _skip_in_training(
-    job: Job, data: Data, identity: DataIdentity, skipped: list[str]
-) -> tuple[Data, DataIdentity]:
-    """A resumed run keeps its order of examples, whichever have gone bad since."""
-    assert data.train is not None
-    names: list[str] = []
-    left_out = bad = bad_examples.find(job, data.train, names)
-    skipped[:0] = names
-    description = _describe(bad_examples.without(data.train, bad))
-    if job.config and description != job.config.data.train:
-        before = job.config.data
-        if _is_same_but_for(bad, data.train, before):
-            left_out, description = before.left_out, before.train
-    identity = dataclasses.replace(identity, train=description, left_out=left_out)
-    train = bad_examples.with_stand_ins(data.train, left_out, bad)
-    return dataclasses.replace(data, train=train), identity
-
-
-def _is_same_but_for(bad: list[int], source: Source, before: DataIdentity) -> bool:
-    now = _describe(bad_examples.without(source, before.left_out))
-    if now == before.train:
-        return True
-    # A digest may cover what only the image tells, such as the size of a box in YOLO's format.
-    has_same_count = str(now).split()[0] == str(before.train).split()[0]
-    if has_same_count and set(bad) - set(before.left_out):
-        log.warning("With those skipped, only the number of examples can be compared to the run's.")
-        return True
-    return False
-
-
-def _check_usable(job: Job, data: Data, identity: DataIdentity) -> None:
+def _for_training(job: Job, run: StoredRun | None, known: Facts | None) -> LoadedData:
+    """Also for `--mode inspect`, which shows what training would get."""
     settings = job.settings
-    trains = settings.mode == "train"
-    if trains and not data.train:
+    own_run = run if job.config else None
+    if own_run and settings.mode == "train" and not own_run.has_manifest:
+        raise changed_data.without_manifest(job, own_run)
+    found = _read_to_train(job, own_run, known)
+    examples, skipped = found.examples, list[str]()
+    is_bad = reading.find_bad(job, settings, examples, skipped)
+
+    def select() -> Selection:
+        if own_run and own_run.manifest and examples.pool:
+            try:
+                return selection.for_resuming(examples.manifest, is_bad, own_run.manifest)
+            except ChangedData as error:
+                if settings.mode == "train":
+                    raise changed_data.explained(error, job, examples.pool) from None
+                log.warning(error)
+        origin = run.as_origin(settings) if run else None
+        return selection.for_new_run(_as_far_as_known(found, run), is_bad, origin)
+
+    choice, selected = _chosen_by_chief(job, run, select)
+    train_rows = np.array(choice.train, int)
+    train = examples.to_train(train_rows)
+    if train:
+        train = bad_examples.with_stand_ins(train, is_bad[train_rows])
+    evaluated = examples.to_evaluate(np.array(choice.eval, int))
+    data = dataclasses.replace(found.data, train=train, eval=evaluated)
+    return LoadedData(data, choice, skipped, selected, run)
+
+
+def _read_to_train(job: Job, own_run: StoredRun | None, known: Facts | None) -> Found:
+    settings = job.settings
+    if own_run is None:
+        return reading.read(job, settings, known)
+    search = manifests.search_of(own_run.config.data)
+    stored = own_run.manifest
+    if job.team.on_chief(lambda: stored is not None and bool(stored.has("held_out").any())):
+        return reading.read(job, settings, known, search)
+
+    # The run has trained on all of its training data, so it is too late to hold any out.
+    found = reading.read(job, reading.without_early_stopping(settings), known, search)
+    if found.data.eval_is_test and settings.stops_early and not own_run.stops_early:
+        raise UserError(
+            "This run cannot begin to stop early: it has trained on all of its training data, and "
+            "a test split must not decide. Drop the flag, add a val split, or use a new "
+            "--model_dir."
+        )
+    return found
+
+
+def _read_to_evaluate(job: Job, run: StoredRun | None, known: Facts | None) -> Found:
+    """A run gets the search of its release for its own data, and today's for any other."""
+    if job.config and run and (search := manifests.search_of(run.config.data)):
+        with contextlib.suppress(UserError):
+            found = reading.read(job, job.settings, known, search)
+            entries = found.examples.manifest.entries
+            if job.team.on_chief(lambda: run.has_data_dir_of(job.settings) or run.has_met(entries)):
+                return found
+    return reading.read(job, job.settings, known)
+
+
+def _for_evaluation(job: Job, run: StoredRun | None, found: Found) -> LoadedData:
+    settings = job.settings
+    is_unsplit = found.data.unsplit is not None
+
+    def select() -> Selection:
+        origin = run.as_origin(settings) if run else None
+        selected = selection.for_evaluation(_as_far_as_known(found, run), origin, is_unsplit)
+        if run and is_unsplit and run.has_data_dir_of(settings) and not selected.knows_the_data:
+            raise changed_data.unknown_hold_out(run)
+        return selected
+
+    choice, selected = _chosen_by_chief(job, run, select)
+    source, skipped = found.examples.to_evaluate(np.array(choice.eval, int)), list[str]()
+    if source and settings.skips_bad_examples:
+        source = bad_examples.without(source, bad_examples.find(job, source, skipped))
+    is_whole = len(choice.eval) == len(found.examples.manifest.entries)
+    how_split = "" if is_whole or not is_unsplit else "the part that the weights have not seen"
+    data = dataclasses.replace(found.data, train=None, eval=source, how_split=how_split)
+    return LoadedData(data, choice, skipped, selected, run)
+
+
+def _as_far_as_known(found: Found, run: StoredRun | None) -> Manifest:
+    is_complete = run is None or run.has_manifest
+    return dataclasses.replace(found.examples.manifest, is_complete=is_complete)
+
+
+def _chosen_by_chief(
+    job: Job, run: StoredRun | None, select: Callable[[], Selection]
+) -> tuple[Choice, Manifest | None]:
+    """Only the chief has the stored manifest, so it selects for all."""
+    selected = job.team.together(lambda: select() if job.team.is_chief else None)
+
+    def as_json() -> dict[str, Any]:
+        assert selected is not None
+        evaluated = selected.evaluated
+        monitored = run.monitored if run else None
+        return {
+            "train": selected.train.tolist(),
+            "eval": selected.eval.tolist(),
+            "trained_on_eval": selected.trained_on_eval,
+            "not_trained": selected.not_trained,
+            "not_scored": selected.not_scored,
+            "added": selected.added,
+            "train_digest": manifest.describe(selected.manifest.of("train")),
+            "eval_digest": manifest.describe(evaluated),
+            "is_monitored": run is not None and run.was_evaluated_on(evaluated, job.settings),
+            "is_same_eval": monitored is not None and monitored.digest() == evaluated.digest(),
+        }
+
+    return Choice(**job.team.on_chief(as_json)), selected.manifest if selected else None
+
+
+def _check_usable(job: Job, data: Data) -> None:
+    settings = job.settings
+    if settings.mode == "train" and not data.train:
         raise UserError(f"There are no training examples in {data.description}.")
     if settings.mode == "eval" and not data.eval:
         raise UserError(f"There are no evaluation examples in {data.description}.")
-    stops_early = settings.stop_threshold is not None or settings.early_stopping_patience
-    if stops_early and not data.eval:
+    if settings.stops_early and not data.eval:
         raise UserError(
             f"Stopping early needs examples to evaluate, and {data.description} has none."
         )
-    before = job.config.data.train if job.config else None
-    if trains and before and before != identity.train:
-        raise UserError(
-            f"This run trains on {before}, but the data is now {identity.train}, so it cannot "
-            "resume at the same example. Restore the data, or use a new --model_dir."
+    if data.rule and not data.eval and len(data.rule.source) > 1:
+        log.warning(
+            "Nothing can be held out to evaluate on, since each class has only one picture or "
+            "group. Add an evaluation split, or check --group_by."
         )
-
-
-def _identify(data: Data) -> DataIdentity:
-    return DataIdentity(_describe(data.train), _describe(data.eval), data.facts)
-
-
-def _describe(source: Source | None) -> str | None:
-    return f"{len(source):,} examples (digest {source.fingerprint()[:12]})" if source else None

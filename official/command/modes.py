@@ -9,10 +9,20 @@ from typing import Any
 from PIL import Image
 
 from official import files
-from official.command import agreement, hardware, inspection, resuming, tuning
+from official.command import (
+    agreement,
+    changed_data,
+    hardware,
+    inspection,
+    loading,
+    resuming,
+    tuning,
+)
 from official.command.job import Job, suited_to
+from official.command.loading import LoadedData
 from official.command.predicting import Predictions
 from official.command.preparation import Prepared
+from official.command.stored_run import StoredRun
 from official.datasets import folders
 from official.distribute import all_reduce, devices
 from official.errors import Stopped, UserError, agreed
@@ -22,13 +32,12 @@ from official.observers.op_watch import OpWatch
 from official.observers.standard import standard_observers
 from official.outputs import console, exports
 from official.outputs.checkpoints import Checkpoints
-from official.outputs.config import DataIdentity, RunConfig
+from official.outputs.config import RunConfig
 from official.outputs.results import Results
 from official.training import hazards, stopping
 from official.training.evaluation import ExactEvaluator
 from official.training.loop import TrainingLoop
 from official.training.observer import Observer
-from official.training.settings import shared_flag
 from official.training.task import Task
 
 log = logging.getLogger(__name__)
@@ -37,13 +46,14 @@ log = logging.getLogger(__name__)
 def train(job: Job, prepared: Prepared, observers: Sequence[Observer] = ()) -> Results:
     """Trains and evaluates. `observers` watch the loop beside those that the flags ask for."""
     job = suited_to(job, prepared.task.model)
-    team, task, state = job.team, prepared.task, prepared.state
+    team, task, state, loaded = job.team, prepared.task, prepared.state, prepared.loaded
     _announce_training(job, prepared)
-    if job.config and job.config.data.eval != prepared.loaded.identity.eval:
+    if job.config and not loaded.choice.is_same_eval:
         log.info("The evaluation data has changed, so the best checkpoint is chosen anew.")
         state.progress.forget_scores()
     stopping.follow_scoring(task, state.progress)
-    team.on_chief(lambda: write_config(job, prepared.loaded.identity))
+    run_config = _run_config(job, loaded)
+    team.on_chief(lambda: _store(job, loaded, run_config))
     if not (job.config or job.settings.use_synthetic_data):
         team.on_chief(lambda: inspection.save_contact_sheet(job, task.data))
 
@@ -60,35 +70,78 @@ def train(job: Job, prepared: Prepared, observers: Sequence[Observer] = ()) -> R
             observers=[*observers, *standard],
         )
 
+    first_step = state.progress.step
     loop = team.together(make_loop)
     with team.watchdog.stopping_gracefully():
-        if not loop.run():
-            raise agreed(Stopped(f"Stopped and saved at step {state.progress.step}."))
+        _run_to_the_end(loop, job, loaded)
         with state.as_evaluated():
             team.on_chief(lambda: exports.write_weights(task.model, job.folder))
-            return write_results(job, prepared, "results.json", state.progress.evaluation)
+            evaluation = state.progress.evaluation if task.data.eval else None
+            is_chosen = stopping.reason_to_stop_early(task, state.progress) is not None
+            is_from_earlier_release = job.config is not None and job.config.predates_manifests
+            if task.data.test:
+                run = StoredRun(job.folder, run_config, has_manifest=True, manifest=loaded.manifest)
+                loaded = loading.load_test_split(job, loaded, run)
+                task.data = loaded.data
+                evaluation = _score(job, task, "test")
+                is_chosen &= loaded.choice.is_monitored
+            elif evaluation and is_from_earlier_release and state.progress.step == first_step:
+                evaluation = _score(job, task, "eval")  # It did not know what its files held.
+            return _write_results(job, prepared, loaded, "results.json", evaluation, is_chosen)
+
+
+def _run_to_the_end(loop: TrainingLoop, job: Job, loaded: LoadedData) -> None:
+    try:
+        is_finished = loop.run()
+    except UserError:
+        if loop.input_failed and loaded.manifest and loaded.data.train:  # Only the chief has one.
+            position = loop.progress.position
+            changed_data.allow_mending(loaded.manifest, job, loaded.data.train, position)
+        raise
+    if not is_finished:
+        raise agreed(Stopped(f"Stopped and saved at step {loop.progress.step}."))
 
 
 def evaluate(job: Job, prepared: Prepared) -> Results:
     job = suited_to(job, prepared.task.model)
-    team, task = job.team, prepared.task
+    team, task, loaded = job.team, prepared.task, prepared.loaded
+    run = loaded.run
+    is_chosen = False
+    if run and loaded.choice.is_monitored:
+        # Of a pretrained run only the weights are loaded, so its flags must tell.
+        stopped = stopping.reason_to_stop_early(task, prepared.state.progress)
+        has_stopped_early = bool(stopped) if job.config else run.stops_early
+        is_chosen = job.settings.checkpoint == "best" or has_stopped_early
+    metrics = _score(job, task, "eval")
+
+    if job.outputs == job.folder:
+        if not job.config:
+            team.on_chief(lambda: _store(job, loaded, _run_config(job, loaded)))
+        elif run and run.is_rebuilt:
+            team.on_chief(lambda: run.manifest.write(job.folder) if run.manifest else None)
+    name = "results_best.json" if job.settings.checkpoint == "best" else "results.json"
+    return _write_results(job, prepared, loaded, name, metrics, is_chosen)
+
+
+def _score(job: Job, task: Task[Any], split: str) -> dict[str, Any]:
+    """Evaluates the task's weights on `task.data.eval`, which the log calls `split`."""
     assert task.data.eval is not None
+    team = job.team
+    watches_ops = job.settings.portable and job.settings.mode == "eval"
     evaluator = ExactEvaluator(
         task,
         task.data.eval,
         team,
         job.plan.micro_batch_size,
         job.parallel_micro_batches,
-        observers=[OpWatch(task, team, job.outputs)] if job.settings.portable else [],
+        observers=[OpWatch(task, team, job.outputs)] if watches_ops else [],
     )
     with console.progress_bar("Evaluating", len(task.data.eval), shown=team.is_chief) as bar:
         metrics = evaluator.run(on_progress=bar.update)
-    assert metrics is not None
-    log.info(f"eval  {console.describe(metrics)}  on {metrics['examples']:,} examples")
-    if not job.config and job.outputs == job.folder:
-        team.on_chief(lambda: write_config(job, prepared.loaded.identity))
-    name = "results_best.json" if job.settings.checkpoint == "best" else "results.json"
-    return write_results(job, prepared, name, metrics)
+    if metrics is None:
+        raise agreed(Stopped("Stopped. The last finished checkpoint is whole."))
+    log.info(f"{split}  {console.describe(metrics)}  on {metrics['examples']:,} examples")
+    return metrics
 
 
 def predict(task: Task[Any], folder: Path) -> list[dict[str, Any]]:
@@ -118,7 +171,7 @@ def export(task: Task[Any]) -> Path:
     folder = Path(task.settings.export_dir)
     if folder.is_file():
         raise UserError(f"{folder} is a file. Give --export_dir a new folder.")
-    name = shared_flag(task.settings, "export_format")
+    name = task.settings.export_format
     if name == "saved_model":
         saved_model.write(task, folder)
     else:
@@ -126,23 +179,32 @@ def export(task: Task[Any]) -> Path:
     return folder
 
 
-def write_config(job: Job, identity: DataIdentity) -> None:
-    settings = dataclasses.asdict(job.settings)
-    run_config = RunConfig(
+def _run_config(job: Job, loaded: LoadedData) -> RunConfig:
+    listed_by = job.config.data.listed_by if job.config else None
+    return RunConfig(
         job.settings.model,
-        settings,
-        identity,
+        dataclasses.asdict(job.settings),
+        dataclasses.replace(loaded.identity, listed_by=listed_by),
         agreement.versions(),
         hardware=hardware.describe(job.settings, job.team.device_type),
     )
-    if job.config:
-        run_config = dataclasses.replace(run_config, format_version=job.config.format_version)
+
+
+def _store(job: Job, loaded: LoadedData, run_config: RunConfig) -> None:
+    """The manifest comes first, since a config of today's format says that there is one."""
+    loading.store_manifest(job, loaded)
     run_config.write(job.folder)
 
 
-def write_results(
-    job: Job, prepared: Prepared, name: str, evaluation: dict[str, Any] | None
+def _write_results(
+    job: Job,
+    prepared: Prepared,
+    loaded: LoadedData,
+    name: str,
+    evaluation: dict[str, Any] | None,
+    is_chosen: bool,
 ) -> Results:
+    """`loaded` has the examples of `evaluation`. `is_chosen` is `Results.chosen_on_eval`."""
     results = Results(
         model=job.settings.model,
         strategy=job.layout.strategy,
@@ -151,9 +213,12 @@ def write_results(
         step=prepared.state.progress.step,
         train_examples_per_second=prepared.state.progress.examples_per_second,
         weights_sha256=prepared.state.weights_sha256(),
-        data=prepared.task.data.description,
+        data=prepared.loaded.data.description,
         skipped_files=prepared.loaded.skipped,
         eval=evaluation,
+        eval_data=loaded.choice.eval_digest,
+        trained_on_eval=loaded.choice.trained_on_eval,
+        chosen_on_eval=is_chosen,
     )
 
     def write() -> None:

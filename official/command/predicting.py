@@ -1,7 +1,6 @@
 """Runs a task on many inputs, for `--mode predict` and `api.load`."""
 
 import collections
-import contextvars
 import functools
 import logging
 import operator
@@ -104,7 +103,7 @@ def _read_ahead(
 
         def start_reading(first: int) -> list[_Read]:
             batch = inputs[first : first + size]
-            return [pool.submit(contextvars.copy_context().run, read, image) for image in batch]
+            return [pool.submit(read, image) for image in batch]
 
         upcoming = start_reading(0)
         for first in range(0, len(inputs), size):

@@ -52,7 +52,7 @@ def with_data(job: Job, console: Console, carried: State | None = None) -> Itera
         is_saved = restore(job, task, state, carried)
         if not job.config:  # Only now, so that wrong pretrained weights leave no folder behind.
             lock(job, stack)
-        console.begin(inspection.first_lines(loaded.data))
+        console.begin(inspection.first_lines(loaded))
         yield Prepared(task, state, loaded, is_saved)
 
 
@@ -75,7 +75,7 @@ def restore(job: Job, task: Task[Any], state: State, carried: State | None = Non
     `carried` is what this worker had reached before its elastic team changed. All start from the
     worker that got furthest or, if none carries a state, from the chief's files.
     """
-    team = job.team
+    team, trains = job.team, job.settings.mode == "train"
     steps = team.gather(carried.progress.step if carried else -1)
     furthest = steps.index(max(steps))
 
@@ -86,7 +86,8 @@ def restore(job: Job, task: Task[Any], state: State, carried: State | None = Non
             state.load(carried.to_bytes())
         elif job.config:
             checkpoints = Checkpoints(job.folder)
-            state.load(checkpoints.read(job.settings.checkpoint), str(checkpoints.last_read))
+            content = checkpoints.read(job.settings.checkpoint, falls_back=trains)
+            state.load(content, str(checkpoints.last_read))
         else:
             task.load_pretrained()
             if state.average:

@@ -1,8 +1,6 @@
 """The settings of a command: its flags first, then those of the run it names, then the recipe."""
 
-import math
 import os
-import sys
 import typing
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -18,7 +16,14 @@ from official.training.settings import Settings
 S = TypeVar("S", bound=Settings)
 
 # These say how to read one data folder, and would mislead about another.
-_HOW_TO_READ = {"data_format", "label_column", "class_depth", "images_dir", "masks_dir"}
+_HOW_TO_READ = {
+    "data_format",
+    "label_column",
+    "class_depth",
+    "images_dir",
+    "masks_dir",
+    "group_by",
+}
 
 
 class Change(NamedTuple):
@@ -32,10 +37,11 @@ class Change(NamedTuple):
 def resolve(settings_class: type[S], given: Mapping[str, Any], config: RunConfig | None) -> S:
     """Returns checked settings. `given` are the flags, and `config` is the run's, if it exists."""
     origin, path = config, Path(given.get("model_dir") or "", "config.json")
-    if config is None and given.get("config") and settings_class.about()["config"].gives_way:
+    if config is None and given.get("config"):
         path = _config_file(given["config"])
         origin = read_file(path, settings_class.model, advice="Check --config.")
-    saved = _still_in_force(settings_class, given, origin) if origin else {}
+    resumes = config is not None and given.get("mode", "train") == "train"
+    saved = _still_in_force(settings_class, given, origin, resumes) if origin else {}
     not_replaced = {name: value for name, value in saved.items() if name not in given}
     _check_saved(settings_class, not_replaced, path)
     settings = settings_class.create(given, saved)
@@ -101,29 +107,33 @@ def _has_its_type(default: Any, kind: Any) -> bool:
 
 
 def _remembered(settings_class: type[Settings], config: RunConfig) -> dict[str, Any]:
-    values = {
+    return {
         name: config.settings[name]
         for name, about in settings_class.about().items()
         if name in config.settings and about.on_resume is not OnResume.FORGOTTEN
     }
-    if config.format_version == 1:  # 0.2.0 took numbers of any size, as for "never".
-        for name, value in list(values.items()):
-            if isinstance(value, float) and not math.isfinite(value):
-                del values[name]
-            elif isinstance(value, int) and value > sys.maxsize:
-                values[name] = sys.maxsize
-    return values
 
 
 def _still_in_force(
-    settings_class: type[Settings], given: Mapping[str, Any], config: RunConfig
+    settings_class: type[Settings], given: Mapping[str, Any], config: RunConfig, resumes: bool
 ) -> dict[str, Any]:
     """The run's settings, less those that named data which the flags replace."""
-    dropped = set()
-    if given.get("data_dir") or given.get("use_synthetic_data"):  # Either replaces the other.
-        dropped |= {"data_dir", "use_synthetic_data"}
-    if given.get("data_dir") not in (None, config.settings.get("data_dir")):
-        dropped |= {name for name, about in settings_class.about().items() if about.is_path}
-        dropped |= _HOW_TO_READ
     remembered = _remembered(settings_class, config)
+    paths = {name for name, about in settings_class.about().items() if about.is_path}
+    old_folder, new_folder = remembered.get("data_dir"), given.get("data_dir")
+    dropped = set()
+    if new_folder or given.get("use_synthetic_data"):  # Either replaces the other.
+        dropped |= {"data_dir", "use_synthetic_data"}
+    if new_folder and new_folder != old_folder:
+        if resumes and isinstance(old_folder, str):  # The data can only have been moved.
+            for name in paths & remembered.keys():
+                remembered[name] = _moved(remembered[name], old_folder, new_folder)
+        else:
+            dropped |= paths | _HOW_TO_READ
     return {name: value for name, value in remembered.items() if name not in dropped}
+
+
+def _moved(path: Any, old_folder: str, new_folder: str) -> Any:
+    if isinstance(path, str) and Path(path).is_relative_to(old_folder):
+        return str(new_folder / Path(path).relative_to(old_folder))
+    return path

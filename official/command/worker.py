@@ -12,7 +12,6 @@ import tensorflow as tf
 from official.command import bad_examples, inspection, loading, modes, preparation, tuning
 from official.command.job import Job, agree_on_job
 from official.command.process import QUIET_START, NeedsRestart
-from official.datasets import vintage
 from official.distribute import exits
 from official.distribute.assembly import assemble
 from official.distribute.layout import Layout
@@ -93,15 +92,14 @@ def run_job(
                 return vars(modes.evaluate(job, prepared))
         case "predict":
             task = preparation.for_inference(job, console)
-            with vintage.of_0_2(job.reads_as_0_2):
-                return {"predictions": modes.predict(task, job.outputs)}
+            return {"predictions": modes.predict(task, job.outputs)}
         case "export":
             task = preparation.for_inference(job, console)
             return {"export_dir": str(modes.export(task))}
         case "inspect":
             loaded = loading.load_data(job)
-            console.begin(inspection.first_lines(loaded.data))
-            return inspection.inspect(job, loaded.data, loaded.skipped)
+            console.begin(inspection.first_lines(loaded))
+            return inspection.inspect(job, loaded)
 
 
 def in_team(

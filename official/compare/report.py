@@ -7,7 +7,7 @@ from typing import Any
 from official.command.flags import show
 from official.errors import UserError
 
-from . import parting
+from . import data, parting
 from .runs import Run
 
 Rows = dict[str, list[str]]  # For each label, a cell for each run.
@@ -35,21 +35,29 @@ def describe(runs: Sequence[Run], metric: str) -> str:
         **_time_to_quality(runs, metric),
     }
     lines = _table([run.name for run in runs], sections)
+    if caveats := [f"* The scores of {run.name} are {run.caveat}." for run in runs if run.caveat]:
+        lines += ["", *caveats]
     first, *others = runs
     if others:
         lines += ["", f"Beside {first.name},"]
-        lines += [f"  {run.name} {parting.describe(first, run)}." for run in others]
+    for run in others:
+        differences = [parting.describe(first, run), *data.differences(first, run)]
+        lines += [f"  {run.name} {difference}." for difference in differences]
     return "\n".join(lines)
 
 
 def _settings(runs: Sequence[Run]) -> Rows:
-    """A setting that an earlier release did not store is no difference."""
+    """A setting that a model does not have is no difference."""
+    # Earlier releases made their digests in another way.
+    has_digests = len({run.config.predates_manifests for run in runs}) == 1
 
     def described(run: Run) -> dict[str, str]:
         config = run.config
         flags = {f"--{k}": v for k, v in config.settings.items() if k not in _NO_SETTINGS}
-        data = {"training data": config.data.train, "evaluation data": config.data.eval}
-        values = {"model": config.model, **flags, **data, **config.versions, **config.hardware}
+        splits = {"training data": config.data.train, "evaluation data": run.eval_data}
+        if not has_digests:
+            splits = {name: (value or "").partition(" (")[0] for name, value in splits.items()}
+        values = {"model": config.model, **flags, **splits, **config.versions, **config.hardware}
         return {name: show(value) or "none" for name, value in values.items()}
 
     rows = _rows([described(run) for run in runs])
@@ -58,7 +66,9 @@ def _settings(runs: Sequence[Run]) -> Rows:
 
 def _results(runs: Sequence[Run]) -> Rows:
     def described(run: Run) -> dict[str, str]:
-        metrics = {k: f"{v:.4f}" for k, v in run.evaluation.items() if not k.startswith("loss_")}
+        mark = "*" if run.caveat else ""
+        scores = {k: v for k, v in run.evaluation.items() if not k.startswith("loss_")}
+        metrics = {name: f"{value:.4f}{mark}" for name, value in scores.items()}
         is_finished = run.results is not None and run.results.step == run.step
         weights = run.results.weights_sha256[:16] if run.results and is_finished else "unfinished"
         return {"step": str(run.step), **metrics, "weights": weights}

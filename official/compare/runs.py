@@ -10,6 +10,7 @@ from typing import Any, Self
 from official.errors import UserError
 from official.outputs import config, console, stored
 from official.outputs.config import RunConfig
+from official.outputs.results import caveat
 
 MAX_BYTES = 1 << 28  # Of each file.
 
@@ -25,6 +26,9 @@ class Results:
     train_examples_per_second: float | None
     weights_sha256: str
     eval: dict[str, Any] | None
+    eval_data: str | None = None
+    trained_on_eval: bool | None = False
+    chosen_on_eval: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,10 +63,31 @@ class Run:
     @property
     def evaluation(self) -> dict[str, float]:
         """The metrics of the last weights that were evaluated."""
+        if results := self.latest_results:
+            return _metrics_in(results.eval or {})
         evaluations = self.curve("eval", "loss")
-        if self.results and not (evaluations and evaluations[-1].step > self.results.step):
-            return _metrics_in(self.results.eval or {})
         return evaluations[-1].metrics if evaluations else {}
+
+    @property
+    def latest_results(self) -> Results | None:
+        """`results`, unless the run has evaluated later weights since."""
+        evaluations = self.curve("eval", "loss")
+        is_outdated = self.results and evaluations and evaluations[-1].step > self.results.step
+        return None if is_outdated else self.results
+
+    @property
+    def eval_data(self) -> str | None:
+        """The count and the digest of the examples that `evaluation` is of."""
+        results = self.latest_results
+        return (results and results.eval_data) or self.config.data.eval
+
+    @property
+    def caveat(self) -> str:
+        """Why the scores of `evaluation` may be too good, or ""."""
+        results = self.latest_results
+        if not (results and results.eval):
+            return ""
+        return caveat(results.trained_on_eval, results.chosen_on_eval)
 
     @property
     def step(self) -> int:

@@ -7,7 +7,7 @@ import keras
 
 
 def register() -> None:
-    """A folder that was copied from 0.2.0 registers these names itself, and then keeps them."""
+    """Lets Keras load such a file. It imports the model's layers only then."""
     for name in ("official>ConvNorm", "official>_DepthToSpace"):
         keras.saving.get_custom_objects().setdefault(name, _layer_by_config(name))
 

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from official.datasets import images, jpeg
+from official.datasets.entries import Entries
 from official.datasets.jpeg import Resize
 from official.datasets.source import Example, Source
 from official.datasets.windows import Window
@@ -191,6 +192,9 @@ class _Transformed(Source):
 
     def fingerprint(self) -> str:
         return self._source.fingerprint()
+
+    def manifest_entries(self) -> Entries:
+        return self._source.manifest_entries()
 
     def name(self, index: int) -> str:
         return self._source.name(index)

@@ -4,12 +4,11 @@ import logging
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TypeVar
 
 from official import files
-from official.datasets import vintage
 from official.errors import UserError
 
 __all__ = ["existing", "files_in", "folders_in", "images_below"]
@@ -84,7 +83,7 @@ def encodable(name: str) -> str:
 
 def is_own(path: str | Path, root: Path) -> bool:
     """Whether a list of names may be read. Any text passes for one, and goes into the outputs."""
-    if not files.leads_out(path, root) or vintage.is_0_2():
+    if not files.leads_out(path, root):
         return True
     log.warning(f"{path} links out of the data folder, and is not read. Put a copy in its place.")
     return False
@@ -121,6 +120,17 @@ def by_use(by_split: Mapping[str | None, T]) -> dict[str, T]:
     return {use: by_split[split] for use, splits in best.items() for split in splits}
 
 
+def only_used(by_split: Mapping[str | None, T]) -> dict[str | None, T]:
+    """The splits that `by_use` chooses, under their own names."""
+    chosen = by_use({split: split for split in by_split})
+    return {split: by_split[split] for split in chosen.values()}
+
+
+def has_only_test(splits: Container[str | None]) -> bool:
+    """Whether `by_use` would evaluate on a test split, given these results of `split_named`."""
+    return next((name for name in EVAL_NAMES if name in splits), None) == "test"
+
+
 def files_in(folder: Path) -> list[Path]:
     """The files directly in `folder`, by name."""
     return [Path(entry.path) for entry in _entries(folder) if not entry.is_dir()]
@@ -154,8 +164,6 @@ def images_below(
     folder: str | Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES, _above: tuple[str, ...] = ()
 ) -> Iterator[str]:
     """Yields the paths of the image files at any depth. Strings keep a large index small."""
-    if vintage.is_0_2():
-        suffixes = tuple(suffix for suffix in suffixes if suffix != ".avif")
     real = os.path.realpath(folder)
     for entry in _entries(folder) if real not in _above else ():  # A link may lead in a circle.
         if entry.is_dir():

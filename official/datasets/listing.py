@@ -6,6 +6,7 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from official.datasets import folders, progress
 
@@ -24,6 +25,19 @@ class Account:
     taken: dict[str, list[str]]  # For "train" and "eval": the folders and files.
     unused: dict[str, dict[str, int]]  # For each kind, such as "image": the count in each place.
     hidden: int = 0  # Hidden files and folders, and what file managers leave.
+    listing: "Listing | None" = None
+    unused_files: Sequence[str] = ()  # Those that `unused` counts.
+    outside_files: Sequence[str] = ()  # Those that were read, and that the listing lacks.
+
+    def as_json(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("format", "taken", "unused", "hidden")}
+
+    def using(self, paths: Paths) -> "Account":
+        """The account once these files are used too."""
+        assert self.listing is not None
+        used = set(map(self.listing.relative, paths))
+        left = [path for path in self.unused_files if path not in used]
+        return dataclasses.replace(self, unused=self.listing.count(left), unused_files=left)
 
     def describe_taken(self) -> str:
         verbs = {"train": "train", "eval": "evaluate"}
@@ -85,10 +99,16 @@ class Listing:
         used_paths = itertools.chain(also_used, *itertools.chain(*used.values()))
         is_used = set(map(self.relative, used_paths))
         unused = [path for path in map(self.relative, self.files) if path not in is_used]
+        outside = sorted(path for path in is_used if path.startswith(os.pardir + os.sep))
+        outside = [os.path.normpath(self.root / path) for path in outside]
+        return Account(format, taken, self.count(unused), self._hidden, self, unused, outside)
+
+    def count(self, unused: Sequence[str]) -> dict[str, dict[str, int]]:
+        """Returns `Account.unused` for these relative paths."""
         by_kind = _by_kind_and_place(unused)
         if self._unreadable:
             by_kind["unreadable folder"] = dict.fromkeys(self._unreadable, 1)
-        return Account(format, taken, by_kind, self._hidden)
+        return by_kind
 
     def _place(self, paths: Paths) -> str:
         """The only file, or else the folder that holds them all, or a pattern as in */train/."""

@@ -3,11 +3,15 @@
 import abc
 import functools
 import hashlib
+import sys
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from official.datasets import hashing
+from official.datasets.entries import Entries
 from official.errors import UserError
 
 __all__ = ["ArraySource", "Batch", "Example", "Source", "digest", "on_host"]
@@ -35,6 +39,16 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def fingerprint(self) -> str:
         """A digest that tells this data from other data, wherever either is stored."""
+
+    def manifest_entries(self) -> Entries:
+        """The name, content hash and label of each example, by which a run knows its data.
+
+        By default each hash follows from the fingerprint. A run then notices that the data has
+        changed, but not which example has, and finds no duplicates.
+        """
+        ids = np.arange(len(self), dtype=np.uint64)
+        hashes = ids + np.uint64(hashing.of_bytes(digest([str(self.fingerprint())]).encode()))
+        return Entries.of("opaque", map(self.name, range(len(self))), hashes)
 
     def peek(self, index: int | tf.Tensor) -> Example:
         """Reads one example with a fixed key, to look at and not to train on."""
@@ -108,6 +122,25 @@ class ArraySource(Source):
     def fingerprint(self) -> str:
         return self._fingerprint
 
+    def manifest_entries(self) -> Entries:
+        return self._manifest_entries
+
+    @functools.cached_property
+    def _manifest_entries(self) -> Entries:
+        """An image is known by its pixels. Other data is known by all but its "label"."""
+        arrays = self._arrays
+        has_images = "image" in arrays and arrays["image"].ndim > 2
+        contents = ["image"] if has_images else sorted(arrays.keys() - {"label"}) or ["label"]
+        others = [arrays[name] for name in sorted(arrays.keys() - set(contents))]
+        labels: Iterable[str] = ()
+        if len(others) == 1 and others[0].ndim == 1 and others[0].dtype.kind in "iu":
+            labels = map(sys.intern, map(str, others[0].tolist()))
+        elif others:
+            labels = hashing.as_text(hashing.of_rows(others))
+        hashes = hashing.of_rows([arrays[name] for name in contents])
+        names = map(self.name, range(len(self)))
+        return Entries.of("images" if has_images else "rows", names, hashes, labels)
+
 
 class _View(Source):
     def __init__(
@@ -151,8 +184,41 @@ class _View(Source):
         inner = self._source.fingerprint()
         return inner if self._indices is None else digest([inner, self._indices])
 
+    def manifest_entries(self) -> Entries:
+        entries = self._source.manifest_entries()
+        return entries if self._indices is None else entries[self._indices]
+
     def name(self, index: int) -> str:
         return self._source.name(index if self._indices is None else int(self._indices[index]))
+
+    def before_split(self) -> "Part | None":
+        inner = before_split(self._source) if self._indices is None else None
+        if inner is None:
+            return None
+        return Part(_View(inner.whole, None, self._transform, self._is_reading), inner.ids)
+
+
+class Part(NamedTuple):
+    """One side of a split that we have made: these ids of all examples."""
+
+    whole: Source
+    ids: np.ndarray
+
+
+class _PartView(_View):
+    def before_split(self) -> Part:
+        assert self._indices is not None
+        return Part(self._source, self._indices)
+
+
+def part_of(whole: Source, ids: np.ndarray) -> Source:
+    """As `whole.select(ids)`, but `before_split` can undo it, as a run's manifest may need."""
+    return _PartView(whole, np.asarray(ids, np.int64))
+
+
+def before_split(source: Source) -> Part | None:
+    """Undoes `part_of`, and keeps any later `map`. It is None for any other source."""
+    return source.before_split() if isinstance(source, _View) else None
 
 
 def on_host(values: object, dtype: tf.DType | None = None) -> tf.Tensor:

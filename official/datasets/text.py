@@ -11,7 +11,6 @@ import charset_normalizer
 import defusedxml.ElementTree
 import yaml
 
-from official.datasets import vintage
 from official.errors import UserError
 
 __all__ = ["read_json", "read_lines", "read_text", "read_xml", "read_yaml"]
@@ -71,7 +70,7 @@ def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
     )
     fitting = [encoding for match in matches for encoding in match.could_be_from_charset]
     likeliest = min(fitting, key=lambda encoding: _RANKS.get(encoding, 2), default=None)
-    if likeliest is None or (_is_another_script(content, likeliest) and not vintage.is_0_2()):
+    if likeliest is None or _is_another_script(content, likeliest):
         raise UserError(
             f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252. Save it as UTF-8."
         )

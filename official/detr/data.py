@@ -6,21 +6,21 @@ import logging
 import numpy as np
 import tensorflow as tf
 
-from official.datasets import cropping, splits
+from official.datasets import cropping
 from official.datasets.cropping import Croppable
 from official.datasets.formats import categories, detection_folders, pixel_range
 from official.datasets.formats.detection_source import DetectionSource
 from official.datasets.formats.objects import AnnotatedImages, Annotations, DetectionSplits
-from official.datasets.source import Example
+from official.datasets.source import Example, Source
 from official.errors import UserError
-from official.training.task import Data, Facts
+from official.training.task import Data, Facts, HoldOut
 
 from . import generated, mask_overlaps, transforms, weights
 from .settings import DetrSettings
 
 log = logging.getLogger(__name__)
 
-HELD_OUT = 0.2  # The fraction of the images to evaluate on, if the data has no evaluation split.
+HELD_OUT = 0.2  # The fraction of the images to evaluate on, if a part must be held out.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,36 +76,36 @@ def load(settings: DetrSettings, known: Facts | None, pretrained: Facts | None =
         augmentation_key = key if settings.augment else None
         return transforms.prepare({"image": image, **fields}, augmentation_key, settings)
 
-    def prepare_for_evaluation(image: Croppable, fields: Example, key: tf.Tensor) -> Example:
-        example = transforms.prepare({"image": image, **fields}, key=None, settings=settings)
-        if settings.masks:
-            example |= mask_overlaps.annotations(eval_source.pictures, fields["picture"])
-        return example
+    def for_evaluation(source: DetectionSource) -> Source:
+        def prepare(image: Croppable, fields: Example, key: tf.Tensor) -> Example:
+            example = transforms.prepare({"image": image, **fields}, key=None, settings=settings)
+            if settings.masks:
+                example |= mask_overlaps.annotations(source.pictures, fields["picture"])
+            return example
 
-    train_source = None
+        return cropping.map_image(source, prepare)
+
+    train_source = eval_source = None
     if dataset.train is not None:
         train_source = make_source(dataset.train, is_trained_on=settings.mode == "train")
     if dataset.eval is not None:
         eval_source = make_source(dataset.eval, is_trained_on=False)
-    else:
-        assert train_source is not None
-        eval_source = train_source  # A part of it is held out below.
 
     num_boxes = sum(annotations.count_objects() for annotations in all_annotations)
     data = Data(
         train=cropping.map_image(train_source, prepare_for_training) if train_source else None,
-        eval=cropping.map_image(eval_source, prepare_for_evaluation),
+        eval=None if eval_source is None else for_evaluation(eval_source),
         description=f"{description}, {num_boxes:,} boxes in {len(ids_by_name)} classes",
         facts=facts,
         extras=eval_source,
         account=dataset.account,
+        eval_is_test=dataset.eval is not None and dataset.eval.annotations.is_test,
     )
-    if dataset.eval is not None:
+    if train_source is None:
         return data
-    # An image has objects of many classes, so the split is not stratified: all are in one group.
-    groups = np.zeros(len(eval_source), int)
-    eval_ids, how_split = splits.at_random(groups, HELD_OUT)
-    return data.hold_out(eval_ids, how_split)
+    # An image has objects of many classes, so the split is not stratified.
+    rule = HoldOut(for_evaluation(train_source), HELD_OUT, extras=train_source)
+    return data.split(rule, settings)
 
 
 def _open(settings: DetrSettings) -> DetectionSplits:

@@ -13,11 +13,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from official.compat import keras_names
 from official.layers import stock
 
 __all__ = ["Conv2D", "convolve"]
 
 _is_2d = contextvars.ContextVar("is_2d", default=False)
+
+keras_names.register()  # Every model that has layers in such a file imports this module.
 
 
 @contextlib.contextmanager

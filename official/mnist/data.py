@@ -6,17 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
-from official.datasets import digits, download, folders, splits
+from official.datasets import digits, download, folders
 from official.datasets.formats import idx
 from official.datasets.listing import Account, Listing
 from official.datasets.source import ArraySource
 from official.errors import UserError
-from official.training.task import Data, Facts
+from official.training.task import Data, Facts, HoldOut
 
 from . import preprocessing
 from .settings import MnistSettings
 
-HELD_OUT = 0.1  # Without test files, this fraction of each class is held out for evaluation.
+HELD_OUT = 0.1  # The fraction of each class to evaluate on, if a part must be held out.
 # The files that --download fetches, and their checksums.
 SHA256 = {
     "train-images-idx3-ubyte.gz": (
@@ -77,15 +77,18 @@ def load(settings: MnistSettings, known: Facts | None) -> Data:
         split_name: ArraySource(image=split.images, label=split.labels)
         for split_name, split in dataset.splits.items()
     }
-    train_source = sources.get("train")
-    eval_source = sources.get("eval", train_source)
-    data = Data(train_source, eval_source, dataset.description, facts, account=dataset.account)
-    if "eval" in sources:
+    data = Data(
+        train=sources.get("train"),
+        eval=sources.get("eval"),
+        description=dataset.description,
+        facts=facts,
+        account=dataset.account,
+        eval_is_test=bool(settings.data_dir),  # These formats have test files, and no others.
+    )
+    if "train" not in sources:
         return data
-
-    # There are no test files. Every example is on both sides so far, and now they are divided.
-    held_out_ids, how_split = splits.at_random(dataset.splits["train"].labels, HELD_OUT)
-    return data.hold_out(held_out_ids, how_split)
+    labels = dataset.splits["train"].labels
+    return data.split(HoldOut(sources["train"], HELD_OUT, strata=labels), settings)
 
 
 def _read_dataset(settings: MnistSettings) -> _Dataset:

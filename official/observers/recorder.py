@@ -17,7 +17,7 @@ from official.outputs.trackers import TRACKERS, Tracker
 from official.training.flag_fields import OnResume
 from official.training.metrics import summarize
 from official.training.observer import Observer, StepReport
-from official.training.settings import Settings, shared_flag
+from official.training.settings import Settings
 from official.training.state import Progress
 from official.training.task import Task
 
@@ -57,7 +57,7 @@ class Recorder(Observer):
         }
         self.history.rewind(self._progress.step)
         self.history.describe(hyperparameters)
-        if name := shared_flag(settings, "tracker"):
+        if name := settings.tracker:
             self._tracker = TRACKERS[name](settings.model, self._folder)
             self._tracker.start(hyperparameters)
 

@@ -79,8 +79,8 @@ class Checkpoints:
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:08d}.safetensors"
 
-    def save(self, step: int, content: bytes | Content, keep: int, best_step: int | None) -> None:
-        """Writes a checkpoint, and only then prunes all but the newest `keep` and the best."""
+    def save(self, step: int, content: bytes | Content, keep: int, kept_step: int | None) -> None:
+        """Writes a checkpoint, and only then prunes all but the newest `keep` and `kept_step`."""
         with files.replacing(self.path(step)) as partial:
             if isinstance(content, Content):
                 _write(partial, content)
@@ -91,11 +91,23 @@ class Checkpoints:
             for later in steps[steps.index(step) + 1 :]:  # A resume has skipped it.
                 self.path(later).replace(f"{self.path(later)}.damaged")
             for old in steps[: steps.index(step) + 1][:-keep]:
-                if old != best_step:
+                if old != kept_step:
                     self.path(old).unlink(missing_ok=True)
 
-    def read(self, which: str = "last") -> bytes:
-        """Returns the newest checkpoint that is whole, or the best one that this knows of."""
+    def remove_after(self, step: int) -> None:
+        with files.writing(self.folder):
+            for later in reversed(self.steps()):
+                if later > step:
+                    self.path(later).unlink()
+
+    def read(self, which: str = "last", falls_back: bool = False) -> bytes:
+        """Returns the newest checkpoint, or the best one that this knows of.
+
+        Args:
+            which: "last" or "best".
+            falls_back: Takes an older one in place of one that is damaged. Only training may,
+                since it does the lost steps again.
+        """
         faults = []
         steps = self.steps()
         for step in reversed(steps):
@@ -103,15 +115,26 @@ class Checkpoints:
                 content, progress = self._read(step)
             except ValueError as error:
                 if self.steps() != steps:  # A run that is training has pruned it.
-                    return self.read(which)
+                    return self.read(which, falls_back)
                 faults.append(f"{self.path(step)} cannot be used: {error}")
                 continue
+            if faults and not falls_back:
+                raise UserError(
+                    f"{faults[0]}. Restore it, resume the training, or move it away to use "
+                    f"{self.path(step).name}."
+                )
             for fault in faults:
                 log.warning(f"{fault}. Using step {step}.")
             return content if which == "last" else self._read_best(progress.get("best_step"))
         if faults:
             raise UserError(f"{faults[0]}, and no older one can. Restore it, or start a new run.")
         raise UserError(f"{self.folder.parent} has no checkpoint. Name a run that has trained.")
+
+    def read_step(self, step: int) -> bytes:
+        try:
+            return self._read(step)[0]
+        except ValueError as error:
+            raise UserError(f"{self.path(step)} cannot be used: {error}.") from None
 
     def _read(self, step: int) -> tuple[bytes, dict[str, Any]]:
         """A file that cannot be read now may well be whole, so no older one takes its place."""

@@ -3,16 +3,16 @@
 import dataclasses
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from official import files
 from official.errors import UserError
-from official.outputs import stored
+from official.outputs import config_upgrade, stored
 from official.outputs.checkpoints import Checkpoints
 
 __all__ = ["DataIdentity", "RunConfig"]
 
-FORMAT_VERSION = 2  # It has the fields of 1, but its data was read by other rules.
+FORMAT_VERSION = 3  # 1 is that of 0.2.0, and 2 that of 0.3.0. Their runs have no manifest.
 MAX_BYTES = 1 << 28
 _OTHER_OUTPUTS = ("checkpoints", "results.json", "metrics.jsonl", "model.weights.h5")
 _ADVICE = "Give --model_dir a new folder."
@@ -20,12 +20,13 @@ _ADVICE = "Give --model_dir a new folder."
 
 @dataclasses.dataclass(frozen=True)
 class DataIdentity:
-    """What tells a run's data from other data."""
+    """What tells a run's data from other data. The run's manifest has each example."""
 
     train: str | None  # A count and a digest, in words.
     eval: str | None
     facts: dict[str, Any]  # The task's own, such as the class names.
-    left_out: list[int] = dataclasses.field(default_factory=list)  # Unreadable at the run's start.
+    left_out: list[int] = dataclasses.field(default_factory=list)  # In format 2: unreadable ids.
+    listed_by: Literal["0.2.0"] | None = None  # The release whose search finds this data.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,21 +37,31 @@ class RunConfig:
     settings: dict[str, Any]  # By flag. Tuples come back as lists.
     data: DataIdentity
     versions: dict[str, str] = dataclasses.field(default_factory=dict)  # Ours, and the libraries'.
-    format_version: int = FORMAT_VERSION  # A run keeps the one that it began with.
+    format_version: int = FORMAT_VERSION  # That of the file, which may be earlier.
     hardware: dict[str, str] = dataclasses.field(default_factory=dict)  # Of a deterministic run.
 
     @property
-    def reads_as_0_2(self) -> bool:
-        return self.format_version == 1
+    def predates_manifests(self) -> bool:
+        return self.format_version < 3
 
     @classmethod
     def from_json(cls, content: dict[str, Any], path: str | Path = "config.json") -> "RunConfig":
-        return stored.typed(content, cls, path)
+        """Checks the types, and fills in what an earlier format lacks."""
+        config = stored.typed(content, cls, path)
+        version = config.format_version
+        data = dataclasses.replace(
+            config.data,
+            facts=config_upgrade.facts(config.data.facts, version),
+            listed_by="0.2.0" if version == 1 else config.data.listed_by,
+        )
+        settings = config_upgrade.settings(config.settings, version)
+        return dataclasses.replace(config, settings=settings, data=data)
 
     def to_json(self) -> dict[str, Any]:
         data = vars(self.data).copy()
-        if not self.data.left_out:
-            del data["left_out"]
+        for name in ("left_out", "listed_by"):
+            if not data[name]:
+                del data[name]
         content = {"format_version": self.format_version, **vars(self), "data": data}
         if not self.hardware:
             del content["hardware"]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 
 from official import files
 from official.outputs import console
@@ -14,6 +14,7 @@ from official.outputs import console
 FORMAT_VERSION = 1
 _MOST_ROWS_SHOWN = 256
 _MOST_MISTAKES_SHOWN = 3
+_CAPTION_HEIGHT, _MARGIN = 28, 8
 log = logging.getLogger(__name__)
 
 
@@ -31,27 +32,46 @@ class Results:
     data: str
     skipped_files: list[str]
     eval: dict[str, Any] | None  # `examples`, `loss`, the metrics, and perhaps `per_class`.
+    eval_data: str | None = None  # The count and the digest of those examples.
+    trained_on_eval: bool | None = False  # None if that is not known.
+    chosen_on_eval: bool = False  # As the best checkpoint, or by stopping early.
 
     def write(self, path: Path, pictures: Mapping[str, Image.Image] | None = None) -> None:
-        write_json(path, vars(self), pictures)
+        """Writes the file with its pictures, and logs its tables."""
+        remark = caveat(self.trained_on_eval, self.chosen_on_eval) if self.eval else ""
+        ending = path.stem.removeprefix("results")  # Such as "_best".
+        named = {f"{name}{ending}.png": picture for name, picture in (pictures or {}).items()}
+        with files.publishing(path.parent) as staged, files.writing(path):
+            for name, picture in named.items():
+                (_with_caption(picture, remark) if remark else picture).save(staged / name)
+            content = {"format_version": FORMAT_VERSION, **vars(self)}
+            (staged / path.name).write_bytes(files.as_json(content))
+        _log_tables(self.eval or {})
+        if remark:
+            log.info(f"Scores: {remark}")
+        for name in named:
+            log.info(f"See also {path.with_name(name)}")
+        log.info(f"Weights {self.weights_sha256[:16]}; results are in {path}")
 
 
-def write_json(
-    path: Path, results: Mapping[str, Any], pictures: Mapping[str, Image.Image] | None = None
-) -> None:
-    """Writes the fields of a `Results` with its pictures, and logs its tables."""
-    ending = path.stem.removeprefix("results")  # Such as "_best".
-    named = {f"{name}{ending}.png": picture for name, picture in (pictures or {}).items()}
-    with files.publishing(path.parent) as staged, files.writing(path):
-        for name, picture in named.items():
-            picture.save(staged / name)
-        (staged / path.name).write_bytes(
-            files.as_json({"format_version": FORMAT_VERSION, **results})
-        )
-    _log_tables(results["eval"] or {})
-    for name in named:
-        log.info(f"See also {path.with_name(name)}")
-    log.info(f"Weights {results['weights_sha256'][:16]}; results are in {path}")
+def caveat(trained_on_eval: bool | None, chosen_on_eval: bool) -> str:
+    """Why scores may be too good, or "". Whatever shows a score shows this too."""
+    if trained_on_eval:
+        return "optimistic, since the weights were trained on these examples"
+    if chosen_on_eval:
+        return "optimistic, since the checkpoint was chosen on these examples"
+    if trained_on_eval is None:
+        return "in doubt, since the weights' run cannot tell whether it trained on these examples"
+    return ""
+
+
+def _with_caption(picture: Image.Image, remark: str) -> Image.Image:
+    font, text = ImageFont.load_default(size=14), f"Scores: {remark}"
+    width = max(picture.width, round(font.getlength(text)) + 2 * _MARGIN)
+    captioned = Image.new("RGB", (width, picture.height + _CAPTION_HEIGHT), "white")
+    captioned.paste(picture)
+    ImageDraw.Draw(captioned).text((_MARGIN, picture.height + 4), text, "black", font)
+    return captioned
 
 
 def _log_tables(evaluation: Mapping[str, Any]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from official.datasets import cropping, digits, folders, splits
+from official.datasets import cropping, digits, folders
 from official.datasets.cropping import Croppable
 from official.datasets.formats import class_splits, labelled_images, pixel_range
 from official.datasets.formats.class_splits import Split, Splits
@@ -15,12 +15,12 @@ from official.datasets.listing import Account
 from official.datasets.source import ArraySource, Example, Source, on_host
 from official.errors import UserError
 from official.training import class_weights
-from official.training.task import Data, Facts
+from official.training.task import Data, Facts, HoldOut
 
 from . import preprocessing
 from .settings import IMAGENET_SIZES, ResNetSettings
 
-HELD_OUT = 0.1  # Without an evaluation split, this fraction of each class is held out.
+HELD_OUT = 0.1  # The fraction of each class to evaluate on, if a part must be held out.
 _IMAGENET_CLASSES = 1000
 
 
@@ -49,6 +49,7 @@ class _Dataset:
     splits: Splits  # "train", "eval" or both.
     account: Account | None = None
     pixel_range: list[float] | None = None
+    eval_is_test: bool = False
 
     @property
     def class_names(self) -> list[str]:
@@ -96,20 +97,25 @@ def load(settings: ResNetSettings, known: Facts | None) -> Data:
     def centre_crop(image: Croppable, fields: Example, key: tf.Tensor) -> Example:
         return {"image": preprocessing.prepare(image, settings), **fields}
 
-    train_source = None
+    train_source = eval_source = None
     if "train" in dataset.splits:
         # The other augmentations are applied later, in `forward`.
         crops_at_random = settings.augment and settings.augmentation == "resized_crop"
         train_source = examples("train", random_crop if crops_at_random else centre_crop)
-    description = f"{dataset.description}, {len(dataset.class_names)} classes"
-    eval_source = examples("eval" if "eval" in dataset.splits else "train", centre_crop)
-    data = Data(train_source, eval_source, description, facts, account=dataset.account)
     if "eval" in dataset.splits:
+        eval_source = examples("eval", centre_crop)
+    data = Data(
+        train=train_source,
+        eval=eval_source,
+        description=f"{dataset.description}, {len(dataset.class_names)} classes",
+        facts=facts,
+        account=dataset.account,
+        eval_is_test=dataset.eval_is_test,
+    )
+    if "train" not in dataset.splits:
         return data
-
-    # There is no evaluation split. Every example is on both sides so far, and now they are divided.
-    held_out_ids, how_split = splits.at_random(dataset.splits["train"].labels, HELD_OUT)
-    return data.hold_out(held_out_ids, how_split)
+    labels = dataset.splits["train"].labels
+    return data.split(HoldOut(examples("train", centre_crop), HELD_OUT, strata=labels), settings)
 
 
 def weights_of(settings: ResNetSettings, facts: Facts) -> list[float] | None:
@@ -163,7 +169,8 @@ def _read_files(settings: ResNetSettings, known: Facts | None) -> _Dataset:
         source.pixel_range = black_and_white
     if black_and_white:
         description += f", {pixel_range.describe(black_and_white)}"
-    return _Dataset(description, images.splits, images.account, black_and_white)
+    eval_is_test = "eval" in images.splits and images.splits["eval"].is_test
+    return _Dataset(description, images.splits, images.account, black_and_white, eval_is_test)
 
 
 def _synthetic_dataset(settings: ResNetSettings) -> _Dataset:

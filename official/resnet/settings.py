@@ -37,6 +37,14 @@ IMAGENET_SIZES = {
 }
 WIDE_SIZE = 9
 _PAIR = 2  # The examples that --mixup and --cutmix take together.
+_INHERITED_FROM_RUN = (
+    "resnet_size",
+    "image_size",
+    "augmentation",
+    "freeze_bn",
+    "centre_crop",
+    "resizing",
+)
 
 # A recipe replaces the defaults of some flags. `ResNetSettings.recipe_for` chooses which apply.
 # ImageNet's is that of Goyal et al. 2017, with the label smoothing of He et al. 2019.
@@ -136,10 +144,7 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags, AveragingF
     monitor: Literal["accuracy", "balanced_accuracy", "loss"] | None = flag(
         None, "Picks the best checkpoint, and when to stop early. By default accuracy."
     )
-    always_top5: bool = flag(
-        True,
-        "Reports top-5 accuracy even of five classes or fewer. It is off, except in runs of 0.2.0.",
-    )
+    always_top5: bool = flag(False, "Reports top-5 accuracy even of five classes or fewer.")
     label_smoothing: float = flag(
         0.0, "The part of each target that is spread evenly over all classes.", least=0, below=1
     )
@@ -174,7 +179,7 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags, AveragingF
         uses_embedded_digits = not given.get("data_dir") and not given.get("use_synthetic_data")
 
         # Each update overrides those before it.
-        recipe: dict[str, Any] = {"always_top5": False}
+        recipe: dict[str, Any] = {}
         if size in IMAGENET_SIZES:
             recipe.update(IMAGENET_RECIPE)
         if size == WIDE_SIZE:
@@ -252,16 +257,7 @@ def _inherited_settings(pretrained: Pretrained) -> dict[str, Any]:
         published = {"resnet_size": size_of(pretrained), "freeze_bn": True}
         return published | (_timm_preprocessing(pretrained) if pretrained.is_timm else {})
 
-    run_settings = pretrained.run.settings
-    return {
-        "resnet_size": run_settings["resnet_size"],
-        "image_size": run_settings["image_size"],
-        "augmentation": run_settings["augmentation"],
-        # Older runs did not store these.
-        "freeze_bn": run_settings.get("freeze_bn", False),
-        "centre_crop": run_settings.get("centre_crop", ResNetSettings.centre_crop),
-        "resizing": run_settings.get("resizing", ResNetSettings.resizing),
-    }
+    return {name: pretrained.run.settings[name] for name in _INHERITED_FROM_RUN}
 
 
 def _timm_preprocessing(pretrained: Pretrained) -> dict[str, Any]:

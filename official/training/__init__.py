@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import official.compat  # noqa: F401 (It keeps the names of earlier releases working.)
 from official.utils import misc
 
 # Beside an editable install of ours, that package is the one of tf-models-official.

@@ -27,7 +27,6 @@ class About:
     is_path: bool = False  # It is stored as an absolute path, and may differ from host to host.
     least: float | None = None
     below: float | None = None
-    gives_way: bool = False  # A model may have had its own field of this name first.
     decides_scores: bool = False  # If it changes on resuming, the best checkpoint is chosen anew.
 
     def unmet_demand(self, value: Any, may_be_infinite: bool = False) -> str | None:

@@ -3,7 +3,7 @@
 import dataclasses
 
 from official.errors import UserError
-from official.training.settings import Settings, command_flag, fixed_flag, flag, shared_flag
+from official.training.settings import Settings, command_flag, fixed_flag, flag
 
 __all__ = [
     "AveragingFlags",
@@ -92,6 +92,15 @@ class ImageFileFlags(Settings):
     """Image files"""
 
     skip_bad_files: bool = flag(False, "Reads all files at the start, and skips bad ones.")
+    group_by: str | None = flag(
+        None,
+        "A table's column, such as a patient's id, whose images stay in one split. By default one "
+        "named like patient_id. With none, only exact copies stay together.",
+    )
+
+    @property
+    def group_column(self) -> str | None:
+        return self.group_by
 
     @property
     def skips_bad_examples(self) -> bool:
@@ -119,5 +128,5 @@ class ExportSizeFlags(Settings):
         super().check()
         if len(self.export_size) > 2:
             raise UserError("--export_size takes a height and a width, such as 480,640.")
-        if self.export_size and shared_flag(self, "export_format") == "saved_model":
+        if self.export_size and self.export_format == "saved_model":
             raise UserError("--export_size is for other formats: a SavedModel takes any size.")

@@ -122,7 +122,6 @@ class Run:
         None,
         "Another run, whose settings a new one starts with. Flags that you give win.",
         is_path=True,
-        gives_way=True,
     )
     checkpoint: Literal["last", "best"] = command_flag(
         "last", "The weights for eval, predict and export."
@@ -130,12 +129,10 @@ class Run:
     inputs: str | None = command_flag(None, "For predict: a file or a folder.")
     export_dir: str | None = command_flag(None, "For export: the folder to write into.")
     export_format: Literal["saved_model", "onnx", "litert", "keras"] = command_flag(
-        "saved_model", "For export. onnx and litert need the extra `export`.", gives_way=True
+        "saved_model", "For export. onnx and litert need the extra `export`."
     )
     output_dir: str | None = command_flag(
-        None,
-        "For eval, predict and inspect: where to write, in place of the run's folder.",
-        gives_way=True,
+        None, "For eval, predict and inspect: where to write, in place of the run's folder."
     )
     follow_links: bool = command_flag(
         False, "Writes through links that lead out of the run's folder."
@@ -158,9 +155,7 @@ class Run:
         (), "The first and last step to profile for TensorBoard, such as 10,15."
     )
     tracker: Literal["mlflow", "wandb"] | None = command_flag(
-        None,
-        "Also logs the settings and metrics there. It needs the extra of that name.",
-        gives_way=True,
+        None, "Also logs the settings and metrics there. It needs the extra of that name."
     )
     audit: bool = command_flag(False, "Records what each step saw and did, for official.verify.")
     verbose: bool = command_flag(False, "Shows TensorFlow's own messages.")
@@ -220,8 +215,6 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
             for field in vars(base).get("__dataclass_fields__", {}).values():
                 if "about" in field.metadata:
                     abouts[field.name] = field.metadata["about"]
-                elif field.name in abouts and abouts[field.name].gives_way:
-                    abouts[field.name] = About("", OnResume.KEPT)
         return abouts
 
     @property
@@ -250,9 +243,9 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
         return 0
 
     @property
-    def other_folder(self) -> str | None:
-        """--output_dir, unless a model has its own flag of that name."""
-        return shared_flag(self, "output_dir")
+    def stops_early(self) -> bool:
+        """Whether evaluations may end the training."""
+        return self.stop_threshold is not None or self.early_stopping_patience > 0
 
     @property
     def needs_weights(self) -> bool:
@@ -268,6 +261,11 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
     def skips_bad_examples(self) -> bool:
         """Whether examples that cannot be read are skipped, and do not end the run."""
         return False
+
+    @property
+    def group_column(self) -> str | None:
+        """The title of the column that names each image's patient or the like, if it is given."""
+        return None
 
     def check_whole_groups(self) -> None:
         """For the `check` of a model with batch norm."""
@@ -308,20 +306,15 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
         for mode, name in (("predict", "inputs"), ("export", "export_dir")):
             if (self.mode == mode) != bool(getattr(self, name)):
                 raise UserError(f"--mode {mode} and --{name} go together. Give both or neither.")
-        if shared_flag(self, "export_format") != "saved_model" and self.mode != "export":
+        if self.export_format != "saved_model" and self.mode != "export":
             raise UserError("--export_format goes with --mode export. Give both or neither.")
-        if shared_flag(self, "tracker") and self.mode != "train":
+        if self.tracker and self.mode != "train":
             raise UserError("--tracker logs training only. Leave it out.")
-        if shared_flag(self, "config") and self.needs_weights:
+        if self.config and self.needs_weights:
             raise UserError(f"--config starts a new run. For --mode {self.mode}, give --model_dir.")
-        if self.other_folder and self.mode in ("train", "export"):
+        if self.output_dir and self.mode in ("train", "export"):
             raise UserError("--output_dir is for eval, predict and inspect. Leave it out.")
         if self.mode == "train" and self.checkpoint == "best":
             raise UserError("Training resumes from the last weights. Drop --checkpoint best.")
         if self.needs_weights and not (self.model_dir or self.starts_pretrained):
             raise UserError(f"--mode {self.mode} needs weights. Name a run with --model_dir.")
-
-
-def shared_flag(settings: Settings, name: str) -> Any:
-    """The value of a flag that gives way, or its default if the model has taken the name."""
-    return getattr(settings if settings.about()[name].gives_way else Settings, name)

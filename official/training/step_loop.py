@@ -60,6 +60,7 @@ class StepLoop(abc.ABC):
         self.team = team
         self.observers = observers
         self.stop_agreed = False
+        self.input_failed = False  # Whether an example could not be read, on any worker.
         self.is_between_steps = True  # If not, the weights may be ahead of `progress`.
         self._micro_batch_size = micro_batch_size
         self._speedometer = _Speedometer()
@@ -115,6 +116,7 @@ class StepLoop(abc.ABC):
         self.is_between_steps = not verdict.applies
         self.stop_agreed = bool(verdict.stop_requested)
         if verdict.input_failed:
+            self.input_failed = True
             if progress.step > 0:
                 self.save()
             self.team.share_error(input_error)  # It raises that error on every worker.

@@ -38,12 +38,17 @@ def reason_to_end(task: Task[Any], progress: Progress, epoch_size: int) -> str |
         return f"Finished {settings.train_epochs} epochs at step {progress.step}."
     if settings.max_train_steps is not None and progress.step >= settings.max_train_steps:
         return f"Reached --max_train_steps at step {progress.step}."
+    return reason_to_stop_early(task, progress)
+
+
+def reason_to_stop_early(task: Task[Any], progress: Progress) -> str | None:
+    """As `reason_to_end`, if the evaluations have given one."""
     if not progress.scores:
         return None
-    threshold = settings.stop_threshold
+    threshold = task.settings.stop_threshold
     if threshold is not None and progress.scores[-1] >= score(task, threshold):
         return f"The {task.monitor} has reached --stop_threshold {threshold:g}."
     since_best = len(progress.scores) - 1 - int(np.argmax(progress.scores))
-    if 0 < settings.early_stopping_patience <= since_best:
+    if 0 < task.settings.early_stopping_patience <= since_best:
         return f"Stopped early: no better {task.monitor} in {since_best} evaluations."
     return None

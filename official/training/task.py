@@ -13,75 +13,22 @@ import tensorflow as tf
 from PIL import Image
 
 from official.datasets.folders import IMAGE_SUFFIXES
-from official.datasets.listing import Account
-from official.datasets.source import Batch, Example, Source
+from official.datasets.source import Batch
 from official.errors import UserError
 from official.layers import stock
 from official.training import prediction
+from official.training.data import Data, HoldOut
 from official.training.drawing import Drawing
 from official.training.export import Export
 from official.training.prediction import Stages
 from official.training.settings import Settings
 
-__all__ = ["Data", "Endpoint", "Facts", "Outputs", "SavePicture", "Task"]
+__all__ = ["Data", "Endpoint", "Facts", "HoldOut", "Outputs", "SavePicture", "Task"]
 
 S = TypeVar("S", bound=Settings)
 Facts = dict[str, Any]  # What a model must know of its data, as JSON.
 SavePicture = prediction.SavePicture  # From a picture and its name's end, to its path.
 Endpoint = tuple[Callable[..., Any], list[tf.TensorSpec]]  # A function and its signature.
-
-
-@dataclasses.dataclass(frozen=True)
-class Data:
-    """A task's examples, and the facts about them that its model is built from.
-
-    Args:
-        train: The examples to train on, already augmented.
-        eval: The examples to evaluate on.
-        description: What the first line of output calls the data.
-        facts: What the model must know of the data, such as the class names, as JSON. The run
-            stores them, so that predict and export need no data: there, only `facts` is set.
-        how_split: Set by `hold_out`: which examples are evaluated, in words.
-        unsplit: Set by `hold_out`: all examples, for weights that trained on none of them.
-        extras: Whatever else the task's own `summarize` needs. It is not stored.
-        account: What became of the files in the data folder, for the first lines of output.
-    """
-
-    train: Source | None = None
-    eval: Source | None = None
-    description: str = ""
-    facts: Facts = dataclasses.field(default_factory=dict)
-    how_split: str = ""
-    unsplit: Source | None = None
-    extras: Any = None
-    account: Account | None = None
-
-    def hold_out(self, ids: np.ndarray, how: str) -> "Data":
-        """Splits data whose `train` and `eval` are the same examples.
-
-        Args:
-            ids: The examples to evaluate on. All others are trained on.
-            how: Which those are in words, such as "the last 6 by name".
-        """
-        assert self.train is not None and self.eval is not None
-        train_ids = np.delete(np.arange(len(self.train)), ids)
-        return dataclasses.replace(
-            self,
-            train=self.train.select(train_ids),
-            eval=self.eval.select(ids),
-            how_split=f"no evaluation split, so {how} are held out",
-            unsplit=self.eval,
-        )
-
-    def samples(self, count: int) -> Iterator[Example]:
-        """Yields the first examples of `eval`, for pictures.
-
-        Args:
-            count: The most to yield.
-        """
-        if self.eval:
-            for index in range(min(count, len(self.eval))):
-                yield self.eval.peek(index)
 
 
 @dataclasses.dataclass(frozen=True)

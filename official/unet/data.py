@@ -12,6 +12,7 @@ The facts, which a run stores, are the fields of `mask_survey.Survey`:
     "mean", "std": a number for each channel, with which the task normalizes images.
     "class_pixels": how many pixels each class has in the training masks. Older runs lack it.
     "colours": each class's colour, only if the masks have colours.
+    "pixel_rule": how the files of a run of 0.2.0 are decoded. No other run has it.
 """
 
 import dataclasses
@@ -24,12 +25,12 @@ from official.datasets.formats.paired_files import PairedFiles
 from official.datasets.source import Example
 from official.errors import UserError
 from official.training import class_weights
-from official.training.task import Data, Facts
+from official.training.task import Data, Facts, HoldOut
 
 from . import augment, builtin_data, resizing
 from .settings import UNetSettings
 
-HELD_OUT = 0.2  # The fraction that is evaluated on, if the data has no evaluation split.
+HELD_OUT = 0.2  # The fraction to evaluate on, if a part must be held out.
 _FACTS_THAT_MUST_MATCH = ("class_names", "channels", "dtype")
 
 
@@ -98,11 +99,17 @@ def _load_files(settings: UNetSettings, known: Facts | None) -> Data:
         facts = survey.as_facts()
 
     sources = {use: PairedFiles(pairs, facts, root) for use, pairs in dataset.splits.items()}
-    train = sources.get("train")  # A folder that is only evaluated on has none.
-    data = Data(train, sources.get("eval", train), str(root), facts, account=dataset.account)
-    if "eval" in sources:
+    data = Data(
+        train=sources.get("train"),
+        eval=sources.get("eval"),
+        description=str(root),
+        facts=facts,
+        account=dataset.account,
+        eval_is_test=dataset.eval_is_test,
+    )
+    if "train" not in sources:  # The folder is only evaluated on.
         return data
-
     # The last examples are held out, and not random ones, because neighbouring slices and frames
     # are nearly the same picture.
-    return data.hold_out(*splits.last(dataset.kinds(), HELD_OUT))
+    rule = HoldOut(sources["train"], HELD_OUT, strata=dataset.kinds(), method=splits.last)
+    return data.split(rule, settings)

@@ -191,7 +191,7 @@ class UNetTask(Task[UNetSettings]):
 
     def predict(self, file: Path, save: SavePicture) -> Iterator[dict[str, Any]]:
         """Saves a mask and an overlay for each page of a file, and a legend. Yields the paths."""
-        file_pages = pages.list_pages(str(file))
+        file_pages = self._pages_of(file)
         for page in file_pages:
             image = self._read(page)
             prefix = f"{page.number:04d}." if len(file_pages) > 1 else ""
@@ -205,7 +205,7 @@ class UNetTask(Task[UNetSettings]):
         def read(image: Input) -> np.ndarray | None:
             if isinstance(image, np.ndarray):
                 return self._read(image)
-            first, *others = pages.list_pages(str(image))
+            first, *others = self._pages_of(image)
             return None if others else self._read(first)
 
         def run(images: np.ndarray) -> tf.Tensor:
@@ -218,6 +218,9 @@ class UNetTask(Task[UNetSettings]):
             return {"page": 0, **self._save_pictures(image, labels, save)}
 
         return Stages(read, run, report, _PREDICTED_TOGETHER)
+
+    def _pages_of(self, file: Path) -> list[pages.Page]:
+        return pages.list_pages(str(file), self.data.facts.get("pixel_rule", "slices"))
 
     def _read(self, image: pages.Page | np.ndarray) -> np.ndarray:
         return prediction.read_as(image, self.data.facts["channels"], self.data.facts["dtype"])

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from official.fitting import crew
+from official.keras_fit import crew
 from tests.support.processes import require_horovod
 
 LAYOUTS = {

@@ -18,7 +18,7 @@ from PIL import Image
 
 from official import api
 from official.errors import RunError, Stopped, UserError
-from official.fitting import feeding, fused_norm
+from official.keras_fit import feeding, fused_norm
 from tests.fitting import programs
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]

@@ -7,8 +7,8 @@ import tensorflow as tf
 from keras import layers, losses, metrics, ops
 
 from official.errors import UserError
-from official.fitting import examination
-from official.fitting.batches import Epochs
+from official.keras_fit import examination
+from official.keras_fit.batches import Epochs
 from official.training.linearity import Linearity
 from tests.fitting import programs
 

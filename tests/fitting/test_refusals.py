@@ -13,8 +13,8 @@ from keras import layers
 
 from official import api
 from official.errors import UserError
-from official.fitting import copying, crew
-from official.fitting.link import Link
+from official.keras_fit import copying, crew
+from official.keras_fit.link import Link
 
 X = np.ones([4, 2, 1], np.float32)
 

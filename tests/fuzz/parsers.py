@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
-from official.fitting.storage import Position
+from official.keras_fit.storage import Position
 from official.outputs import checkpoints
 from official.training.state import Progress, State
 from tests.datasets.writers import idx_bytes

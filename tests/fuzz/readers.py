@@ -27,7 +27,7 @@ from official.datasets.formats.detection_source import DetectionSource
 from official.datasets.listing import Listing
 from official.distribute.cluster import find_cluster, split_address
 from official.errors import UserError
-from official.fitting.storage import Storage
+from official.keras_fit.storage import Storage
 from official.outputs import config, stored
 from official.outputs.checkpoints import Checkpoints
 from official.training.state import State

@@ -54,7 +54,9 @@ def find(listing: Listing, class_depth: int | None = None) -> ClassFolders:
     for use, (folder, classes) in folders.by_use(by_split or {None: (root, tree)}).items():
         if split := _as_split(folder, classes, class_depth, warnings):
             splits[use] = split
-    return ClassFolders(splits, objection, warnings, unlabelled)
+    return ClassFolders(
+        class_splits.marking_test(splits, by_split), objection, warnings, unlabelled
+    )
 
 
 def images_by_class(folder: Path) -> dict[str, list[str]]:

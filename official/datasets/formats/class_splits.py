@@ -1,15 +1,17 @@
 """The splits that every reader of labelled images returns, made from arrays or from image files."""
 
 import dataclasses
+import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 
-from official.datasets import folders
+from official.datasets import file_hashes, folders
 from official.datasets.cropping import Croppable, Encoded, ImageSource
+from official.datasets.entries import Entries
 from official.datasets.formats import idx, pixel_range
 from official.datasets.listing import Paths
 from official.datasets.source import ArraySource, Example, Source, digest, on_host
@@ -29,6 +31,7 @@ class Split:
     labels: np.ndarray  # int32 [examples]: every label, known without decoding an image.
     names: Mapping[int, str]  # The class name of each label, in the order of the labels.
     files: Sequence[Paths] = ()  # What it was read from, by sort: the images, and a table, say.
+    is_test: bool = False  # Whether the data set calls it a test split.
 
 
 Splits = dict[str, Split]  # The keys are "train", "eval" or both.
@@ -54,7 +57,9 @@ def from_arrays(arrays: Mapping[str, idx.Labelled], names: Sequence[str] = ()) -
     splits = {}
     for split_name, labelled in arrays.items():
         source = ArraySource(image=labelled.images, label=labelled.labels)
-        splits[split_name] = Split(source, labelled.labels, name_by_label, [labelled.files])
+        is_test = split_name == "eval"  # IDX, CIFAR and Keras's archives have no other.
+        files = [labelled.files]
+        splits[split_name] = Split(source, labelled.labels, name_by_label, files, is_test)
     return splits
 
 
@@ -75,7 +80,15 @@ def from_files(root: Path, paths_by_class: Mapping[str, Sequence[str]]) -> Split
     paths = [path for name in class_names for path in paths_by_class[name]]
     class_sizes = [len(paths_by_class[name]) for name in class_names]
     labels = np.repeat(np.arange(len(class_names), dtype=np.int32), class_sizes)
-    return Split(ImageFiles(root, paths, labels), labels, dict(enumerate(class_names)), [paths])
+    source = ImageFiles(root, paths, labels, class_names)
+    return Split(source, labels, dict(enumerate(class_names)), [paths])
+
+
+def marking_test(splits: Splits, split_names: Container[str | None]) -> Splits:
+    """Sets `is_test`, given the names among which `folders.by_use` has chosen these splits."""
+    if "eval" in splits and folders.has_only_test(split_names):
+        return splits | {"eval": dataclasses.replace(splits["eval"], is_test=True)}
+    return splits
 
 
 class ImageFiles(ImageSource):
@@ -86,18 +99,22 @@ class ImageFiles(ImageSource):
             data may move.
         paths: The image files.
         labels: int32 [files].
+        class_names: The name of each label, for the run's manifest. By default its number.
 
     Attributes:
         paths: As given.
         pixel_range: What `pixel_range.measure` found, if it is set before any example is read.
     """
 
-    def __init__(self, root: Path, paths: Sequence[str], labels: np.ndarray) -> None:
+    def __init__(
+        self, root: Path, paths: Sequence[str], labels: np.ndarray, class_names: Sequence[str] = ()
+    ) -> None:
         root_length = len(str(root))
         relative_paths = (folders.plain(path[root_length:]) for path in paths)
         self._fingerprint = digest([digest(relative_paths), labels])
         self._paths = on_host([os.fsencode(path) for path in paths])
         self._labels = on_host(labels)
+        self._class_names = class_names
         self.paths = paths
         self.pixel_range: Sequence[float] | None = None
 
@@ -111,6 +128,15 @@ class ImageFiles(ImageSource):
 
     def fingerprint(self) -> str:
         return self._fingerprint
+
+    def manifest_entries(self) -> Entries:
+        return self._manifest_entries
+
+    @functools.cached_property
+    def _manifest_entries(self) -> Entries:
+        names = [folders.encodable(name) for name in self._class_names]
+        labels = (names[label] if names else str(label) for label in self._labels.numpy().tolist())
+        return Entries.of("files", self.paths, file_hashes.of_files(self.paths), labels)
 
     def name(self, index: int) -> str:
         return self.paths[index]

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from official.datasets import folders
-from official.datasets.formats import coco, pictures
+from official.datasets.formats import coco, objects, pictures
 from official.datasets.formats.image_index import ImageIndex
 from official.datasets.formats.objects import Annotations, Request
 from official.datasets.listing import Listing
@@ -37,7 +37,12 @@ def read_splits(listing: Listing, request: Request) -> dict[str, Annotations]:
         annotations = splits[use] = coco.read(path, request.with_masks)
         names = [picture.file_name for picture in annotations.pictures]
         pictures.place(annotations, index.find(names, path), request.skip_bad_files)
-    return splits
+    return objects.marking_test(splits, [_split_of(listing, path) for path in files.values()])
+
+
+def _split_of(listing: Listing, path: Path) -> str | None:
+    is_inside = path.is_relative_to(listing.root)
+    return listing.split_of(path) if is_inside else folders.split_named(path.name)
 
 
 def _choose_files(listing: Listing, named: Mapping[str, Path]) -> dict[str, Path]:

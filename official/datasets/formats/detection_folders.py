@@ -7,20 +7,18 @@ from pathlib import Path
 from types import ModuleType
 from typing import Literal
 
-import tensorflow as tf
-
-from official.datasets import folders, vintage
-from official.datasets.cropping import Encoded
+from official.datasets import folders
 from official.datasets.formats import (
     box_checks,
     categories,
     coco_folders,
     objects,
     pictures,
-    pixel_range,
+    searches,
     voc,
     yolo,
 )
+from official.datasets.formats.detection_source import FileLoader
 from official.datasets.formats.objects import (
     AnnotatedImages,
     Annotations,
@@ -28,7 +26,6 @@ from official.datasets.formats.objects import (
     Request,
 )
 from official.datasets.listing import Listing
-from official.datasets.source import on_host
 from official.errors import UserError
 
 __all__ = ["on_scale", "open_splits"]
@@ -77,30 +74,21 @@ def open_splits(
     if not (data_dir or named):
         raise UserError("No data is named. Give --data_dir or --train_annotations.")
     root = folders.existing(data_dir) if data_dir else next(iter(named.values()))
-    searches = root.is_dir() and not (eval_only and "eval" in named)
+    looks_for_more = root.is_dir() and not (eval_only and "eval" in named)
     if data_dir and root.is_file() and root not in named.values():
         named.setdefault("train", root)
     listing = Listing(root if root.is_dir() else _folder_around(root))
-    request = Request(named, searches, eval_only, with_masks, skip_bad_files)
+    request = Request(named, looks_for_more, eval_only, with_masks, skip_bad_files)
 
-    is_0_2 = vintage.is_0_2() and data_format == "auto"
-    if is_0_2:
-        from official.compat.first_readers import detection
-
-        name, splits = "coco", detection.read_splits(listing, request)
+    if (search := searches.chosen()) and data_format == "auto":
+        name, splits = "coco", search.annotations(listing, request)
     else:
         name = _choose_format(listing, data_format, named)
-        splits = _READERS[name].read_splits(listing, request)
-        categories.check_spelling(list(splits.values()))
+        splits = _read_and_check(name, listing, request)
     if not splits:
         raise UserError(f"{listing.root} holds no {name.upper()} annotations. Check --data_dir.")
 
     for annotations in splits.values():
-        if name != "yolo":  # That reader has needed the sizes itself.
-            pictures.measure(annotations, skip_bad_files)
-        if not is_0_2:
-            pictures.check_distinct(annotations)
-            box_checks.check(annotations)
         objects.clean_boxes(annotations)
         if with_masks:
             objects.check_segmentations(annotations)
@@ -125,6 +113,17 @@ def on_scale(dataset: DetectionSplits, black_and_white: Sequence[float]) -> Dete
         for split in (dataset.train, dataset.eval)
     )
     return dataclasses.replace(dataset, train=train, eval=eval)
+
+
+def _read_and_check(name: str, listing: Listing, request: Request) -> dict[str, Annotations]:
+    splits: dict[str, Annotations] = _READERS[name].read_splits(listing, request)
+    categories.check_spelling(list(splits.values()))
+    for annotations in splits.values():
+        if name != "yolo":  # That reader has needed the sizes itself.
+            pictures.measure(annotations, request.skip_bad_files)
+        pictures.check_distinct(annotations)
+        box_checks.check(annotations)
+    return splits
 
 
 def _choose_format(listing: Listing, data_format: Format, named: Mapping[str, Path]) -> str:
@@ -164,13 +163,5 @@ def _folder_around(annotation_file: Path) -> Path:
 def _with_images(
     annotations: Annotations, black_and_white: Sequence[float] | None = None
 ) -> AnnotatedImages:
-    encoded_paths = [
-        picture.file_name.encode(errors="surrogateescape") for picture in annotations.pictures
-    ]
-    image_paths = on_host(encoded_paths, tf.string)
-
-    def load_image(picture_index: tf.Tensor) -> Encoded:
-        image_path = tf.gather(image_paths, picture_index)
-        return Encoded(tf.io.read_file(image_path), image_path, pixel_range.reader(black_and_white))
-
-    return AnnotatedImages(annotations, load_image)
+    paths = [picture.file_name for picture in annotations.pictures]
+    return AnnotatedImages(annotations, FileLoader(paths, black_and_white))

@@ -1,17 +1,35 @@
 """Makes a `Source` of images with annotated objects, whatever format they were read from."""
 
+import functools
+import marshal
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from official.datasets.cropping import Croppable, ImageSource, as_croppable
+from official.datasets import file_hashes, hashing
+from official.datasets.cropping import Croppable, Encoded, ImageSource, as_croppable
+from official.datasets.entries import Entries
+from official.datasets.formats import pixel_range
 from official.datasets.formats.objects import ImageLoader, Picture
 from official.datasets.source import Example, digest, on_host
 
 __all__ = ["DetectionSource"]
 
 _UNKNOWN_SIZE = (0, 0)  # No image has this size, so an image that could not be measured fails.
+
+
+class FileLoader:
+    """The `ImageLoader` of image files. `black_and_white` is what `pixel_range.measure` returns."""
+
+    def __init__(self, paths: Sequence[str], black_and_white: Sequence[float] | None) -> None:
+        self.paths = paths
+        self._path_tensor = on_host([p.encode(errors="surrogateescape") for p in paths], tf.string)
+        self._read_unusual = pixel_range.reader(black_and_white)
+
+    def __call__(self, index: tf.Tensor) -> Encoded:
+        path = tf.gather(self._path_tensor, index)
+        return Encoded(tf.io.read_file(path), path, self._read_unusual)
 
 
 class DetectionSource(ImageSource):
@@ -85,6 +103,32 @@ class DetectionSource(ImageSource):
 
     def fingerprint(self) -> str:
         return self._fingerprint
+
+    def manifest_entries(self) -> Entries:
+        return self._manifest_entries
+
+    @functools.cached_property
+    def _manifest_entries(self) -> Entries:
+        """An example's label is a hash of its objects."""
+        if not isinstance(self._load_image, FileLoader):
+            return super().manifest_entries()
+        paths = self._load_image.paths
+        labels = np.array(list(map(self._hash_of_objects, self.pictures)), np.uint64)
+        return Entries.of("files", paths, file_hashes.of_files(paths), hashing.as_text(labels))
+
+    def _hash_of_objects(self, picture: Picture) -> int:
+        objects = [
+            (
+                self.labels.get(thing.category),
+                tuple(map(float, thing.box)),
+                float(thing.area or 0),
+                bool(thing.is_crowd),
+                thing.segmentation if self._with_masks else None,
+            )
+            for thing in picture.things
+        ]
+        # This version writes equal values as equal bytes, and is quick for COCO's polygons.
+        return hashing.of_bytes(marshal.dumps(objects, 2))
 
     def name(self, index: int) -> str:
         return self.pictures[index].file_name

@@ -39,7 +39,7 @@ class Table(NamedTuple):
 
     def names_its_labels(self) -> bool:
         """Whether the header leaves no doubt that it gives classes."""
-        return bool(self._titled(_LABEL_TITLE)) or bool(self._one_hot_columns())
+        return bool(self.titled(_LABEL_TITLE)) or bool(self._one_hot_columns())
 
     def has_labels(self) -> bool:
         return bool(self._other_columns())
@@ -61,7 +61,7 @@ class Table(NamedTuple):
     def entries(self, label_column: str | None) -> list[Entry]:
         """`label_column` is the title that the user has given, if any."""
         label_of = self._label_reader(label_column)
-        split_columns = self._titled(_SPLIT_TITLE)[:1]
+        split_columns = self.titled(_SPLIT_TITLE)[:1]
         return [
             Entry(
                 row.line,
@@ -85,7 +85,7 @@ class Table(NamedTuple):
                 raise UserError(f"{self.path} has no column {wanted!r}. Check --label_column.")
             return keys.index(tables.column_key(wanted))
 
-        columns = self._titled(_LABEL_TITLE) or self._other_columns()
+        columns = self.titled(_LABEL_TITLE) or self._other_columns()
         if not columns:
             raise UserError(f"{self.path} has file names, but no column of labels. Add one.")
         # A class's number and its name say the same, and the name is of more use.
@@ -100,7 +100,7 @@ class Table(NamedTuple):
 
     def _other_columns(self) -> list[int]:
         """Those that might hold labels: not the images, the splits, or pandas's row numbers."""
-        taken = [self.image_column, *self._titled(_SPLIT_TITLE)]
+        taken = [self.image_column, *self.titled(_SPLIT_TITLE)]
         has_header = any(self.titles)
         return [
             column
@@ -110,7 +110,8 @@ class Table(NamedTuple):
             and (not has_header or (title and not title.startswith("Unnamed")))
         ]
 
-    def _titled(self, pattern: re.Pattern[str]) -> list[int]:
+    def titled(self, pattern: re.Pattern[str]) -> list[int]:
+        """The columns whose `tables.column_key` fits, except for that of the images."""
         keys = map(tables.column_key, self.titles)
         matching = [column for column, key in enumerate(keys) if pattern.fullmatch(key)]
         return [column for column in matching if column != self.image_column]
@@ -120,7 +121,7 @@ class Table(NamedTuple):
 
     def _class_columns(self) -> list[int]:
         """The one-hot columns, unless another has the labels. A class may be called "level"."""
-        columns, titled = self._one_hot_columns(), self._titled(_LABEL_TITLE)
+        columns, titled = self._one_hot_columns(), self.titled(_LABEL_TITLE)
         is_a_class = set(titled) <= set(columns) and self._exclude_each_other(columns)
         return columns if not titled or is_a_class else []
 

@@ -8,7 +8,7 @@ import collections
 import dataclasses
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -66,6 +66,7 @@ def read_splits(
     reader = _Reader(listing, label_column, skip_bad_files)
 
     by_use: dict[str, list[_Labelled]] = {}
+    eval_names: Container[str | None] = ()  # The splits among which that to evaluate was chosen.
     named = {use: reader.named_table(path) for use, path in named_tables.items()}
     for use, table in named.items():
         by_split = reader.rows_by_split([table])
@@ -73,14 +74,20 @@ def read_splits(
             by_use = folders.by_use(by_split) | by_use
         else:
             by_use[use] = [row for rows in by_split.values() for row in rows]
+        if use == "eval" or "eval" not in named:
+            eval_names = by_split
 
     if len(by_use) < 2:
         found = list(reader.found_tables(paths, only_if_plain))
         if "train" in by_use:  # Its rivals need not be read.
             found = [table for table in found if listing.split_of(table.path) in folders.EVAL_NAMES]
         found = reader.without_unlabelled(found, named.get("train"))
-        by_use = folders.by_use(reader.rows_by_split(found)) | by_use
-    return {use: _as_split(listing, by_use[use]) for use in ("train", "eval") if by_use.get(use)}
+        by_split = reader.rows_by_split(found)
+        if "eval" not in by_use:
+            eval_names = by_split
+        by_use = folders.by_use(by_split) | by_use
+    splits = {use: _as_split(listing, by_use[use]) for use in ("train", "eval") if by_use.get(use)}
+    return class_splits.marking_test(splits, eval_names)
 
 
 class _Reader:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from official.datasets import folders, vintage
+from official.datasets import folders
 from official.datasets.formats import (
     cifar,
     class_folders,
@@ -17,6 +17,7 @@ from official.datasets.formats import (
     label_tables,
     record_files,
     record_layouts,
+    searches,
     tiny_imagenet,
 )
 from official.datasets.formats.class_splits import ImageFiles, Split, Splits
@@ -76,10 +77,8 @@ def open_splits(
         UserError: No format fits, two contradict each other, or files are damaged.
     """
     choices = choices or Choices()
-    if vintage.is_0_2() and choices == Choices():
-        from official.compat.first_readers.labelled_images import recognise
-
-        return LabelledImages(*recognise(data_dir))
+    if (search := searches.chosen()) and choices == Choices():
+        return search.labelled_images(data_dir)
     if data_dir.is_file():
         if arrays := idx.read_splits(data_dir):
             return LabelledImages("IDX", class_splits.from_arrays(arrays))

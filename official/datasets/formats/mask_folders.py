@@ -40,8 +40,8 @@ class _Place(NamedTuple):
 
 def find(
     paths: Sequence[str], root: str, images_dir: str | None, masks_dir: str | None
-) -> dict[str, list[Match]]:
-    """Returns the matches under "train", "eval", both or neither.
+) -> dict[str | None, list[Match]]:
+    """Returns the matches of the splits that `folders.by_use` takes, by their names.
 
     Args:
         paths: All image files in the data folder.
@@ -68,13 +68,14 @@ def find(
     return {}
 
 
-def _of_used_splits(by_split: dict[str | None, Iterator[Match]]) -> dict[str, list[Match]]:
+def _of_used_splits(by_split: dict[str | None, Iterator[Match]]) -> dict[str | None, list[Match]]:
     """Only the splits that are used are matched, so that faults in the others do no harm."""
     found = {}
-    for use, splits in (("train", ("train", None)), ("eval", folders.EVAL_NAMES)):
-        candidates = (list(by_split[split]) for split in splits if split in by_split)
-        if matches := next(filter(None, candidates), None):
-            found[use] = matches
+    for candidates in (("train", None), folders.EVAL_NAMES):
+        for split in candidates:
+            if matches := list(by_split.get(split, ())):
+                found[split] = matches
+                break
     return found
 
 

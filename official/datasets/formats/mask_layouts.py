@@ -100,6 +100,7 @@ class Found(NamedTuple):
     layout: Layout
     splits: dict[str, list[Pair]]  # "train", "eval" or both. Data without splits is all "train".
     lists: list[Path]  # The files that gave the splits.
+    eval_is_test: bool
 
 
 def find(listing: Listing, images_dir: str | None, masks_dir: str | None) -> Found:
@@ -124,14 +125,15 @@ def find(listing: Listing, images_dir: str | None, masks_dir: str | None) -> Fou
         spare = layout.name != _PLAIN.name
         return [pair for match in ordered for pair in mask_pairs.pair(*match, spare_images=spare)]
 
-    splits = {use: pairs_of(of_split) for use, of_split in matches.items()}
+    splits = {use: pairs_of(of_split) for use, of_split in folders.by_use(matches).items()}
     lists = _split_lists(listing, layout) if list(splits) == ["train"] else {}
     listed = {use: _listed_pairs(path, splits["train"]) for use, path in lists.items()}
     listed = {use: pairs for use, pairs in listed.items() if pairs}
     if len(listed) == 2 and lists["train"].stem == "trainval":
         held_out = set(listed["eval"])
         listed["train"] = [pair for pair in listed["train"] if pair not in held_out]
-    return Found(layout, listed or splits, list(lists.values()))
+    split_names = [lists["eval"].stem] if "eval" in listed else list(matches)
+    return Found(layout, listed or splits, list(lists.values()), folders.has_only_test(split_names))
 
 
 def _without_copies_of_masks(paths: Sequence[str]) -> list[str]:

@@ -45,6 +45,7 @@ class Survey:
     std: list[float]  # [channels]
     class_pixels: list[int] | None = None  # Of each class, in the training masks.
     colours: list[int] | None = None  # 0xRRGGBB for each class, if the masks show colours.
+    pixel_rule: pages.PixelRule | None = None  # By default "slices".
 
     def __post_init__(self) -> None:
         if self.dtype not in ("uint8", "uint16", "float32"):

@@ -12,7 +12,7 @@ import numpy as np
 import scipy.spatial
 from PIL import Image, ImageOps
 
-from official.datasets import images, vintage
+from official.datasets import images
 from official.datasets.formats import pages, tiff
 from official.datasets.formats.pages import Page
 from official.errors import UserError
@@ -118,12 +118,10 @@ def read(page: Page) -> Mask:
         The mask, with values [height, width]. An RGB file that is all grey gives its greys, and a
         JPEG of black and white gives only 0 and 255.
     """
-    if vintage.is_0_2():
-        from official.compat.first_readers import masks
-
-        return masks.read(page)
     if pages.is_npy(page.path):
         return from_array(pages.read_npy(page.path), page)
+    if page.rule == "directories":
+        return _read_by_directory(page)
 
     number = 0
     if pages.is_tiff(page.path):
@@ -134,6 +132,17 @@ def read(page: Page) -> Mask:
     with images.opened(page.path, number) as image:
         mask = from_image(image, page)
         return _from_jpeg(mask) if image.format in ("JPEG", "MPO") else mask
+
+
+def _read_by_directory(page: Page) -> Mask:
+    """Under this rule, any JPEG is black and white."""
+    with images.opened(page.path, page.number) as image:
+        if image.format == "JPEG":
+            red = np.asarray(ImageOps.exif_transpose(image).convert("RGB"))[..., 0]
+            return Mask(np.where(red > 127, 255, 0))
+        if image.mode == "F":
+            return Mask(np.asarray(ImageOps.exif_transpose(image), np.int32))
+        return from_image(image, page)
 
 
 def merge(mask: Mask, other: Mask, page: Page) -> Mask:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 from pycocotools import mask as rle
 
+from official.datasets import folders
 from official.datasets.cropping import Croppable
 from official.datasets.listing import Account
 from official.errors import UserError
@@ -107,6 +108,7 @@ class Annotations:
     categories: dict[int, str]  # From id to name, for the categories that have an object.
     files: Sequence[str] = ()  # Those that they were read from.
     other_files: Sequence[str] = ()  # Lists of names or of files that helped.
+    is_test: bool = False  # Whether the data set calls it a test split.
 
     def count_objects(self) -> int:
         """Returns the number of boxes in all pictures, crowds included."""
@@ -149,6 +151,15 @@ class Request:
         """The splits that must be read, the training split first."""
         uses = ["eval"] if self.eval_only and "eval" in by_use else ["train", "eval"]
         return {use: by_use[use] for use in uses if use in by_use}
+
+
+def marking_test(
+    splits: dict[str, Annotations], split_names: Container[str | None]
+) -> dict[str, Annotations]:
+    """Sets `is_test`, given the names among which `folders.by_use` has chosen these splits."""
+    if "eval" in splits and folders.has_only_test(split_names):
+        return splits | {"eval": dataclasses.replace(splits["eval"], is_test=True)}
+    return splits
 
 
 def box_around(polygons: Sequence[Sequence[float]]) -> Box:

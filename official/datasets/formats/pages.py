@@ -2,14 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import imagecodecs
 import numpy as np
 from PIL import ImageOps
 
-from official.datasets import images, vintage
-from official.datasets.formats import tiff
+from official.datasets import images
+from official.datasets.formats import tiff, tiff_directories
 from official.errors import UserError
 
 __all__ = ["Page", "convert", "list_pages", "read"]
@@ -19,33 +19,37 @@ _PNG_DEPTH_AND_COLOUR = slice(24, 26)
 _DEEP_RGB, _DEEP_RGBA = bytes([16, 2]), bytes([16, 6])
 
 
+# What a TIFF's page is: a slice, with all the channels that its metadata gives it, or one of its
+# directories as Pillow shows it. Weights keep the rule that they were trained with.
+PixelRule = Literal["slices", "directories"]
+
+
 class Page(NamedTuple):
     """One image: a whole file, or one slice of a stack with all its channels."""
 
     path: str
     number: int = 0  # It counts from 0, and messages count from 1.
+    rule: PixelRule = "slices"
 
     def __str__(self) -> str:
         return f"{self.path} (page {self.number + 1})" if self.number else self.path
 
 
-def list_pages(path: str) -> list[Page]:
+def list_pages(path: str, rule: PixelRule = "slices") -> list[Page]:
     """Lists the images in a file, without decoding them.
 
     Args:
         path: An image or a .npy file.
+        rule: The "pixel_rule" of a run's facts, if they have one.
 
     Returns:
         Each slice of a TIFF, or the one page of any other file.
     """
-    if vintage.is_0_2():
-        from official.compat.first_readers import pictures
-
-        return pictures.pages(path)
     if not is_tiff(path):
-        return [Page(path)]
+        return [Page(path, 0, rule)]
+    count = tiff.count_planes if rule == "slices" else tiff_directories.count
     with reporting_read_errors(path):
-        return [Page(path, number) for number in range(tiff.count_planes(path))]
+        return [Page(path, number, rule) for number in range(count(path))]
 
 
 def read(page: Page) -> np.ndarray:
@@ -63,11 +67,9 @@ def read(page: Page) -> np.ndarray:
     Raises:
         UserError: The file is damaged or too large, or has values that are not finite.
     """
-    if vintage.is_0_2():
-        from official.compat.first_readers import pictures
-
-        return pictures.read(page)
     with reporting_read_errors(page):
+        if page.rule == "directories":
+            return _read_by_directory(page)
         return in_usual_type(_read_values(page))
 
 
@@ -161,6 +163,16 @@ def _read_values(page: Page) -> np.ndarray:
         with open(page.path, "rb") as file:  # Pillow would keep only the upper 8 bits.
             return imagecodecs.png_decode(file.read())[..., :3]
     return images.read(page.path, number)
+
+
+def _read_by_directory(page: Page) -> np.ndarray:
+    """Returns uint8 or uint16. Pillow reads at most four channels, and 16 bits of one only."""
+    array = read_npy(page.path) if is_npy(page.path) else None
+    if is_tiff(page.path):
+        array = tiff_directories.read_beyond_pillow(page.path, page.number)
+    if array is None:
+        return images.read(page.path, page.number)
+    return np.atleast_3d(array if array.dtype == np.uint8 else images.as_16_bits(array))
 
 
 def _with_gaps_filled(plane: tiff.Plane) -> np.ndarray:

@@ -18,9 +18,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from official.datasets import folders, progress, vintage
+from official.datasets import file_hashes, folders, hashing, progress
 from official.datasets.caching import ExampleCache
-from official.datasets.formats import class_list, mask_layouts, masks, pages, pair_decoding
+from official.datasets.entries import Entries
+from official.datasets.formats import (
+    class_list,
+    mask_layouts,
+    masks,
+    pages,
+    pair_decoding,
+    searches,
+)
 from official.datasets.formats.class_list import ClassList
 from official.datasets.formats.mask_pairs import Pair
 from official.datasets.formats.pages import Page
@@ -55,6 +63,7 @@ class PairedDataset(NamedTuple):
     splits: dict[str, list[PagePair]]  # "train", "eval" or both.
     classes: ClassList
     account: Account | None = None
+    eval_is_test: bool = False
 
     def kinds(self) -> np.ndarray:
         """Numbers the training examples by folder, if a few folders sort them by kind.
@@ -64,7 +73,7 @@ class PairedDataset(NamedTuple):
         parents = [os.path.dirname(pair.image.path) for pair in self.splits["train"]]
         _, numbers, sizes = np.unique(parents, return_inverse=True, return_counts=True)
         are_kinds = len(sizes) <= _MAX_FOLDERS_AS_KINDS and sizes.min() > 2
-        return numbers if are_kinds and not vintage.is_0_2() else np.zeros_like(numbers)
+        return numbers if are_kinds else np.zeros_like(numbers)
 
 
 def find(
@@ -84,24 +93,8 @@ def find(
         class_list_file: The file that names the classes. By default, it is looked for.
         skip_bad_files: Whether a file that cannot be opened is listed, and not an error.
     """
-
-    def as_pages(splits: Mapping[str, Sequence[Pair]]) -> dict[str, list[PagePair]]:
-        return {
-            use: [
-                page_pair
-                for pair in progress.over(pairs, "Counting slices")
-                for page_pair in _pair_pages(pair, skip_bad_files)
-            ]
-            for use, pairs in splits.items()
-        }
-
-    if vintage.is_0_2() and not (images_dir or masks_dir):
-        from official.compat.first_readers import pairs as first_pairs
-
-        first = first_pairs.find(data_dir)
-        splits = {use: [Pair(image, (mask,)) for image, mask in first[use]] for use in first}
-        return PairedDataset(data_dir, as_pages(splits), ClassList())
-
+    if (search := searches.chosen()) and not (images_dir or masks_dir):
+        return search.paired_files(data_dir, skip_bad_files)
     if data_dir.is_file():
         raise UserError(f"{data_dir} is a file. Give --data_dir the folder that holds the data.")
     listing = Listing(data_dir)
@@ -121,7 +114,15 @@ def find(
         for use, pairs in found.splits.items()
     }
     account = listing.account(found.layout.name, used, [*found.lists, *class_files])
-    return PairedDataset(data_dir, as_pages(found.splits), classes, account)
+    splits = {
+        use: [
+            page_pair
+            for pair in progress.over(pairs, "Counting slices")
+            for page_pair in _pair_pages(pair, skip_bad_files)
+        ]
+        for use, pairs in found.splits.items()
+    }
+    return PairedDataset(data_dir, splits, classes, account, found.eval_is_test)
 
 
 def _warn_of_several_masks(pairs: Sequence[Pair]) -> None:
@@ -151,8 +152,6 @@ def _list_what_can_be(paths: Sequence[str]) -> list[list[Page]]:
         with contextlib.suppress(UserError):
             listed[path] = pages.list_pages(path)
     count = max(map(len, listed.values()), default=1)
-    if vintage.is_0_2() and len(listed) < len(paths):  # It counted such a pair as one example.
-        return [[Page(path)] for path in paths]
     for path, stack in list(listed.items()):
         if len(stack) < count:
             try:
@@ -180,7 +179,6 @@ class PairedFiles(Source):
             root: The data set's folder. The fingerprint is of the paths below it.
         """
         self._pairs = [PagePair(*item) for item in items]
-        self._reads_as_0_2 = vintage.is_0_2()
         self._root = root
         self._channels: int = facts["channels"]
         self._dtype: str = facts["dtype"]
@@ -200,6 +198,26 @@ class PairedFiles(Source):
     def fingerprint(self) -> str:
         names = [os.path.relpath(str(pair.image), self._root) for pair in self._pairs]
         return digest(folders.plain(name) for name in names)
+
+    def manifest_entries(self) -> Entries:
+        return self._manifest_entries
+
+    @functools.cached_property
+    def _manifest_entries(self) -> Entries:
+        """An example's label is a hash of its masks."""
+        paths = list(dict.fromkeys(page.path for pair in self._pairs for page in pair.pages()))
+        hash_by_path = dict(zip(paths, file_hashes.of_files(paths).tolist(), strict=True))
+
+        def hash_of(pages_of_files: Sequence[Page]) -> int:
+            parts = [(hash_by_path[page.path], page.number) for page in pages_of_files]
+            if any(file_hash == hashing.UNKNOWN for file_hash, _ in parts):
+                return hashing.UNKNOWN
+            return sum(file_hash + number for file_hash, number in parts) % 2**64
+
+        hashes = np.array([hash_of([pair.image]) for pair in self._pairs], np.uint64)
+        labels = np.array([hash_of(pair.pages()[1:]) for pair in self._pairs], np.uint64)
+        names = (str(pair.image) for pair in self._pairs)
+        return Entries.of("files", names, hashes, hashing.as_text(labels))
 
     def name(self, index: int) -> str:
         return str(self._pairs[index].image)
@@ -244,8 +262,7 @@ class PairedFiles(Source):
 
     def _read(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         pair = self._pairs[int(index)]
-        with vintage.of_0_2(self._reads_as_0_2):
-            pixels, mask = read_pair(pair)
+        pixels, mask = read_pair(pair)
         pixels = pages.convert(pixels, channels=self._channels, dtype=self._dtype, page=pair.image)
         labels = self._coding.decode(mask, pair.mask)
         return pixels, labels

@@ -10,7 +10,7 @@ from pathlib import Path
 import tensorflow as tf
 
 from official.datasets import folders, tables
-from official.datasets.formats import record_index, record_layouts
+from official.datasets.formats import class_splits, record_index, record_layouts
 from official.datasets.formats.class_splits import Splits
 from official.datasets.formats.records import Keys
 from official.datasets.listing import Listing
@@ -68,7 +68,8 @@ def read_splits(
                 f"{paths[0]} and {other} are of one split, and may hold the same images. "
                 "Give --data_dir one of their folders, or move them into one."
             )
-    return record_layouts.open_splits(by_use, keys, skip_bad_files)
+    splits = record_layouts.open_splits(by_use, keys, skip_bad_files)
+    return class_splits.marking_test(splits, labelled)
 
 
 def _holds_records(path: str) -> bool:

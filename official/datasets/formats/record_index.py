@@ -19,11 +19,11 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from official import files
-from official.datasets import sharing
+from official.datasets import hashing, sharing
 from official.datasets.source import digest
 from official.errors import UserError
 
-_INDEX_VERSION = "2"  # Raising it makes every cached index stale.
+_INDEX_VERSION = "3"  # Raising it makes every cached index stale.
 # A record is a header, the content and a footer.
 _HEADER = struct.Struct("<QI")  # The content's length, and the checksum of that length.
 _FOOTER = struct.Struct("<I")  # The content's checksum.
@@ -42,10 +42,11 @@ class Keys:
 
 
 class ShardIndex(NamedTuple):
-    """Where a shard's records lie, and their labels."""
+    """Where a shard's records lie, and what they hold."""
 
     rows: np.ndarray  # int64 [records, 3]: the offset and length of the content, and the label.
     names: np.ndarray  # str [named classes, 2]: a label and its name.
+    hashes: np.ndarray  # uint64 [records]: that of each encoded image.
 
 
 def index_shards(shards: Sequence[Path], keys: Keys) -> list[ShardIndex]:
@@ -107,7 +108,8 @@ def _reporting_read_errors(shard: Path) -> Iterator[None]:
 def _cache_path(shard: Path, keys: Keys) -> Path:
     """The path changes whenever the shard does, so a stale index is never read."""
     status = shard.stat()
-    identity = f"{_INDEX_VERSION} {shard.resolve()} {status.st_size} {status.st_mtime_ns} {keys}"
+    stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    identity = f"{_INDEX_VERSION} {shard.resolve()} {stamp} {keys}"
     return files.cache_folder() / "record-indexes" / f"{digest([identity])}.npz"
 
 
@@ -115,7 +117,7 @@ def _load_index(path: Path) -> ShardIndex | None:
     """Returns None if the index is missing or damaged."""
     try:
         with np.load(path) as arrays:
-            return ShardIndex(rows=arrays["rows"], names=arrays["names"])
+            return ShardIndex(rows=arrays["rows"], names=arrays["names"], hashes=arrays["hashes"])
     except (OSError, ValueError, EOFError, zipfile.BadZipFile):
         return None
 
@@ -123,26 +125,29 @@ def _load_index(path: Path) -> ShardIndex | None:
 def _save_index(index: ShardIndex, path: Path) -> None:
     # A cache that cannot be written only costs the next run another scan.
     with contextlib.suppress(UserError), files.replacing(path) as partial_path:
-        np.savez(partial_path, rows=index.rows, names=index.names)
+        np.savez(partial_path, rows=index.rows, names=index.names, hashes=index.hashes)
 
 
 def _scan(shard: Path, keys: Keys) -> ShardIndex:
-    rows = []
+    rows, hashes = [], []
     name_by_label = {}
     for offset, content, is_whole in _records(shard):
         if not is_whole:
             rows.append((offset, len(content), DAMAGED))
+            hashes.append(hashing.UNKNOWN)
             continue
         features = tf.train.Example.FromString(content).features.feature
         if keys.image not in features or not features[keys.label].int64_list.value:
             raise UserError(f"{shard} lacks the features {keys.image} and {keys.label}.")
         label = features[keys.label].int64_list.value[0]
         rows.append((offset, len(content), label))
+        hashes.append(hashing.of_bytes(b"".join(features[keys.image].bytes_list.value)))
         for name in features[keys.class_name].bytes_list.value:
             name_by_label[str(label)] = name.decode(errors="replace")
     return ShardIndex(
         rows=np.array(rows, np.int64).reshape(-1, 3),  # An empty shard needs its columns too.
         names=np.array(list(name_by_label.items()), str),
+        hashes=np.array(hashes, np.uint64),
     )
 
 

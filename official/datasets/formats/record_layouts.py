@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from official.datasets import folders, text, vintage
+from official.datasets import folders, text
 from official.datasets.formats.class_splits import Split, Splits
 from official.datasets.formats.records import Keys, RecordSource
 from official.errors import UserError
@@ -94,7 +94,7 @@ def read_tensorflow_datasets(root: Path, skip_bad_files: bool = False) -> Splits
     if os.path.exists(names_path) and folders.is_own(names_path, root):
         name_by_label.update(enumerate(text.read_lines(names_path)))
     return {
-        use: Split(source, source.labels, name_by_label, [shards[use]])
+        use: Split(source, source.labels, name_by_label, [shards[use]], _is_test(shards[use]))
         for use, source in labelled_sources.items()
     }
 
@@ -107,6 +107,10 @@ def shards_named(paths: Sequence[Path], pattern: str) -> Shards:
             if named := [p for p in paths if re.fullmatch(pattern.format(split=word), p.name)]:
                 shards.setdefault(use, named)
     return shards
+
+
+def _is_test(tfds_shards: Sequence[Path]) -> bool:
+    return bool(re.fullmatch(_TFDS_SHARD.format(split="test"), tfds_shards[0].name))
 
 
 def _read_features(path: Path) -> dict[str, str]:
@@ -144,8 +148,7 @@ def _open_sources(shards: Shards, keys: Keys, skip_bad_files: bool) -> dict[str,
     """Leaves out a split that has no records."""
     for paths in shards.values():
         _check_complete(paths)
-    tolerates = skip_bad_files or vintage.is_0_2()
-    sources = {use: RecordSource(paths, keys, tolerates) for use, paths in shards.items()}
+    sources = {use: RecordSource(paths, keys, skip_bad_files) for use, paths in shards.items()}
     return {use: source for use, source in sources.items() if len(source)}
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from official.datasets import vintage
 from official.datasets.cropping import Croppable, Encoded, ImageSource
+from official.datasets.entries import Entries
 from official.datasets.formats import record_index
 from official.datasets.formats.record_index import Keys
 from official.datasets.source import Example, digest, on_host
@@ -41,6 +41,7 @@ class RecordSource(ImageSource):
         shard_sizes = [len(index.rows) for index in indexes]
         self._shard_starts = np.cumsum([0, *shard_sizes])  # The number of each one's first example.
         self._rows = np.concatenate([index.rows for index in indexes])
+        self._hashes = np.concatenate([index.hashes for index in indexes])
 
         content_offsets, _lengths, labels = self._rows.T
         is_damaged = labels == record_index.DAMAGED
@@ -49,8 +50,7 @@ class RecordSource(ImageSource):
                 f"{self.name(int(is_damaged.argmax()))} fails its checksum ({is_damaged.sum():,} "
                 "in all). Copy the file again, or give --skip_bad_files."
             )
-        # 0.2.0 let such a label wrap around.
-        if (too_large := labels != labels.astype(np.int32)).any() and not vintage.is_0_2():
+        if (too_large := labels != labels.astype(np.int32)).any():
             first = int(too_large.argmax())
             raise UserError(
                 f"{self.name(first)} has the label {labels[first]}, which does not fit 32 bits. "
@@ -82,6 +82,16 @@ class RecordSource(ImageSource):
 
     def fingerprint(self) -> str:
         return digest([self._rows])
+
+    def manifest_entries(self) -> Entries:
+        shard_sizes = np.diff(self._shard_starts).tolist()
+        names = (
+            f"{shard} (record {number})"
+            for shard, size in zip(self._shards, shard_sizes, strict=True)
+            for number in range(size)
+        )
+        labels = (self.class_names.get(label) or str(label) for label in self.labels.tolist())
+        return Entries.of("images", names, self._hashes, labels)
 
     def name(self, index: int) -> str:
         shard_number = int(np.searchsorted(self._shard_starts, index, side="right")) - 1

@@ -7,13 +7,13 @@ import collections
 import functools
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 from official.datasets import folders, progress, text
-from official.datasets.formats import pictures
+from official.datasets.formats import objects, pictures
 from official.datasets.formats.image_index import ImageIndex
 from official.datasets.formats.objects import Annotations, Box, Picture, Request, Thing
 from official.datasets.listing import Listing
@@ -37,14 +37,25 @@ def is_present(listing: Listing) -> bool:
 def read_splits(listing: Listing, request: Request) -> dict[str, Annotations]:
     """Returns the annotations under "train", "eval" or both, with their images' paths."""
     index = ImageIndex(listing)
+    lists_by_split = _lists(listing)
+    lists = request.wanted(folders.by_use(lists_by_split))
+    split_names: Container[str | None]
+    if lists:
+        split_names = lists_by_split
+        xml_files = listing.with_suffix(".xml")
+        files_by_use = {use: _listed(Path(path), xml_files) for use, path in lists.items()}
+    else:
+        split_names = files_by_split = _by_own_folder(listing)
+        files_by_use = folders.by_use(files_by_split)
+
     documents_by_use = {}
-    lists = request.wanted(_lists(listing))
-    for use, paths in request.wanted(_files_by_use(listing, lists)).items():
+    for use, paths in request.wanted(files_by_use).items():
         parsed = {path: _parse(path) for path in progress.over(paths, "Reading annotations")}
         documents_by_use[use] = {path: document for path, document in parsed.items() if document}
 
     if not lists and list(documents_by_use) == ["train"]:
-        documents_by_use = _by_folder_of_image(documents_by_use["train"], listing, index)
+        split_names = by_split = _by_folder_of_image(documents_by_use["train"], listing, index)
+        documents_by_use = folders.by_use(by_split)
 
     # The files give no ids, so the names are numbered in order, from 1.
     all_documents = [d for documents in documents_by_use.values() for d in documents.values()]
@@ -57,11 +68,11 @@ def read_splits(listing: Listing, request: Request) -> dict[str, Annotations]:
             annotations = splits[use] = _annotations(documents, ids, lists.get(use))
             images = [_image_of(path, document, index) for path, document in documents.items()]
             pictures.place(annotations, images, request.skip_bad_files)
-    return splits
+    return objects.marking_test(splits, split_names)
 
 
-def _lists(listing: Listing) -> dict[str, str]:
-    """VOC's own lists of each split's files, by use."""
+def _lists(listing: Listing) -> dict[str | None, str]:
+    """VOC's own lists of each split's files."""
     by_split: dict[str | None, str] = {}
     for path in listing.with_suffix(".txt"):
         folder, name = os.path.split(path.lower())
@@ -73,29 +84,26 @@ def _lists(listing: Listing) -> dict[str, str]:
             by_split[None] = path
     if "train" not in by_split and None in by_split:
         by_split.pop("val", None)  # It is a part of "trainval".
-    return folders.by_use(by_split)
+    return by_split
 
 
-def _files_by_use(listing: Listing, lists: Mapping[str, str]) -> dict[str, list[str]]:
-    paths = listing.with_suffix(".xml")
-    if lists:
-        return {use: _listed(Path(list_file), paths) for use, list_file in lists.items()}
+def _by_own_folder(listing: Listing) -> dict[str | None, list[str]]:
     by_split = collections.defaultdict(list)
-    for path in paths:
+    for path in listing.with_suffix(".xml"):
         by_split[listing.split_of(os.path.dirname(path))].append(path)
-    return folders.by_use(by_split)
+    return by_split
 
 
 def _by_folder_of_image(
     documents: Mapping[str, _Document], listing: Listing, index: ImageIndex
-) -> dict[str, dict[str, _Document]]:
+) -> dict[str | None, dict[str, _Document]]:
     """One folder of annotations may serve both images/train and images/val."""
     split_of = functools.cache(listing.split_of)
     by_split: dict[str | None, dict[str, _Document]] = collections.defaultdict(dict)
     for path, document in documents.items():
         image = _image_of(path, document, index) or path
         by_split[split_of(os.path.dirname(image)) or "train"][path] = document
-    return folders.by_use(by_split)
+    return by_split
 
 
 def _listed(list_file: Path, paths: Sequence[str]) -> list[str]:

@@ -10,7 +10,7 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from official.datasets import progress, text
+from official.datasets import folders, progress, text
 from official.datasets.formats import objects, pictures, yolo_layout
 from official.datasets.formats.image_index import ImageIndex
 from official.datasets.formats.objects import Annotations, Picture, Request, Thing
@@ -39,7 +39,7 @@ def read_splits(listing: Listing, request: Request) -> dict[str, Annotations]:
     _warn_of_orphans(listing, label_files)
 
     splits = {}
-    for use, images in request.wanted(layout.images).items():
+    for use, images in request.wanted(folders.by_use(layout.images)).items():
         own_files = [label_files[image] for image in images if image in label_files]
         folder = os.path.commonpath(set(map(os.path.dirname, own_files or images))) or "."
         if not own_files:
@@ -51,7 +51,7 @@ def read_splits(listing: Listing, request: Request) -> dict[str, Annotations]:
                 f"{folder}, and so count as having no objects."
             )
         splits[use] = _read_split(folder, images, label_files, layout, request)
-    return splits
+    return objects.marking_test(splits, layout.images)
 
 
 def _read_split(

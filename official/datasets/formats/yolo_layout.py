@@ -24,7 +24,7 @@ _HAS_NAMES = re.compile(r"""(^|[{,\r])[^\S\r\n]*["']?names["']?\s*:""", re.MULTI
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    images: dict[str, list[str]]  # Under "train", "eval" or both.
+    images: dict[str | None, list[str]]  # By the name of the split.
     names: dict[int, str]  # It is empty if nothing names the classes.
     files: list[str]  # Those that all this was read from.
     has_keypoints: bool = False  # They follow each box, and are not used.
@@ -53,7 +53,7 @@ def find(
     if not candidates:
         files = [p for p in listing.with_suffix(*_NAME_FILES) if folders.is_own(p, listing.root)]
         lists = _darknet_lists(listing, index)
-        images = {use: _images_of(path, index) for use, path in lists.items()}
+        images = {split: _images_of(path, index) for split, path in lists.items()}
         images = images or _by_folder(listing, labelled)
         return Layout(images, _names_in_files(files), [*files, *lists.values()])
 
@@ -64,14 +64,15 @@ def find(
     entries = {folders.split_named(key): config[key] for key in config if _is_split(key, config)}
     files = [path]
     images = {}
-    for use, entry in folders.by_use(entries).items():
+    for split, entry in folders.only_used(entries).items():
         places = [_resolve(each, config.get("path"), path, listing) for each in _as_list(entry)]
         files += filter(os.path.isfile, places)
         found = (image for place in places for image in _images_of(place, index))
-        images[use] = list(dict.fromkeys(found))
-    if images.get("eval") == images.get("train"):  # As in many examples. A part is then held out.
-        images.pop("eval", None)
-    images = {use: paths for use, paths in images.items() if paths} or _by_folder(listing, labelled)
+        paths = list(dict.fromkeys(found))
+        # Many examples evaluate on their training images. A part of those is then held out.
+        if paths and paths != images.get("train"):
+            images[split] = paths
+    images = images or _by_folder(listing, labelled)
     return Layout(images, _names_in_config(config, path), files, "kpt_shape" in config)
 
 
@@ -125,13 +126,14 @@ def _endings(root: list[str], entry: list[str]) -> Iterator[list[str]]:
         yield entry[start:]
 
 
-def _darknet_lists(listing: Listing, index: ImageIndex) -> dict[str, str]:
+def _darknet_lists(listing: Listing, index: ImageIndex) -> dict[str | None, str]:
     """Files such as train.txt and test.txt that name the images, if each use has one."""
     by_split = collections.defaultdict(list)
     for path in map(Path, listing.with_suffix(".txt")):
         if folders.is_split(path.stem) and any(map(index.has, text.read_lines(path)[:1])):
             by_split[folders.split_named(path.stem)].append(str(path))
-    lists = {use: paths[0] for use, paths in folders.by_use(by_split).items() if len(paths) == 1}
+    used = folders.only_used(by_split)
+    lists = {split: paths[0] for split, paths in used.items() if len(paths) == 1}
     return lists if len(lists) == 2 else {}
 
 
@@ -146,14 +148,14 @@ def _images_of(place: str, index: ImageIndex) -> list[str]:
     return list(filter(None, images))
 
 
-def _by_folder(listing: Listing, labelled: Sequence[str]) -> dict[str, list[str]]:
+def _by_folder(listing: Listing, labelled: Sequence[str]) -> dict[str | None, list[str]]:
     """Takes the images of each folder in which some have labels."""
     labelled_folders = set(map(os.path.dirname, labelled))
     by_split = collections.defaultdict(list)
     for path in listing.with_suffix(*folders.IMAGE_SUFFIXES):
         if (folder := os.path.dirname(path)) in labelled_folders:
             by_split[listing.split_of(folder)].append(path)
-    return folders.by_use(by_split)
+    return by_split
 
 
 def _names_in_config(config: Mapping[str, Any], path: str) -> dict[int, str]:

@@ -1,0 +1,59 @@
+"""Has every worker find the task's data and hash it, and checks that all have found the same."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from official.command import agreement, bad_examples
+from official.command.job import Job
+from official.datasets import progress, sharing
+from official.datasets.formats import searches
+from official.datasets.formats.searches import Search
+from official.run import manifest
+from official.training.examples import Examples
+from official.training.settings import Settings
+from official.training.task import Data, Facts
+
+
+class Found(NamedTuple):
+    """The data as the task has split it, before a run's manifest has had its say."""
+
+    data: Data
+    examples: Examples
+
+
+def read(job: Job, settings: Settings, known: Facts | None, search: Search | None = None) -> Found:
+    """`settings` and `known` are for `Task.load_data`. `search` replaces that of the readers."""
+    team = job.team
+
+    def load() -> Found:
+        with sharing.among(team), progress.shown(team.is_chief), searches.using(search):
+            data = job.task_class.load_data(settings, known).with_groups(settings)
+            return Found(data, Examples.of(data, settings))
+
+    found = team.together(load)
+    if team.size > 1:
+        listed = found.examples.manifest
+        described = {
+            "train": manifest.describe(listed.of("train")),
+            "eval": manifest.describe(listed.of("held_out", "eval", "test")),
+            "facts": found.data.facts,
+        }
+        agreement.check_same(team, described, "Give every worker the same data.")
+    return found
+
+
+def find_bad(job: Job, settings: Settings, examples: Examples, skipped: list[str]) -> np.ndarray:
+    """Returns bool [examples]: those that --skip_bad_files skips. `skipped` gets their names."""
+    is_bad = np.zeros(len(examples.manifest.entries), bool)
+    if settings.skips_bad_examples:
+        for first_row, source in ((0, examples.pool), (examples.pool_size, examples.given)):
+            ids = bad_examples.find(job, source, skipped) if source else []
+            is_bad[first_row:][ids] = True
+    return is_bad
+
+
+def without_early_stopping(settings: Settings) -> Settings:
+    """With these settings, no examples are held out beside a test split."""
+    return dataclasses.replace(settings, stop_threshold=None, early_stopping_patience=0)

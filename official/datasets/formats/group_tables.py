@@ -1,0 +1,98 @@
+"""Finds the patient, video or other group of each image, in any table of the data folder."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from official.datasets import folders, tables
+from official.datasets.formats import label_columns
+from official.datasets.formats.image_index import ImageIndex
+from official.datasets.listing import Listing
+from official.errors import UserError
+
+_ID = "(id|uid|instanceuid|no|nr|num|number|code)"
+# The titles that name a group by default. A patient has several studies, so the widest come first.
+_TITLES = (
+    f"patient{_ID}?",
+    f"(subject|participant){_ID}",
+    f"case{_ID}",
+    f"(study|lesion){_ID}",
+    f"(series|scan|slide|video|sequence|group){_ID}",
+)
+_ROWS_SEARCHED_FOR_TITLES = 20
+
+
+class Groups(NamedTuple):
+    """What the tables say."""
+
+    title: str  # That of the column.
+    by_image: dict[str, str]  # By path. An image that is not here is in no group.
+    tables: list[Path]
+
+
+def read(listing: Listing, title: str | None, more_files: Sequence[str] = ()) -> Groups | None:
+    """Returns None if no table has such a column beside the names of images.
+
+    Args:
+        listing: The data folder.
+        title: The column's. By default it is one such as "patient_id".
+        more_files: Those of the data that lie outside the folder, such as that of --labels.
+    """
+    patterns = [re.escape(tables.column_key(title))] if title else _TITLES
+    outside = [path for path in more_files if path.lower().endswith(tables.SUFFIXES)]
+    paths = map(Path, [*listing.with_suffix(*tables.SUFFIXES), *outside])
+    keys_by_table = {path: _possible_titles(path, must_be_readable=bool(title)) for path in paths}
+    for pattern in patterns:
+        candidates = [
+            path
+            for path, keys in keys_by_table.items()
+            if any(re.fullmatch(pattern, key) for key in keys)
+        ]
+        if candidates and (groups := _read_column(listing, candidates, pattern)):
+            return groups
+    if title:
+        raise UserError(
+            f"No table in {listing.root} has a column {title!r} beside the names of its images. "
+            "Check --group_by."
+        )
+    return None
+
+
+def _possible_titles(path: Path, must_be_readable: bool) -> set[str]:
+    try:
+        rows = tables.read(path)[:_ROWS_SEARCHED_FOR_TITLES]
+    except UserError:
+        if must_be_readable:
+            raise
+        return set()  # It is counted among the files that are not used.
+    return {tables.column_key(cell) for row in rows for cell in row.cells}
+
+
+def _read_column(listing: Listing, paths: Sequence[Path], pattern: str) -> Groups | None:
+    index = ImageIndex(listing)
+    title, used = "", []
+    by_image: dict[str, str] = {}
+    for path in paths:
+        table = label_columns.read(path, index.has)
+        columns = table.titled(re.compile(pattern)) if table else []
+        if not (table and columns):
+            continue
+        title = table.titles[columns[0]]
+        used.append(path)
+        rows = [row for row in table.body if row.cells[table.image_column]]
+        images = index.find([row.cells[table.image_column] for row in rows], path)
+        for image, row in zip(images, rows, strict=True):
+            group = _as_group(row.cells[columns[0]])
+            if image and group and by_image.setdefault(image, group) != group:
+                raise UserError(
+                    f"Line {row.line} of {path} gives {image} the {title} {group!r}, but it "
+                    f"already has {by_image[image]!r}. Keep one, or give --group_by none."
+                )
+    return Groups(title, by_image, used) if by_image else None
+
+
+def _as_group(cell: str) -> str:
+    """One spelling for "7", "007" and "7.0", which spreadsheets make of each other."""
+    number = tables.whole_number(cell)
+    return folders.class_name(cell).casefold() if number is None else str(number)

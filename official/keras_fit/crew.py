@@ -1,0 +1,201 @@
+"""The user's process starts its workers, and keeps links to them."""
+
+import atexit
+import contextlib
+import dataclasses
+import json
+import os
+import pickle
+import secrets
+import signal
+import socket
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from concurrent import futures
+from pathlib import Path
+from typing import Any
+
+from official.command import process
+from official.distribute import assembly, launcher, network
+from official.distribute.layout import Layout
+from official.errors import RunError, UserError
+from official.keras_fit.link import Link
+from official.keras_fit.settings import FitSettings
+
+_SECONDS_TO_LEAVE = 15  # What the workers get once this process has met an error.
+_SECONDS_TO_GREET = 5
+
+_staying: list["Crew"] = []
+
+
+class Crew:
+    """Starts workers: all of them on one machine, or this process's own one in a cluster.
+
+    Attributes:
+        links: To the workers that this process talks to. After `assemble`, in their order.
+        members: After `assemble`, what each has said of itself.
+    """
+
+    def __init__(self, layout: Layout, settings: FitSettings) -> None:
+        self.layout = layout
+        self.links: list[Link] = []
+        self.members: list[dict[str, Any]] = []
+        self._arithmetic = settings.deterministic, settings.portable
+        self._children: list[Link] = []
+        self._processes: list[int] = []
+        self._resources = contextlib.ExitStack()
+
+        private = tempfile.TemporaryDirectory(prefix="samestep-")  # Only this user can enter it.
+        folder = Path(self._resources.enter_context(private))
+        (folder / "path.json").write_text(json.dumps(list(map(str, sys.path))))
+        (folder / "layout.pickle").write_bytes(pickle.dumps(layout))
+        server = socket.create_server(str(folder / "socket"), family=socket.AF_UNIX)
+        self._server = self._resources.enter_context(server)
+        self._launch = futures.Future[None]()
+        threading.Thread(target=self._run_launcher, args=(folder, settings), daemon=True).start()
+
+    def assemble(self, call: str, settings: FitSettings) -> None:
+        """Waits for the workers, and has them form their team."""
+        cluster = self.layout.cluster
+        self.members = []
+        with self._explaining():
+            expected = 1
+            while not self._children or len(self._children) < expected:
+                self._children.append(Link(self._accept(self._server)))
+                hello = self._children[-1].receive()
+                self._processes.append(hello["process"])
+                expected = hello["workers"] if self.layout.workers_to_start else 1
+            self.links = list(self._children)
+
+            has_guests = cluster.size > 1 and cluster.index == 0
+            with self._listening(settings) if has_guests else contextlib.nullcontext() as server:
+                token = secrets.token_hex(16)
+                invitation = server and [assembly.own_host(cluster), server.getsockname()[1], token]
+                self.tell(call=call, flags=dataclasses.asdict(settings), invitation=invitation)
+                while server and len(self.links) < cluster.size:
+                    self._admit(self._accept(server), token)
+        if cluster.index == 0:
+            said = dict(zip(self.links, self.answers(), strict=True))
+            self.links.sort(key=lambda link: said[link]["replicas"])
+            self.members = [said[link] for link in self.links]
+
+    def tell(self, **message: Any) -> None:
+        for link in self.links:
+            self.tell_one(link, **message)
+
+    def tell_one(self, link: Link, **message: Any) -> None:
+        with self._explaining():
+            link.send(**message)
+
+    def answers(self) -> list[dict[str, Any]]:
+        with self._explaining():
+            return [link.receive() for link in self.links]
+
+    def is_child(self, link: Link) -> bool:
+        return link in self._children
+
+    def request_stop(self) -> None:
+        for process_id in self._processes:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process_id, signal.SIGTERM)
+
+    def dismiss(self, timeout: float | None = None) -> None:
+        """Closes the links, at which the workers leave, and waits for that."""
+        for link in {*self.links, *self._children}:
+            link.close()
+        self._resources.close()
+        futures.wait([self._launch], timeout)
+
+    def abandon(self, error: BaseException) -> None:
+        """Tells the workers why they are sent away, so that the other hosts' scripts can say it."""
+        if not isinstance(error, RunError):
+            error = RunError(f"The chief's script has ended with {error!r}.")
+        for link in self.links if self.members else ():
+            with contextlib.suppress(OSError):
+                link.send(verb="fail", status=error.status, message=str(error))
+        self.dismiss(_SECONDS_TO_LEAVE if self._children else 0)
+
+    def suits(self, layout: Layout, settings: FitSettings) -> bool:
+        arithmetic = settings.deterministic, settings.portable
+        return (layout, arithmetic) == (self.layout, self._arithmetic)
+
+    def _run_launcher(self, folder: Path, settings: FitSettings) -> None:
+        command = [sys.executable, str(Path(__file__).with_name("start.py")), str(folder)]
+        # Where the cluster is given, the launcher must not make one of its own.
+        alone = Layout("off", self.layout.num_gpus)
+        layout = self.layout if self.layout.workers_to_start else alone
+        environment = process.environment(settings, self.layout)
+        try:
+            launcher.launch(command, layout, settings.peer_timeout, env=environment)
+        except Exception as error:  # The user's thread raises it.
+            self._launch.set_exception(error)
+            for link in (*self.links, *self._children):
+                link.cut()
+        else:
+            self._launch.set_result(None)
+
+    def _accept(self, server: socket.socket) -> socket.socket:
+        server.settimeout(0.1)
+        while not self._launch.done():
+            with contextlib.suppress(TimeoutError):
+                return server.accept()[0]
+        raise ConnectionError
+
+    def _listening(self, settings: FitSettings) -> socket.socket:
+        port = settings.heartbeat_port and settings.heartbeat_port + 1
+        try:
+            return network.listen_as(assembly.own_host(self.layout.cluster), port)
+        except (OSError, OverflowError) as error:
+            raise UserError(
+                f"Cannot listen on port {port}: {error}. Change heartbeat_port."
+            ) from None
+
+    def _admit(self, connection: socket.socket, token: str) -> None:
+        connection.settimeout(_SECONDS_TO_GREET)
+        with contextlib.suppress(OSError):
+            if secrets.compare_digest(connection.recv(len(token)), token.encode()):
+                return self.links.append(Link(connection))
+        connection.close()
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        """A broken link shows only that a worker is gone. The launcher knows why."""
+        try:
+            yield
+        except OSError:
+            futures.wait([self._launch], _SECONDS_TO_LEAVE)
+            error = self._launch.exception() if self._launch.done() else None
+            raise error or RunError("The link to a worker is cut.") from None
+
+
+@contextlib.contextmanager
+def hired(layout: Layout, settings: FitSettings) -> Iterator[Crew]:
+    """Starts a call's workers at once. They load TensorFlow while this process prepares."""
+    if _staying and not _staying[0].suits(layout, settings):
+        raise UserError(
+            "Under mpirun, all calls of a script share their workers. Give each the same num_gpus, "
+            "deterministic and portable, or use horovodrun --gloo."
+        )
+    crew = _staying.pop() if _staying else Crew(layout, settings)
+    try:
+        yield crew
+    except BaseException as error:
+        crew.abandon(error)
+        raise
+    if must_stay(layout):
+        _staying.append(crew)
+    else:
+        crew.dismiss(settings.peer_timeout)
+
+
+def must_stay(layout: Layout) -> bool:
+    """MPI lets a rank join once only, so its worker stays for the script's later calls."""
+    return layout.cluster.joins_only_once
+
+
+@atexit.register
+def dismiss_those_staying() -> None:
+    while _staying:
+        _staying.pop().dismiss()

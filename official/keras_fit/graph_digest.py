@@ -1,0 +1,112 @@
+"""Tells whether two traced graphs compute the same, whatever their ops and layers are called."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from official.datasets import hashing
+
+# These differ from one process to the next, as do all that start with an underscore.
+_INCIDENTAL_ATTRIBUTES = {"seed", "seed2", "token", "shared_name", "config_proto"}
+# An array of floats may have been adapted to shuffled data, and so have been rounded otherwise.
+_TOLERANCE = 1e-5
+
+
+@dataclasses.dataclass(frozen=True)
+class Digest:
+    """It is stored as JSON.
+
+    Attributes:
+        structure: A hash of the ops, their connections and their constants other than float arrays.
+        arrays: For each of those, a weighted sum of its values and how far that may be off.
+    """
+
+    structure: str
+    arrays: list[tuple[float, float]]
+
+    def matches(self, other: "Digest") -> bool:
+        if self.structure != other.structure or len(self.arrays) != len(other.arrays):
+            return False
+        pairs = zip(self.arrays, other.arrays, strict=True)
+        return all(abs(ours - theirs) <= slack for (ours, slack), (theirs, _) in pairs)
+
+
+def of_parts(
+    graph: tf.Graph, ends: Mapping[str, int], variables: Sequence[tf.Variable]
+) -> dict[str, Digest]:
+    """Returns a digest for each part of a function's graph.
+
+    Args:
+        graph: That of a concrete function.
+        ends: For each part, in their order, how many ops the graph had once it was traced.
+        variables: A variable is known by its place here, as it is in a checkpoint.
+    """
+    definition = graph.as_graph_def()
+    functions = {function.signature.name: function for function in definition.library.function}
+    places = {id(variable.handle): place for place, variable in enumerate(variables)}
+    captured = {inner.op.name: outer for outer, inner in graph.captures}
+    numbers = {node.name: number for number, node in enumerate(definition.node)}
+
+    digests, start = {}, 0
+    for part, end in ends.items():
+        reader = _Reader(functions)
+        for node in definition.node[start:end]:
+            reader.add_node(node, numbers)
+            if (outer := captured.get(node.name)) is None:
+                continue
+            if outer.dtype == tf.resource:
+                reader.add(places.get(id(outer)))
+            elif outer.dtype != tf.variant:
+                reader.add_constant(outer.numpy())
+        digests[part], start = reader.digest(), end
+    return digests
+
+
+class _Reader:
+    def __init__(self, functions: Mapping[str, Any]) -> None:
+        self._functions = functions
+        self._structure: list[Any] = []
+        self._arrays: list[tuple[float, float]] = []
+
+    def digest(self) -> Digest:
+        return Digest(f"{hashing.of_bytes(repr(self._structure).encode()):016x}", self._arrays)
+
+    def add(self, *items: Any) -> None:
+        self._structure.append(items)
+
+    def add_node(self, node: Any, numbers: Mapping[str, int]) -> None:
+        """`numbers` stand for the names of the ops. Control inputs are in no fixed order."""
+        inputs = [name.partition(":") for name in node.input if not name.startswith("^")]
+        self.add(node.op, [(numbers.get(op), output) for op, _, output in inputs])
+        for name, attribute in sorted(node.attr.items()):
+            if name.startswith("_") or name in _INCIDENTAL_ATTRIBUTES:
+                continue
+            if attribute.HasField("tensor"):
+                self.add_constant(tf.make_ndarray(attribute.tensor))
+            elif attribute.HasField("func") or attribute.list.func:
+                for function in attribute.list.func or [attribute.func]:
+                    self._add_function(self._functions[function.name])
+            else:
+                self.add(name, attribute.SerializeToString(deterministic=True))
+
+    def add_constant(self, value: Any) -> None:
+        array = np.asarray(value)
+        if array.dtype.kind in "OSU":  # The messages of assertions name layers.
+            return
+        if array.dtype.kind != "f" or not array.ndim:
+            self.add(array.shape, hashing.of_bytes(array.tobytes()))
+            return
+        values = np.nan_to_num(array.ravel().astype(np.float64), posinf=1e30, neginf=-1e30)
+        weighted_sum = values @ np.linspace(1, 2, len(values))
+        self.add(array.shape)
+        self._arrays.append((float(weighted_sum), _TOLERANCE * float(np.sum(np.abs(values) + 1))))
+
+    def _add_function(self, function: Any) -> None:
+        arguments = [argument.name for argument in function.signature.input_arg]
+        names = [*arguments, *(node.name for node in function.node_def)]
+        numbers = {name: number for number, name in enumerate(names)}
+        for node in function.node_def:
+            self.add_node(node, numbers)

@@ -1,0 +1,251 @@
+"""The epochs of a fit, in the order in which Keras's own goes through them."""
+
+import itertools
+import logging
+import time
+from collections.abc import Collection, Iterator
+
+import keras
+
+from official.errors import RunError, Stopped, UserError
+from official.internals import keras_hooks
+from official.keras_fit.batches import GlobalBatch
+from official.keras_fit.conductor import Conductor, InputFailed, Logs
+from official.keras_fit.reading import Reading
+from official.keras_fit.resuming import Place
+from official.keras_fit.storage import Storage
+from official.training.step_loop import NotFinite
+
+log = logging.getLogger(__name__)
+
+
+class Training:
+    """Trains from a place, whose position it moves.
+
+    Args:
+        conductor: It runs the batches.
+        callbacks: With a `History` among them.
+        place: That of a new fit, or what `resuming.catch_up` has returned.
+        storage: None if nothing is saved.
+        validation_freq: As for Keras.
+        first_iteration: As in `Draw`.
+    """
+
+    def __init__(
+        self,
+        conductor: Conductor,
+        callbacks: keras.callbacks.CallbackList,
+        place: Place,
+        storage: Storage | None,
+        validation_freq: int | Collection[int],
+        first_iteration: int,
+    ) -> None:
+        self._conductor = conductor
+        self._model = conductor.model
+        self._settings = conductor.settings
+        self._weights = conductor.weights
+        self._stream = conductor.streams["train"]
+        self._callbacks = callbacks
+        self._position = place.position
+        self._rest_of_epoch = place.rest_of_epoch
+        self._storage = storage
+        self._validation_freq = validation_freq
+        self._first_iteration = first_iteration
+        # A resume compares a dataset with the rows that it has given.
+        self._notes_rows = storage is not None and not self._stream.epochs.are_arrays
+        self._reading = place.reading or self._new_reading()
+        self._saved_at = time.monotonic()
+        self._overdue_step: int | None = None  # The one to save because of the time.
+
+    def run(self, epochs: int) -> None:
+        """Whatever ends it, the user's model has the last weights that the workers can give."""
+        try:
+            with self._weights.watched():
+                self._begin()
+                self._train(epochs)
+        except InputFailed:
+            self._save()
+            raise
+        except Exception as error:
+            if isinstance(error, NotFinite) or not isinstance(error, RunError):  # The workers live.
+                self._conductor.await_orders()
+                self._weights.fetch()
+            if isinstance(error, NotFinite):  # These weights may have diverged.
+                self._save(prunes=False)
+            raise
+
+    def _train(self, epochs: int) -> None:
+        position, model = self._position, self._model
+        while position.epoch < epochs and not self._has_reached_limit():
+            if model.stop_training and not position.batches:
+                break
+            self._train_epoch()
+            if (
+                self._has_reached_limit()
+                and position.batches != self._stream.epochs.steps_per_epoch
+            ):
+                break
+            self._end_reading()
+            self._save()  # Whatever fails in the validation or a callback must not cost the epoch.
+            logs = dict(position.logs)
+            if self._validation_is_due():
+                validated = self.validate(self._callbacks)
+                logs |= {f"val_{name}": value for name, value in validated.items()}
+                position.validations += 1
+            with self._weights.current():
+                self._callbacks.on_epoch_end(position.epoch, logs)
+            position.epoch += 1
+            position.batches = 0
+            position.is_epoch_trained = False
+            position.logs = logs
+            self._save()
+        if self._has_reached_limit():
+            self._save()
+        if self._storage:
+            self._storage.finish()
+        with self._weights.current():
+            if epochs > 0:  # It puts in the averaged weights of `use_ema`.
+                model.optimizer.finalize_variable_values(model.trainable_weights)
+            self._callbacks.on_train_end(position.logs or None)
+
+    def _begin(self) -> None:
+        model, position = self._model, self._position
+        model.stop_training = False
+        model.predict_function = model.test_function = None  # `Weights` must see them traced.
+        for callback in self._callbacks.callbacks:
+            if position.step and isinstance(callback, keras.callbacks.CSVLogger):
+                callback.append = True
+        with self._weights.current():
+            self._callbacks.on_train_begin()
+            if self._storage:
+                self._storage.note_start()
+            if self._storage and self._storage.has_read:
+                log.info(f"Resuming at step {position.step}.")
+                self._storage.restore()
+                model.stop_training = position.stop_training
+                self._stream.form = position.form
+        if not position.step and (epoch := keras_hooks.restored_epoch(model)):
+            position.epoch = position.first_epoch = epoch
+        if self._notes_rows and not position.step:  # The first epoch too may be done again.
+            self._save(even_untrained=True)
+
+    def _new_reading(self) -> Reading:
+        return Reading(keeps_rows=not self._position.epochs_read)
+
+    def _end_reading(self) -> None:
+        position = self._position
+        # An epoch that a callback has cut short counts only for want of a whole one.
+        is_of_use = not (self._model.stop_training and position.epochs_read)
+        if self._notes_rows and is_of_use and not position.is_epoch_trained:
+            position.epochs_read[str(position.epoch)] = self._reading.digest()
+        position.is_epoch_trained = True
+        self._reading = self._new_reading()
+
+    def _train_epoch(self) -> None:
+        position, optimizer = self._position, self._model.optimizer
+        self._model.reset_metrics()
+        with self._weights.current():
+            self._callbacks.on_epoch_begin(position.epoch)
+            if self._storage and position.batches:  # The callbacks have begun this epoch before.
+                self._storage.restore()
+        if self._model.optimizer is not optimizer:
+            raise UserError("A callback has compiled the model anew. Call `fit` for each stage.")
+
+        def pauses_before(number: int) -> bool:
+            step = number - self._first_iteration
+            if 0 < self._settings.checkpoint_every_seconds <= time.monotonic() - self._saved_at:
+                self._overdue_step = step
+            return self._save_is_due(step)
+
+        steps = self._conductor.run("train", self._rest(), self._callbacks, pauses_before)
+        try:
+            for batch, logs in steps:
+                if self._notes_rows:
+                    self._reading.add(batch)
+                position.logs = logs
+                position.batches += 1
+                position.step += 1
+                if self._save_is_due(position.step):
+                    self._save()
+                elif self._storage:
+                    self._storage.finish(waits=False)
+        except NotFinite as error:
+            callbacks = self._callbacks.callbacks
+            if not any(
+                isinstance(callback, keras.callbacks.TerminateOnNaN) for callback in callbacks
+            ):
+                raise
+            log.warning(error)
+            position.logs = position.logs | {"loss": float("nan")}
+            with self._weights.current():
+                self._callbacks.on_train_batch_end(position.batches, position.logs)
+        self._stop_if_asked()
+
+    def _rest(self) -> Iterator[tuple[int, int, GlobalBatch]]:
+        """Yields the epoch's batches that are still to be trained."""
+        position = self._position
+        batches, self._rest_of_epoch = self._rest_of_epoch, None
+        if batches is None:
+            batches = self._stream.epochs.next_epoch()
+        limit = self._settings.max_train_steps
+        left = None if limit is None else limit - position.step
+        indices = itertools.count(position.batches)
+        numbers = itertools.count(self._first_iteration + position.step)
+        yield from zip(indices, numbers, itertools.islice(batches, left), strict=False)
+
+    def validate(self, callbacks: keras.callbacks.CallbackList) -> Logs:
+        position, data = self._position, self._conductor.streams["test"].epochs
+        is_noted = self._storage and not (data.are_arrays or position.validations)
+        reading = Reading() if is_noted else None
+        logs = self._conductor.test(callbacks, self._first_iteration + position.step, reading)
+        self._stop_if_asked()  # A resume starts with this validation again.
+        if reading and not self._model.stop_evaluating:
+            position.validation_read = reading.digest()
+        return logs
+
+    def is_chosen_by_validation(self) -> bool:
+        """Whether early stopping has ended the fit, or has put the best weights back."""
+        return any(
+            isinstance(callback, keras.callbacks.EarlyStopping)
+            and callback.monitor.startswith("val_")
+            and (self._model.stop_training or callback.restore_best_weights)
+            for callback in self._callbacks.callbacks
+        )
+
+    def _validation_is_due(self) -> bool:
+        epoch, frequency = self._position.epoch + 1, self._validation_freq
+        is_due = epoch % frequency == 0 if isinstance(frequency, int) else epoch in frequency
+        return is_due and "test" in self._conductor.streams
+
+    def _has_reached_limit(self) -> bool:
+        limit = self._settings.max_train_steps
+        return limit is not None and self._position.step >= limit
+
+    def _save_is_due(self, step: int) -> bool:
+        is_scheduled = step % self._settings.checkpoint_every_steps == 0
+        return bool(self._storage) and (is_scheduled or step == self._overdue_step)
+
+    def _stop_if_asked(self) -> None:
+        if self._conductor.signals.stop_requested:
+            self._save()
+            step = self._position.step
+            if not self._storage:
+                raise Stopped(f"Stopped at step {step}. The model has the weights of that step.")
+            self._storage.finish()
+            stop = Stopped(f"Stopped and saved at step {step}.")
+            stop.advise(f", call this again with model_dir={self._settings.model_dir!r}.")
+            raise stop
+
+    def _save(self, prunes: bool = True, even_untrained: bool = False) -> None:
+        self._weights.fetch()
+        position = self._position
+        if not (self._storage and (position.step or even_untrained)):
+            return
+        if self._notes_rows:
+            position.reading = self._reading.digest()
+            position.first_rows = self._reading.rows()
+        position.last_batch = ""
+        position.form = self._stream.form
+        position.stop_training = bool(self._model.stop_training)
+        self._storage.save(position, prunes, keeps_epoch_start=self._notes_rows)
+        self._saved_at = time.monotonic()
