@@ -49,7 +49,7 @@ class LoadedData:
     skipped: list[str]  # The examples that could not be read, by name.
     manifest: Manifest | None  # Only the chief has it.
     run: StoredRun | None
-    file_hashes: file_hashes.Table = dataclasses.field(default_factory=file_hashes.Table)
+    hash_table: file_hashes.Table = dataclasses.field(default_factory=file_hashes.Table)
 
     @property
     def identity(self) -> DataIdentity:
@@ -77,13 +77,13 @@ def load_data(job: Job) -> LoadedData:
     _check_usable(job, loaded.data)
     if job.settings.mode == "train":
         bad_examples.look_ahead(job, loaded.data.eval)
-    return dataclasses.replace(loaded, file_hashes=table)
+    return dataclasses.replace(loaded, hash_table=table)
 
 
 def load_test_split(job: Job, trained: LoadedData, run: StoredRun) -> LoadedData:
     """Returns what `--mode eval` would load, for a job that has just trained `run`."""
     job = dataclasses.replace(job, settings=dataclasses.replace(job.settings, mode="eval"))
-    with file_hashes.also_using(trained.file_hashes):
+    with file_hashes.also_using(trained.hash_table):
         return _for_evaluation(job, run, reading.read(job, job.settings, trained.data.facts))
 
 
@@ -94,7 +94,7 @@ def store_manifest(job: Job, loaded: LoadedData) -> None:
     is_stored = run and run.manifest and not run.is_rebuilt and loaded.manifest.equals(run.manifest)
     if not is_stored:
         loaded.manifest.write(job.folder)
-    loaded.file_hashes.write(job.folder / _FILE_HASHES)
+    loaded.hash_table.write(job.folder / _FILE_HASHES)
 
 
 def _for_training(job: Job, run: StoredRun | None, known: Facts | None) -> LoadedData:
@@ -220,9 +220,4 @@ def _check_usable(job: Job, data: Data) -> None:
     if settings.stops_early and not data.eval:
         raise UserError(
             f"Stopping early needs examples to evaluate, and {data.description} has none."
-        )
-    if data.rule and not data.eval and len(data.rule.source) > 1:
-        log.warning(
-            "Nothing can be held out to evaluate on, since each class has only one picture or "
-            "group. Add an evaluation split, or check --group_by."
         )

@@ -30,6 +30,8 @@ def read(job: Job, settings: Settings, known: Facts | None, search: Search | Non
     def load() -> Found:
         with sharing.among(team), progress.shown(team.is_chief), searches.using(search):
             data = job.task_class.load_data(settings, known).with_groups(settings)
+            if _needs_another_split(data, settings):
+                data = data.holding_out("the evaluation split is the training data", settings)
             return Found(data, Examples.of(data, settings))
 
     found = team.together(load)
@@ -42,6 +44,12 @@ def read(job: Job, settings: Settings, known: Facts | None, search: Search | Non
         }
         agreement.check_same(team, described, "Give every worker the same data.")
     return found
+
+
+def _needs_another_split(data: Data, settings: Settings) -> bool:
+    can_hold_out = data.rule is not None and data.unsplit is None
+    is_of_use = settings.mode != "eval" and not settings.use_synthetic_data
+    return can_hold_out and is_of_use and data.evaluates_its_training_images()
 
 
 def find_bad(job: Job, settings: Settings, examples: Examples, skipped: list[str]) -> np.ndarray:

@@ -34,7 +34,10 @@ IMAGE_SUFFIXES = (
 TRAIN_NAMES = ("train", "training")
 EVAL_NAMES = ("val", "valid", "validation", "test")  # The first that exists is used.
 CONTACT_SHEET = "contact_sheet.png"  # Every run has one, and may lie inside its data folder.
-_RUN_PICTURES = (CONTACT_SHEET, "confusion_matrix.png", "confusion_matrix_best.png")
+_RUN_FILES = (  # Those that would pass for images or for tables.
+    *(CONTACT_SHEET, "confusion_matrix.png", "confusion_matrix_best.png"),
+    *("metrics.jsonl", "audit.jsonl"),
+)
 _SYNONYMS = {
     "training": "train",
     "testing": "test",
@@ -43,7 +46,7 @@ _SYNONYMS = {
 }
 _JOINED_NOUN = re.compile(r"(data|dataset|set|images)$")  # As in "TrainDataset" and "testset".
 _ABBREVIATIONS = {"-TR": "train", "-TE": "test"}  # As in "DUTS-TR".
-_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", *_RUN_PICTURES}
+_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", *_RUN_FILES}
 
 
 def existing(path: str | Path, flag: str = "--data_dir") -> Path:

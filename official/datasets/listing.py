@@ -26,6 +26,7 @@ class Account:
     unused: dict[str, dict[str, int]]  # For each kind, such as "image": the count in each place.
     hidden: int = 0  # Hidden files and folders, and what file managers leave.
     listing: "Listing | None" = None
+    examples: Sequence[Paths] = ()  # For each split, the first sort of files, such as the images.
     unused_files: Sequence[str] = ()  # Those that `unused` counts.
     outside_files: Sequence[str] = ()  # Those that were read, and that the listing lacks.
 
@@ -101,7 +102,9 @@ class Listing:
         unused = [path for path in map(self.relative, self.files) if path not in is_used]
         outside = sorted(path for path in is_used if path.startswith(os.pardir + os.sep))
         outside = [os.path.normpath(self.root / path) for path in outside]
-        return Account(format, taken, self.count(unused), self._hidden, self, unused, outside)
+        examples = [sorts[0] for sorts in used.values() if sorts]
+        counts = self.count(unused)
+        return Account(format, taken, counts, self._hidden, self, examples, unused, outside)
 
     def count(self, unused: Sequence[str]) -> dict[str, dict[str, int]]:
         """Returns `Account.unused` for these relative paths."""

@@ -49,6 +49,11 @@ class ShareReader:
             }
         self._shares: Iterator[Batch] | None = None
 
+    def rewind(self) -> None:
+        """Starts again at the first share, without tracing the source anew."""
+        self._position = self._start
+        self._shares = None
+
     def read(self) -> Batch:
         """Returns the next share, which may be empty. Raises `UserError` for a bad example."""
         epoch, offset = divmod(self._position, len(self._source))

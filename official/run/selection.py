@@ -177,8 +177,8 @@ def _leave_out_of_training(entries: Entries, splits: np.ndarray) -> list[tuple[s
     overlap = train[originals != ""]
     pairs = list(zip(entries.names[overlap], originals[originals != ""], strict=True))
     copies = np.sum(duplicates.find(entries[overlap], evaluated, by_name=False) != NONE)
-    if copies == len(train):  # The task evaluates on its training data, and its scores say so.
-        return []
+    if len(train) == (copies if is_given.any() else len(overlap)):
+        return []  # Nothing would be left. The scores will be marked as those of seen examples.
     if len(overlap) - copies > (len(train) - copies) / 2:
         raise UserError(
             f"{len(overlap):,} of the {len(train):,} training images show a picture, a patient or "

@@ -59,7 +59,7 @@ class Data:
         account: What became of the files in the data folder, for the first lines of output.
         eval_is_test: Whether `eval` is a test split, which must not decide when training stops.
         test: Set by `split`, if it has put a part of `train` in the place of such a split.
-        rule: Set by `split`, if it has held examples out.
+        rule: Set by `split`.
         groups: Set by `with_groups`: the patient or the like of each image.
     """
 
@@ -77,38 +77,34 @@ class Data:
     groups: Groups | None = None
 
     def split(self, rule: HoldOut, settings: Settings) -> "Data":
-        """Holds out a part of `train` if there is no other `eval` that will do.
-
-        That is so if there is none, if it is the training data again, or if it is a test split and
-        the run stops early. Duplicates stay on one side.
+        """Holds out a part of `train` if there is no `eval`, or only a test split to stop early by.
 
         Args:
-            rule: Which part, and where its examples come from.
+            rule: Which part, and where its examples come from. Duplicates stay on one side.
             settings: The run's flags.
         """
-        if self.train is None or settings.use_synthetic_data:
-            return self
-        test = None
+        data = dataclasses.replace(self, rule=rule)
         if self.eval is None:
-            reason = "no evaluation split"
-        elif settings.mode == "eval":
-            return self
-        elif self._evaluates_its_training_data():
-            reason = "the evaluation split has only the training images"
-        elif self.eval_is_test and settings.stops_early:
-            reason, test = "a test split must not decide when to stop", self.eval
-        else:
-            return self
+            return data.holding_out("no evaluation split", settings)
+        if self.eval_is_test and settings.stops_early and settings.mode != "eval":
+            data = dataclasses.replace(data, test=self.eval)
+            return data.holding_out("a test split must not decide when to stop", settings)
+        return data
 
-        data = self.with_groups(settings)
+    def holding_out(self, reason: str, settings: Settings) -> "Data":
+        """Puts the part that `rule` chooses in the place of `eval`."""
+        assert self.rule is not None
+        rule, data = self.rule, self.with_groups(settings)
         ids, how = rule.choose(duplicates.clusters(data.entries_of(rule.source, settings)))
+        if not len(ids):  # All are duplicates, so the scores will be marked as those of seen ones.
+            if self.eval is not None and self.test is None:
+                return data
+            ids, how = rule.choose()
         return dataclasses.replace(
             dataclasses.replace(data, eval=rule.source).hold_out(ids, how),
             how_split=f"{reason}, so {how} are held out",
             extras=self.extras if rule.extras is None else rule.extras,
             eval_is_test=False,
-            test=test,
-            rule=rule,
         )
 
     def hold_out(self, ids: np.ndarray, how: str) -> "Data":
@@ -148,7 +144,7 @@ class Data:
             if title:
                 raise UserError("--group_by needs a folder of images with a table. Drop it.")
             return self
-        groups = group_tables.read(self.account.listing, title, self.account.outside_files)
+        groups = group_tables.read(self.account, title)
         if groups is None or (not title and self._are_the_classes(groups)):
             return dataclasses.replace(self, groups=Groups("", {}, []))
         return dataclasses.replace(self, groups=groups, account=self.account.using(groups.tables))
@@ -167,14 +163,15 @@ class Data:
         as_text = (name if name.isascii() else folders.as_text(name) for name in names)
         return dataclasses.replace(entries, names=text_column(as_text))
 
-    def _evaluates_its_training_data(self) -> bool:
-        assert self.train is not None and self.eval is not None
+    def evaluates_its_training_images(self) -> bool:
+        """Whether `eval` and `train` are copies of each other."""
+        if not (self.train and self.eval):
+            return False
         train, evaluated = self.train.manifest_entries(), self.eval.manifest_entries()
-        has_copies = (
-            duplicates.find(first, second, by_name=False) != duplicates.NONE
+        return all(
+            (duplicates.find(first, second, by_name=False) != duplicates.NONE).all()
             for first, second in ((evaluated, train), (train, evaluated))
         )
-        return all(each.all() for each in has_copies)
 
     def _are_the_classes(self, groups: Groups) -> bool:
         """A model that tells people apart must be evaluated on those that it has learned."""

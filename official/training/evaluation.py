@@ -46,6 +46,7 @@ class ExactEvaluator:
         self._plan = Plan(size * team.num_replicas, size, team.num_replicas)
         self._threads = parallel_micro_batches * len(team.replica_ids)
         self._ledger = summing.Ledger()
+        self._readers: list[ShareReader] = []
         self._graphs: list[graphs.Traced[_Scores]] = []
 
     def run(self, on_progress: Callable[[int], object] = lambda _: None) -> dict[str, Any] | None:
@@ -85,11 +86,13 @@ class ExactEvaluator:
         """Runs this worker's in parallel. No collective is needed, so none can hang."""
         seed = self._task.settings.seed
         with self._team.watchdog.patient():
-            readers = [
+            readers = self._readers = self._readers or [
                 ShareReader(self._source, self._plan, replica, seed=seed, shuffle=False)
                 for replica in self._team.replica_ids
             ]
             self._graphs = self._graphs or self._trace(readers[0].spec)
+        for reader in readers:
+            reader.rewind()
         running: collections.deque[Future[_Scores]] = collections.deque()
         with ThreadPoolExecutor(self._threads) as pool:
             for _ in range(0, len(self._source), self._plan.batch_size):

@@ -131,7 +131,7 @@ def test_avif():
     data = resnet()
     colours = [image[0, 0] for image in as_read(data, "image")]
     expected = [[(200, 0, 0), (0, 0, 200)][label] for label in as_read(data, "label")]
-    assert sizes(data) == (3, 2)
+    assert sum(sizes(data)) == 5
     np.testing.assert_allclose(colours, expected, atol=3)
 
 

@@ -46,13 +46,13 @@ def idx_bytes(array):
 def write_idx_set(folder, name="{split}-{kind}-idx{rank}-ubyte", test="t10k", pack=bytes, size=28):
     """Writes 20 and 10 images, and returns the training ones."""
     folder.mkdir(parents=True, exist_ok=True)
-    images = np.random.RandomState(0).randint(0, 256, (20, size, size), np.uint8)
-    for split, count in (("train", 20), (test, 10)):
-        for kind, array in (("images", images[:count]), ("labels", np.uint8(range(count)) % 10)):
+    images = np.random.RandomState(0).randint(0, 256, (30, size, size), np.uint8)
+    for split, part in (("train", images[:20]), (test, images[20:])):
+        for kind, array in (("images", part), ("labels", np.uint8(range(len(part))) % 10)):
             path = folder / name.format(split=split, kind=kind, rank=array.ndim)
             path.parent.mkdir(exist_ok=True)
             path.write_bytes(pack(idx_bytes(array)))
-    return images
+    return images[:20]
 
 
 def save(path, pixels, **options):

@@ -1,6 +1,7 @@
 """Small COCO data sets, and the reference cases of the criterion."""
 
 import json
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -53,7 +54,8 @@ def coco_content(counts, ids=(1, 7, 90)):
 
 def write_coco(folder, content, name="_annotations.coco.json"):
     for image in content["images"]:
-        pixels = np.random.RandomState(0).randint(
+        seed = zlib.crc32(f"{folder.name}/{image['file_name']}".encode(errors="replace"))
+        pixels = np.random.RandomState(seed).randint(
             0, 256, (image["height"], image["width"], 3), np.uint8
         )
         save(folder / image["file_name"], pixels)

@@ -4,7 +4,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
-from official.training.console import Console
 from PIL import Image
 from pycocotools import mask as rle
 
@@ -13,6 +12,7 @@ from official.datasets.formats import coco
 from official.detr import average_precision, data, transforms
 from official.detr.settings import DetrSettings
 from official.errors import UserError
+from official.outputs.console import Console
 from tests.datasets.writers import save
 from tests.detr.support import coco_content, write_coco
 from tests.support import shared

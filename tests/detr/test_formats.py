@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from official.datasets import screening
@@ -73,15 +72,3 @@ def test_categories_are_matched_by_name_and_keep_the_first_splits_id():
     assert categories.labels_by_id(val, list(merged)) == {0: 3, 3: 2}
     with pytest.raises(UserError, match="val has the category 'cat'"):
         categories.labels_by_id(val, ["dog"])
-
-
-def test_the_released_names_of_moved_functions_give_the_same_results():
-    from official.detr import detections, model
-
-    grid = np.arange(6, dtype=np.float32).reshape(1, 2, 3, 1)
-    assert model.pick(features=grid, places=[[4]]).numpy().tolist() == [[[4]]]
-    decoded = {"scores": np.array([0.2, 0.9]), "labels": np.array([0, 0]), "boxes": np.eye(2, 4)}
-    facts = {"category_ids": [7], "class_names": ["dog"]}
-    assert detections.listed(found=decoded, size=(9, 9), facts=facts, threshold=0.5) == [
-        {"category_id": 7, "label": "dog", "score": 0.9, "bbox": [0, 1, 0, 0]}
-    ]

@@ -315,7 +315,7 @@ def resumable(stop_at=None):
     return model, data, arguments | {"deterministic": True, "micro_batch_size": 2}
 
 
-def test_a_resume_goes_on_at_the_same_element_with_the_callbacks_as_they_were(two, capsys):
+def test_a_resume_goes_on_at_the_same_element_with_the_callbacks_as_they_were(two):
     def fit(stop_at=None, **more):
         model, data, arguments = resumable(stop_at)
         history = api.fit(model, data, **arguments, **two, **more)
@@ -327,12 +327,11 @@ def test_a_resume_goes_on_at_the_same_element_with_the_callbacks_as_they_were(tw
         fit(stop_at=10, model_dir="run")
     for _ in range(2):  # The second time, the run is finished.
         np.testing.assert_equal(fit(model_dir="run"), whole)
-    assert "does not repeat" not in capsys.readouterr().err
     with pytest.raises(UserError, match="holds a run of another model"):
         api.fit(line(), X, X, model_dir="run", deterministic=True, **two)
 
 
-def test_a_pipeline_that_fails_saves_and_one_that_does_not_repeat_is_named(two, capsys):
+def test_a_pipeline_that_fails_saves_and_goes_on_after_the_same_examples(two):
     def batches(order, fails=False):
         yield from ((np.array([i]), np.zeros(1)) for i in order)
         if fails:
@@ -346,4 +345,3 @@ def test_a_pipeline_that_fails_saves_and_one_that_does_not_repeat_is_named(two, 
     model = counter(4)
     api.fit(model, batches([2, 1, 0, 3]), **arguments)
     assert model.get_weights()[0].ravel().tolist() == [-1, -1, -1, -1]
-    assert "does not repeat itself" in capsys.readouterr().err

@@ -40,7 +40,7 @@ def test_the_steps_before_a_loss_that_is_not_finite_are_saved_and_prune_nothing(
         spoilt = np.where(X[3] == X, np.nan, X)
         fit(spoilt, model_dir="run", checkpoint_every_steps=2, keep_checkpoints=1)
     assert RUN.steps() == [2, 3]
-    assert fit(model_dir="run") == fit()
+    assert fit(model_dir="run", assume_same=["data"]) == fit()
 
 
 def test_saves_by_the_clock_resume_to_the_same_bits():

@@ -132,7 +132,7 @@ def tiny_model():
 
 def checkpoint(folder, which="last"):
     checkpoints, state = Checkpoints(folder), State(tiny_model())
-    state.load(checkpoints.read(which), str(checkpoints.last_read))
+    state.load(checkpoints.read(which, falls_back=True), str(checkpoints.last_read))
     np.array([state.progress.step, state.progress.position], np.int64)
     assert state.progress.loss_scale >= 0
 

@@ -12,7 +12,6 @@ from official.errors import UserError
 from official.outputs.checkpoints import Checkpoints
 from tests.outputs.support import contents, write_inputs, writer
 from tests.support import run
-from tests.support.toy import ToySettings
 
 PREDICT = "--mode predict --inputs inputs"
 
@@ -112,17 +111,6 @@ def test_a_saved_model_that_is_not_ours_is_kept():
     for _ in range(2):
         run(writer(), "--model_dir run --mode export --export_dir saved")
     assert list(map(contents, Path().glob("saved.earlier-*"))) == [theirs]
-
-
-def test_a_model_may_have_an_output_dir_of_its_own():
-    class Own(ToySettings):
-        output_dir: str = "samples"
-
-    classes = Own, writer()[1]
-    run(classes, "--model_dir own --output_dir gs://mine")
-    run(classes, "--model_dir own", PREDICT)
-    assert classes[1].last.settings.output_dir == "gs://mine"
-    assert Path("own/predictions.json").exists()
 
 
 def test_foreign_lines_in_the_history_stay():

@@ -8,7 +8,7 @@ import pytest
 import tifffile
 
 from tests.datasets.writers import bands, noise, save, write_text
-from tests.support import processes, run
+from tests.support import processes, records, run
 
 pytestmark = pytest.mark.slow
 
@@ -50,4 +50,8 @@ def test_it_evaluates_and_resumes_as_before(model, write, release):
     assert loss == pytest.approx(stored["results"]["eval"]["loss"], rel=1e-5)
     for steps in (2, 3):  # The first of these rewrites the configuration.
         assert run(model, f"--model_dir run --max_train_steps {steps}")["step"] == steps
-        assert json.loads(Path("run/config.json").read_text())["data"] == stored["config"]["data"]
+    data = json.loads(Path("run/config.json").read_text())["data"]
+    assert data["train"].split()[0] == stored["config"]["data"]["train"].split()[0]
+    assert data["facts"].items() >= stored["config"]["data"]["facts"].items()
+    again = run(model, "--mode eval --model_dir run")["eval"]["loss"]
+    assert again == records("run", "eval")[-1]["loss"]

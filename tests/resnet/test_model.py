@@ -6,10 +6,10 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-from official.training.checkpoints import Checkpoints, decode
 
 from official.datasets import images
 from official.errors import UserError
+from official.outputs.checkpoints import Checkpoints, decode
 from official.resnet import model
 from official.resnet.settings import ResNetSettings
 from official.unet import model as unet_model

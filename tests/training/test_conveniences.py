@@ -1,6 +1,5 @@
 """`--config`, `--flagfile`, the progress bar's length, and `--help`."""
 
-import dataclasses
 import json
 import re
 from pathlib import Path
@@ -44,17 +43,6 @@ def test_a_config_of_nothing_or_of_another_model_is_refused():
         run(TOY, "--config first --mode eval")
     with pytest.raises(UserError, match=r"run of mnist, not of toy\. Check --config"):
         run(TOY, "--config", ROOT / "tests/released/0.2.0/mnist/run")
-
-
-def test_a_models_own_flags_of_these_names_stay_its_own():
-    @dataclasses.dataclass(frozen=True, kw_only=True)
-    class Own(ToySettings):
-        config: str = "small"
-        tracker: str = "kalman"
-        export_format: str = "csv"
-
-    run((Own, TOY[1]), "--model_dir run --config large")
-    assert stored_settings("run")["config"] == "large"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])

@@ -47,8 +47,8 @@ def test_resnet_counts_examples_files_and_twins(capsys):
     report = inspect("resnet", "--noaugment")
 
     train = report["splits"]["train"]
-    assert train["per_class"] == {"cat": 2, "dog": 1}
-    assert (train["images"]["smallest"], train["images"]["largest"]) == ((16, 16, 3), (40, 40, 3))
+    assert train["per_class"] == {"cat": 1, "dog": 1}  # The copy of an evaluated one is left out.
+    assert (train["images"]["smallest"], train["images"]["largest"]) == ((16, 20, 3), (40, 40, 3))
     [twins] = report["in_both_splits"]
     assert [Path(twins[use]).name for use in ("train", "eval")] == ["1.png", "twin.png"]
     assert (200, 0, 0) in sheet_colours()

@@ -133,7 +133,7 @@ def test_a_resume_refuses_another_seed_other_data_and_newer_formats(monkeypatch)
     before = snapshot("run")
     with pytest.raises(UserError, match="--seed is 5, but this run was made with 0"):
         run(squares(), "--model_dir run --seed 5")
-    with pytest.raises(UserError, match="cannot resume at the same example"):
+    with pytest.raises(UserError, match="cannot resume, since its training data has changed"):
         run(toy(regression, source(x=range(15))), "--model_dir run")
     monkeypatch.setattr(checkpoints, "FORMAT_VERSION", 0)
     with pytest.raises(UserError, match="Upgrade"):

@@ -211,15 +211,16 @@ def write_stacks():
 def test_the_data_of_any_model_stays_the_runs_when_a_file_is_emptied(model, write):
     settings_class, task_class = classes_of(model)
 
-    def load(run_config, **flags):
+    def job(run_config, **flags):
         settings = settings_class.create({"data_dir": "data", **flags})
         team = Team(tf.distribute.get_strategy())
-        return loading.load_data(Job(task_class, settings, Path(), run_config, None, team, None, 1))
+        return Job(task_class, settings, Path("run"), run_config, None, team, None, 1)
 
     write()
-    first = load(None)
+    first = loading.load_data(job(None))
+    loading.store_manifest(job(None), first)
     Path(first.data.train.name(0)).write_bytes(b"")
-    later = load(RunConfig(model, {}, first.identity), skip_bad_files=True)
+    later = loading.load_data(job(RunConfig(model, {}, first.identity), skip_bad_files=True))
     assert later.identity.train == first.identity.train
     assert len(later.data.train) == len(first.data.train)
     assert first.data.train.name(0) in later.skipped

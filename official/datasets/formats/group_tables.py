@@ -8,7 +8,7 @@ from typing import NamedTuple
 from official.datasets import folders, tables
 from official.datasets.formats import label_columns
 from official.datasets.formats.image_index import ImageIndex
-from official.datasets.listing import Listing
+from official.datasets.listing import Account
 from official.errors import UserError
 
 _ID = "(id|uid|instanceuid|no|nr|num|number|code)"
@@ -31,16 +31,17 @@ class Groups(NamedTuple):
     tables: list[Path]
 
 
-def read(listing: Listing, title: str | None, more_files: Sequence[str] = ()) -> Groups | None:
+def read(account: Account, title: str | None) -> Groups | None:
     """Returns None if no table has such a column beside the names of images.
 
     Args:
-        listing: The data folder.
+        account: That of a data folder, from `Listing.account`.
         title: The column's. By default it is one such as "patient_id".
-        more_files: Those of the data that lie outside the folder, such as that of --labels.
     """
+    listing = account.listing
+    assert listing is not None
     patterns = [re.escape(tables.column_key(title))] if title else _TITLES
-    outside = [path for path in more_files if path.lower().endswith(tables.SUFFIXES)]
+    outside = [path for path in account.outside_files if path.lower().endswith(tables.SUFFIXES)]
     paths = map(Path, [*listing.with_suffix(*tables.SUFFIXES), *outside])
     keys_by_table = {path: _possible_titles(path, must_be_readable=bool(title)) for path in paths}
     for pattern in patterns:
@@ -49,8 +50,11 @@ def read(listing: Listing, title: str | None, more_files: Sequence[str] = ()) ->
             for path, keys in keys_by_table.items()
             if any(re.fullmatch(pattern, key) for key in keys)
         ]
-        if candidates and (groups := _read_column(listing, candidates, pattern)):
-            return groups
+        if candidates:
+            images = [str(path) for of_split in account.examples for path in of_split]
+            index = ImageIndex(listing, list(dict.fromkeys(images)))
+            if groups := _read_column(index, candidates, pattern):
+                return groups
     if title:
         raise UserError(
             f"No table in {listing.root} has a column {title!r} beside the names of its images. "
@@ -69,8 +73,7 @@ def _possible_titles(path: Path, must_be_readable: bool) -> set[str]:
     return {tables.column_key(cell) for row in rows for cell in row.cells}
 
 
-def _read_column(listing: Listing, paths: Sequence[Path], pattern: str) -> Groups | None:
-    index = ImageIndex(listing)
+def _read_column(index: ImageIndex, paths: Sequence[Path], pattern: str) -> Groups | None:
     title, used = "", []
     by_image: dict[str, str] = {}
     for path in paths:

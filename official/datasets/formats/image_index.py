@@ -35,12 +35,14 @@ class ImageIndex:
 
     Args:
         listing: The folder's files.
+        paths: Those among them that can be meant. By default, all images.
     """
 
-    def __init__(self, listing: Listing) -> None:
+    def __init__(self, listing: Listing, paths: Sequence[str] | None = None) -> None:
         self._listing = listing
         self._by_ending: dict[Parts, list[str]] = collections.defaultdict(list)
-        paths = listing.with_suffix(*folders.IMAGE_SUFFIXES)
+        if paths is None:
+            paths = listing.with_suffix(*folders.IMAGE_SUFFIXES)
         for path in paths:
             parts = _parts(listing.relative(path))
             for start in range(len(parts)):

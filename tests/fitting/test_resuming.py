@@ -1,0 +1,175 @@
+"""`api.fit` resumes the same job, with each example once an epoch, and refuses any other."""
+
+import os
+import signal
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+from official import api
+from official.errors import Stopped, UserError
+from official.outputs.checkpoints import Checkpoints
+from tests.fitting.test_cases import counter
+from tests.support import snapshot
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("staying")]
+X = np.float32(np.sin(np.arange(4000).reshape(2000, 2)))
+Y = np.float32(X[:, :1] > 0)
+CORRECTED = np.where(np.arange(2000)[:, None] >= 1990, 1 - Y, Y)
+schedules = keras.optimizers.schedules
+
+
+def fit(x=X, y=Y, *, activation="relu", dropout=0.1, loss="binary_crossentropy", **more):
+    """Each call has other first weights, seeds and layer names, as a script without a seed has."""
+    hidden = [layers.Dense(4, activation), layers.Dropout(dropout), layers.GaussianNoise(0.1)]
+    model = keras.Sequential([keras.Input([2]), *hidden, layers.Dense(1, "sigmoid")])
+    optimizer = more.pop("optimizer", None) or keras.optimizers.SGD(schedules.CosineDecay(0.1, 8))
+    model.compile(optimizer, loss, metrics=[more.pop("metric", "mae")])
+    data = (x,) if isinstance(x, tf.data.Dataset) else (x, y)
+    batch_size = None if isinstance(x, tf.data.Dataset) else 500
+    options = {"batch_size": batch_size, "validation_data": (X[:9], Y[:9]), "verbose": 0} | more
+    return api.fit(model, *data, model_dir="run", **options).history
+
+
+def shuffled(y=Y, rows=2000):
+    tf.random.set_seed(None)
+    return tf.data.Dataset.from_tensor_slices((X[:rows], y[:rows])).shuffle(2000).batch(500)
+
+
+def weighted(weights):
+    return lambda y, outputs: keras.ops.square(y - outputs) * tf.constant(weights)
+
+
+def test_a_finished_folder_gives_its_weights_only_to_the_same_job():
+    history = fit()
+    before = snapshot("run")
+    for change, cause in [
+        ({"y": CORRECTED}, "other arrays"),
+        ({"sample_weight": np.ones(2000)}, "other arrays"),
+        ({"validation_data": (X[:9], 1 - Y[:9])}, "other arrays to validate on"),
+        ({"class_weight": {0: 1, 1: 2}}, "class_weight None, and not {0: 1.0, 1: 2.0}"),
+        ({"batch_size": 400}, "batch_size 500, and not 400"),
+        ({"loss": "mse"}, "another loss"),
+        ({"activation": "sigmoid"}, "a model that computes something else"),
+        ({"dropout": 0.2}, "a model that computes something else"),
+        ({"metric": "mse"}, "other metrics"),
+        ({"optimizer": keras.optimizers.SGD(schedules.CosineDecay(0.1, 9))}, "another schedule"),
+        ({"callbacks": [keras.callbacks.LearningRateScheduler(lambda epoch: 1.0)]}, "schedule"),
+        (
+            {"optimizer": keras.optimizers.SGD(schedules.CosineDecay(0.1, 8), clipnorm=1)},
+            "had the clipnorm None, and not 1",
+        ),
+    ]:
+        with pytest.raises(UserError) as refusal:
+            fit(**change)
+        assert cause in str(refusal.value), change
+    assert snapshot("run") == before
+    assert fit() == history
+    assert len(fit(y=CORRECTED, epochs=2, assume_same=["data"])["loss"]) == 2
+    with pytest.raises(UserError, match="another loss"):
+        fit(y=CORRECTED, loss="mse", assume_same=["data"])
+
+
+def test_the_numbers_in_a_loss_and_in_a_schedulers_code_count():
+    def fit_with(weights, rate):
+        scheduler = keras.callbacks.LearningRateScheduler(lambda epoch: rate / (epoch + 1))
+        return fit(loss=weighted(weights), optimizer="sgd", callbacks=[scheduler])
+
+    history = fit_with([2.0], 0.1)
+    assert fit_with([2.0], 0.1) == history
+    with pytest.raises(UserError, match="another loss"):
+        fit_with([2.1], 0.1)
+    with pytest.raises(UserError, match="another schedule"):
+        fit_with([2.0], 0.2)
+
+
+def test_a_dataset_is_known_by_its_rows_in_any_order():
+    history = fit(shuffled(), validation_data=shuffled(rows=9), epochs=2)
+    for other in (shuffled(1 - Y), shuffled(CORRECTED), shuffled(rows=1999)):
+        with pytest.raises(UserError, match=r'another dataset .*assume_same=\["data"\]'):
+            fit(other, validation_data=shuffled(rows=9), epochs=2)
+    with pytest.raises(UserError, match="another dataset to validate on"):
+        fit(shuffled(), validation_data=shuffled(1 - Y, rows=9), epochs=2)
+    with pytest.raises(UserError, match="other arrays"):
+        fit(epochs=2)
+    assert fit(shuffled(), validation_data=shuffled(rows=9), epochs=2) == history
+
+
+def test_a_dataset_that_is_augmented_without_a_seed_resumes_when_asked_to():
+    def augmented():
+        return shuffled().map(lambda x, y: (x + tf.random.normal(tf.shape(x)), y))
+
+    fit(augmented(), epochs=3, max_train_steps=6)
+    with pytest.raises(UserError, match="augmented or sampled at random"):
+        fit(augmented(), epochs=3)
+    assert len(fit(augmented(), epochs=3, assume_same="data")["loss"]) == 3
+
+
+def ids(count=101, start=0):
+    tf.random.set_seed(None)
+    return tf.data.Dataset.range(start, count).shuffle(101).map(lambda i: (i, 0.0))
+
+
+def count_uses(data, stop_at=None, model=None, **options):
+    """Returns how often each id has been trained on."""
+    model = model or counter(101)
+
+    def interrupt(batch, logs):
+        if int(model.optimizer.iterations) == stop_at:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    stopper = keras.callbacks.LambdaCallback(on_train_batch_end=interrupt)
+    saving = {"model_dir": "run", "checkpoint_every_steps": 1, "keep_checkpoints": 1}
+    api.fit(model, data, epochs=3, verbose=0, callbacks=[stopper], **saving, **options)
+    return (-model.get_weights()[0].ravel()).tolist()
+
+
+@pytest.mark.parametrize("steps_per_epoch", [None, 11])
+def test_an_unseeded_shuffle_gives_each_example_once_an_epoch_across_stops(steps_per_epoch):
+    def data():
+        return ids().batch(10).repeat(None if steps_per_epoch else 1)
+
+    model = counter(101)  # The first call to resume it has the weights of the stopped one.
+    for stop_at in (5, 16, 22, 30):
+        with pytest.raises(Stopped):
+            count_uses(data(), stop_at, model, steps_per_epoch=steps_per_epoch)
+        model = model if stop_at == 5 else counter(101)
+    assert count_uses(data(), steps_per_epoch=steps_per_epoch) == [3] * 101
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == [
+        Checkpoints(Path("run")).path(33).name
+    ]
+
+
+def test_other_data_does_not_take_the_place_of_a_first_epoch_under_way():
+    with pytest.raises(Stopped):
+        count_uses(ids(50).batch(10), stop_at=3)
+    before = snapshot("run")
+    with pytest.raises(UserError, match="another dataset"):
+        count_uses(ids(100, start=50).batch(10))
+    assert snapshot("run") == before
+
+
+def test_a_generator_that_cannot_give_the_epoch_again_is_refused():
+    def generator(order):
+        return ((np.array([index]), np.zeros(1)) for index in order)
+
+    count_uses(generator(range(8)), max_train_steps=4)
+    with pytest.raises(UserError, match="cannot give the epoch again"):
+        count_uses(generator(range(8)[::-1]))
+
+
+def test_a_fit_that_has_trained_nothing_leaves_its_folder_to_any_other():
+    failing = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        fit(shuffled(), callbacks=[failing])
+    assert len(fit(loss="mse")["loss"]) == 1
+
+
+def test_a_score_that_early_stopping_has_chosen_is_marked(capsys):
+    fit(epochs=2, callbacks=[keras.callbacks.EarlyStopping(restore_best_weights=True)], verbose=2)
+    assert '"chosen_on_eval": true' in Path("run/results.json").read_text()
+    assert "the checkpoint was chosen on these examples" in capsys.readouterr().out
