@@ -4,8 +4,8 @@ The targets: at most ten times the start-up, 300 MB more memory, and the same ti
 """
 
 import argparse
+import io
 import json
-import os
 import sys
 import tempfile
 from pathlib import Path
@@ -20,15 +20,18 @@ SAME_STEP = 1.1  # Repeats of one run differ by less than this.
 
 
 def write_files(root: Path, count: int) -> None:
-    """Within a class, the files are hard links to one picture."""
+    """Within a class, the files show one picture, and differ in a comment."""
     for split, each in (("train", count // CLASSES), ("val", 1)):
         for label in range(CLASSES):
             folder = root / split / f"class_{label}"
             folder.mkdir(parents=True)
             pixels = np.random.RandomState(label).randint(0, 256, (32, 32, 3), np.uint8)
-            Image.fromarray(pixels).save(folder / "image_0.jpg")
-            for index in range(1, each):
-                os.link(folder / "image_0.jpg", folder / f"image_{index}.jpg")
+            picture = io.BytesIO()
+            Image.fromarray(pixels).save(picture, "JPEG", comment="#" * 12)
+            for index in range(each):
+                comment = f"{split:5}{index:07}".encode()
+                content = picture.getvalue().replace(b"#" * 12, comment)
+                (folder / f"image_{index}.jpg").write_bytes(content)
 
 
 def measure(count: int) -> tuple[float, float, float]:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,10 +16,11 @@ class Measurement:
     lines: list[tuple[float, str]]  # What it printed, and how many seconds after its start.
 
 
-def run_model(model: str, *flags: str | Path) -> Measurement:
+def run_model(model: str, *flags: str | Path, **options: Any) -> Measurement:
+    """`options` are for `subprocess.Popen`."""
     command = [sys.executable, "-m", f"official.{model}", *map(str, flags)]
     started = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as process:
         assert process.stdout
         lines = [(time.perf_counter() - started, line) for line in process.stdout]
         _, status, usage = os.wait4(process.pid, 0)

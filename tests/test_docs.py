@@ -36,7 +36,7 @@ SECTIONS = {
     "File formats": r"datasets\.formats",
     "Others": r"",
 }
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("official/*/README.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("official/*/README.md")]
 
 
 def flag_reference():
@@ -106,11 +106,8 @@ def name_reference():
     lines = [REFERENCE_HEAD]
     by_title = {title: [] for title in SECTIONS}
     for path in public:
-        if "compat" not in path.relative_to(ROOT).parts:
-            name = module_name(path).removeprefix("official.")
-            by_title[next(t for t, starts in SECTIONS.items() if re.match(starts, name))].append(
-                path
-            )
+        name = module_name(path).removeprefix("official.")
+        by_title[next(t for t, starts in SECTIONS.items() if re.match(starts, name))].append(path)
     for title, paths in by_title.items():
         lines += [f"## {title}", ""]
         for path in paths:
