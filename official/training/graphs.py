@@ -21,7 +21,7 @@ class Traced(Generic[T]):
     def __init__(self, function: Any, captured: Sequence[tf.Tensor]) -> None:
         self._function = function
         self._captured = captured  # Mostly the handles of variables.
-        self._options = _quick_optimization()
+        self._options = quick_optimization()
         self.graph: tf.Graph = function.graph
 
     def __call__(self, *nests: Any) -> T:
@@ -103,7 +103,7 @@ def trace(function: Callable[..., T], *specs: Any, inline: bool = True) -> Trace
     return Traced(concrete, concrete.captured_inputs)
 
 
-def _quick_optimization() -> Any:
+def quick_optimization() -> Any:
     """Leaves out the passes of Grappler that take long on a large graph, and gain nothing here."""
     grappler = {
         "memory_optimization": "NO_MEM_OPT",  # It needs sizes, and the number of examples varies.

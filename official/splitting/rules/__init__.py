@@ -1,0 +1,5 @@
+"""The rules, by kind of op. Importing a module registers its own."""
+
+from official.splitting.rules import arithmetic, lists, movement, networks
+
+__all__ = ["arithmetic", "lists", "movement", "networks"]
