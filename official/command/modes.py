@@ -134,7 +134,7 @@ def _score(job: Job, task: Task[Any], split: str) -> dict[str, Any]:
         team,
         job.plan.micro_batch_size,
         job.parallel_micro_batches,
-        observers=[OpWatch(task, team, job.outputs)] if watches_ops else [],
+        observers=[OpWatch.of(task, team, job.outputs)] if watches_ops else [],
     )
     with console.progress_bar("Evaluating", len(task.data.eval), shown=team.is_chief) as bar:
         metrics = evaluator.run(on_progress=bar.update)

@@ -5,9 +5,12 @@ called, and Keras would then multiply the gradient by the number of replicas. At
 only instances have cannot be looked up here, and are covered by the tests.
 """
 
+import contextlib
+import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -27,3 +30,25 @@ def check(hooks: Mapping[ModuleType, Sequence[str]]) -> None:
                     f"with Keras {keras.__version__} lacks. Install the tested versions, with "
                     "`pip install --constraint constraints.txt .` in a Samestep checkout."
                 ) from None
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, **replacements: Callable[..., Any]) -> Iterator[None]:
+    """Meanwhile, each of these functions of a class or module is `replacement(stock, ...)`."""
+    with contextlib.ExitStack() as stack:
+        for name, replacement in replacements.items():
+            stock = getattr(owner, name)
+            if name in vars(owner):
+                stack.callback(setattr, owner, name, stock)
+            else:  # It is inherited.
+                stack.callback(delattr, owner, name)
+            setattr(owner, name, _around(stock, replacement))
+        yield
+
+
+def _around(stock: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def function(*given: Any, **named: Any) -> Any:
+        return replacement(stock, *given, **named)
+
+    return function

@@ -1,7 +1,6 @@
 """The private parts of Keras: of its layers, its `fit`, its objects and its optimizers."""
 
 import contextlib
-import functools
 import io
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,11 +10,12 @@ import keras
 import tensorflow as tf
 from keras.src.losses import loss as keras_loss
 from keras.src.saving import keras_saveable, saving_lib
-from keras.src.trainers import compile_utils, data_adapters
-from keras.src.utils import backend_utils, tracking
+from keras.src.trainers import data_adapters
+from keras.src.utils import backend_utils, python_utils, tracking
 from tensorflow.python.distribute import (
     distribute_lib,
 )
+from tensorflow.python.eager import context
 
 from official import internals
 
@@ -23,13 +23,16 @@ HOOKS = {
     keras: [
         "Layer._flatten_layers",
         "Model._compute_loss",
+        "Model._get_metrics_result_or_logs",
         "Model._flatten_metrics_in_order",
-        "src.backend.compute_output_spec",
         "src.backend.tensorflow.trainer",
         "src.utils.is_default",
+        "Optimizer._backend_apply_gradients",
         "Optimizer._all_reduce_sum_gradients",
         "optimizers.Adam._get_variable_index",
     ],
+    context: ["global_seed"],
+    python_utils: ["pythonify_logs"],
     keras_loss: ["scale_loss_for_distribution", "unscale_loss_for_distribution"],
     saving_lib: ["H5IOStore", "_save_state", "save_model"],
     distribute_lib: [
@@ -72,21 +75,6 @@ def has_seed_generator(layer: keras.Layer) -> bool:
 
 def mask_of(outputs: Any) -> tf.Tensor | None:
     return getattr(outputs, "_keras_mask", None)
-
-
-# What a loss may find on an output. Cross-entropy takes the logits behind a sigmoid or softmax.
-ATTACHMENTS = ("mask", "logits")
-
-
-def attachments(output: tf.Tensor) -> dict[str, tf.Tensor]:
-    found = {name: getattr(output, f"_keras_{name}", None) for name in ATTACHMENTS}
-    if found["logits"] is None and output.op.type in ("Sigmoid", "Softmax"):
-        found["logits"] = output.op.inputs[0]
-    return {name: tensor for name, tensor in found.items() if tensor is not None}
-
-
-def attach(output: tf.Tensor, name: str, tensor: tf.Tensor) -> None:
-    setattr(output, f"_keras_{name}", tensor)
 
 
 def given_seeds(model: keras.Layer) -> dict[int, int]:
@@ -144,27 +132,27 @@ def watching(
 # Keras's `fit`
 
 
-def call_model(model: keras.Model, x: Any, training: bool) -> Any:
-    return model(x, training=training) if model._call_has_training_arg else model(x)
+CACHED_VALIDATION = "_use_cached_eval_dataset"  # With it, `evaluate` ignores the data it is given.
 
 
-def compiled_loss(model: keras.Model, y: Any, outputs: Any, sample_weight: Any) -> tf.Tensor | None:
-    """The loss that `compile` was given, without the model's own."""
-    return model._compile_loss(y, outputs, sample_weight) if model._compile_loss else None
+def overrides(model: keras.Model, method: str) -> bool:
+    own = getattr(model, method)
+    return getattr(own, "__func__", own) is not getattr(keras.Model, method)
 
 
-def compute_loss(model: keras.Model, *arguments: Any) -> tf.Tensor:
-    """Calls `model.compute_loss`, with or without its last argument, `training`."""
-    return model._compute_loss(*arguments)
+def as_logs(returned: Any) -> dict[str, Any]:
+    """What callbacks get of what a step returns."""
+    return dict(python_utils.pythonify_logs(returned))
 
 
-def loss_trackers(model: keras.Model) -> list[keras.metrics.Mean]:
-    """The metric "loss", and that of each output if there are several."""
-    return [model._loss_tracker, *(model._compile_loss.metrics if model._compile_loss else ())]
+def final_logs(model: keras.Model, logs: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of an epoch or an evaluation, whose last batch had `logs`."""
+    return as_logs(model._get_metrics_result_or_logs(logs))
 
 
-def metrics_within(metric: keras.Metric) -> list[keras.Metric]:
-    return metric.metrics if isinstance(metric, compile_utils.CompileMetrics) else [metric]
+def global_seed() -> int | None:
+    """What `keras.utils.set_random_seed` was last given."""
+    return context.global_seed()
 
 
 def in_order_of_metrics(model: keras.Model, logs: Mapping[str, Any]) -> Any:
@@ -175,18 +163,6 @@ def in_order_of_metrics(model: keras.Model, logs: Mapping[str, Any]) -> Any:
 def restored_epoch(model: keras.Model) -> int | None:
     """Where the callback `BackupAndRestore` wants training to start."""
     return model._initial_epoch
-
-
-def build_for(model: keras.Model, x: Any, y: Any, sample_weight: Any, scores: bool) -> None:
-    """Makes the variables of the layers and, with `scores`, the metrics, from `KerasTensor`s."""
-    parts = [model._compile_loss, model._compile_metrics] if scores else []
-    if all(part is None or part.built for part in [*all_layers(model), *parts]):
-        return
-    infer = keras.src.backend.compute_output_spec
-    outputs = infer(functools.partial(call_model, model, training=False), x)
-    if scores:
-        infer(model.compute_metrics, x, y, outputs, sample_weight)
-        infer(compiled_loss, model, y, outputs, sample_weight)
 
 
 def data_adapter(x: Any, y: Any, sample_weight: Any, shuffle: bool) -> Any:
@@ -206,15 +182,10 @@ def acts_on_batches(callbacks: keras.callbacks.CallbackList, purpose: str) -> bo
     )
 
 
-# Copies of Keras's objects
+# The parts of Keras's objects
 
 KERAS_OBJECTS = (keras_saveable.KerasSaveable, backend_utils.DynamicBackend)
 LOOKUP_TABLES = (tf.lookup.StaticHashTable, tf.lookup.experimental.MutableHashTable)
-
-
-def table_content(table: Any) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """The keys, the values and the default."""
-    return (*table.export(), table._default_value)
 
 
 def reduce_tracked(value: Any) -> tuple[Any, ...] | None:
@@ -228,21 +199,21 @@ def reduce_tracked(value: Any) -> tuple[Any, ...] | None:
     return (set, (list(value),)) if isinstance(value, set) else None
 
 
-def optimizer_key(variable: tf.Variable) -> str:
-    """What a built optimizer finds a variable's slots by."""
-    return str(variable._unique_id)
-
-
-def set_optimizer_key(variable: tf.Variable, key: str) -> None:
-    getattr(variable, "_primary", variable)._unique_id = key
-
-
 # Keras's optimizers
 
 
-def drop_all_reduce(optimizer: keras.Optimizer) -> None:
-    """Does for an existing optimizer what `OptimizerWithoutAllReduce` does."""
-    vars(optimizer)["_all_reduce_sum_gradients"] = list
+@contextlib.contextmanager
+def around_optimizers(scale_loss: Callable[..., Any], apply: Callable[..., Any]) -> Iterator[None]:
+    """Replaces two methods of all optimizers, as `internals.replaced` does.
+
+    `apply` is the part that changes variables. It takes the optimizer, the gradients that are not
+    None, and their variables.
+    """
+    with (
+        internals.replaced(keras.Optimizer, scale_loss=scale_loss, _backend_apply_gradients=apply),
+        internals.replaced(keras.optimizers.LossScaleOptimizer, scale_loss=scale_loss),
+    ):
+        yield
 
 
 class OptimizerWithoutAllReduce(keras.Optimizer):

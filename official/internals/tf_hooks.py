@@ -15,11 +15,13 @@ from tensorflow.python.distribute import (
 )
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import concrete_function
-from tensorflow.python.framework import auto_control_deps, ops
+from tensorflow.python.framework import auto_control_deps, ops, random_seed
+from tensorflow.python.framework import config as framework_config
 from tensorflow.python.ops import (
     collective_ops,
     control_flow_v2_func_graphs,
     gen_math_ops,
+    gen_random_ops,
     handle_data_util,
     math_ops,
 )
@@ -57,6 +59,9 @@ HOOKS = {
     ],
     device_util: ["canonicalize"],
     gen_math_ops: ["add_n", "erfc", "reciprocal", "rsqrt"],
+    gen_random_ops: ["random_standard_normal", "random_uniform", "random_uniform_int"],
+    framework_config: ["is_op_determinism_enabled"],
+    random_seed: ["get_seed"],
     math_ops: ["erfc", "reciprocal", "rsqrt"],
     handle_data_util: ["get_resource_handle_data"],
     ops: ["gradient_registry._registry"],
@@ -70,19 +75,55 @@ internals.check(HOOKS)
 stock_add_n: Callable[..., tf.Tensor] = gen_math_ops.add_n
 
 
-def replace_add_n(add_n: Callable[..., tf.Tensor]) -> None:
+def replacing_add_n(add_n: Callable[..., tf.Tensor]) -> contextlib.ExitStack:
     """Has `tf.add_n`, and TensorFlow's own sums of gradients, call `add_n(inputs, name)`."""
-    gen_math_ops.add_n = tf.raw_ops.AddN = add_n
+    return _setting([(gen_math_ops, "add_n", add_n), (tf.raw_ops, "AddN", add_n)])
 
 
 stock_erfc: Callable[..., tf.Tensor] = gen_math_ops.erfc
 
 
-def replace_math(**functions: Callable[..., tf.Tensor]) -> None:
+def replacing_math(**functions: Callable[..., tf.Tensor]) -> contextlib.ExitStack:
     """Has `tf.math.NAME`, and TensorFlow's own uses of it, call `function(x, name)`."""
-    for name, function in functions.items():
-        for module in (gen_math_ops, math_ops, tf.math, tf.compat.v1.math, tf.compat.v1):
-            setattr(module, name, function)
+    modules = (gen_math_ops, math_ops, tf.math, tf.compat.v1.math, tf.compat.v1)
+    return _setting([(module, *each) for each in functions.items() for module in modules])
+
+
+def _setting(attributes: Sequence[tuple[Any, str, Any]]) -> contextlib.ExitStack:
+    """Sets them now. They stay so for good, unless the result is closed."""
+    stack = contextlib.ExitStack()
+    for module, name, value in attributes:
+        stack.callback(setattr, module, name, getattr(module, name))
+        setattr(module, name, value)
+    return stack
+
+
+@contextlib.contextmanager
+def replacing_random_ops(by_name: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """As `internals.replaced`, for the ops behind `tf.random`.
+
+    In a graph, their `seed` then says whether the caller has given one, and `seed2` is that.
+    """
+
+    def get_seed(stock: Callable[..., Any], given: int | None) -> Any:
+        return (int(given is not None), given or 0) if tf.inside_function() else stock(given)
+
+    with (
+        internals.replaced(gen_random_ops, **by_name),
+        internals.replaced(random_seed, get_seed=get_seed),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def tracing_deterministically() -> Iterator[None]:
+    """Some of TensorFlow's functions then choose other ops. Eager ones draw as before."""
+
+    def is_enabled(stock: Callable[[], bool]) -> bool:
+        return tf.inside_function() or stock()
+
+    with internals.replaced(framework_config, is_op_determinism_enabled=is_enabled):
+        yield
 
 
 @contextlib.contextmanager

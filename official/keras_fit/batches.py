@@ -33,22 +33,21 @@ _FIRST_DRAW = Draw(0, 0)
 
 
 class GlobalBatch(NamedTuple):
-    structure: Any  # (x, y, sample_weight), each None or a nest with the names of its fields.
+    structure: Any  # What the model's step takes, with the names of the fields in their places.
     fields: Rows  # [examples, ...]
     size: int
 
 
 def unpack(structure: Any, fields: Mapping[str, Any]) -> Any:
-    """Returns (x, y, sample_weight)."""
-    return tf.nest.map_structure(lambda name: name and fields[name], structure)
+    return plain(structure, fields.__getitem__)
 
 
 def plain(nest: Any, convert: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
-    """The nest in built-in containers only, which a `Link` can carry."""
+    """The nest in dicts and tuples only, as Keras gives it to a step."""
     if isinstance(nest, Mapping):
         return {key: plain(value, convert) for key, value in nest.items()}
     if isinstance(nest, list | tuple):
-        return (list if isinstance(nest, list) else tuple)(plain(part, convert) for part in nest)
+        return tuple(plain(part, convert) for part in nest)
     return None if nest is None else convert(nest)
 
 
@@ -56,12 +55,13 @@ def split_off(data: Any, fraction: float) -> tuple[Any, Any]:
     """Holds out the last part of (x, y, sample_weight), as `validation_split` does."""
     if not _holds_arrays(data[0]):
         raise UserError("validation_split works on arrays only. Give validation_data.")
-    whole = _standardize(data, None)
+    whole = _standardize(keras.utils.pack_x_y_sample_weight(*data), None)
     start = int(whole.size * (1 - fraction))
     if not 0 < start < whole.size:
         raise UserError(f"validation_split={fraction} leaves one part of {whole.size} rows empty.")
     parts = [_take(whole.fields, rows) for rows in (slice(start), slice(start, None))]
-    return unpack(whole.structure, parts[0]), unpack(whole.structure, parts[1])
+    first, last = (unpack(whole.structure, part) for part in parts)
+    return keras.utils.unpack_x_y_sample_weight(first), keras.utils.unpack_x_y_sample_weight(last)
 
 
 class Epochs:
@@ -94,7 +94,7 @@ class Epochs:
         self.shuffles: bool | None = None
         self._whole: GlobalBatch | None = None
         if self.are_arrays:
-            whole = self._whole = _standardize(data, None)
+            whole = self._whole = _standardize(keras.utils.pack_x_y_sample_weight(*data), None)
             size = batch_size or (ceil_div(whole.size, steps) if steps else _DEFAULT_BATCH_SIZE)
             self.batch_size = int(size)
             self.shuffles = bool(shuffle) and shuffle != "batch"  # Within a batch, it is no matter.
@@ -169,9 +169,7 @@ class Epochs:
 
     def _new_pass(self) -> Iterator[GlobalBatch]:
         for element in self._adapter.get_numpy_iterator():
-            batch = _standardize(keras.utils.unpack_x_y_sample_weight(element), self.class_weight)
-            if batch.size:
-                yield batch
+            yield _standardize(element, self.class_weight)
 
     def _like_first(self, batch: GlobalBatch) -> GlobalBatch:
         """Types may differ, as those of a `PyDataset` do. Sizes may too, but not ranks."""
@@ -233,14 +231,15 @@ def _adapter_of(data: Any, shuffle: bool) -> Any:
         raise UserError(f"Keras does not take this data. {error}") from None
 
 
-def _standardize(data: Any, class_weight: Mapping[int, float] | None) -> GlobalBatch:
-    x, y, sample_weight = data
+def _standardize(element: Any, class_weight: Mapping[int, float] | None) -> GlobalBatch:
+    """`element` is what a step takes: mostly (x, y), with or without sample weights."""
     if class_weight is not None:
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(element)
         if sample_weight is not None or y is None or keras.tree.is_nested(y):
             raise UserError(
                 "class_weight needs one target, and no sample weights. Give only those."
             )
-        sample_weight = _weights_of_classes(np.asarray(y), class_weight)
+        element = x, y, _weights_of_classes(np.asarray(y), class_weight)
 
     fields: Rows = {}
 
@@ -249,8 +248,13 @@ def _standardize(data: Any, class_weight: Mapping[int, float] | None) -> GlobalB
         fields[name] = _as_array(value, part)
         return name
 
-    parts = {"x": x, "y": y, "sample_weight": sample_weight}
-    structure = tuple(plain(_sorted(parts[part]), functools.partial(add, part)) for part in parts)
+    def named(part: str, nest: Any) -> Any:
+        return plain(_sorted(nest), functools.partial(add, part))
+
+    if isinstance(element, tuple | list) and len(element) <= 3:
+        structure = tuple(map(named, ("x", "y", "sample_weight"), element))
+    else:
+        structure = named("x", element)
     rows = {name: len(array) for name, array in fields.items()}
     if len(set(rows.values())) != 1:
         raise UserError(f"Each array needs one row an example, but they have these rows: {rows}.")
@@ -275,7 +279,7 @@ def _as_array(value: Any, part: str) -> np.ndarray:
     if array.dtype.hasobject and not all(isinstance(v, str | bytes) for v in array.flat):
         raise UserError(f"{part} holds objects that are not strings. Convert it to numbers.")
     is_series = hasattr(value, "iloc") and array.ndim == 1  # Keras makes it a column.
-    return array[:, None] if is_series else array
+    return array[:, None] if is_series else array.astype(array.dtype.name, copy=False)
 
 
 def _in_floatx(array: np.ndarray) -> np.ndarray:
@@ -284,6 +288,18 @@ def _in_floatx(array: np.ndarray) -> np.ndarray:
 
 def _take(fields: Rows, rows: Any) -> Rows:
     return {name: array[rows] for name, array in fields.items()}
+
+
+def outline_of(batch: GlobalBatch) -> Any:
+    """All of a batch but its values, as a `Connection` can carry it."""
+    return batch.structure, {name: (v.shape, v.dtype.name) for name, v in batch.fields.items()}
+
+
+def blank_batch(outline: Any) -> GlobalBatch:
+    """One with that outline, whose arrays take no memory."""
+    structure, kinds = outline
+    fields = {name: np.broadcast_to(np.empty([], t), shape) for name, (shape, t) in kinds.items()}
+    return GlobalBatch(structure, fields, len(next(iter(fields.values()))))
 
 
 def _weights_of_classes(y: np.ndarray, class_weight: Mapping[int, float]) -> np.ndarray:

@@ -35,33 +35,36 @@ class Digest:
 
 
 def of_parts(
-    graph: tf.Graph, ends: Mapping[str, int], variables: Sequence[tf.Variable]
+    graph: tf.Graph, parts: Sequence[str | None], variables: Mapping[str, tf.Variable]
 ) -> dict[str, Digest]:
     """Returns a digest for each part of a function's graph.
 
     Args:
         graph: That of a concrete function.
-        ends: For each part, in their order, how many ops the graph had once it was traced.
-        variables: A variable is known by its place here, as it is in a checkpoint.
+        parts: The part of each op, in their order. None leaves it out.
+        variables: A variable is known by its name here, as it is in a checkpoint.
     """
     definition = graph.as_graph_def()
     functions = {function.signature.name: function for function in definition.library.function}
-    places = {id(variable.handle): place for place, variable in enumerate(variables)}
+    names = {id(variable.handle): name for name, variable in variables.items()}
     captured = {inner.op.name: outer for outer, inner in graph.captures}
-    numbers = {node.name: number for number, node in enumerate(definition.node)}
+    part_of = {node.name: part for node, part in zip(definition.node, parts, strict=True)}
 
-    digests, start = {}, 0
-    for part, end in ends.items():
+    digests = {}
+    for part in dict.fromkeys(filter(None, parts)):
+        nodes = [node for node in definition.node if part_of[node.name] == part]
+        # Of another part's ops only that part is known, so that a change stays in its own.
+        numbers = part_of | {node.name: number for number, node in enumerate(nodes)}
         reader = _Reader(functions)
-        for node in definition.node[start:end]:
+        for node in nodes:
             reader.add_node(node, numbers)
             if (outer := captured.get(node.name)) is None:
                 continue
             if outer.dtype == tf.resource:
-                reader.add(places.get(id(outer)))
+                reader.add(names.get(id(outer)))
             elif outer.dtype != tf.variant:
                 reader.add_constant(outer.numpy())
-        digests[part], start = reader.digest(), end
+        digests[part] = reader.digest()
     return digests
 
 
@@ -77,7 +80,7 @@ class _Reader:
     def add(self, *items: Any) -> None:
         self._structure.append(items)
 
-    def add_node(self, node: Any, numbers: Mapping[str, int]) -> None:
+    def add_node(self, node: Any, numbers: Mapping[str, Any]) -> None:
         """`numbers` stand for the names of the ops. Control inputs are in no fixed order."""
         inputs = [name.partition(":") for name in node.input if not name.startswith("^")]
         self.add(node.op, [(numbers.get(op), output) for op, _, output in inputs])
@@ -100,9 +103,12 @@ class _Reader:
             self.add(array.shape, hashing.of_bytes(array.tobytes()))
             return
         values = np.nan_to_num(array.ravel().astype(np.float64), posinf=1e30, neginf=-1e30)
-        weighted_sum = values @ np.linspace(1, 2, len(values))
+        # Under even or evenly rising weights, all symmetric arrays with one sum would look alike.
+        weighted_sum = values @ np.random.RandomState(0).uniform(-1, 1, len(values))
         self.add(array.shape)
-        self._arrays.append((float(weighted_sum), _TOLERANCE * float(np.sum(np.abs(values) + 1))))
+        self._arrays.append(
+            (float(weighted_sum), _TOLERANCE * float(np.linalg.norm(np.abs(values) + 1)))
+        )
 
     def _add_function(self, function: Any) -> None:
         arguments = [argument.name for argument in function.signature.input_arg]

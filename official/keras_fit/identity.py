@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
-import inspect
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,17 +12,19 @@ import tensorflow as tf
 
 from official.command import agreement
 from official.datasets import hashing
-from official.datasets.source import Batch, digest
+from official.datasets.source import digest
 from official.errors import UserError
-from official.keras_fit import batches, examination, graph_digest
-from official.keras_fit.batches import Epochs, GlobalBatch
-from official.keras_fit.examination import Purpose
+from official.keras_fit import code_digest, graph_digest
+from official.keras_fit.batches import Epochs
 from official.keras_fit.graph_digest import Digest
+from official.keras_fit.inventory import Inventory
+from official.keras_fit.tracing import Purpose
 from official.outputs.config import DataIdentity, RunConfig
 from official.outputs.stored import Count, typed
 from official.training import graphs
 
 ADVICE = "To resume, restore that. For another fit, use a new model_dir."
+_PARTS = ("schedule", "model", "loss", "metrics", "update")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +32,7 @@ class _Facts:
     """0.3.0 stored only the first two."""
 
     first_iteration: int
-    optimizer: dict[str, Any]  # Its class, and those of its settings that are numbers.
+    optimizer: dict[str, Any]  # Of each, its class and those of its settings that are numbers.
     arguments: dict[str, Any] = dataclasses.field(default_factory=dict)  # Such as the batch size.
     graphs: dict[str, Digest] = dataclasses.field(default_factory=dict)  # By part, such as "loss".
     shapes: dict[str, list[Count]] = dataclasses.field(
@@ -50,7 +50,7 @@ def first_iteration(model: keras.Model, stored: RunConfig | None) -> int:
 def describe(
     model: keras.Model,
     data: Mapping[Purpose, Epochs],
-    variables: Sequence[tf.Variable],
+    inventory: Inventory,
     callbacks: Sequence[Any],
     stored: RunConfig | None,
 ) -> DataIdentity:
@@ -62,23 +62,31 @@ def describe(
         "steps_per_epoch": _as_number(train.steps),
         "class_weight": _as_text(train.class_weight),
         "validation_steps": _as_number(validation.steps) if validation else None,
-        "validation data": bool(validation),
+        "validation_data": "given" if validation else None,
     }
-    shapes = {name: list(array.shape[1:]) for name, array in train.first.fields.items()}
-    parts = None
-    if stored and not train.are_arrays:  # Another first batch may be padded to another length.
-        with contextlib.suppress(KeyError, TypeError, ValueError):
-            stored_shapes = _facts_of(stored.data).shapes
-            parts, shapes = (
-                _step_graphs(model, train.first, stored_shapes, variables),
-                stored_shapes,
-            )
-    parts = parts or _step_graphs(model, train.first, shapes, variables)
-    parts["schedule"] = _schedule_graph(model, variables, callbacks)
+    shapes, parts = _traced_as_before(inventory, train, stored)
+    parts = {"schedule": _schedule_graph(inventory, callbacks), **parts}
     iteration = first_iteration(model, None)
-    facts = _Facts(iteration, _optimizer_settings(model), arguments, parts, shapes)
+    facts = _Facts(iteration, _optimizer_settings(inventory), arguments, parts, shapes)
     digests = [each.digest_of_arrays() if each else None for each in (train, validation)]
     return DataIdentity(digests[0], digests[1], msgspec.to_builtins(facts))
+
+
+def _traced_as_before(
+    inventory: Inventory, train: Epochs, stored: RunConfig | None
+) -> tuple[dict[str, list[int]], dict[str, Digest]]:
+    """The shapes of a batch, and the graphs for those. A dataset may begin each run with others."""
+
+    def digests(shapes: dict[str, list[int]]) -> dict[str, Digest]:
+        step, parts = inventory.trace("train", shapes)
+        graph = step.function.graph
+        return graph_digest.of_parts(graph, parts.of(graph), inventory.variables)
+
+    if stored and not train.are_arrays and (shapes := _facts_of(stored.data).shapes):
+        with contextlib.suppress(KeyError, UserError):  # It is another model, or other data.
+            return shapes, digests(shapes)
+    shapes = {name: list(array.shape) for name, array in train.first.fields.items()}
+    return shapes, digests(shapes)
 
 
 def continued(
@@ -94,18 +102,20 @@ def continued(
         folder: The run's.
     """
     before, after = _facts_of(stored.data), _facts_of(now)
-    if "data" not in assumed and (which := _other_arrays(stored, now, train)):
-        raise refusal(folder, f"a run on other {which}", "data")
     for name, value in before.arguments.items():
         if after.arguments.get(name) != value:
             raise UserError(
                 f"{folder} holds a run with the {name} {value}, and not "
                 f"{after.arguments.get(name)}. {ADVICE}"
             )
+    if "data" not in assumed and (which := _other_arrays(stored, now, train)):
+        raise refusal(folder, f"a run on other {which}", "data")
     _check_optimizer(before, after, stored, folder)
-    for part, graph in before.graphs.items():
-        if part not in assumed and not (part in after.graphs and graph.matches(after.graphs[part])):
-            raise refusal(folder, _describe_other(part, stored), part)
+    for part in [part for part in _PARTS if part in before.graphs and part not in assumed]:
+        if part == "update" and {"model", "schedule"} & set(assumed):  # It shows those too.
+            continue
+        if not (part in after.graphs and before.graphs[part].matches(after.graphs[part])):
+            raise refusal(folder, _describe_other(part, stored), part.replace("update", "model"))
     kept = dataclasses.replace(
         after, first_iteration=before.first_iteration, optimizer=before.optimizer
     )
@@ -129,8 +139,7 @@ def _other_arrays(stored: RunConfig, now: DataIdentity, train: Epochs) -> str | 
         return "arrays, or in other batches" if stored.data.train != first_batch else None
     if stored.data.train != now.train:
         return "arrays"
-    has_validation = now.facts["arguments"]["validation data"]
-    return "arrays to validate on" if has_validation and stored.data.eval != now.eval else None
+    return "arrays to validate on" if stored.data.eval != now.eval else None
 
 
 def _check_optimizer(before: _Facts, after: _Facts, stored: RunConfig, folder: Path) -> None:
@@ -139,7 +148,8 @@ def _check_optimizer(before: _Facts, after: _Facts, stored: RunConfig, folder: P
         # Settings may have been added since.
         names = before.optimizer.keys() & after.optimizer.keys()
     if before.first_iteration != after.first_iteration:
-        names -= {"learning_rate"}  # This process has trained on, and callbacks may have set it.
+        # This process has trained on, and callbacks may have set the rates.
+        names = {name for name in names if not name.startswith("learning_rate")}
     for name in sorted(names):
         if before.optimizer.get(name) != after.optimizer.get(name):
             raise UserError(
@@ -152,6 +162,7 @@ def _describe_other(part: str, stored: RunConfig) -> str:
     what = {
         "model": "a run of a model that computes something else",
         "metrics": "a run with other metrics",
+        "update": "a run with other frozen layers or constraints, or another kind of update",
         "schedule": "a run with another schedule for its learning rate",
     }.get(part, f"a run with another {part}")
     if changed := agreement.changed_versions(stored.versions):
@@ -159,57 +170,31 @@ def _describe_other(part: str, stored: RunConfig) -> str:
     return what
 
 
-def _optimizer_settings(model: keras.Model) -> dict[str, Any]:
-    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
-    try:
-        settings = optimizer.get_config()
-    except NotImplementedError:  # A schedule need not have one.
-        settings = {name: value for name, value in vars(optimizer).items() if name[0] != "_"}
-    numbers = {name: value for name, value in settings.items() if isinstance(value, int | float)}
-    return {"class": type(optimizer).__name__, **numbers}
+def _optimizer_settings(inventory: Inventory) -> dict[str, Any]:
+    found = {}
+    inner = [each for each in inventory.optimizers if not hasattr(each, "inner_optimizer")]
+    for place, optimizer in enumerate(inner):
+        try:
+            settings = optimizer.get_config()
+        except NotImplementedError:  # A schedule need not have one.
+            settings = {name: value for name, value in vars(optimizer).items() if name[0] != "_"}
+        numbers = {name: v for name, v in settings.items() if isinstance(v, int | float)}
+        suffix = f" (optimizer {place + 1})" if place else ""
+        for name, value in {"class": type(optimizer).__name__, **numbers}.items():
+            found[name + suffix] = value
+    return found
 
 
-def _step_graphs(
-    model: keras.Model,
-    batch: GlobalBatch,
-    shapes: Mapping[str, Sequence[int]],
-    variables: Sequence[tf.Variable],
-) -> dict[str, Digest]:
-    """Traces a training step up to its gradient, for examples like these but of `shapes`."""
-    ends: dict[str, int] = {}
+def _schedule_graph(inventory: Inventory, callbacks: Sequence[Any]) -> Digest:
+    """That of the optimizers' learning rates, with the code of any `LearningRateScheduler`."""
 
-    def end_of(part: str) -> None:
-        ends[part] = len(tf.compat.v1.get_default_graph().get_operations())
+    def rates() -> list[tf.Tensor]:
+        each = [tf.convert_to_tensor(optimizer.learning_rate) for optimizer in inventory.optimizers]
+        return [tf.zeros([]), *each]
 
-    def trace(fields: Batch, keys: tf.Tensor) -> None:
-        with examination.forward_pass(model, batches.unpack(batch.structure, fields), keys) as run:
-            run.call(training=True)
-            end_of("model")
-            run.compiled_loss(training=True)
-            run.own_losses()
-            end_of("loss")
-            run.update_metrics()
-            end_of("metrics")
-
-    specs = {
-        name: tf.TensorSpec([None, *shapes[name]], array.dtype)
-        for name, array in batch.fields.items()
-    }
-    traced = graphs.trace(trace, specs, tf.TensorSpec([None, 2], tf.int64))
-    return graph_digest.of_parts(traced.graph, ends, variables)
-
-
-def _schedule_graph(
-    model: keras.Model, variables: Sequence[tf.Variable], callbacks: Sequence[Any]
-) -> Digest:
-    """That of the optimizer's learning rate, with the code of any `LearningRateScheduler`."""
-
-    def rate() -> tf.Tensor:
-        return tf.convert_to_tensor(model.optimizer.learning_rate)
-
-    graph = graphs.trace(rate).graph
-    ends = {"schedule": len(graph.get_operations())}
-    in_graph = graph_digest.of_parts(graph, ends, variables)["schedule"]
+    graph = graphs.trace(rates).graph
+    parts = ["schedule"] * len(graph.get_operations())
+    in_graph = graph_digest.of_parts(graph, parts, inventory.variables)["schedule"]
     both = repr([in_graph.structure, *_python_schedules(callbacks)]).encode()
     return Digest(f"{hashing.of_bytes(both):016x}", in_graph.arrays)
 
@@ -217,32 +202,7 @@ def _schedule_graph(
 def _python_schedules(callbacks: Sequence[Any]) -> Iterator[Any]:
     for callback in callbacks:
         if isinstance(callback, keras.callbacks.LearningRateScheduler):
-            yield _code_and_numbers(callback.schedule)
-
-
-def _code_and_numbers(function: Any) -> list[Any]:
-    """A function's instructions, and the numbers that it takes from around it."""
-    if isinstance(function, functools.partial):
-        given = _only_numbers({**dict(enumerate(function.args)), **function.keywords})
-        return [_code_and_numbers(function.func), given]
-    if not inspect.isfunction(function):
-        owner = getattr(function, "__self__", function)
-        return [type(owner).__name__, _only_numbers(getattr(owner, "__dict__", {}))]
-    code, around = function.__code__, inspect.getclosurevars(function)
-    numbers: list[Mapping[Any, Any]] = [
-        dict(enumerate(code.co_consts)),
-        dict(enumerate(function.__defaults__ or ())),
-        {**around.globals, **around.nonlocals},
-    ]
-    return [code.co_code, code.co_names, *map(_only_numbers, numbers)]
-
-
-def _only_numbers(values: Mapping[Any, Any]) -> list[tuple[str, Any]]:
-    def is_numeric(value: Any) -> bool:
-        parts = value if isinstance(value, tuple | list) else [value]
-        return all(isinstance(part, int | float) for part in parts)
-
-    return sorted((str(name), value) for name, value in values.items() if is_numeric(value))
+            yield code_digest.describe(callback.schedule)
 
 
 def _as_number(steps: int | None) -> int | None:

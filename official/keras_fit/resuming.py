@@ -17,10 +17,10 @@ from official.datasets.source import digest
 from official.errors import UserError
 from official.keras_fit import identity
 from official.keras_fit.batches import Epochs, GlobalBatch
-from official.keras_fit.examination import Purpose
 from official.keras_fit.reading import Reading
 from official.keras_fit.settings import FitSettings
 from official.keras_fit.storage import Position, Storage
+from official.keras_fit.tracing import Purpose
 
 log = logging.getLogger(__name__)
 

@@ -5,17 +5,17 @@ import contextlib
 import dataclasses
 import logging
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 import keras
-import msgspec
 import numpy as np
 import tensorflow as tf
 
 from official.errors import RunError, UserError
 from official.keras_fit.reading import Digest
+from official.migrate.v0_3 import fit_variables
 from official.outputs import checkpoints, stored
 from official.outputs.background import Background
 from official.outputs.checkpoints import Checkpoints
@@ -33,7 +33,6 @@ class Position:
     batches: int = 0  # Of that epoch, that are trained.
     step: int = 0
     validations: int = 0
-    form: dict[str, Any] = dataclasses.field(default_factory=dict)  # As in `Stream`.
     logs: dict[str, Any] = dataclasses.field(default_factory=dict)  # Of the last batch or epoch.
     stop_training: bool = False
     is_epoch_trained: bool = False  # Whether that epoch lacks only its validation and callbacks.
@@ -46,14 +45,6 @@ class Position:
     last_batch: str = ""  # What 0.3.0 has in place of those: a digest of the last batch.
 
 
-class _Form(TypedDict):
-    """What `Stream` takes for granted of `Position.form`."""
-
-    fields: dict[str, tuple[list[stored.Count | None], str]]
-    micro_batch_size: stored.Count
-    micro_batches: stored.Count
-
-
 class Storage:
     """Saves and restores `variables`, and what `callbacks` have noted since training began."""
 
@@ -62,14 +53,16 @@ class Storage:
         folder: Path,
         keep: int,
         model: keras.Model,
-        variables: Sequence[tf.Variable],
+        variables: Mapping[str, tf.Variable],
         callbacks: Sequence[Any],
     ) -> None:
         self._weights = state.weights_that_must_be_finite(model)
         self._background = Background()
         self._checkpoints = Checkpoints(folder)
         self._keep = keep
+        self._model = model
         self._variables = variables
+        self._stored_variables = variables  # Those that the checkpoint has, by its names.
         seen = collections.Counter[str]()
         self._callbacks = {}
         for callback in callbacks:
@@ -95,7 +88,7 @@ class Storage:
         """Takes a snapshot, which is written in the background."""
         self.finish()
         weights = {name: state.frozen(weight.value) for name, weight in self._weights.items()}
-        arrays = {f"variable/{i}": state.frozen(v) for i, v in enumerate(self._variables)}
+        arrays = {name: state.frozen(variable) for name, variable in self._variables.items()}
         notes = {}
         for name, callback in self._callbacks.items():
             now, before = _attributes(callback, arrays), self._at_start[name]
@@ -147,24 +140,26 @@ class Storage:
         path = self._checkpoints.last_read
         notes = dict[str, dict[str, Any]]
         self._notes = stored.typed(content.get("callbacks"), notes, path, "callbacks")
-        count = sum(name.startswith("variable/") for name in self._arrays)
-        shapes = [np.shape(self._arrays.get(f"variable/{i}", [])) for i in range(count)]
-        has_gaps = any(f"variable/{i}" not in self._arrays for i in range(count))
-        if has_gaps or shapes != [tuple(variable.shape) for variable in self._variables]:
+        variables = self._variables
+        if "variable/0" in self._arrays:
+            in_order = fit_variables.in_order(self._model)
+            variables = {f"variable/{place}": each for place, each in enumerate(in_order)}
+        shapes = {n: np.shape(a) for n, a in self._arrays.items() if not n.startswith("array/")}
+        if shapes != {name: tuple(variable.shape) for name, variable in variables.items()}:
             raise UserError(
                 f"{self._checkpoints.folder.parent} holds a run of another model, optimizer or set "
-                f"of metrics: its {count} variables do not have the shapes of these "
-                f"{len(self._variables)}. Use a new model_dir."
+                f"of metrics: its {len(shapes)} variables do not have the shapes of these "
+                f"{len(variables)}. Use a new model_dir."
             )
-        for index, variable in enumerate(self._variables):
-            name = f"variable/{index}"
+        for name, variable in variables.items():
             stored.check_kind(self._arrays[name], tf.as_dtype(variable.dtype).name, path, name)
+        self._stored_variables = variables
         return _read_position(_decode(content.get("position"), self._arrays), path)
 
     def restore(self) -> None:
         """Puts back what `read` found."""
-        for index, variable in enumerate(self._variables):
-            variable.assign(self._arrays[f"variable/{index}"])
+        for name, variable in self._stored_variables.items():
+            variable.assign(self._arrays[name])
         for name, callback in self._callbacks.items():
             vars(callback).update(_decode(self._notes.get(name, {}), self._arrays))
 
@@ -175,14 +170,7 @@ def _read_position(content: Any, path: Path | None) -> Position:
     position = stored.typed(content, Position, path, "position")
     for name in ("batches", "step", "validations"):
         stored.typed(getattr(position, name), stored.Count, path, f"position.{name}")
-    form = msgspec.to_builtins(position.form, enc_hook=_as_size)
-    stored.typed(form, _Form, path, "position.form")
     return position
-
-
-def _as_size(array: Any) -> int | str:
-    """A size is a number of NumPy's if the user's batch size is. No other array is one."""
-    return int(array) if isinstance(array, np.integer) else "an array"
 
 
 def _attributes(callback: Any, arrays: dict[str, np.ndarray]) -> dict[str, Any]:

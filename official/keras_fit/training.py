@@ -3,14 +3,14 @@
 import itertools
 import logging
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import keras
 
 from official.errors import RunError, Stopped, UserError
 from official.internals import keras_hooks
-from official.keras_fit.batches import GlobalBatch
-from official.keras_fit.conductor import Conductor, InputFailed, Logs
+from official.keras_fit.audit import Audit
+from official.keras_fit.driver import Driver, InputFailed, Logs, Numbered
 from official.keras_fit.reading import Reading
 from official.keras_fit.resuming import Place
 from official.keras_fit.storage import Storage
@@ -23,36 +23,37 @@ class Training:
     """Trains from a place, whose position it moves.
 
     Args:
-        conductor: It runs the batches.
+        driver: It runs the batches.
         callbacks: With a `History` among them.
         place: That of a new fit, or what `resuming.catch_up` has returned.
         storage: None if nothing is saved.
         validation_freq: As for Keras.
-        first_iteration: As in `Draw`.
+        validate_through: Calls the function that validates, through any override of `evaluate`.
     """
 
     def __init__(
         self,
-        conductor: Conductor,
+        driver: Driver,
         callbacks: keras.callbacks.CallbackList,
         place: Place,
         storage: Storage | None,
         validation_freq: int | Collection[int],
-        first_iteration: int,
+        validate_through: Callable[[Callable[..., Logs]], Logs],
     ) -> None:
-        self._conductor = conductor
-        self._model = conductor.model
-        self._settings = conductor.settings
-        self._weights = conductor.weights
-        self._stream = conductor.streams["train"]
+        self._driver = driver
+        self._model = driver.model
+        self._settings = driver.settings
+        self._weights = driver.weights
+        self._data = driver.data["train"]
         self._callbacks = callbacks
         self._position = place.position
         self._rest_of_epoch = place.rest_of_epoch
         self._storage = storage
         self._validation_freq = validation_freq
-        self._first_iteration = first_iteration
+        self._validate_through = validate_through
+        self._audit = Audit(self._model, self._settings) if self._settings.audit else None
         # A resume compares a dataset with the rows that it has given.
-        self._notes_rows = storage is not None and not self._stream.epochs.are_arrays
+        self._notes_rows = storage is not None and not self._data.are_arrays
         self._reading = place.reading or self._new_reading()
         self._saved_at = time.monotonic()
         self._overdue_step: int | None = None  # The one to save because of the time.
@@ -60,15 +61,14 @@ class Training:
     def run(self, epochs: int) -> None:
         """Whatever ends it, the user's model has the last weights that the workers can give."""
         try:
-            with self._weights.watched():
-                self._begin()
-                self._train(epochs)
+            self._begin()
+            self._train(epochs)
         except InputFailed:
             self._save()
             raise
         except Exception as error:
             if isinstance(error, NotFinite) or not isinstance(error, RunError):  # The workers live.
-                self._conductor.await_orders()
+                self._driver.drop_answers()
                 self._weights.fetch()
             if isinstance(error, NotFinite):  # These weights may have diverged.
                 self._save(prunes=False)
@@ -80,10 +80,7 @@ class Training:
             if model.stop_training and not position.batches:
                 break
             self._train_epoch()
-            if (
-                self._has_reached_limit()
-                and position.batches != self._stream.epochs.steps_per_epoch
-            ):
+            if self._has_reached_limit() and position.batches != self._data.steps_per_epoch:
                 break
             self._end_reading()
             self._save()  # Whatever fails in the validation or a callback must not cost the epoch.
@@ -104,7 +101,8 @@ class Training:
         if self._storage:
             self._storage.finish()
         with self._weights.current():
-            if epochs > 0:  # It puts in the averaged weights of `use_ema`.
+            if epochs > 0 and isinstance(model.optimizer, keras.Optimizer):
+                # It puts in the averaged weights of `use_ema`.
                 model.optimizer.finalize_variable_values(model.trainable_weights)
             self._callbacks.on_train_end(position.logs or None)
 
@@ -123,7 +121,6 @@ class Training:
                 log.info(f"Resuming at step {position.step}.")
                 self._storage.restore()
                 model.stop_training = position.stop_training
-                self._stream.form = position.form
         if not position.step and (epoch := keras_hooks.restored_epoch(model)):
             position.epoch = position.first_epoch = epoch
         if self._notes_rows and not position.step:  # The first epoch too may be done again.
@@ -143,28 +140,31 @@ class Training:
 
     def _train_epoch(self) -> None:
         position, optimizer = self._position, self._model.optimizer
-        self._model.reset_metrics()
         with self._weights.current():
+            self._model.reset_metrics()
             self._callbacks.on_epoch_begin(position.epoch)
             if self._storage and position.batches:  # The callbacks have begun this epoch before.
                 self._storage.restore()
         if self._model.optimizer is not optimizer:
             raise UserError("A callback has compiled the model anew. Call `fit` for each stage.")
 
-        def pauses_before(number: int) -> bool:
-            step = number - self._first_iteration
+        def pauses_before(item: Numbered) -> bool:
+            step = item.step - 1
             if 0 < self._settings.checkpoint_every_seconds <= time.monotonic() - self._saved_at:
                 self._overdue_step = step
-            return self._save_is_due(step)
+            return self._save_is_due(step) or bool(self._audit)
 
-        steps = self._conductor.run("train", self._rest(), self._callbacks, pauses_before)
+        steps = self._driver.run("train", self._rest(), self._callbacks, pauses_before)
         try:
-            for batch, logs in steps:
+            for batch, logs, result in steps:
                 if self._notes_rows:
                     self._reading.add(batch)
                 position.logs = logs
                 position.batches += 1
                 position.step += 1
+                if self._audit:
+                    self._weights.fetch()
+                    self._audit.add(position.step, batch, logs, result)
                 if self._save_is_due(position.step):
                     self._save()
                 elif self._storage:
@@ -179,25 +179,28 @@ class Training:
             position.logs = position.logs | {"loss": float("nan")}
             with self._weights.current():
                 self._callbacks.on_train_batch_end(position.batches, position.logs)
+        else:
+            self._weights.fetch()
+            position.logs = keras_hooks.final_logs(self._model, position.logs)
         self._stop_if_asked()
 
-    def _rest(self) -> Iterator[tuple[int, int, GlobalBatch]]:
+    def _rest(self) -> Iterator[Numbered]:
         """Yields the epoch's batches that are still to be trained."""
         position = self._position
         batches, self._rest_of_epoch = self._rest_of_epoch, None
         if batches is None:
-            batches = self._stream.epochs.next_epoch()
+            batches = self._data.next_epoch()
         limit = self._settings.max_train_steps
         left = None if limit is None else limit - position.step
         indices = itertools.count(position.batches)
-        numbers = itertools.count(self._first_iteration + position.step)
-        yield from zip(indices, numbers, itertools.islice(batches, left), strict=False)
+        steps = itertools.count(position.step + 1)
+        yield from map(Numbered, indices, steps, itertools.islice(batches, left))
 
     def validate(self, callbacks: keras.callbacks.CallbackList) -> Logs:
-        position, data = self._position, self._conductor.streams["test"].epochs
+        position, data = self._position, self._driver.data["test"]
         is_noted = self._storage and not (data.are_arrays or position.validations)
         reading = Reading() if is_noted else None
-        logs = self._conductor.test(callbacks, self._first_iteration + position.step, reading)
+        logs = self._validate_through(lambda **_: self._driver.test(callbacks, reading))
         self._stop_if_asked()  # A resume starts with this validation again.
         if reading and not self._model.stop_evaluating:
             position.validation_read = reading.digest()
@@ -215,7 +218,7 @@ class Training:
     def _validation_is_due(self) -> bool:
         epoch, frequency = self._position.epoch + 1, self._validation_freq
         is_due = epoch % frequency == 0 if isinstance(frequency, int) else epoch in frequency
-        return is_due and "test" in self._conductor.streams
+        return is_due and "test" in self._driver.data
 
     def _has_reached_limit(self) -> bool:
         limit = self._settings.max_train_steps
@@ -226,7 +229,7 @@ class Training:
         return bool(self._storage) and (is_scheduled or step == self._overdue_step)
 
     def _stop_if_asked(self) -> None:
-        if self._conductor.signals.stop_requested:
+        if self._driver.signals.stop_requested:
             self._save()
             step = self._position.step
             if not self._storage:
@@ -245,7 +248,6 @@ class Training:
             position.reading = self._reading.digest()
             position.first_rows = self._reading.rows()
         position.last_batch = ""
-        position.form = self._stream.form
         position.stop_training = bool(self._model.stop_training)
         self._storage.save(position, prunes, keeps_epoch_start=self._notes_rows)
         self._saved_at = time.monotonic()

@@ -1,68 +1,76 @@
-"""Keeps the user's own model in step with the workers' copies, so that callbacks can use it."""
+"""Keeps the user's own variables in step with the workers' copies, so callbacks can use them."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Protocol
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from official.errors import RunError
 from official.internals import keras_hooks
-from official.keras_fit import scoring
-from official.keras_fit.crew import Crew
+
+
+class Copies(Protocol):
+    """The workers' variables, by their numbers."""
+
+    def read(self, numbers: list[int], compares: bool) -> Mapping[int, np.ndarray]:
+        """With `compares`, it also makes sure that the replicas agree."""
+
+    def assign(self, values: Mapping[int, np.ndarray]) -> None: ...
 
 
 class Weights:
-    """The model's variables, the optimizer's, and any other that the model reaches.
+    """The variables that have copies. Without workers there are none, and this does nothing.
 
     A step outdates this process's values. They are fetched only when someone is to see them, and
     what that one changes is sent back.
     """
 
-    def __init__(self, model: keras.Model, variables: list[tf.Variable], crew: Crew) -> None:
-        self._variables = variables
-        self._crew = crew
-        indices = {id(variable): index for index, variable in enumerate(variables)}
-
-        def by_index(found: Iterable[keras.Variable]) -> dict[int, keras.Variable]:
-            pairs = ((id(keras_hooks.backing_variable(variable)), variable) for variable in found)
-            return {indices[key]: variable for key, variable in pairs if key in indices}
-
-        optimizer = getattr(model, "optimizer", None)
-        self._of_metrics = by_index(
-            scoring.metric_variables(model)
-        )  # Only this process moves them.
-        trained = by_index([*model.variables, *(optimizer.variables if optimizer else ())])
-        self._trained = {i: v for i, v in trained.items() if i not in self._of_metrics}
+    def __init__(self, copies: Copies | None = None) -> None:
+        self._copies = copies
+        self._variables: dict[int, tf.Variable] = {}
         self._as_on_workers: dict[int, np.ndarray] = {}  # It lacks those that a step has outdated.
+        self._watched: dict[int, int] = {}  # From the id of a Keras variable to its number.
+        self._watches = contextlib.ExitStack()
         self._is_lending = False
         self._lends_all = False
+        self._is_tracing = False
+        self._is_in_step = False
 
-    def send_all(self) -> None:
-        values = {index: np.asarray(v.numpy()) for index, v in enumerate(self._variables)}
-        self._crew.tell(verb="assign", values=values)
-        self._as_on_workers = {i: v for i, v in values.items() if i not in self._of_metrics}
+    def add(self, number: int, variable: tf.Variable, owner: keras.Variable | None) -> np.ndarray:
+        """Returns the value for its copies. Only a use of `owner` can be noticed."""
+        self._variables[number] = variable
+        self._as_on_workers[number] = np.asarray(variable.numpy())
+        if owner is not None:
+            self._watched[id(owner)] = number
+            self._watches.enter_context(keras_hooks.watching([owner], self._on_use))
+        return self._as_on_workers[number]
 
-    def outdate(self) -> None:
-        if not self._as_on_workers.keys().isdisjoint(self._trained):
-            self._as_on_workers = {
-                i: value for i, value in self._as_on_workers.items() if i not in self._trained
-            }
+    def close(self) -> None:
+        self._watches.close()
 
-    def fetch(self, indices: Iterable[int] | None = None) -> None:
-        """Brings these up to date. For all, it also checks that the replicas agree."""
-        wanted = [i for i in indices or self._trained if i not in self._as_on_workers]
-        if wanted:
-            self._crew.tell(verb="read", indices=wanted, compares=indices is None)
-            for index, value in self._crew.answers()[0]["values"].items():
-                self._variables[index].assign(value)
-                self._as_on_workers[index] = value
+    def outdate(self, numbers: Collection[int]) -> None:
+        if not self._as_on_workers.keys().isdisjoint(numbers):
+            for number in numbers:
+                self._as_on_workers.pop(number, None)
+
+    def fetch(self, numbers: Iterable[int] | None = None) -> None:
+        """Brings these up to date, or all."""
+        asked = self._variables if numbers is None else numbers
+        if wanted := [number for number in asked if number not in self._as_on_workers]:
+            assert self._copies is not None
+            for number, value in self._copies.read(wanted, compares=numbers is None).items():
+                self._variables[number].assign(value)
+                self._as_on_workers[number] = value
 
     def send_changes(self) -> None:
-        now = {index: np.asarray(self._variables[index].numpy()) for index in self._as_on_workers}
-        changed = {i: v for i, v in now.items() if v.tobytes() != self._as_on_workers[i].tobytes()}
-        if changed:
-            self._crew.tell(verb="assign", values=changed)
+        known = self._as_on_workers
+        now = {number: np.asarray(self._variables[number].numpy()) for number in known}
+        if changed := {n: value for n, value in now.items() if not _are_same(value, known[n])}:
+            assert self._copies is not None
+            self._copies.assign(changed)
             self._as_on_workers |= changed
 
     @contextlib.contextmanager
@@ -72,11 +80,13 @@ class Weights:
         yield
         self.send_changes()
 
+    def on_demand(self) -> contextlib.AbstractContextManager[None]:
+        """As `current`. After a batch, most callbacks want no weights."""
+        return self._lending() if self._variables else contextlib.nullcontext()
+
     @contextlib.contextmanager
-    def on_demand(self) -> Iterator[None]:
-        """As `current`, inside `watched`. After a batch, most callbacks want no weights."""
-        if self._lends_all:
-            self.fetch()
+    def _lending(self) -> Iterator[None]:
+        self.fetch(None if self._lends_all else self._variables.keys() - self._watched.values())
         self._is_lending = True
         try:
             yield
@@ -84,15 +94,38 @@ class Weights:
             self._is_lending = False
         self.send_changes()
 
-    def watched(self) -> contextlib.AbstractContextManager[None]:
-        indices = {id(variable): index for index, variable in self._trained.items()}
+    @contextlib.contextmanager
+    def tracing_a_step(self) -> Iterator[None]:
+        """That graph will not run on this process's values."""
+        self._is_tracing = True
+        try:
+            yield
+        finally:
+            self._is_tracing = False
 
-        def on_use(variable: keras.Variable) -> None:
-            # A graph's later calls will read the variable without Python.
-            self._lends_all |= tf.inside_function()
-            if self._is_lending and indices[id(variable)] not in self._as_on_workers:
-                is_small = not variable.shape and not self._lends_all  # Such as the learning rate.
-                with tf.init_scope():
-                    self.fetch([indices[id(variable)]] if is_small else None)
+    @contextlib.contextmanager
+    def in_mid_step(self) -> Iterator[None]:
+        """For Python that a step calls, when nothing can be fetched."""
+        self._is_in_step = True
+        try:
+            yield
+        finally:
+            self._is_in_step = False
 
-        return keras_hooks.watching(self._trained.values(), on_use)
+    def _on_use(self, variable: keras.Variable) -> None:
+        number = self._watched[id(variable)]
+        is_outdated = number not in self._as_on_workers
+        if self._is_in_step and is_outdated:
+            raise RunError(f"Python inside the step reads {variable.path}. Pass it as an argument.")
+        # A graph's later calls will read the variable without Python.
+        self._lends_all |= tf.inside_function() and not self._is_tracing
+        if self._is_lending and is_outdated:
+            is_small = not variable.shape and not self._lends_all  # Such as the learning rate.
+            with tf.init_scope():
+                self.fetch([number] if is_small else None)
+
+
+def _are_same(first: np.ndarray, second: np.ndarray) -> bool:
+    if first.dtype.hasobject:
+        return np.array_equal(first, second)
+    return first.tobytes() == second.tobytes()

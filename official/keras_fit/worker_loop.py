@@ -1,199 +1,139 @@
-"""A worker's loop: our step, on the batches and at the pace of the conductor."""
+"""A worker's loop: it runs the driver's programs, on the driver's batches and at its pace."""
 
-import contextlib
-import time
-from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from official.datasets.order import Plan
-from official.datasets.source import Batch
+from official.datasets import hashing
 from official.distribute.team import Team
-from official.keras_fit.orders import Order, Orders
-from official.keras_fit.task import KerasOptimizer, KerasTask
-from official.observers import step_times
-from official.observers.audit import Audit
-from official.observers.op_watch import OpWatch
-from official.observers.profiler import Profiler
-from official.training import advice, graphs, state
-from official.training.compiled_step import CompiledStep
-from official.training.coupled_step import CoupledStep
-from official.training.observer import Observer
-from official.training.state import Progress
-from official.training.step import Controls, Outcome, Step
-from official.training.step_loop import NextStep, NotFinite, StepLoop
+from official.internals import graph_hooks
+from official.keras_fit import captures
+from official.keras_fit.commands import Command, Commands
+from official.keras_fit.connection import Connection
+from official.keras_fit.settings import FitSettings
+from official.keras_fit.timing import StepWatch
+from official.splitting.execution import Sharding, TeamRun
+from official.splitting.program import Program
+from official.training import advice, state
 
 
-class WorkerLoop(StepLoop):
-    """Obeys `orders` until their end.
+class WorkerLoop:
+    """Obeys `commands` until their end.
 
     Args:
-        tasks: For each purpose of this call. They share one model.
-        variables: All of that model's, as the conductor numbers them.
-        orders: From the conductor.
+        settings: The flags.
+        commands: From the driver.
         team: The workers, and this one's replicas.
-        parallel_micro_batches: How many micro-batches a replica may run at once.
-        step: The steps that the run has already taken.
+        script: The connection to this host's script, unless that is the driver.
     """
 
     def __init__(
-        self,
-        tasks: Mapping[str, KerasTask],
-        variables: list[tf.Variable],
-        orders: Orders,
-        team: Team,
-        parallel_micro_batches: int,
-        step: int,
+        self, settings: FitSettings, commands: Commands, team: Team, script: Connection | None
     ) -> None:
-        task = tasks.get("train") or next(iter(tasks.values()))
-        size = task.settings.micro_batch_size
-        super().__init__(task, Progress(step), team, size, _observers(task, team))
-        self.ending: Order = {}
-        self._tasks = tasks
-        self._variables = variables
-        self._orders = orders
-        self._parallel = parallel_micro_batches
-        self._pool = ThreadPoolExecutor(parallel_micro_batches * len(team.devices))
-        self._optimizer = KerasOptimizer(task.model) if "train" in tasks else None
-        if self._optimizer and self._optimizer.scaler:
-            self.steps_to_grow_scale = self._optimizer.scaler.dynamic_growth_steps
-        self._batch: Order = {}
-        self._graphs: dict[str, tuple[Any, Any]] = {}  # By purpose: a form of batch, and its graph.
-        self._fault: str | None = None
+        self._settings = settings
+        self._commands = commands
+        self._team = team
+        self._script = script
+        self._watch = StepWatch(settings, team)
+        self._copies: dict[int, list[Any]] = {}  # Of each capture, one for each replica.
+        self._programs: dict[int, Command] = {}
+        self._runs: dict[int, TeamRun] = {}
+        self._functions: set[str] = set()
+        self._batch: Command = {}
+        self._step = 0
 
-    def _go_on(self) -> bool:
-        while True:
-            order = self._orders.next()
-            match order["verb"]:
-                case "batch":
-                    self._batch = order
-                case "train" if self._fault:  # It was ordered before the conductor knew.
-                    self._orders.answer(fault=self._fault)
-                case "train":
-                    return True
-                case "test" | "predict":
-                    self._pause()
-                    self._orders.answer(parts=self._infer(order["verb"]))
-                case "read":
-                    self._read(order["indices"], order["compares"])
-                case "assign":
-                    self._assign(order["values"])
-                case "go_back":
-                    self.progress.step = order["step"]
-                case "end":
-                    self._pause()
-                    self.ending = order
-                    return False
+    def run(self) -> None:
+        with self._watch.watching():
+            while (command := self._commands.next())["verb"] != "end":
+                match command["verb"]:
+                    case "program":
+                        self._add_program(command)
+                    case "batch":
+                        self._batch = command
+                    case "compute":
+                        self._compute(command["number"])
+                    case "read":
+                        self._read(command["numbers"], command["compares"])
+                    case "assign":
+                        self._assign(command["values"])
+        if self._script:
+            with self._team.watchdog.patient():
+                self._script.send(**command)
+        for name in self._functions:  # Under mpirun, this process serves later calls too.
+            graph_hooks.remove_function(name)
 
-    def _next_step(self) -> NextStep:
-        controls = Controls(
-            batch_size=self._batch["size"],
-            learning_rate=0.0,  # The optimizer has its own.
-            loss_scale=self._loss_scale,
+    def _add_program(self, command: Command) -> None:
+        for number, description in command.pop("new_captures").items():
+            self._copies[number] = [captures.make_copy(description, d) for d in self._team.devices]
+        self._programs[command["key"]] = command
+
+    def _trace(self, command: Command) -> TeamRun:
+        program = Program.decode(command["program"])
+        definitions = [graph_hooks.FunctionDef.FromString(each) for each in program.functions]
+        python, replicas = self._commands.python, range(len(self._team.devices))
+        if command["calls_python"]:
+            definitions = [each for r in replicas for each in python.for_replica(definitions, r)]
+        for definition in definitions:
+            if definition.signature.name not in self._functions:
+                self._functions.add(definition.signature.name)
+                graph_hooks.add_function(definition)
+        copies = [[self._copies[number][r] for number in command["captures"]] for r in replicas]
+        return TeamRun(
+            program,
+            Sharding(**command["sharding"]),
+            self._team,
+            fields=[tf.TensorSpec([None, *shape], dtype) for shape, dtype in command["fields"]],
+            captured=[[getattr(copy, "handle", copy) for copy in own] for own in copies],
+            name_of=python.name_for if command["calls_python"] else lambda _, name: name,
+            observers=self._watch.observers,
         )
-        shares = [share for [share] in self._batch["shares"]]
-        return NextStep(self._graph("train"), shares, controls)
 
-    def train_step(self) -> Outcome | None:  # type: ignore[override]
-        is_traced = self._graphs.get("train", [None])[0] == self._batch["form"]
-        started = time.perf_counter()
+    def _compute(self, number: int) -> None:
+        key, watchdog = self._batch["key"], self._team.watchdog
+        command = self._programs[key]
+        bounds = command["sharding"]["bounds"]
+        self._step = number or self._step
+        may_take_long = key not in self._runs or command["calls_python"]
         try:
-            with contextlib.nullcontext() if is_traced else self.team.watchdog.patient():
-                outcome = super().train_step()
-        except NotFinite as error:  # The conductor will want the last good weights.
-            self._fault = str(error).replace("--learning_rate", "the learning rate")
-            self._orders.answer(fault=self._fault)
-            return None
-        parts = [{"outputs": outputs} for outputs in outcome.outputs]
-        if self.team.is_chief:  # All have the same sums.
-            sums = outcome.sums
-            parts.append({"loss": sums.losses["model"], "increments": sums.metrics["increments"]})
-        self._orders.answer(parts=parts, seconds=time.perf_counter() - started)
-        return outcome
+            with (
+                self._watch.step(command["purpose"], number, bounds[-1]),
+                watchdog.patient() if may_take_long else watchdog.waiting(),
+                advice.explaining(self._settings, bounds[1]),
+            ):
+                if key not in self._runs:
+                    self._runs[key] = self._trace(command)
+                whole, shards = self._runs[key](self._batch["shares"])
+        except tf.errors.OpError:
+            if self._commands.has_ended:  # The step was waiting for the driver's Python.
+                self._commands.raise_last()
+            raise
+        self._commands.answer(
+            whole=list(map(np.asarray, whole if self._team.is_chief else ())),
+            shards=[list(map(np.asarray, pieces)) for pieces in shards],
+            seconds=self._watch.seconds,
+        )
 
-    def _infer(self, purpose: str) -> list[dict[str, Any]]:
-        """Returns the results of each of this worker's micro-batches, in order."""
-        with self.team.watchdog.patient():
-            by_replica = self._graph(purpose)
+    def _read(self, numbers: Sequence[int], compares: bool) -> None:
+        def values_on(replica: int) -> dict[int, np.ndarray]:
+            return {number: np.asarray(self._copies[number][replica].numpy()) for number in numbers}
 
-        def run(replica: int, batch: Batch) -> dict[str, Any]:
-            size = self._batch["form"]["micro_batch_size"]
-            with tf.device(self.team.devices[replica]), advice.explaining(self.settings, size):
-                return tf.nest.map_structure(np.asarray, by_replica[replica](batch))
-
-        shares = enumerate(self._batch["shares"])
-        running = [self._pool.submit(run, replica, b) for replica, share in shares for b in share]
-        return [future.result() for future in running]
-
-    def _graph(self, purpose: str) -> Any:
-        """Traces anew when the batches have grown, or a size has turned out to vary."""
-        form = self._batch["form"]
-        if self._graphs.get(purpose, [None])[0] != form:
-            spec = {name: tf.TensorSpec(*field) for name, field in form["fields"].items()}
-            trace = self._trace_step if purpose == "train" else self._trace_inference
-            self._graphs[purpose] = form, trace(self._tasks[purpose], spec, form)
-        return self._graphs[purpose][1]
-
-    def _trace_step(self, task: KerasTask, spec: Any, form: Mapping[str, Any]) -> CompiledStep:
-        size = self._micro_batch_size = form["micro_batch_size"]
-        plan = Plan(form["micro_batches"] * size, size, self.team.num_replicas)
-        assert self._optimizer is not None
-        kind = CoupledStep if task.treatment.gathers_outputs else Step
-        step = kind(task, self._optimizer, self.team, plan, spec, self._parallel, self.observers)
-        return CompiledStep(step, self.settings.deterministic, self.observers)
-
-    def _trace_inference(self, task: KerasTask, spec: Any, _: Any) -> list[graphs.Traced[Any]]:
-        def infer(batch: Batch) -> dict[str, Any]:
-            if task is self._tasks.get("predict"):
-                fields = task.outputs(batch, training=False)
-                return {"outputs": {k: v for k, v in fields.items() if k.startswith("output/")}}
-            outputs = task.forward(batch, training=False)
-            return {"loss": outputs.losses["model"], **outputs.metrics, "outputs": outputs.records}
-
-        strategy = self.team.strategy
-        with strategy.scope():
-            traced = graphs.trace(infer, spec)
-        for observer in self.observers:
-            observer.on_graph(traced.graph)
-        return [traced.for_replica(replica, strategy) for replica in range(len(self.team.devices))]
-
-    def values(self, indices: Iterable[int]) -> dict[int, np.ndarray]:
-        return {index: np.asarray(self._variables[index].numpy()) for index in indices}
-
-    def _read(self, indices: list[int], compares: bool) -> None:
-        if self._optimizer:
-            self._optimizer.store_scale(self.progress)
+        team, values, have_drifted = self._team, values_on(0), False
         if compares:
-            self._pause()
-            state.check_agreement(self.task.model, self.team, self.progress.step)
-        self._orders.answer(values=self.values(indices if self.team.is_chief else ()))
+            self._watch.pause()
+        if compares and team.num_replicas > 1:
+            own = [values, *map(values_on, range(1, len(team.devices)))]
+            digests = [hashing.of_arrays(map(np.atleast_1d, each.values())) for each in own]
+            everyones = [digest for worker in team.gather(digests) for digest in worker]
+            # A GPU adds up some things, such as an embedding's rows, in no fixed order.
+            if team.device_type == "GPU" and not self._settings.deterministic:
+                have_drifted = len(set(everyones)) > 1
+            else:
+                state.check_same_hashes(everyones, self._step)
+        self._commands.answer(values=values if team.is_chief else {}, have_drifted=have_drifted)
 
     def _assign(self, values: Mapping[int, np.ndarray]) -> None:
-        if self._optimizer:
-            self._optimizer.store_scale(self.progress)
-        for index, value in values.items():
-            self._variables[index].assign(value)
-        if self._optimizer:
-            self._optimizer.load_scale(self.progress)
-
-
-def _observers(task: KerasTask, team: Team) -> list[Observer]:
-    settings = task.settings
-    observers = step_times.if_asked_for(settings, team, is_fed_between_steps=True)
-    if settings.profile_steps:
-        observers.append(Profiler(settings.profile_steps, team, Path(settings.model_dir)))
-    if settings.audit:
-        plan = Plan(settings.batch_size, settings.micro_batch_size, team.num_replicas)
-        treatment = task.treatment
-        is_fixed = (
-            treatment.has_batch_norm or treatment.is_random or bool(treatment.whole_batch_because)
-        )
-        facts = {"micro_batch_is_fixed": is_fixed, "hazards": [], "has_modes": False}
-        observers.append(Audit(task, team, plan, Path(settings.model_dir), **facts))
-    if settings.audit or settings.portable:
-        observers.append(OpWatch(task, team, Path(settings.model_dir or "")))
-    return observers
+        for number, value in values.items():
+            for copy in self._copies[number]:
+                copy.assign(value)

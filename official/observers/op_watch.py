@@ -11,6 +11,7 @@ from official.distribute.team import Team
 from official.errors import UserError
 from official.training import graphs, portable_ops
 from official.training.observer import Observer
+from official.training.settings import Settings
 from official.training.task import Task
 
 log = logging.getLogger(__name__)
@@ -21,14 +22,19 @@ FORMAT_VERSION = 1
 class OpWatch(Observer):
     """Under --portable it warns of them. Under --audit it lists them in `audit_ops.json`."""
 
-    def __init__(self, task: Task[Any], team: Team, folder: Path) -> None:
-        settings = task.settings
+    def __init__(self, settings: Settings, folder: Path, is_chief: bool = True) -> None:
         self._is_portable = settings.portable
-        self._path = folder / "audit_ops.json" if settings.audit and team.is_chief else None
+        self._path = folder / "audit_ops.json" if settings.audit and is_chief else None
         self._found: set[str] = set()
+
+    @classmethod
+    def of(cls, task: Task[Any], team: Team, folder: Path) -> "OpWatch":
+        """It has seen the graphs of the task's examples."""
+        watch = cls(task.settings, folder, team.is_chief)
         for source in filter(None, (task.data.train, task.data.eval)):
             index, key = tf.TensorSpec([], tf.int64), tf.TensorSpec([2], tf.int64)
-            self.on_graph(graphs.trace(source.example, index, key).graph)
+            watch.on_graph(graphs.trace(source.example, index, key).graph)
+        return watch
 
     def must_know_now(self, number: int) -> bool:
         return False

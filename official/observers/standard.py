@@ -30,7 +30,7 @@ def standard_observers(
     if settings.audit:
         observers.append(Audit(task, team, plan, folder))
     if settings.audit or settings.portable:
-        observers.append(OpWatch(task, team, folder))
+        observers.append(OpWatch.of(task, team, folder))
     observers += step_times.if_asked_for(settings, team)
     recorder = Recorder(task, team, progress, folder)
     observers += [recorder, InputWatch(team, settings.log_every_steps)]

@@ -23,7 +23,10 @@ class BatchNorms:
         self._in_groups = in_groups
         # For each op that was split: its cut, and what its gradient needs of the forward pass.
         self._saved: dict[Op | None, tuple[Cut, list[Tensor]]] = {}
-        self.composites = {"FusedBatchNormV3": self._forward, "FusedBatchNormGradV3": self._backward}
+        self.composites = {
+            "FusedBatchNormV3": self._forward,
+            "FusedBatchNormGradV3": self._backward,
+        }
 
     def _forward(self, splitter: Splitter, op: Op) -> bool:
         images, scale, offset = op.inputs[:3]
@@ -37,7 +40,11 @@ class BatchNorms:
         )
         if splitter.is_inner or not (is_usual and isinstance(cut, Cut) and cut.axis == 0):
             return False
-        inputs = [splitter.get(images, cut), splitter.get(scale, WHOLE), splitter.get(offset, WHOLE)]
+        inputs = [
+            splitter.get(images, cut),
+            splitter.get(scale, WHOLE),
+            splitter.get(offset, WHOLE),
+        ]
         epsilon = op.attribute("epsilon").f
         piece, vector = images.held_as(cut), scale.held_as(WHOLE)
         parts = scale.held_as(PARTS)
@@ -46,7 +53,9 @@ class BatchNorms:
             opaque = Tensor(tf.float32, tf.TensorShape(None), layout=PARTS)
             snippet = functools.partial(_normalize_group, epsilon=epsilon)
             like = [piece, parts, parts, *[opaque] * 3]
-            outputs, mean, variance, *saved = splitter.call(snippet, [splitter.shard, *inputs], like)
+            outputs, mean, variance, *saved = splitter.call(
+                snippet, [splitter.shard, *inputs], like
+            )
         else:
             snippet = functools.partial(_moments, epsilon=epsilon)
             sums = splitter.call(snippet, [splitter.shard, *inputs], [parts, parts])
@@ -65,7 +74,11 @@ class BatchNorms:
         if reserved.op not in self._saved:
             return False
         cut, saved = self._saved[reserved.op]
-        inputs = [splitter.get(gradient, cut), splitter.get(images, cut), splitter.get(scale, WHOLE)]
+        inputs = [
+            splitter.get(gradient, cut),
+            splitter.get(images, cut),
+            splitter.get(scale, WHOLE),
+        ]
         inputs = [splitter.shard, *inputs, *saved]
         epsilon = op.attribute("epsilon").f
         piece, parts = images.held_as(cut), scale.held_as(PARTS)

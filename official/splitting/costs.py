@@ -40,7 +40,9 @@ def of(graph: Function, with_rows: set[Tensor]) -> Costs:
             by_layer[_layer_of(source)] += work
     culprit = max(by_layer, key=by_layer.__getitem__, default="")
     share = by_layer.total() / max(total, 1)
-    sent = max((shapes.size(op.inputs[0].shape) for op in graph.ops if op.type == ALL_REDUCE), default=0)
+    sent = max(
+        (shapes.size(op.inputs[0].shape) for op in graph.ops if op.type == ALL_REDUCE), default=0
+    )
     return Costs(multiplications[True], multiplications[False], sent, share, culprit)
 
 

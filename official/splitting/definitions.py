@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from official.internals import graph_hooks
@@ -71,7 +71,9 @@ class Library:
             node.attr[attribute].func.name = self.add(body, attribute)
         if "output_shapes" in node.attr:
             del node.attr["output_shapes"].list.shape[:]
-            node.attr["output_shapes"].list.shape.extend(t.piece_shape.as_proto() for t in op.outputs)
+            node.attr["output_shapes"].list.shape.extend(
+                t.piece_shape.as_proto() for t in op.outputs
+            )
         return node
 
     def _compiled_call(self, op: Op) -> Any:
@@ -101,11 +103,20 @@ def callees(node: Any) -> Iterator[str]:
     """The names of the functions that a `NodeDef` calls."""
     if graph_hooks.op_definition(node.op) is None:
         yield node.op
+    yield from (function.name for function in _named_functions(node))
+
+
+def rename_callees(node: Any, rename: Callable[[str], str]) -> None:
+    if graph_hooks.op_definition(node.op) is None:
+        node.op = rename(node.op)
+    for function in _named_functions(node):
+        function.name = rename(function.name)
+
+
+def _named_functions(node: Any) -> Iterator[Any]:
     for name, attribute in node.attr.items():
         if not name.startswith("_"):
-            yield from (function.name for function in attribute.list.func)
-            if attribute.HasField("func"):
-                yield attribute.func.name
+            yield from [attribute.func] if attribute.HasField("func") else attribute.list.func
 
 
 def _output_references(node: Any) -> Iterator[str]:

@@ -5,14 +5,18 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import optree
 import tensorflow as tf
 
 from official.datasets.order import Plan
 from official.distribute import exchange
+from official.distribute.team import Team
 from official.internals import graph_hooks
 from official.splitting.graph import new_node
 from official.splitting.program import Message, Program, Stage
 from official.training import graphs, summing, tree
+from official.training.observer import Observer
+from official.training.step import HOST
 
 _MOST_VALUES_SIDE_BY_SIDE = 1 << 18  # Up to this, one longer message beats three short ones.
 
@@ -48,41 +52,95 @@ class Sharding:
         return slice(self.bounds[shard], self.bounds[shard + 1])
 
 
-class ReplicaOutputs(NamedTuple):
-    whole: Tensors
-    shards: list[Tensors]
-
-
-class ReplicaRun:
-    """Adds a program's stages to the graph that is being traced, in a replica's context.
+class TeamRun:
+    """A program as one graph for all of a worker's replicas.
 
     Args:
         program: Its functions must have been added to this process.
         sharding: That of the batch.
-        replica: Its number among all workers' replicas.
-        name_of: Gives the name under which this replica has a function of the program.
-        on_all_reduce: It is told what is sent and received.
+        team: The workers, and this one's replicas.
+        fields: The program's first inputs.
+        captured: For each local replica, the program's other inputs.
+        name_of: Gives the name under which a local replica has a function of the program.
+        observers: They are told of the graph, and of its last all-reduce.
     """
 
     def __init__(
         self,
         program: Program,
         sharding: Sharding,
+        team: Team,
+        fields: Sequence[tf.TensorSpec],
+        captured: Sequence[Sequence[tf.Tensor]],
+        name_of: Callable[[int, str], str] = lambda _, name: name,
+        observers: Sequence[Observer] = (),
+    ) -> None:
+        outputs: dict[int, _Held] = {}
+        self._structure: Any = None
+
+        def on_replica(local: int, shares: Sequence[Sequence[Sequence[tf.Tensor]]]) -> None:
+            shards = [dict(zip(program.inputs, own, strict=False)) for own in shares[local]]
+            whole = dict(zip(program.inputs[len(fields) :], captured[local], strict=True))
+            own_name = functools.partial(name_of, local)
+            run = _ReplicaRun(program, sharding, team.replica_ids[local], own_name)
+            outputs[local] = run(whole, shards)
+            for observer in observers if run.last_all_reduce else ():
+                observer.on_all_reduce(*run.last_all_reduce)
+
+        def step(shares: Any) -> list[tf.Tensor]:
+            team.run(functools.partial(on_replica, shares=shares), range(len(team.devices)))
+            busy = [n for n, replica in enumerate(team.replica_ids) if sharding.plan.share(replica)]
+            pieces = [list(shard.values()) for local in busy for shard in outputs[local].shards]
+            nest: Any = list(outputs[0].whole.values()), pieces
+            tensors, self._structure = optree.tree_flatten(nest)
+            return tensors
+
+        specs = [[list(fields) for _ in sharding.shards_of(each)] for each in team.replica_ids]
+        with tf.device(HOST):
+            self._graph = graphs.trace(step, specs)
+        self._sends_varying_shapes = team.num_replicas > 1 and any(
+            message.length is None for stage in program.stages for message in stage.messages
+        )
+        for observer in observers:
+            observer.on_graph(self._graph.graph)
+
+    def __call__(self, shares: Any) -> tuple[list[tf.Tensor], list[list[tf.Tensor]]]:
+        """Returns the outputs that are whole, and for each shard those that are in rows.
+
+        Args:
+            shares: For each local replica and each of its shards, the fields.
+        """
+        graph = self._graph.with_new_collectives() if self._sends_varying_shapes else self._graph
+        with tf.device(HOST):
+            return self._structure.unflatten(graph(shares))
+
+
+class _Held(NamedTuple):
+    whole: Tensors
+    shards: list[Tensors]
+
+
+class _ReplicaRun:
+    """Adds a program's stages to the graph that is being traced, in a replica's context."""
+
+    def __init__(
+        self,
+        program: Program,
+        sharding: Sharding,
         replica: int,
-        name_of: Callable[[str], str] = str,
-        on_all_reduce: Callable[[Sequence[tf.Tensor], Sequence[tf.Tensor]], Any] = lambda *_: None,
+        name_of: Callable[[str], str],
     ) -> None:
         self._program = program
         self._sharding = sharding
         self._replica = replica
         self._name_of = name_of
-        self._on_all_reduce = on_all_reduce
+        self.last_all_reduce: Sequence[list[tf.Tensor]] = ()  # What was sent and received.
         self._effects: list[tf.Operation] = []  # The calls of the last stage that has state.
 
-    def __call__(self, whole: Mapping[int, tf.Tensor], shards: Sequence[Tensors]) -> ReplicaOutputs:
+    def __call__(self, whole: Mapping[int, tf.Tensor], shards: Sequence[Tensors]) -> _Held:
         """Takes the inputs that are whole, and those of each of this replica's shards."""
         sharding = self._sharding
-        held = ReplicaOutputs(dict(whole), [dict(shard) for shard in shards])
+        held = _Held(dict(whole), [dict(shard) for shard in shards])
         for number, tensors in zip(sharding.shards_of(self._replica), held.shards, strict=True):
             rows = sharding.rows_of(number)
             place = [rows.start, rows.stop - rows.start, sharding.bounds[-1]]
@@ -97,14 +155,17 @@ class ReplicaRun:
             if stage.has_state:
                 self._effects = calls
 
-        outputs, in_rows = self._program.outputs, self._program.in_rows
+        outputs, in_rows = dict(enumerate(self._program.outputs)), self._program.in_rows
         known = held.shards[0] | held.whole
-        return ReplicaOutputs(
-            {number: known[number] for number in outputs if number not in in_rows},
-            [{n: tensors[n] for n in outputs if n in in_rows} for tensors in held.shards],
+        return _Held(
+            {place: known[n] for place, n in outputs.items() if n not in in_rows},
+            [
+                {place: own[n] for place, n in outputs.items() if n in in_rows}
+                for own in held.shards
+            ],
         )
 
-    def _run_on_shards(self, stage: Stage, held: ReplicaOutputs) -> list[tf.Operation]:
+    def _run_on_shards(self, stage: Stage, held: _Held) -> list[tf.Operation]:
         calls: list[tf.Operation] = []
         sums = [_Sum(message, self._sharding, self._replica) for message in stage.messages]
         for tensors in held.shards:
@@ -117,7 +178,7 @@ class ReplicaRun:
         totals = [each.all_reduce() for each in sums]
         held.whole.update(zip((message.total for message in stage.messages), totals, strict=True))
         if sums:
-            self._on_all_reduce([each.latest for each in sums], totals)
+            self.last_all_reduce = [each.latest for each in sums], totals
         return calls
 
     def _call(

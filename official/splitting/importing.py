@@ -120,7 +120,8 @@ class _Reader:
                 continue
             # A variable of the loop may grow, unless its declared shape forbids that.
             arguments.append(Tensor(start.dtype, declared.shape, start.shape))
-            if start.dtype == tf.variant and start.shape is None:
+            if start.dtype == tf.variant:
+                arguments[-1].value = start.value
                 arguments[-1].op = start.op  # That tells the length of a list, for a moment.
         body = read(graph, arguments, self._lengths_vary)
         if grown := [pair for pair in zip(arguments, body.outputs, strict=True) if _grows(*pair)]:

@@ -26,7 +26,10 @@ def pack(reductions: Sequence[Op], compresses: bool) -> Iterator[Packed]:
     by_dtype: dict[tf.DType, list[list[Op]]] = {}
     for op in reductions:
         buckets = by_dtype.setdefault(_sent_dtype(op.inputs[0], compresses), [[]])
-        if buckets[-1] and sum(shapes.size(each.inputs[0].shape) for each in buckets[-1]) > _MOST_VALUES:
+        if (
+            buckets[-1]
+            and sum(shapes.size(each.inputs[0].shape) for each in buckets[-1]) > _MOST_VALUES
+        ):
             buckets.append([])
         buckets[-1].append(op)
     for dtype, buckets in by_dtype.items():

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -37,7 +37,7 @@ class Options:
     """
 
     batch_size: int
-    composites: dict[str, Callable[["Splitter", Op], bool]]
+    composites: Mapping[str, Callable[["Splitter", Op], bool]]
     kept_whole: set[Op]
 
 
@@ -83,14 +83,13 @@ class Splitter:
     def get(self, tensor: Tensor, layout: Layout | LocalShape, depth: int = 0) -> Tensor:
         """A tensor of the source, in a layout."""
         emitted = self._emitted[tensor]
-        is_new_cut = isinstance(layout, Cut) and (emitted, layout) not in self._converted
-        if is_new_cut and emitted.layout is WHOLE and depth < _MOST_OPS_TO_REDO:
-            assert isinstance(layout, Cut)
-            if in_pieces := self._redo_in_pieces(tensor, layout, depth):
-                self._converted[emitted, layout] = in_pieces
-        if layout != emitted.layout and emitted.dtype in (tf.variant, tf.resource, tf.string):
-            if (emitted, layout) not in self._converted:
-                raise CannotConvert(tensor)
+        if layout == emitted.layout or (emitted, layout) in self._converted:
+            return self.convert(emitted, layout)
+        may_redo = emitted.layout is WHOLE and depth < _MOST_OPS_TO_REDO
+        if may_redo and isinstance(layout, Cut) and (redone := self._redo(tensor, layout, depth)):
+            self._converted[emitted, layout] = redone
+        elif emitted.dtype in (tf.variant, tf.resource, tf.string):
+            raise CannotConvert(tensor)
         return self.convert(emitted, layout)
 
     def convert(self, tensor: Tensor, layout: Layout | LocalShape) -> Tensor:
@@ -101,7 +100,9 @@ class Splitter:
             self._converted[tensor, layout] = self._conversion(tensor, layout)
         return self._converted[tensor, layout]
 
-    def call(self, snippet: Snippet, inputs: Sequence[Tensor], like: Sequence[Tensor]) -> list[Tensor]:
+    def call(
+        self, snippet: Snippet, inputs: Sequence[Tensor], like: Sequence[Tensor]
+    ) -> list[Tensor]:
         """Emits a snippet, whose results get the shapes and the layouts of `like`."""
         on_shards = any(tensor.layout is not WHOLE for tensor in inputs)
         function = pieces.instantiate(snippet, inputs)
@@ -208,7 +209,7 @@ class Splitter:
     def _has_size_of_batch(self, tensor: Tensor) -> bool:
         return any(size and size % self.options.batch_size == 0 for size in tensor.shape or ())
 
-    def _redo_in_pieces(self, tensor: Tensor, cut: Cut, depth: int) -> Tensor | None:
+    def _redo(self, tensor: Tensor, cut: Cut, depth: int) -> Tensor | None:
         """Computes only a shard's piece of a whole tensor, such as a mask or a broadcast gradient.
 
         The ops that compute all of it are pruned later, unless something else needs them.
@@ -222,7 +223,9 @@ class Splitter:
         return self._follow(op, plan, depth + 1)[0]
 
     def _conversion(self, tensor: Tensor, layout: Layout | LocalShape) -> Tensor:
-        def apply(function: Callable[..., tf.Tensor], given: Tensor, to: Layout, **fixed: object) -> Tensor:
+        def apply(
+            function: Callable[..., tf.Tensor], given: Tensor, to: Layout, **fixed: object
+        ) -> Tensor:
             snippet = functools.partial(function, **fixed)
             return self.call(snippet, [self.shard, given], [tensor.held_as(to)])[0]
 

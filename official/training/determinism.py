@@ -6,9 +6,10 @@ of three or more floats changes from run to run. Such sums have three origins: `
 gradient of a tensor with several consumers, and Grappler, which turns `a + b + c` into one.
 """
 
+import contextlib
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -32,7 +33,14 @@ def enable() -> None:
         ) from None
     tf.config.experimental.enable_op_determinism()
     tf.config.optimizer.set_experimental_options({"arithmetic_optimization": False})
-    tf_hooks.replace_add_n(_add_in_order)
+    tf_hooks.replacing_add_n(_add_in_order)
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[None]:
+    """For a graph that is traced here, and run by a process that has called `enable`."""
+    with tf_hooks.replacing_add_n(_add_in_order), tf_hooks.tracing_deterministically():
+        yield
 
 
 def warn_of_races(graph: tf.Graph) -> None:

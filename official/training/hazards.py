@@ -7,18 +7,18 @@ import keras
 from official.internals import keras_hooks
 
 
-def find(model: keras.Model, allowing_synchronized: bool = False) -> list[str]:
+def find(model: keras.Model) -> list[str]:
     """Returns a sentence for each kind of such layer in `model`, with the fix."""
     found: dict[str, str] = {}
     for layer in keras_hooks.all_layers(model):
-        for fault in _faults(layer, allowing_synchronized):
+        for fault in _faults(layer):
             found.setdefault(fault, f"The layer {layer.name!r} ({type(layer).__name__}) {fault}")
     return list(found.values())
 
 
-def _faults(layer: keras.Layer, allowing_synchronized: bool) -> Iterator[str]:
+def _faults(layer: keras.Layer) -> Iterator[str]:
     is_norm = isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
-    if is_norm and layer.synchronized and not allowing_synchronized:
+    if is_norm and layer.synchronized:
         yield (
             "sums over the replicas in each micro-batch. Drop `synchronized`, and choose its "
             "groups with --micro_batch_size."

@@ -7,6 +7,8 @@ Processors differ in three ways that reach the bits:
 - The instructions for 1/x and 1/sqrt(x) only approximate, and each vendor has its own tables.
 """
 
+import contextlib
+
 import tensorflow as tf
 
 from official.errors import UserError
@@ -21,9 +23,14 @@ def enable() -> None:
             "has used TensorFlow before the run. Give --noportable."
         )
     onednn_hooks.forget_caches_and_cores()
-    tf_hooks.replace_math(rsqrt=_rsqrt, reciprocal=_reciprocal, erfc=_erfc)
+    tracing()
     # This pass would turn a division of a constant, or by one, into an approximation again.
     tf.config.optimizer.set_experimental_options({"constant_folding": False})
+
+
+def tracing() -> contextlib.ExitStack:
+    """Until the result is closed, graphs get ops that do not approximate."""
+    return tf_hooks.replacing_math(rsqrt=_rsqrt, reciprocal=_reciprocal, erfc=_erfc)
 
 
 def _rsqrt(x: tf.Tensor, name: str | None = None) -> tf.Tensor:

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from official.keras_fit import crew
+from official.keras_fit import pool
 from tests.support.processes import require_horovod
 
 LAYOUTS = {
@@ -14,24 +14,24 @@ LAYOUTS = {
     "horovod_2": {"num_workers": 2, "distribution_strategy": "horovod"},
     "horovod_3": {"num_workers": 3, "distribution_strategy": "horovod"},
 }
-USUAL = ["mirrored_3", "workers_2", "horovod_3"]
+USUAL = ["one_device", "mirrored_3", "workers_2", "workers_3", "horovod_2"]
 
 
 @pytest.fixture(scope="module")
 def staying():
     """Calls in one layout share their workers, as under mpirun. Each start takes seconds."""
-    hired = crew.hired
+    started = pool.started
 
-    def hired_anew_if_need_be(layout, settings):
-        if not all(each.suits(layout, settings) for each in crew._staying):
-            crew.dismiss_those_staying()
-        return hired(layout, settings)
+    def started_anew_if_need_be(layout, settings):
+        if not all(each.suits(layout, settings) for each in pool._staying):
+            pool.dismiss_those_staying()
+        return started(layout, settings)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(crew, "must_stay", lambda layout: True)
-        patch.setattr(crew, "hired", hired_anew_if_need_be)
+        patch.setattr(pool, "must_stay", lambda layout: True)
+        patch.setattr(pool, "started", started_anew_if_need_be)
         yield
-        crew.dismiss_those_staying()
+        pool.dismiss_those_staying()
 
 
 @pytest.fixture(scope="module", params=LAYOUTS if os.environ.get("THOROUGH") else USUAL)

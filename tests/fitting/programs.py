@@ -1,6 +1,6 @@
 """Keras programs of many kinds. Each returns a compiled model and the arguments of `fit`.
 
-None shuffles or draws, and each has a short last batch, so Keras's own `fit` is the reference.
+None shuffles, and most have a short last batch. Keras's own `fit` is the reference.
 """
 
 import keras
@@ -275,3 +275,178 @@ def callbacks_that_decide(rng):
         "callbacks": callbacks,
     }
     return model, arguments | {"epochs": 9}
+
+
+@program
+def text_classifier(rng):
+    texts = [" ".join(rng.choice(list("abcde"), rng.integers(1, 6))) for _ in range(EXAMPLES)]
+    words = layers.TextVectorization()  # It pads each batch to a length of its own.
+    words.adapt(texts)
+    hidden = [layers.Embedding(8, 4, mask_zero=True), layers.Bidirectional(layers.LSTM(3))]
+    model = keras.Sequential([words, *hidden, layers.Dense(1, "sigmoid")])
+    model.compile(optimizers.Adam(0.05), "binary_crossentropy", metrics=["auc"])
+    return model, {"x": dataset(texts, np.float32(noise(rng, 1) > 0))}
+
+
+def recommender(rng, optimizer):
+    ids = [keras.Input([], dtype="int64") for _ in range(2)]
+    user, item = (layers.Embedding(4, 3)(each) for each in ids)
+    model = keras.Model(ids, ops.sum(user * item, axis=1))
+    model.compile(optimizer, "mse")
+    x = list(rng.integers(4, size=[2, EXAMPLES]))
+    return model, {"x": x, "y": noise(rng), "batch_size": BATCH}
+
+
+@program
+def repeated_ids_with_adam(rng):
+    return recommender(rng, optimizers.Adam(0.05))
+
+
+@program
+def repeated_ids_with_adagrad_and_clipping(rng):
+    return recommender(rng, optimizers.Adagrad(0.3, clipnorm=0.05))
+
+
+@program
+def batch_norm_and_random_layers_at_128(rng):
+    augment = [layers.RandomRotation(0.1), layers.GaussianNoise(0.1)]
+    block = [layers.Conv2D(3, 3, use_bias=False), layers.BatchNormalization(), layers.Dropout(0.3)]
+    head = [layers.Flatten(), layers.Dense(4, "tanh"), layers.BatchNormalization(), layers.Dense(1)]
+    model = keras.Sequential([keras.Input([5, 5, 1]), *augment, *block, *head])
+    model.compile(optimizers.SGD(0.05), "mse")
+    x, y = rng.normal(size=[150, 5, 5, 1]), rng.normal(size=150)
+    return model, {"x": x, "y": y, "batch_size": 128}
+
+
+@program
+def recurrent_dropout(rng):
+    recurrent = layers.LSTM(3, dropout=0.2, recurrent_dropout=0.3)
+    model = keras.Sequential([keras.Input([4, 2]), recurrent, layers.Dense(1)])
+    model.compile(optimizers.SGD(0.1), "mse")
+    return model, {"x": noise(rng, 4, 2), "y": noise(rng, 1), "batch_size": BATCH}
+
+
+class CentringSGD(optimizers.SGD):
+    def apply_gradients(self, pairs):
+        return super().apply_gradients((g - ops.mean(g), weight) for g, weight in pairs)
+
+
+class WithOneMoreKey(keras.Sequential):
+    def compute_metrics(self, x, y, y_pred, sample_weight=None):
+        return super().compute_metrics(x, y, y_pred, sample_weight) | {"peak": ops.max(y_pred)}
+
+
+@program
+def own_apply_gradients_and_compute_metrics(rng):
+    model = WithOneMoreKey([keras.Input([3]), layers.Dense(2)])
+    model.compile(CentringSGD(0.1), "mse")
+    data = dataset(noise(rng, 3), noise(rng, 2))
+    return model, {"x": data, "validation_data": data}
+
+
+@program
+def python_that_reads_what_a_callback_changes(rng):
+    state = {"weight": 1.0, "calls": 0}
+
+    def weights_of(y):
+        state["calls"] += 1  # So it must run once a step.
+        return np.float32(state["weight"] / state["calls"] * np.abs(y - y.mean()))
+
+    def loss(y, outputs):
+        weights = tf.ensure_shape(tf.numpy_function(weights_of, [y], tf.float32), y.shape)
+        squares = tf.py_function(tf.square, [y - outputs], tf.float32)
+        return weights * tf.ensure_shape(squares, y.shape)
+
+    model = keras.Sequential([keras.Input([3]), layers.Dense(1)])
+    model.compile(optimizers.SGD(0.1), loss)
+    change = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: state.update(weight=9.0))
+    return model, {"x": dataset(noise(rng, 3), noise(rng, 1)), "callbacks": [change]}
+
+
+class Preparing(keras.Sequential):
+    """As in keras-hub, `evaluate` prepares a fit's validation data too."""
+
+    def fit(self, x, y=None, **options):
+        return super().fit(np.sin(x), y, **options)
+
+    def evaluate(self, x, y=None, **options):
+        options.pop("_use_cached_eval_dataset", None)
+        return super().evaluate(np.sin(x), y, **options | {"return_dict": True}) | {"seen": len(x)}
+
+    def predict(self, x, **options):
+        return 1 + super().predict(np.sin(x), **options)
+
+
+@program
+def own_fit_and_evaluate(rng):
+    model = Preparing([keras.Input([3]), layers.Dense(1)])
+    model.compile(optimizers.SGD(0.1), "mse")
+    x, y = 3 * noise(rng, 3), noise(rng, 1)
+    return model, {"x": x, "y": y, "batch_size": BATCH, "validation_data": (x, y)}
+
+
+@program
+def spectral_norm_and_rows_that_roll(rng):
+    roll = layers.Lambda(lambda x: x + ops.roll(x, 1, axis=0) / x.shape[0], output_shape=[4])
+    model = keras.Sequential([layers.SpectralNormalization(layers.Dense(4)), roll, layers.Dense(1)])
+    model.compile(optimizers.SGD(0.1), "mse")
+    return model, {"x": noise(rng, 3), "y": noise(rng, 1), "batch_size": 7}
+
+
+@program
+def stateful_lstm(rng):
+    recurrent = layers.LSTM(2, stateful=True)
+    model = keras.Sequential([keras.Input([3, 2], batch_size=7), recurrent, layers.Dense(1)])
+    model.compile(optimizers.SGD(0.1), "mse")
+    data = noise(rng, 3, 2), noise(rng, 1)
+    return model, {"x": data[0], "y": data[1], "batch_size": 7, "validation_data": data}
+
+
+@program
+def tiny_empty_and_weightless_batches(rng):
+    model = keras.Sequential([keras.Input([3]), layers.Dense(1)])
+    model.compile(optimizers.Adam(0.1), "mse", weighted_metrics=["mae"])
+    x, y, weights = noise(rng, 3), noise(rng, 1), np.float32(np.arange(EXAMPLES) // 5 != 1)
+    ends = tf.data.Dataset.from_tensor_slices(([0, 5, 10, 10, 12], [5, 10, 10, 12, 13]))
+    arrays = list(map(tf.constant, (x, y, weights)))
+    return model, {"x": ends.map(lambda start, stop: tuple(a[start:stop] for a in arrays))}
+
+
+@program
+def siamese_with_shared_batch_norm(rng):
+    tower = keras.Sequential([layers.Dense(3, use_bias=False), layers.BatchNormalization()])
+    pair = [keras.Input([4]) for _ in range(2)]
+    model = keras.Model(pair, ops.sum(tower(pair[0]) * tower(pair[1]), axis=1))
+    model.compile(optimizers.SGD(0.05), "mse")
+    return model, {"x": [noise(rng, 4), noise(rng, 4)], "y": noise(rng), "batch_size": BATCH}
+
+
+@program
+def feature_space_with_class_weights(rng):
+    features = {"age": noise(rng), "town": rng.choice(["a", "b", "c"], EXAMPLES)}
+    data = dataset(features, np.float32(noise(rng, 1) > 0))
+    space = keras.utils.FeatureSpace({"age": "float_normalized", "town": "string_categorical"})
+    space.adapt(data.map(lambda x, _: x))
+    model = keras.Model(space.get_inputs(), layers.Dense(1, "sigmoid")(space.get_encoded_features()))
+    model.compile(optimizers.Adam(0.05), "binary_crossentropy")
+    return model, {"x": data, "class_weight": {0: 1.0, 1: 3.0}}
+
+
+@program
+def windows_of_a_series_with_ctc(rng):
+    labels = rng.integers(1, 3, [EXAMPLES, 2])
+    data = keras.utils.timeseries_dataset_from_array(noise(rng, 2), labels, 4, batch_size=BATCH)
+    model = keras.Sequential([keras.Input([4, 2]), layers.Conv1D(3, 2, padding="causal", dilation_rate=2)])
+    model.compile(optimizers.SGD(optimizers.schedules.ExponentialDecay(0.1, 2, 0.5)), "ctc")
+    return model, {"x": data}
+
+
+@program
+def grouped_convolution_and_attention(rng):
+    inputs = keras.Input([4, 4])
+    hidden = layers.Conv1D(4, 2, padding="same", groups=2)(inputs)
+    attention = layers.MultiHeadAttention(2, 2, dropout=0.2, use_bias=False)
+    hidden = layers.LayerNormalization()(hidden + attention(hidden, hidden, use_causal_mask=True))
+    model = keras.Model(inputs, layers.TimeDistributed(layers.Dense(2, "gelu"))(hidden))
+    model.compile(optimizers.SGD(0.1), "mse")
+    return model, {"x": noise(rng, 4, 4), "y": noise(rng, 4, 2), "batch_size": BATCH}

@@ -1,6 +1,7 @@
 """`api.fit` in each layout gives what Keras's `fit` gives on one device."""
 
 import functools
+import os
 
 import keras
 import numpy as np
@@ -10,13 +11,16 @@ from hypothesis import strategies as st
 from keras import layers, ops
 
 from official import api
-from tests.fitting import programs
+from tests.fitting import own_steps, programs  # noqa: F401 (The first adds to the second.)
+from tests.fitting.conftest import LAYOUTS
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 
 def outcome(model, history):
-    return history.history, [v.numpy() for v in [*model.weights, *model.optimizer.variables]]
+    optimizers = [each for each in vars(model).values() if isinstance(each, keras.Optimizer)]
+    variables = [*model.variables, *(v for each in optimizers for v in each.variables)]
+    return history.history, [variable.numpy() for variable in variables]
 
 
 @functools.cache
@@ -28,22 +32,24 @@ def by_keras(name):
 def assert_close(ours, theirs):
     assert list(ours[0]) == list(theirs[0])
     for key in theirs[0]:
-        # Keras counts a short batch as one example in the loss of each output; see the test below.
-        if not key.endswith("_loss") or key == "val_loss":
-            np.testing.assert_allclose(ours[0][key], theirs[0][key], 1e-4, 1e-6, err_msg=key)
+        np.testing.assert_allclose(ours[0][key], theirs[0][key], 1e-4, 1e-6, err_msg=key)
     for mine, reference in zip(ours[1], theirs[1], strict=True):
         np.testing.assert_allclose(mine, reference, 1e-4, 1e-5)
 
 
+# These run on each strategy. The others run on two and on three workers.
+SOME = ["text_classifier", "gan", "python_that_reads_what_a_callback_changes", "callbacks_that_decide"]
+
+
 @pytest.mark.parametrize("name", programs.ALL)
-def test_weights_optimizer_and_history_are_those_of_keras(name, flags):
+def test_weights_optimizers_and_history_are_those_of_keras(name, flags):
+    is_on_workers = flags in (LAYOUTS["workers_2"], LAYOUTS["workers_3"])
+    if not (is_on_workers or name in SOME or os.environ.get("THOROUGH")):
+        pytest.skip("needs THOROUGH=1")
     model, arguments = programs.ALL[name]()
     history = api.fit(model, **arguments, **flags)
     assert history is model.history
     assert_close(outcome(model, history), by_keras(name))
-    if name == "several_outputs_and_sample_weights":
-        logs = {key: np.array(values) for key, values in history.history.items()}
-        assert logs["loss"] == pytest.approx(0.3 * logs["size_loss"] + 2 * logs["kind_loss"])
     if name == "callbacks_that_decide":
         assert len(history.epoch) < arguments["epochs"]
 
@@ -58,6 +64,12 @@ def test_evaluate_and_predict_are_those_of_keras(flags):
     for name, expected in model.predict(data[0], verbose=0).items():
         np.testing.assert_allclose(predictions[name], expected, atol=1e-5)
     assert not model.optimizer.built
+
+    model, arguments = programs.own_fit_and_evaluate()
+    x, y = arguments["validation_data"]
+    ours = api.evaluate(model, x, y, **options, **flags), api.predict(model, x, **options, **flags)
+    assert ours[0] == pytest.approx(model.evaluate(x, y, **options), rel=1e-4)
+    np.testing.assert_allclose(ours[1], model.predict(x, **options), atol=1e-5)
 
 
 LOSSES = [

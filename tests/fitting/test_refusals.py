@@ -10,11 +10,11 @@ import pytest
 import scipy.sparse
 import tensorflow as tf
 from keras import layers
+from official.keras_fit.link import Link
 
 from official import api
 from official.errors import UserError
 from official.keras_fit import copying, crew
-from official.keras_fit.link import Link
 
 X = np.ones([4, 2, 1], np.float32)
 

@@ -47,7 +47,8 @@ def all_alike(op: Op, lead: Lead) -> Plan:
 @equation("""
     Add AddV2 Atan2 BitwiseAnd BitwiseOr BitwiseXor ClipByValue Div DivNoNan Equal FloorDiv FloorMod
     Greater GreaterEqual LeftShift Less LessEqual LogicalAnd LogicalOr Maximum Minimum Mod Mul
-    MulNoNan NotEqual Pow RealDiv RightShift SelectV2 SquaredDifference Sub Xdivy Xlog1py Xlogy
+    MulNoNan NotEqual Polygamma Pow RealDiv RightShift SelectV2 SquaredDifference Sub Xdivy Xlog1py
+    Xlogy
 """)
 def broadcasting(op: Op) -> Equation:
     count = max(map(rank, op.inputs))

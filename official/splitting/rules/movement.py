@@ -173,8 +173,8 @@ def slice_(op: Op, lead: Lead) -> Plan | None:
         return None
     start = value(op.inputs[1])[axis]
     blocks = _blocks_between(start, start + sizes(op.outputs[0])[axis], sizes(source)[axis], lead)
-    needs = [lead.cut, LocalShape(axis), LocalShape(axis)]
-    return Plan(needs, [Cut(axis, blocks)]) if blocks else None
+    ends = LocalShape(axis)
+    return Plan([lead.cut, ends, ends], [Cut(axis, blocks)]) if blocks else None
 
 
 def _blocks_between(start: int, stop: int, length: int, lead: Lead) -> int:
@@ -267,7 +267,9 @@ def gather(op: Op) -> Equation:
     looked_up = [f"index {n}" for n in range(shared, rank(indices))]
     if op.type == "ResourceGather":  # A variable is always whole.
         return Equation([(), looked_up], [looked_up]) if not shared else Equation([], [()])
-    return Equation([own, [*own[:shared], *looked_up]], [[*own[:axis], *looked_up, *own[axis + 1 :]]])
+    return Equation(
+        [own, [*own[:shared], *looked_up]], [[*own[:axis], *looked_up, *own[axis + 1 :]]]
+    )
 
 
 @equation("GatherNd")

@@ -17,16 +17,16 @@ import numpy as np
 _LENGTH = struct.Struct("<Q")
 
 
-class Link:
-    """One end of a connection. Both treatments raise `OSError` once the other end is gone."""
+class Connection:
+    """One end of a connection. Both methods raise `OSError` once the other end is gone."""
 
-    def __init__(self, connection: socket.socket) -> None:
-        connection.settimeout(None)  # The watchdog bounds the waits.
-        if connection.family != socket.AF_UNIX:
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._connection = connection
-        self._reader = connection.makefile("rb")
-        self._writer = connection.makefile("wb", buffering=1 << 16)
+    def __init__(self, stream: socket.socket) -> None:
+        stream.settimeout(None)  # The watchdog bounds the waits.
+        if stream.family != socket.AF_UNIX:
+            stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket = stream
+        self._reader = stream.makefile("rb")
+        self._writer = stream.makefile("wb", buffering=1 << 16)
 
     def send(self, **message: Any) -> None:
         header = io.BytesIO()
@@ -43,17 +43,17 @@ class Link:
         return dict(_Unpacker(header, self._reader).load())
 
     def has_message(self, seconds: float) -> bool:
-        """Waits that long at most. It is for a link on which the two ends take turns."""
-        return bool(select.select([self._connection], [], [], seconds)[0])
+        """Waits that long at most. It is for a connection on which the two ends take turns."""
+        return bool(select.select([self._socket], [], [], seconds)[0])
 
     def cut(self) -> None:
-        """Also wakes a thread that is waiting on this link."""
+        """Also wakes a thread that is waiting on this connection."""
         with contextlib.suppress(OSError):
-            self._connection.shutdown(socket.SHUT_RDWR)
+            self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         self.cut()
-        for part in (self._reader, self._writer, self._connection):
+        for part in (self._reader, self._writer, self._socket):
             with contextlib.suppress(OSError):
                 part.close()
 
@@ -97,4 +97,4 @@ def _read(reader: io.BufferedIOBase, size: int) -> bytearray:
 
 def _read_into(reader: io.BufferedIOBase, buffer: memoryview) -> None:
     if reader.readinto(buffer) != len(buffer):
-        raise ConnectionError("The link is closed.")
+        raise ConnectionError("The connection is closed.")

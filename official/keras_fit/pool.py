@@ -1,4 +1,4 @@
-"""The user's process starts its workers, and keeps links to them."""
+"""The user's process starts its workers, and keeps connections to them."""
 
 import atexit
 import contextlib
@@ -21,29 +21,29 @@ from official.command import process
 from official.distribute import assembly, launcher, network
 from official.distribute.layout import Layout
 from official.errors import RunError, UserError
-from official.keras_fit.link import Link
+from official.keras_fit.connection import Connection
 from official.keras_fit.settings import FitSettings
 
 _SECONDS_TO_LEAVE = 15  # What the workers get once this process has met an error.
 _SECONDS_TO_GREET = 5
 
-_staying: list["Crew"] = []
+_staying: list["WorkerPool"] = []
 
 
-class Crew:
+class WorkerPool:
     """Starts workers: all of them on one machine, or this process's own one in a cluster.
 
     Attributes:
-        links: To the workers that this process talks to. After `assemble`, in their order.
+        connections: To the workers that this process talks to. After `assemble`, in their order.
         members: After `assemble`, what each has said of itself.
     """
 
     def __init__(self, layout: Layout, settings: FitSettings) -> None:
         self.layout = layout
-        self.links: list[Link] = []
+        self.connections: list[Connection] = []
         self.members: list[dict[str, Any]] = []
         self._arithmetic = settings.deterministic, settings.portable
-        self._children: list[Link] = []
+        self._children: list[Connection] = []
         self._processes: list[int] = []
         self._resources = contextlib.ExitStack()
 
@@ -63,38 +63,41 @@ class Crew:
         with self._explaining():
             expected = 1
             while not self._children or len(self._children) < expected:
-                self._children.append(Link(self._accept(self._server)))
+                self._children.append(Connection(self._accept(self._server)))
                 hello = self._children[-1].receive()
                 self._processes.append(hello["process"])
                 expected = hello["workers"] if self.layout.workers_to_start else 1
-            self.links = list(self._children)
+            self.connections = list(self._children)
 
             has_guests = cluster.size > 1 and cluster.index == 0
             with self._listening(settings) if has_guests else contextlib.nullcontext() as server:
                 token = secrets.token_hex(16)
                 invitation = server and [assembly.own_host(cluster), server.getsockname()[1], token]
                 self.tell(call=call, flags=dataclasses.asdict(settings), invitation=invitation)
-                while server and len(self.links) < cluster.size:
+                while server and len(self.connections) < cluster.size:
                     self._admit(self._accept(server), token)
         if cluster.index == 0:
-            said = dict(zip(self.links, self.answers(), strict=True))
-            self.links.sort(key=lambda link: said[link]["replicas"])
-            self.members = [said[link] for link in self.links]
+            said = dict(zip(self.connections, self.answers(), strict=True))
+            self.connections.sort(key=lambda connection: said[connection]["replicas"])
+            self.members = [said[connection] for connection in self.connections]
 
     def tell(self, **message: Any) -> None:
-        for link in self.links:
-            self.tell_one(link, **message)
+        for connection in self.connections:
+            self.tell_one(connection, **message)
 
-    def tell_one(self, link: Link, **message: Any) -> None:
+    def tell_one(self, connection: Connection, **message: Any) -> None:
         with self._explaining():
-            link.send(**message)
+            connection.send(**message)
 
     def answers(self) -> list[dict[str, Any]]:
-        with self._explaining():
-            return [link.receive() for link in self.links]
+        return list(map(self.answer_of, self.connections))
 
-    def is_child(self, link: Link) -> bool:
-        return link in self._children
+    def answer_of(self, connection: Connection) -> dict[str, Any]:
+        with self._explaining():
+            return connection.receive()
+
+    def is_child(self, connection: Connection) -> bool:
+        return connection in self._children
 
     def request_stop(self) -> None:
         for process_id in self._processes:
@@ -102,9 +105,9 @@ class Crew:
                 os.kill(process_id, signal.SIGTERM)
 
     def dismiss(self, timeout: float | None = None) -> None:
-        """Closes the links, at which the workers leave, and waits for that."""
-        for link in {*self.links, *self._children}:
-            link.close()
+        """Closes the connections, at which the workers leave, and waits for that."""
+        for connection in {*self.connections, *self._children}:
+            connection.close()
         self._resources.close()
         futures.wait([self._launch], timeout)
 
@@ -112,9 +115,9 @@ class Crew:
         """Tells the workers why they are sent away, so that the other hosts' scripts can say it."""
         if not isinstance(error, RunError):
             error = RunError(f"The chief's script has ended with {error!r}.")
-        for link in self.links if self.members else ():
+        for connection in self.connections if self.members else ():
             with contextlib.suppress(OSError):
-                link.send(verb="fail", status=error.status, message=str(error))
+                connection.send(verb="fail", status=error.status, message=str(error))
         self.dismiss(_SECONDS_TO_LEAVE if self._children else 0)
 
     def suits(self, layout: Layout, settings: FitSettings) -> bool:
@@ -131,8 +134,8 @@ class Crew:
             launcher.launch(command, layout, settings.peer_timeout, env=environment)
         except Exception as error:  # The user's thread raises it.
             self._launch.set_exception(error)
-            for link in (*self.links, *self._children):
-                link.cut()
+            for connection in (*self.connections, *self._children):
+                connection.cut()
         else:
             self._launch.set_result(None)
 
@@ -152,42 +155,42 @@ class Crew:
                 f"Cannot listen on port {port}: {error}. Change heartbeat_port."
             ) from None
 
-    def _admit(self, connection: socket.socket, token: str) -> None:
-        connection.settimeout(_SECONDS_TO_GREET)
+    def _admit(self, guest: socket.socket, token: str) -> None:
+        guest.settimeout(_SECONDS_TO_GREET)
         with contextlib.suppress(OSError):
-            if secrets.compare_digest(connection.recv(len(token)), token.encode()):
-                return self.links.append(Link(connection))
-        connection.close()
+            if secrets.compare_digest(guest.recv(len(token)), token.encode()):
+                return self.connections.append(Connection(guest))
+        guest.close()
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
-        """A broken link shows only that a worker is gone. The launcher knows why."""
+        """A broken connection shows only that a worker is gone. The launcher knows why."""
         try:
             yield
         except OSError:
             futures.wait([self._launch], _SECONDS_TO_LEAVE)
             error = self._launch.exception() if self._launch.done() else None
-            raise error or RunError("The link to a worker is cut.") from None
+            raise error or RunError("The connection to a worker is cut.") from None
 
 
 @contextlib.contextmanager
-def hired(layout: Layout, settings: FitSettings) -> Iterator[Crew]:
+def started(layout: Layout, settings: FitSettings) -> Iterator[WorkerPool]:
     """Starts a call's workers at once. They load TensorFlow while this process prepares."""
     if _staying and not _staying[0].suits(layout, settings):
         raise UserError(
             "Under mpirun, all calls of a script share their workers. Give each the same num_gpus, "
             "deterministic and portable, or use horovodrun --gloo."
         )
-    crew = _staying.pop() if _staying else Crew(layout, settings)
+    pool = _staying.pop() if _staying else WorkerPool(layout, settings)
     try:
-        yield crew
+        yield pool
     except BaseException as error:
-        crew.abandon(error)
+        pool.abandon(error)
         raise
-    if must_stay(layout):
-        _staying.append(crew)
+    if must_stay(layout) and pool.connections:
+        _staying.append(pool)
     else:
-        crew.dismiss(settings.peer_timeout)
+        pool.dismiss(settings.peer_timeout)
 
 
 def must_stay(layout: Layout) -> bool:

@@ -1,0 +1,121 @@
+"""What a traced step takes from around it, described so that a worker can make copies.
+
+A description is one of {"variable": array, "on_host": bool}, {"constant": array} and
+{"keys": array, "values": array} for a lookup table.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from official.errors import UserError
+from official.keras_fit import guard, inventory
+from official.keras_fit.tracing import TracedStep
+from official.keras_fit.weights import Weights
+from official.splitting.graph import Function, Op, Tensor
+from official.splitting.shapes import shape_of
+
+Description = dict[str, Any]
+
+
+class Captures:
+    """Numbers what the steps of one call capture. `unsent` describes what the workers lack."""
+
+    def __init__(self, model: keras.Model, weights: Weights) -> None:
+        self.unsent: dict[int, Description] = {}
+        self._model = model
+        self._weights = weights
+        self._numbers: dict[int, int] = {}  # By the id of a tensor.
+        self._kept: list[tf.Tensor] = []  # So that no other takes its id.
+
+    def add(self, step: TracedStep, graph: Function) -> list[int]:
+        """Returns the number of each of the step's captures, which are the graph's last inputs."""
+        known = {id(variable.handle): variable for variable in step.function.variables}
+        optimizers = (variable for each in step.optimizers for variable in each.variables)
+        owners = [*self._model.variables, *self._model.metrics_variables, *optimizers]
+        owner_of = {id(inventory.backing(owner)): owner for owner in owners}
+        inputs = graph.inputs[len(step.specs) :]
+        for captured, tensor in zip(step.captured, inputs, strict=True):
+            if id(captured) in self._numbers:
+                continue
+            number = len(self._kept)
+            if (variable := known.get(id(captured))) is not None:
+                owner = owner_of.get(id(variable))
+                description = self._of_variable(number, variable, owner)
+            elif captured.dtype in (tf.resource, tf.variant):
+                description = _of_table(captured, _users(graph, tensor))
+            else:
+                description = {"constant": np.asarray(captured)}
+            self.unsent[number] = description
+            self._numbers[id(captured)] = number
+            self._kept.append(captured)
+        return [self._numbers[id(captured)] for captured in step.captured]
+
+    def _of_variable(self, number: int, variable: tf.Variable, owner: Any) -> Description:
+        if variable is guard.is_sound():  # Each step's result has it.
+            return {"variable": np.array(True), "on_host": True}
+        value = self._weights.add(
+            number, variable, owner if isinstance(owner, keras.Variable) else None
+        )
+        return {"variable": value, "on_host": variable.dtype in (tf.string, tf.int32)}
+
+
+def as_inputs(step: TracedStep) -> list[Tensor]:
+    """The step's captures, as inputs of its graph."""
+    shapes = {id(variable.handle): shape_of(variable.shape) for variable in step.function.variables}
+    return [
+        Tensor(each.dtype, each.shape, shapes.get(id(each), shape_of(each.shape)))
+        for each in step.captured
+    ]
+
+
+def _users(graph: Function, tensor: Tensor) -> list[Op]:
+    """The ops that take a tensor, in loops and branches too."""
+    found = []
+    for op in graph.ops:
+        if tensor in op.inputs and not op.bodies:
+            found.append(op)
+        for body in op.bodies.values():
+            passed = op.inputs[len(op.inputs) - len(body.inputs) :]
+            for outer, inner in zip(passed, body.inputs, strict=True):
+                found += _users(body, inner) if outer is tensor else []
+    return found
+
+
+def _of_table(handle: tf.Tensor, users: Sequence[Op]) -> Description:
+    if others := [op for op in users if op.writes or not op.type.startswith("LookupTable")]:
+        raise UserError(
+            f"The step's op {others[0].node.name} ({others[0].type}) uses an object "
+            "of which workers can have no copy. They can have variables, and lookup tables that "
+            "stay as they are. Move that part into the dataset or a callback."
+        )
+    lookups = [op for op in users if op.type == "LookupTableFindV2"]
+    dtypes = [(op.inputs[1].dtype, op.outputs[0].dtype) for op in lookups]
+    if not dtypes:  # Only its size is read.
+        size = int(tf.raw_ops.LookupTableSizeV2(table_handle=handle))
+        return {"keys": np.arange(size), "values": np.arange(size)}
+    keys, values = tf.raw_ops.LookupTableExportV2(
+        table_handle=handle, Tkeys=dtypes[0][0], Tvalues=dtypes[0][1]
+    )
+    return {"keys": np.asarray(keys), "values": np.asarray(values)}
+
+
+def make_copy(description: Description, device: str) -> tf.Variable | tf.Tensor:
+    """On a worker. A table is returned as its handle."""
+    if "keys" in description:
+        with tf.device("CPU:0"):
+            keys, values = (
+                tf.constant(description[k], tf.as_dtype(description[k].dtype))
+                for k in ("keys", "values")
+            )
+            table = tf.raw_ops.AnonymousHashTable(key_dtype=keys.dtype, value_dtype=values.dtype)
+            tf.raw_ops.LookupTableImportV2(table_handle=table, keys=keys, values=values)
+        return table
+    if "constant" in description:
+        with tf.device(device):
+            return tf.identity(description["constant"])
+    with tf.device("CPU:0" if description["on_host"] else device):
+        return tf.Variable(description["variable"], trainable=False)

@@ -1,0 +1,103 @@
+"""What the driver asks of whoever computes the steps, and the way in which it does so itself."""
+
+import collections
+import contextlib
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import tensorflow as tf
+
+from official.distribute import devices
+from official.distribute.layout import Layout
+from official.distribute.team import Team
+from official.distribute.watchdog import Watchdog
+from official.internals import tf_hooks
+from official.keras_fit.batches import GlobalBatch
+from official.keras_fit.settings import FitSettings
+from official.keras_fit.steps import Steps
+from official.keras_fit.timing import StepWatch
+from official.keras_fit.tracing import Purpose, Result
+from official.keras_fit.weights import Weights
+from official.training import advice
+
+
+class Hardware(NamedTuple):
+    workers: int
+    replicas: int  # Of each.
+    device_type: str
+    description: str
+    decides_bits: dict[str, Any]  # As `hardware.describe` gives it.
+
+
+class Answer(NamedTuple):
+    result: Result
+    seconds: float  # That the step took.
+
+
+class Executor(Protocol):
+    """Batches are loaded, computed and answered in one order. Two may be under way."""
+
+    weights: Weights
+
+    @property
+    def hardware(self) -> Hardware: ...
+
+    def working(self) -> contextlib.AbstractContextManager[None]:
+        """All of the rest is called inside this."""
+
+    def prepare(self, purpose: Purpose, batch: GlobalBatch) -> None:
+        """Traces the step for such a batch, and raises if it cannot be run."""
+
+    def load(self, purpose: Purpose, batch: GlobalBatch) -> None:
+        """Sets the batch that `compute` will take."""
+
+    def compute(self, number: int) -> None:
+        """`number` is that of a training step, for profiles."""
+
+    def answer(self) -> Answer: ...
+
+
+def runs_in_process(layout: Layout, settings: FitSettings) -> bool:
+    """Whether there is nothing to split, and this process's own device and threads will do."""
+    has_gpu = bool(tf.config.get_visible_devices("GPU"))
+    is_default_device = layout.num_gpus in (None, int(has_gpu))
+    is_alone = layout.strategy in ("off", "one_device") and is_default_device
+    return is_alone and not (settings.deterministic or settings.micro_batch_size)
+
+
+class InProcess:
+    """Runs the traced steps as they are, on the user's own variables."""
+
+    def __init__(self, steps: Steps, settings: FitSettings, signals: Watchdog) -> None:
+        self.weights = Weights()
+        self._steps = steps
+        self._settings = settings
+        team = Team(tf.distribute.get_strategy(), signals)
+        names = ", ".join(devices.product_names(team.device_type))
+        self.hardware = Hardware(1, 1, team.device_type, f"on {names}", {})
+        self._watch = StepWatch(settings, team)
+        self._running = collections.deque[Any]()
+
+    def working(self) -> contextlib.AbstractContextManager[None]:
+        return self._watch.watching()
+
+    def prepare(self, purpose: Purpose, batch: GlobalBatch) -> None:
+        self._steps.for_batch(purpose, batch)
+
+    def load(self, purpose: Purpose, batch: GlobalBatch) -> None:
+        self._step = self._steps.for_batch(purpose, batch)
+        self._size = batch.size
+        self._fields = list(map(tf.convert_to_tensor, batch.fields.values()))
+
+    def compute(self, number: int) -> None:
+        step = self._step
+        with (
+            self._watch.step(step.purpose, number, self._size),
+            advice.explaining(self._settings, self._size),
+        ):
+            outputs = tf_hooks.call_unchecked(step.function, self._fields, step.captured)
+        self._running.append((step, outputs, self._watch.seconds))
+
+    def answer(self) -> Answer:
+        step, outputs, seconds = self._running.popleft()
+        return Answer(step.result(list(map(np.asarray, outputs))), seconds)

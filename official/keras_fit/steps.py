@@ -1,0 +1,110 @@
+"""A call's traced steps: one for each purpose and size of batch."""
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+
+import keras
+import tensorflow as tf
+
+from official.errors import UserError
+from official.keras_fit.batches import GlobalBatch
+from official.keras_fit.settings import FitSettings
+from official.keras_fit.tracing import Purpose, TracedStep
+from official.observers.op_watch import OpWatch
+from official.training import determinism, graphs
+
+Shapes = Mapping[str, tuple[int | None, ...]]  # Of one example's fields.
+
+
+class Steps:
+    """Traces as late as Keras does, so that a step sees what callbacks have set before it.
+
+    The batch's size is fixed in a graph. Any other size is too, until it has been seen to vary.
+
+    Args:
+        model: The user's own.
+        settings: The flags.
+        first_draw: Makes this call's random numbers other than those of the model's earlier calls.
+        compiles: As `TracedStep` takes it, for training.
+    """
+
+    def __init__(
+        self, model: keras.Model, settings: FitSettings, first_draw: int, compiles: bool
+    ) -> None:
+        self._model = model
+        self._settings = settings
+        self._compiles = compiles
+        self._traced: dict[tuple[Purpose, int], TracedStep] = {}
+        self._shapes: dict[Purpose, Shapes] = {}
+        self._longest: dict[Purpose, dict[str, tuple[int, ...]]] = {}
+        self.random_state = tf.Variable(
+            [settings.seed, first_draw << 32], dtype=tf.int64, trainable=False
+        )
+
+    def for_batch(self, purpose: Purpose, batch: GlobalBatch) -> TracedStep:
+        shapes = {name: array.shape[1:] for name, array in batch.fields.items()}
+        if shapes != self._shapes.get(purpose):
+            self._widen(purpose, shapes)
+        if (purpose, batch.size) not in self._traced:
+            self._traced[purpose, batch.size] = self._trace(purpose, batch)
+        return self._traced[purpose, batch.size]
+
+    def example_shapes(self, purpose: Purpose) -> Mapping[str, tuple[int, ...]]:
+        """The longest so far, since a length of 1 could be taken for a broadcast."""
+        return self._longest[purpose]
+
+    def lengths_vary(self, purpose: Purpose) -> bool:
+        return any(None in shape for shape in self._shapes[purpose].values())
+
+    def _widen(self, purpose: Purpose, shapes: dict[str, tuple[int, ...]]) -> None:
+        longest = self._longest.setdefault(purpose, dict(shapes))
+        known = self._shapes.setdefault(purpose, shapes)
+        wider = {}
+        for name, shape in shapes.items():
+            longest[name] = tuple(map(max, longest[name], shape))
+            wider[name] = tuple(
+                a if a == b else None for a, b in zip(known[name], shape, strict=True)
+            )
+        if wider != known:
+            self._shapes[purpose] = wider
+            self._traced = {key: step for key, step in self._traced.items() if key[0] != purpose}
+
+    def _trace(self, purpose: Purpose, batch: GlobalBatch) -> TracedStep:
+        specs = specs_of(batch, self._shapes[purpose])
+        compiles = self._compiles and purpose == "train"
+        step = TracedStep(
+            self._model,
+            purpose,
+            batch.structure,
+            specs,
+            self._settings,
+            self.random_state,
+            compiles,
+        )
+        if self._settings.deterministic:
+            _refuse_stateful_draws(step)
+            determinism.warn_of_races(step.function.graph)
+        if self._settings.audit or self._settings.portable:
+            self._op_watch.on_graph(step.function.graph)
+        return step
+
+    @functools.cached_property
+    def _op_watch(self) -> OpWatch:
+        return OpWatch(self._settings, Path(self._settings.model_dir or ""))
+
+
+def specs_of(batch: GlobalBatch, shapes: Shapes) -> dict[str, tf.TensorSpec]:
+    return {
+        name: tf.TensorSpec([batch.size, *shapes[name]], tf.as_dtype(array.dtype))
+        for name, array in batch.fields.items()
+    }
+
+
+def _refuse_stateful_draws(step: TracedStep) -> None:
+    for node in graphs.all_nodes(step.function.graph):
+        if "seed2" in node.attr and not node.op.startswith("Cudnn"):
+            raise UserError(
+                f"The step draws with the op {node.op}, whose state no checkpoint holds, so it "
+                "cannot be deterministic. Use keras.random with a SeedGenerator."
+            )

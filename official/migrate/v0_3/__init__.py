@@ -1,0 +1,1 @@
+"""What only the files of 0.3.0 need."""
