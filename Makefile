@@ -10,7 +10,7 @@ COMMA := ,
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 SIDE_BY_SIDE := --numprocesses logical --maxprocesses 4 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: mnist setup horovod test test-failures test-keras test-released test-mock test-all test-gpu lint check
+.PHONY: mnist setup horovod test test-failures test-keras test-hub test-released test-mock test-all test-gpu lint check
 
 mnist: setup
 	$(BIN)/python -m official.mnist --num_gpus $(REPLICAS) $(FLAGS)
@@ -22,13 +22,18 @@ horovod: setup
 
 test: $(VENV)/.dev $(VENV)/.horovod
 	$(BIN)/python -m pytest $(SIDE_BY_SIDE) -m "not quiet" \
-		--ignore tests/gpu --ignore tests/fitting --ignore tests/released $(FLAGS)
+		--ignore tests/gpu --ignore tests/fitting --ignore tests/hub --ignore tests/released $(FLAGS)
 
 test-failures: $(VENV)/.dev $(VENV)/.horovod
 	$(BIN)/python -m pytest -m quiet $(FLAGS)
 
 test-keras: $(VENV)/.dev $(VENV)/.horovod
 	$(BIN)/python -m pytest tests/fitting $(FLAGS)
+
+# keras-hub pins packages of its own, so they go into a folder beside the environment's.
+test-hub: $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/hub -r tests/hub/requirements.txt
+	PYTHONPATH=$(abspath $(VENV))/hub $(BIN)/python -m pytest tests/hub $(FLAGS)
 
 test-released: $(VENV)/.dev $(VENV)/.horovod
 	$(BIN)/python -m pytest tests/released $(FLAGS)
@@ -37,7 +42,7 @@ test-mock: $(VENV)/.dev $(VENV)/.horovod
 	$(BIN)/python -m pytest tests/gpu $(FLAGS)
 
 test-all: $(VENV)/.dev $(VENV)/.horovod
-	THOROUGH=1 $(MAKE) test test-failures test-mock test-keras test-released
+	THOROUGH=1 $(MAKE) test test-failures test-mock test-keras test-hub test-released
 
 test-gpu: $(if $(GPU),$(VENV)/.dev $(VENV)/.horovod)
 	$(if $(GPU),,$(error This machine has no NVIDIA card. `make test-mock` checks on mock GPUs instead))

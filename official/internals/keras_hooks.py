@@ -150,6 +150,24 @@ def final_logs(model: keras.Model, logs: Mapping[str, Any]) -> dict[str, Any]:
     return as_logs(model._get_metrics_result_or_logs(logs))
 
 
+def weighing_losses_as_keras(
+    model: keras.Model, is_first_size: bool
+) -> contextlib.AbstractContextManager[None]:
+    """For a trace. In each output's `NAME_loss`, Keras weighs a batch by its static size.
+
+    Its own graphs know only the size of the first batch, so any other counts as one example.
+    """
+
+    def update(stock: Any, metric: keras.Metric, values: Any, sample_weight: Any = None) -> Any:
+        trackers = model._compile_loss.metrics if getattr(model, "_compile_loss", None) else ()
+        is_tracker = any(metric is tracker for tracker in trackers)
+        return stock(metric, values, None if is_tracker and isinstance(sample_weight, int) else sample_weight)
+
+    if is_first_size:
+        return contextlib.nullcontext()
+    return internals.replaced(keras.metrics.Mean, update_state=update)
+
+
 def global_seed() -> int | None:
     """What `keras.utils.set_random_seed` was last given."""
     return context.global_seed()

@@ -24,6 +24,7 @@ from tensorflow.python.ops import (
     gen_random_ops,
     handle_data_util,
     math_ops,
+    resource_variable_ops,
 )
 
 from official import internals
@@ -65,6 +66,7 @@ HOOKS = {
     math_ops: ["erfc", "reciprocal", "rsqrt"],
     handle_data_util: ["get_resource_handle_data"],
     ops: ["gradient_registry._registry"],
+    resource_variable_ops: ["variable_accessed"],
     values: ["Mirrored"],
 }
 internals.check(HOOKS)
@@ -137,6 +139,23 @@ def replacing_gradients(by_op: Mapping[str, Callable[..., Any]]) -> Iterator[Non
         yield
     finally:
         registry.update(stock)
+
+
+def used_handle(variable: tf.Variable) -> tf.Tensor:
+    """For a raw op. The function that is being traced then has the variable among its own."""
+    resource_variable_ops.variable_accessed(variable)
+    return variable.handle
+
+
+def undecorated(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A `tf.function` as Python that is traced anew each time, still with AutoGraph."""
+    if not isinstance(function, tf.types.experimental.PolymorphicFunction):
+        return function
+    autograph = tf.__internal__.autograph
+    converted: Callable[..., Any] = autograph.tf_convert(
+        function.python_function, autograph.control_status_ctx(), convert_by_default=True
+    )
+    return converted
 
 
 def is_traced_into(graph: tf.Graph) -> bool:

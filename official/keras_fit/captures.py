@@ -33,7 +33,7 @@ class Captures:
 
     def add(self, step: TracedStep, graph: Function) -> list[int]:
         """Returns the number of each of the step's captures, which are the graph's last inputs."""
-        known = {id(variable.handle): variable for variable in step.function.variables}
+        known = {id(variable.handle): variable for variable in step.variables}
         optimizers = (variable for each in step.optimizers for variable in each.variables)
         owners = [*self._model.variables, *self._model.metrics_variables, *optimizers]
         owner_of = {id(inventory.backing(owner)): owner for owner in owners}
@@ -65,7 +65,7 @@ class Captures:
 
 def as_inputs(step: TracedStep) -> list[Tensor]:
     """The step's captures, as inputs of its graph."""
-    shapes = {id(variable.handle): shape_of(variable.shape) for variable in step.function.variables}
+    shapes = {id(variable.handle): shape_of(variable.shape) for variable in step.variables}
     return [
         Tensor(each.dtype, each.shape, shapes.get(id(each), shape_of(each.shape)))
         for each in step.captured

@@ -155,14 +155,14 @@ class OnWorkers:
         self._pool.tell(verb="assign", values=values)
 
     def _split(self, step: TracedStep, batch_size: int) -> _Split:
-        settings, lengths_vary = self._settings, self._steps.lengths_vary(step.purpose)
+        settings = self._settings
         example = self._steps.example_shapes(step.purpose)
         fields = [
             Tensor(spec.dtype, spec.shape, (batch_size, *example[name]))
             for name, spec in step.specs.items()
         ]
         inputs = [*fields, *captures.as_inputs(step)]
-        graph = importing.read(step.function.graph, inputs, lengths_vary).pruned()
+        graph = importing.read(step.function.graph, inputs).pruned()
         numbers = self._captures.add(step, graph)
         python = [op.node for op in graph.all_ops() if op.type in python_ops.OP_TYPES]
         self._python |= {node.attr["token"].s.decode(): node for node in python}

@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from official.errors import UserError
+from official.internals import keras_hooks
 from official.keras_fit.batches import GlobalBatch
 from official.keras_fit.settings import FitSettings
 from official.keras_fit.tracing import Purpose, TracedStep
@@ -36,6 +37,7 @@ class Steps:
         self._settings = settings
         self._compiles = compiles
         self._traced: dict[tuple[Purpose, int], TracedStep] = {}
+        self._first_sizes: dict[Purpose, int] = {}
         self._shapes: dict[Purpose, Shapes] = {}
         self._longest: dict[Purpose, dict[str, tuple[int, ...]]] = {}
         self.random_state = tf.Variable(
@@ -54,9 +56,6 @@ class Steps:
         """The longest so far, since a length of 1 could be taken for a broadcast."""
         return self._longest[purpose]
 
-    def lengths_vary(self, purpose: Purpose) -> bool:
-        return any(None in shape for shape in self._shapes[purpose].values())
-
     def _widen(self, purpose: Purpose, shapes: dict[str, tuple[int, ...]]) -> None:
         longest = self._longest.setdefault(purpose, dict(shapes))
         known = self._shapes.setdefault(purpose, shapes)
@@ -71,17 +70,17 @@ class Steps:
             self._traced = {key: step for key, step in self._traced.items() if key[0] != purpose}
 
     def _trace(self, purpose: Purpose, batch: GlobalBatch) -> TracedStep:
-        specs = specs_of(batch, self._shapes[purpose])
+        # Keras's losses go wrong if they know that a batch is empty.
+        specs = {
+            name: tf.TensorSpec([batch.size or None, *self._shapes[purpose][name]], array.dtype)
+            for name, array in batch.fields.items()
+        }
         compiles = self._compiles and purpose == "train"
-        step = TracedStep(
-            self._model,
-            purpose,
-            batch.structure,
-            specs,
-            self._settings,
-            self.random_state,
-            compiles,
-        )
+        is_first_size = self._first_sizes.setdefault(purpose, batch.size) == batch.size
+        with keras_hooks.weighing_losses_as_keras(self._model, is_first_size):
+            step = TracedStep(
+                self._model, purpose, batch.structure, specs, self._settings, self.random_state, compiles
+            )
         if self._settings.deterministic:
             _refuse_stateful_draws(step)
             determinism.warn_of_races(step.function.graph)
@@ -92,13 +91,6 @@ class Steps:
     @functools.cached_property
     def _op_watch(self) -> OpWatch:
         return OpWatch(self._settings, Path(self._settings.model_dir or ""))
-
-
-def specs_of(batch: GlobalBatch, shapes: Shapes) -> dict[str, tf.TensorSpec]:
-    return {
-        name: tf.TensorSpec([batch.size, *shapes[name]], tf.as_dtype(array.dtype))
-        for name, array in batch.fields.items()
-    }
 
 
 def _refuse_stateful_draws(step: TracedStep) -> None:

@@ -23,6 +23,8 @@ from official.training import state
 
 log = logging.getLogger(__name__)
 
+FORMAT_VERSION = 2  # Version 1 numbered the variables.
+
 
 @dataclasses.dataclass
 class Position:
@@ -95,7 +97,8 @@ class Storage:
             notes[name] = {
                 key: now[key] for key in now if key not in before or now[key] != before[key]
             }
-        progress = {"position": _encode(vars(position), arrays), "callbacks": notes}
+        where = _encode(vars(position), arrays)
+        progress = {"fit_version": FORMAT_VERSION, "position": where, "callbacks": notes}
         step = position.step
         keep = self._keep if prunes else sys.maxsize
         kept_step = step - position.batches if keeps_epoch_start else None
@@ -141,7 +144,10 @@ class Storage:
         notes = dict[str, dict[str, Any]]
         self._notes = stored.typed(content.get("callbacks"), notes, path, "callbacks")
         variables = self._variables
-        if "variable/0" in self._arrays:
+        version = stored.typed(content.get("fit_version", 1), int, path, "fit_version")
+        if version > FORMAT_VERSION:
+            raise UserError(f"{path} has format {version}, which is newer. Upgrade Samestep.")
+        if version == 1:
             in_order = fit_variables.in_order(self._model)
             variables = {f"variable/{place}": each for place, each in enumerate(in_order)}
         shapes = {n: np.shape(a) for n, a in self._arrays.items() if not n.startswith("array/")}

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from official.errors import UserError
 from official.internals import keras_hooks, tf_hooks
-from official.keras_fit import batches, fused_norm, guard
+from official.keras_fit import batches, fused_norm, fused_updates, guard
 from official.keras_fit.draws import Draws
 from official.keras_fit.guard import Guard
 from official.keras_fit.settings import FitSettings
@@ -50,6 +50,7 @@ class TracedStep:
     Attributes:
         function: The concrete function.
         captured: What that takes after the fields: handles and constants.
+        variables: Those whose handles are among them.
         optimizers: Those that it uses.
         differentiates_batch_norm_twice: As a gradient penalty may.
     """
@@ -78,6 +79,7 @@ class TracedStep:
         with explaining(model, purpose), self._arithmetic():
             self.function = function.get_concrete_function(*specs.values())
         self.captured: list[tf.Tensor] = self.function.captured_inputs
+        self.variables: list[tf.Variable] = list(self.function.variables)
 
     def result(self, outputs: Sequence[np.ndarray]) -> Result:
         is_sound, *scalars = outputs[0]
@@ -96,11 +98,12 @@ class TracedStep:
         with contextlib.ExitStack() as stack:
             stack.enter_context(context.using(layers))
             stack.enter_context(fused_norm.fusing())
+            stack.enter_context(fused_updates.fusing())
             if self._settings.deterministic:
                 stack.enter_context(draws.replacing_tf_random())
             if self.purpose == "train":
                 stack.enter_context(watch.watching())
-            returned = getattr(self._model, f"{self.purpose}_step")(data)
+            returned = tf_hooks.undecorated(getattr(self._model, f"{self.purpose}_step"))(data)
             _move_averages(layers)
             draws.end_step(has_used_keys=bool(keys.consumers()))
         self.optimizers = watch.optimizers

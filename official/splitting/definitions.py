@@ -45,10 +45,10 @@ class Library:
             node.input.extend(references[tensor] for tensor in op.inputs)
             node.input.extend(dict.fromkeys(f"^{names[each]}" for each in waits_for.get(op, ())))
             references.update(zip(op.outputs, _output_references(node), strict=True))
-            if op.must_run:
+            if op.must_run or op.reads:  # A later stage that writes waits for these.
+                definition.signature.is_stateful = True
                 definition.signature.control_output.append(node.name)
                 definition.control_ret[node.name] = node.name
-            definition.signature.is_stateful |= bool(op.must_run or op.reads)
 
         for index, tensor in enumerate(function.outputs):
             dtype = tensor.dtype.as_datatype_enum

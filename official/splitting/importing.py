@@ -24,15 +24,14 @@ _READING = {
 _REPEATABLE = ("Assert", "CheckNumerics", "CudnnRNN", "Stateless")
 
 
-def read(graph: tf.Graph, inputs: Sequence[Tensor], lengths_vary: bool = False) -> Function:
+def read(graph: tf.Graph, inputs: Sequence[Tensor]) -> Function:
     """Returns the graph of a concrete function.
 
     Args:
         graph: It must outlive the result, which names its inner functions.
-        inputs: One for each of its arguments and captures.
-        lengths_vary: Whether other batches may have other shapes than `inputs` show.
+        inputs: One for each of its arguments and captures, with its shape in an example batch.
     """
-    reader = _Reader(lengths_vary)
+    reader = _Reader()
     outputs = reader.inline(graph, inputs)
     return Function(list(inputs), reader.ops, outputs)
 
@@ -48,9 +47,8 @@ def standalone(node: Any) -> Any:
 
 
 class _Reader:
-    def __init__(self, lengths_vary: bool) -> None:
+    def __init__(self) -> None:
         self.ops: list[Op] = []
-        self._lengths_vary = lengths_vary
 
     def inline(self, graph: tf.Graph, inputs: Sequence[Tensor], xla: bool = False) -> list[Tensor]:
         ours = {theirs.name: tensor for theirs, tensor in zip(graph.inputs, inputs, strict=True)}
@@ -97,8 +95,6 @@ class _Reader:
         if not tensor.static.is_fully_defined() and tensor.static.is_compatible_with(static):
             tensor.static = tensor.static.merge_with(static)
             tensor.shape = shapes.merged(tensor.shape, shapes.shape_of(static))
-        if not self._lengths_vary and not tensor.static.is_fully_defined():
-            tensor.static = tf.TensorShape(tensor.shape)
 
     def _as_constants(self, op: Op) -> list[Op] | None:
         """A shape that is the same in every batch need not wait for its tensor."""
@@ -123,16 +119,16 @@ class _Reader:
             if start.dtype == tf.variant:
                 arguments[-1].value = start.value
                 arguments[-1].op = start.op  # That tells the length of a list, for a moment.
-        body = read(graph, arguments, self._lengths_vary)
-        if grown := [pair for pair in zip(arguments, body.outputs, strict=True) if _grows(*pair)]:
-            for argument, _ in grown:
+        body = read(graph, arguments)
+        while grown := [a for a, b in zip(arguments, body.outputs, strict=True) if _grows(a, b)]:
+            for argument in grown:
                 argument.shape = shapes.shape_of(argument.static)
-            body = read(graph, arguments, self._lengths_vary)
+            body = read(graph, arguments)
         for argument in arguments:
             argument.op = None
         condition = graph_hooks.function_graph(traced, "cond")
         copies = [dataclasses.replace(argument) for argument in arguments]
-        op.bodies = {"body": body, "cond": read(condition, copies, self._lengths_vary)}
+        op.bodies = {"body": body, "cond": read(condition, copies)}
         _note_inner_state(op, op.inputs)
 
         for output, argument, result in zip(op.outputs, arguments, body.outputs, strict=True):
@@ -147,7 +143,7 @@ class _Reader:
         for name in ("then_branch", "else_branch"):
             arguments = [_as_argument(tensor) for tensor in op.inputs[1:]]
             graph = graph_hooks.function_graph(traced, name)
-            op.bodies[name] = read(graph, arguments, self._lengths_vary)
+            op.bodies[name] = read(graph, arguments)
         _note_inner_state(op, op.inputs[1:])
         results = [body.outputs for body in op.bodies.values()]
         for output, first, second in zip(op.outputs, *results, strict=True):
@@ -160,7 +156,10 @@ def _as_argument(tensor: Tensor) -> Tensor:
 
 
 def _grows(argument: Tensor, result: Tensor) -> bool:
-    return argument.dtype not in (tf.variant, tf.resource) and argument.shape != result.shape
+    """Whether the example's shape holds only for the first turn of a loop."""
+    is_declared = argument.shape == shapes.shape_of(argument.static)
+    is_container = argument.dtype in (tf.variant, tf.resource)
+    return not (is_declared or is_container) and argument.shape != result.shape
 
 
 def _is_alias(tensor: tf.Tensor, of: tf.Tensor) -> bool:

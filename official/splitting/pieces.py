@@ -34,7 +34,7 @@ def _traced(function: Callable[..., Any], options: Any, dtypes: Sequence[tf.DTyp
     specs = [tf.TensorSpec(None, dtype) for dtype in dtypes]
     graph = tf.function(call, autograph=False).get_concrete_function(*specs).graph
     inputs = [Tensor(dtype, tf.TensorShape(None)) for dtype in dtypes]
-    return importing.read(graph, inputs, lengths_vary=True)
+    return importing.read(graph, inputs)
 
 
 def fraction(shard: tf.Tensor, dtype: tf.DType) -> tf.Tensor:

@@ -50,7 +50,8 @@ def infer(op: Op) -> None:
 def value_of(tensor: Tensor) -> np.ndarray | None:
     """None if it depends on more than constants and shapes, or is large."""
     is_small = is_known(tensor.shape) and size(tensor.shape) <= _MOST_VALUES
-    if tensor.value is None and tensor.op and (is_small or _may_be_a_shape(tensor)):
+    may_be_found = tensor.dtype != tf.variant and (is_small or _may_be_a_shape(tensor))
+    if tensor.value is None and tensor.op and may_be_found:
         value = _evaluate(tensor.op, tensor.op.outputs.index(tensor))
         tensor.value = None if value is None else np.asarray(value)
     return tensor.value
@@ -73,7 +74,7 @@ def _evaluate(op: Op, index: int) -> object:
             return found[0] if is_length and found is not None else found
         case "TensorListPopBack" if index == 1:  # A loop hands shapes to its gradient this way.
             return op.inputs[0].value
-    is_plain = not (op.reads or op.writes or op.bodies or op.outputs[index].dtype == tf.variant)
+    is_plain = not (op.reads or op.writes or op.bodies)
     if is_plain and all(value_of(tensor) is not None for tensor in op.inputs):
         outputs = _stand_in(op)
         return graph_hooks.evaluate(outputs[index]) if outputs else None

@@ -33,10 +33,7 @@ class CompiledStep:
     def run(self, shares: Sequence[Batch], controls: Controls) -> Outcome:
         with tf.device(HOST):  # The results stay there too.
             control_vector = tf.constant(np.array(controls, np.float32))
-            graph = self._graph
-            if self._step.sends_varying_shapes:
-                graph = graph.with_new_collectives()
-            tensors = graph(shares, control_vector)
+            tensors = self._graph(shares, control_vector)
         return self._structure.unflatten(map(np.asarray, tensors))
 
     @functools.cached_property

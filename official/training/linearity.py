@@ -1,15 +1,14 @@
 """Reads from a traced graph how a figure of a batch follows from the same figure of its parts.
 
-A loss may be a sum over the examples, a mean, or neither, as Dice over a flattened batch is. Trying
-it on data cannot tell: a mean over the labelled pixels looks like a plain mean until a batch has an
-unlabelled one. So this follows the ops, and takes whatever it does not know for coupled.
+A task's `add_loss` may be a sum over the examples, a mean, or neither, as Dice over a flattened
+batch is. This follows the ops from the last reduction on, and takes whatever it does not know for
+coupled.
 
 The graph must have been traced for any number of examples, on the first axis of each input.
 """
 
 import enum
-import math
-from collections.abc import Iterable
+from typing import Any
 
 import tensorflow as tf
 
@@ -29,22 +28,6 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_ELEMENTWISE = _names("""
-    Abs Acos Add AddN AddV2 Asin Atan Atan2 BiasAdd Bitcast BitwiseAnd BroadcastTo Cast Ceil
-    CheckNumerics ClipByValue Cos Cosh Div DivNoNan Elu EnsureShape Equal Erf Exp Expm1 Fill Floor
-    FloorDiv FloorMod Greater GreaterEqual Identity IsFinite IsInf IsNan Less LessEqual Lgamma Log
-    Log1p LogicalAnd LogicalNot LogicalOr Maximum Minimum Mul MulNoNan Neg NotEqual OnesLike Pow
-    RealDiv Reciprocal Relu Round Rsqrt Select SelectV2 Sigmoid Sign Sin Sinh Softplus Sqrt Square
-    SquaredDifference StopGradient Sub Tan Tanh Xdivy Xlog1py Xlogy ZerosLike
-""")
-# If the result's first axis is the only one of unknown size, these have left the rows apart.
-_WITHIN_ROWS = _names("""
-    All Any ArgMax ArgMin AvgPool Conv2D DepthwiseConv2dNative ExpandDims InTopKV2 MatMul Max
-    MaxPool Mean Min OneHot Pack Prod ResizeBilinear SoftmaxCrossEntropyWithLogits
-    SparseSoftmaxCrossEntropyWithLogits Squeeze Sum Transpose Unpack
-""")
-_ALONG_LAST_AXIS = _names("LogSoftmax Softmax TopKV2")
-_AXIS_INPUT = {"ConcatV2": -1, "Cumsum": 1, "Split": 0, "SplitV": 2}
 _LINEAR = _names("""
     BroadcastTo Cast EnsureShape ExpandDims Identity Mean Neg Reshape Squeeze StopGradient
     StridedSlice Sum
@@ -55,16 +38,10 @@ _SHAPING = _names("Cast ConcatV2 Identity Pack Prod")
 
 
 class Linearity:
-    """Tells the kinds of a graph's tensors.
+    """Tells the kinds of a graph's tensors. Any of unknown size is trusted to be `ROWS`."""
 
-    Args:
-        known: Tensors with their kinds, where the search ends. Without them it ends at any tensor
-            of unknown size, which is trusted to be `ROWS`, as a model's activations are.
-    """
-
-    def __init__(self, known: Iterable[tuple[tf.Tensor, Kind]] | None = None) -> None:
-        self._trusts_rows = known is None
-        self._kinds = {tensor.ref(): kind for tensor, kind in known or ()}
+    def __init__(self) -> None:
+        self._kinds: dict[Any, Kind] = {}
 
     def of_figure(self, figure: tf.Tensor) -> Kind:
         """Returns `SUM`, `MEAN` or `COUPLED`."""
@@ -73,12 +50,6 @@ class Linearity:
             kind, kind
         )
 
-    def of_increment(self, after: tf.Tensor, before: tf.Tensor) -> Kind:
-        """The kind of what was added to `before`. A maximum or a moving average adds nothing."""
-        terms = terms_added(after, before)
-        kinds = {Kind.COUPLED} if terms is None else set(map(self.of_figure, terms))
-        return Kind.COUPLED if len(kinds) > 1 else next(iter(kinds), Kind.SUM)
-
     def _of(self, tensor: tf.Tensor) -> Kind:
         if tensor.ref() not in self._kinds:
             self._kinds[tensor.ref()] = self._find(tensor)
@@ -86,26 +57,20 @@ class Linearity:
 
     def _find(self, tensor: tf.Tensor) -> Kind:
         op = tensor.op
-        has_fixed_size = tensor.shape.is_fully_defined()
-        if self._trusts_rows and not has_fixed_size:
+        if not tensor.shape.is_fully_defined():
             return Kind.ROWS
-        if op.type == "Placeholder":  # It is an input, or a variable or constant from outside.
-            return Kind.FIXED if has_fixed_size else Kind.COUPLED
+        if op.type == "Placeholder":  # It is a variable or a constant from outside.
+            return Kind.FIXED
         if op.type in ("Shape", "Size"):
             return self._of_sizes(op.inputs[0], slice(None))
         if op.type.endswith("Slice") and op.inputs[0].op.type == "Shape" and (axes := _slice(op)):
             return self._of_sizes(op.inputs[0].op.inputs[0], axes)
 
-        sources = list(op.inputs)
-        if op.type.endswith("CrossEntropyWithLogits"):  # Its wrapper's reshape loses the sizes.
-            sources = [s.op.inputs[0] if s.op.type == "Reshape" else s for s in sources]
-        inputs = [self._of(source) for source in sources]
+        inputs = list(map(self._of, op.inputs))
         if set(inputs) <= {Kind.FIXED}:
             return Kind.FIXED
         if Kind.COUPLED in inputs:
             return Kind.COUPLED
-        if not has_fixed_size:
-            return Kind.ROWS if _keeps_rows_apart(tensor, inputs) else Kind.COUPLED
         return _of_total(tensor, inputs)
 
     def _of_sizes(self, tensor: tf.Tensor, axes: slice) -> Kind:
@@ -113,50 +78,7 @@ class Linearity:
         if shape.rank is None:
             return Kind.COUPLED
         unknown = [axis for axis in range(shape.rank)[axes] if shape[axis] is None]
-        if not unknown or (self._trusts_rows and 0 not in unknown):
-            return Kind.FIXED
-        return Kind.COUNT if self._of(tensor) is Kind.ROWS else Kind.COUPLED
-
-
-def terms_added(after: tf.Tensor, before: tf.Tensor) -> list[tf.Tensor] | None:
-    """What was added to `before` to give `after`, or None if more than that was done."""
-    if after is before:
-        return []
-    if after.op.type in ("AddV2", "Cast", "Identity"):
-        for source in after.op.inputs:
-            if (earlier := terms_added(source, before)) is not None:
-                return earlier + [term for term in after.op.inputs if term is not source]
-    return None
-
-
-def _keeps_rows_apart(result: tf.Tensor, inputs: list[Kind]) -> bool:
-    op, shape = result.op, result.shape
-    if not (shape.rank and shape[1:].is_fully_defined()):
-        return False
-    takes_shape = op.type in ("BroadcastTo", "Fill", "Reshape")
-    if not set(inputs) <= {Kind.FIXED, Kind.ROWS, Kind.COUNT if takes_shape else Kind.ROWS}:
-        return False
-    if op.type in _ALONG_LAST_AXIS:
-        return shape.rank > 1
-    if op.type in _AXIS_INPUT:
-        return tf.get_static_value(op.inputs[_AXIS_INPUT[op.type]]) not in (None, 0, -shape.rank)
-    match op.type:
-        case "GatherV2":  # A table, such as class weights.
-            return inputs[0] is Kind.FIXED
-        case "Reshape":  # A row may be cut up, and put together again by the batch's own shape.
-            old, new = math.prod(op.inputs[0].shape[1:]), math.prod(shape[1:])
-            return inputs[1] is Kind.COUNT or old % max(new, 1) == 0
-        case "StridedSlice":
-            strides = tf.get_static_value(op.inputs[3])
-            takes_all = op.get_attr("begin_mask") & op.get_attr("end_mask") & 1
-            after_ellipsis = op.get_attr("ellipsis_mask") & 1 and _ellipsis_covers_rows(op)
-            return strides is not None and bool((takes_all and strides[0] == 1) or after_ellipsis)
-    return op.type in _ELEMENTWISE | _WITHIN_ROWS
-
-
-def _ellipsis_covers_rows(op: tf.Operation) -> bool:
-    later_axes = op.inputs[1].shape[0] - 1 - op.get_attr("new_axis_mask").bit_count()
-    return bool(later_axes < op.inputs[0].shape.rank)
+        return Kind.COUNT if 0 in unknown else Kind.FIXED
 
 
 def _of_total(result: tf.Tensor, inputs: list[Kind]) -> Kind:

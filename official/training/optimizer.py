@@ -117,19 +117,6 @@ class Optimizer:
         return optimizer
 
 
-def fuse(optimizer: keras.Optimizer) -> None:
-    """Has Keras's own Adam or SGD take one op a variable. Any other stays as it is."""
-    if type(optimizer) is keras.optimizers.SGD:
-        optimizer.__class__ = _SGD
-    is_adam = type(optimizer) in (keras.optimizers.Adam, keras.optimizers.AdamW)
-    if (
-        is_adam
-        and not optimizer.amsgrad
-        and type(optimizer.beta_1) is type(optimizer.beta_2) is float
-    ):
-        optimizer.__class__ = _Adam
-
-
 def _clip_by_global_norm(gradients: Sequence[tf.Tensor], largest: float) -> list[tf.Tensor]:
     # In float64, so that hosts that add in different orders still clip alike.
     half_squares = [tf.nn.l2_loss(tf.cast(gradient, tf.float64)) for gradient in gradients]

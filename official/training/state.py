@@ -56,9 +56,9 @@ class Progress:
         self.best_score = None
         self.evaluated_step = None
 
-    def adjust_loss_scale(self, overflowed: bool, steps_to_grow: int = STEPS_TO_GROW_SCALE) -> None:
+    def adjust_loss_scale(self, overflowed: bool) -> None:
         self.steps_at_scale += 1
-        if overflowed or self.steps_at_scale >= steps_to_grow:
+        if overflowed or self.steps_at_scale >= STEPS_TO_GROW_SCALE:
             self.loss_scale *= 0.5 if overflowed else 2
             self.steps_at_scale = 0
 

@@ -74,7 +74,6 @@ class Outcome(NamedTuple):
     sums: Sums[Any]  # Over the global batch.
     verdict: Verdict
     gradient: list[Any]  # Of each trainable variable, if an observer needs it. Else it is empty.
-    outputs: Any = ()  # Of a `CoupledStep`: the model's, for each local replica's share.
 
 
 class Step:
@@ -89,8 +88,6 @@ class Step:
         parallel_micro_batches: How many micro-batches a replica may run at once.
         observers: They are shown the all-reduce while it is traced.
     """
-
-    sends_varying_shapes = False
 
     def __init__(
         self,

@@ -17,7 +17,7 @@ from official.training import advice
 from official.training.compiled_step import CompiledStep
 from official.training.metrics import Sums
 from official.training.observer import Observer, StepReport
-from official.training.state import STEPS_TO_GROW_SCALE, Progress
+from official.training.state import Progress
 from official.training.step import Controls, Outcome, has_changed_nothing
 from official.training.task import Task
 
@@ -43,8 +43,6 @@ class StepLoop(abc.ABC):
         micro_batch_size: For the advice when memory runs out.
         observers: They are told of each step, in this order.
     """
-
-    steps_to_grow_scale = STEPS_TO_GROW_SCALE
 
     def __init__(
         self,
@@ -124,7 +122,7 @@ class StepLoop(abc.ABC):
         self._check_finite(sums, verdict.gradient_is_finite)
 
         if self.settings.dtype == "fp16":
-            progress.adjust_loss_scale(not verdict.gradient_is_finite, self.steps_to_grow_scale)
+            progress.adjust_loss_scale(not verdict.gradient_is_finite)
         progress.step = number
         progress.position += controls.batch_size
         self.is_between_steps = True

@@ -51,7 +51,8 @@ def vae(rng):
     return model, {"x": noise(rng, 3), "batch_size": BATCH}
 
 
-def gan_step(self, real):
+def gan_step(self, data):
+    real, _, _ = keras.utils.unpack_x_y_sample_weight(data)
     count = ops.shape(real)[0]
     cross_entropy = keras.losses.BinaryCrossentropy(from_logits=True)
 
@@ -148,7 +149,7 @@ def diffusion_with_an_averaged_copy(rng):
         angles = keras.random.uniform([ops.shape(x)[0], 1], 0, np.pi / 2, seed=self.seeds)
         noisy = ops.concatenate([ops.cos(angles) * x + ops.sin(angles) * added, angles], axis=1)
         with tf.GradientTape() as tape:
-            loss = ops.mean(ops.abs(self.network(noisy, training=True) - added))
+            loss = ops.mean(ops.square(self.network(noisy, training=True) - added))
         descend(self.optimizer, tape, loss, self.network.trainable_weights)
         for weight, average in zip(self.network.weights, self.average.weights, strict=True):
             average.assign(0.9 * average + 0.1 * weight)
@@ -177,4 +178,20 @@ def two_gradient_passes(rng):
         return {"loss": loss}
 
     model = WithStep(step, network=network(3, 1, layers.Dropout(0.2)))
+    return model, {"x": noise(rng, 3), "y": noise(rng, 1), "batch_size": BATCH}
+
+
+class Decorated(keras.Sequential):
+    @tf.function
+    def train_step(self, data):
+        x, y = data
+        if tf.reduce_mean(y) > 0:  # This needs AutoGraph.
+            x = -x
+        return super().train_step((x, y))
+
+
+@program
+def a_step_in_a_tf_function(rng):
+    model = Decorated([keras.Input([3]), layers.Dense(1)])
+    model.compile(optimizers.SGD(0.1, momentum=0.5), "mse")
     return model, {"x": noise(rng, 3), "y": noise(rng, 1), "batch_size": BATCH}

@@ -387,7 +387,7 @@ def own_fit_and_evaluate(rng):
 
 @program
 def spectral_norm_and_rows_that_roll(rng):
-    roll = layers.Lambda(lambda x: x + ops.roll(x, 1, axis=0) / x.shape[0], output_shape=[4])
+    roll = layers.Lambda(lambda x: x + ops.roll(x, 1, axis=0) / x.shape[0], output_shape=(4,))
     model = keras.Sequential([layers.SpectralNormalization(layers.Dense(4)), roll, layers.Dense(1)])
     model.compile(optimizers.SGD(0.1), "mse")
     return model, {"x": noise(rng, 3), "y": noise(rng, 1), "batch_size": 7}

@@ -13,6 +13,7 @@ from keras import layers
 
 from official import api
 from official.distribute.cluster import find_cluster
+from tests.fitting import own_steps
 
 SCALE = tf.constant(1.0) / 255  # An op at the top of the module.
 
@@ -29,6 +30,29 @@ def application(name):
     )
 
 
+def classifier(network):
+    x = np.random.randint(256, size=[22, 32, 32, 3], dtype=np.uint8)
+    augment = [layers.RandomFlip(), layers.RandomRotation(0.1), layers.RandomContrast(0.2)]
+    is_small = network == "small"
+    body = [layers.Lambda(lambda x: x * SCALE), small()] if is_small else [application(network)]
+    model = keras.Sequential([*augment, *body])
+    model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+    return model, x, np.arange(22) % 3
+
+
+def gan():
+    return own_steps.make_gan(), np.random.rand(22, 4, 4, 1), None
+
+
+def text():
+    """It also draws from `tf.random`."""
+    noise = layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)), output_shape=(3,))
+    hidden = [layers.Embedding(9, 4, mask_zero=True), layers.LSTM(3, dropout=0.1), noise]
+    model = keras.Sequential([*hidden, layers.Dense(1)])
+    model.compile("adam", "mse")
+    return model, np.random.randint(9, size=[22, 5]), np.random.rand(22)
+
+
 def kill_a_worker_at(step):
     def kill(batch, logs):
         if batch + 1 == step:
@@ -42,20 +66,13 @@ def main(network="small", kill_at=0, also_infers=False, **flags):
     cluster = find_cluster()
     is_chief = not (cluster and cluster.index)
     keras.utils.set_random_seed(0 if is_chief else 1)
-    x = np.random.randint(256, size=[22, 32, 32, 3], dtype=np.uint8)
-    y = np.arange(22) % 3
-    augment = [layers.RandomFlip(), layers.RandomRotation(0.1), layers.RandomContrast(0.2)]
-    body = (
-        [layers.Lambda(lambda x: x * SCALE), small()]
-        if network == "small"
-        else [application(network)]
-    )
-    model = keras.Sequential([*augment, *body])
-    model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+    model, x, y = {"gan": gan, "text": text}.get(network, lambda: classifier(network))()
     calls = []
     callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: calls.append(epoch))]
     callbacks += [kill_a_worker_at(kill_at)] if kill_at else []
-    flags |= {"deterministic": True, "verbose": 0, "batch_size": 6, "micro_batch_size": 2}
+    flags |= {"deterministic": True, "verbose": 0, "batch_size": 6}
+    if network == "small":
+        flags.setdefault("micro_batch_size", 2)
     history = api.fit(model, x, y, epochs=2, callbacks=callbacks, **flags)
     weights = b"".join(weight.tobytes() for weight in model.get_weights())
     seen = {"hash": hashlib.sha256(weights).hexdigest(), "history": history.history}

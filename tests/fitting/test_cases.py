@@ -1,10 +1,12 @@
 """Keras programs with known answers, and what the data and the callbacks must see."""
 
 import collections
+import contextlib
 import csv
 import itertools
 import math
 import os
+import re
 import signal
 from pathlib import Path
 from unittest import mock
@@ -19,6 +21,8 @@ from PIL import Image
 from official import api
 from official.errors import RunError, Stopped, UserError
 from official.keras_fit import feeding, fused_norm
+from official.layers import keyed
+from official.layers.batch_norm import BatchNorm
 from tests.fitting import programs
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -167,40 +171,96 @@ def test_layers_with_one_seed_draw_alike(two):
     assert history["same"] == [0] and history["other"][0] > 0.1
 
 
-def test_batch_norm_takes_groups_of_32_beyond_32_and_says_so(two, capsys):
+@pytest.mark.parametrize("size", [None, 32])
+def test_batch_norm_takes_groups_only_of_a_size_that_is_given(size, two, capsys):
     norm = layers.BatchNormalization(momentum=0)
     model = keras.Sequential([keras.Input([1]), norm])
-    model.compile("sgd", "mse")
+    model.compile(keras.optimizers.SGD(1.0), lambda y, outputs: ops.mean(y * outputs))
     x = np.arange(70.0)[:, None]
-    api.fit(model, x, x, batch_size=70, shuffle=False, verbose=2, model_dir="run", **two)
-    variance = (64 * np.var(np.arange(32)) + 6 * np.var(np.arange(6))) / 70
+    api.fit(model, x, x, batch_size=70, shuffle=False, verbose=2, micro_batch_size=size, **two)
+    groups = np.split(x, [32, 64] if size else [])
+    variance = sum(len(group) * np.var(group) for group in groups) / 70
     assert float(norm.moving_variance[0]) == pytest.approx(variance, rel=1e-4)
     assert float(norm.moving_mean[0]) == pytest.approx(34.5)
-    assert "Micro-batches of 32 are part of the recipe" in capsys.readouterr().out
-    assert '"micro_batch_size": 32' in Path("run/config.json").read_text()
+    of_scale = sum(len(g) * np.var(g) / np.sqrt(np.var(g) + norm.epsilon) for g in groups) / 70
+    assert float(norm.gamma[0]) == pytest.approx(1 - of_scale, rel=1e-4)
+    assert ("takes each micro-batch of 32 alone" in capsys.readouterr().out) == bool(size)
 
 
-@pytest.mark.parametrize("options", [{}, {"center": False}, {"scale": False}, {"axis": 1}])
-def test_fused_batch_norm_has_the_outputs_gradients_and_averages_of_keras(options):
-    x = tf.constant(np.random.default_rng(0).normal(3, 2, [3, 2, 4, 5]), tf.float32)
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [([3, 2, 4, 5], {"center": False}), ([3, 4, 5], {"scale": False}), ([3, 5], {}), ([3, 2, 5], {"axis": 1})],
+)
+def test_fused_batch_norm_has_the_outputs_gradients_and_averages_of_keras(shape, options):
+    x = tf.constant(np.random.default_rng(0).normal(3, 2, shape), tf.float32)
 
-    def figures(change):
+    def figures():
         norm = layers.BatchNormalization(momentum=0.5, **options)
         norm.build(x.shape)
-        change(norm)
 
         def step(x):
             y = norm(x, training=True)
             return y, tf.gradients(y**3, [x, *(w.value for w in norm.trainable_weights)])
 
-        graph = tf.function(step).get_concrete_function(x)
+        graph = tf.function(step, autograph=False).get_concrete_function(x)
         is_fused = any(op.type == "FusedBatchNormV3" for op in graph.graph.get_operations())
         return is_fused, tf.nest.flatten([graph(x), norm.get_weights()])
 
-    (is_fused, fused), (_, stock) = figures(fused_norm.fuse), figures(lambda _: None)
-    assert is_fused == ("axis" not in options)
+    with fused_norm.fusing():
+        is_fused, fused = figures()
+    is_still_fused, stock = figures()
+    assert (is_fused, is_still_fused) == ("axis" not in options, False)
     for actual, expected in zip(fused, stock, strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_the_seed_of_keras_decides_the_shuffling_unless_one_is_given():
+    def trained_on(keras_seed, **flags):
+        keras.utils.set_random_seed(keras_seed)
+        model = counter(16)
+        api.fit(model, np.arange(16), np.zeros(16), 4, steps_per_epoch=1, verbose=0, **flags)
+        return np.flatnonzero(model.get_weights()[0]).tolist()
+
+    assert trained_on(1) == trained_on(1) != trained_on(2)
+    assert trained_on(1, seed=5) == trained_on(2, seed=5)
+
+
+def test_thirty_lengths_take_two_traces(two):
+    traces = []
+
+    class Counting(keras.Sequential):
+        def train_step(self, data):
+            traces.append(data[0].shape[1])
+            return super().train_step(data)
+
+    model = Counting([keras.Input([None], dtype="int64"), counter(2).layers[0]])
+    model.compile(keras.optimizers.SGD(1.0), lambda _, values: ops.sum(values))
+    batches = ((np.ones([4, length], int), np.zeros(4)) for length in range(1, 31))
+    api.fit(model, batches, verbose=0, **two)
+    assert set(traces) == {1, None} and len(traces) <= 3  # The first makes the optimizer's.
+    assert model.get_weights()[0].ravel().tolist() == [0, -4 * sum(range(31))]
+
+
+def test_a_layer_that_costs_much_on_whole_inputs_is_named_once(two, capsys):
+    spectrum = layers.Lambda(lambda x: tf.abs(tf.signal.rfft(x)), (33,), name="spectrum")
+    model = keras.Sequential([keras.Input([64]), spectrum, layers.Dense(1)])
+    model.compile("sgd", "mse")
+    api.fit(model, np.ones([40, 64]), np.ones(40), 16, epochs=2, verbose=0, **two)
+    [share] = re.findall(r"about (\d+)% of the step .* in \S*spectrum\.", capsys.readouterr().err)
+    assert 30 < int(share) < 100
+
+
+def test_our_own_layers_work_as_in_a_task(two):
+    norm = BatchNorm(momentum=0.5)
+    table = layers.Embedding(4, 64, embeddings_initializer="zeros")
+    ids, values = keras.Input([], dtype="int64"), keras.Input([1])
+    model = keras.Model([ids, values], keyed.Dropout(0.5)(table(ids)) + 0 * norm(values))
+    model.compile(keras.optimizers.SGD(1.0), lambda _, outputs: ops.sum(outputs))
+    x = [np.arange(4), np.arange(4.0)[:, None]]
+    api.fit(model, x, np.zeros(4), epochs=2, shuffle=False, verbose=0, **two)
+    assert float(norm.moving_mean[0]) == pytest.approx(0.75 * 1.5)
+    fallen = table.get_weights()[0]
+    assert set(fallen.ravel()) == {0, -2, -4} and len(np.unique(fallen, axis=0)) == 4
 
 
 @pytest.mark.parametrize(("making", "warnings"), [(1.05, []), (4, ["75%"])])
@@ -265,7 +325,7 @@ def test_a_callback_that_predicts_after_each_batch_sees_each_step(two):
 def test_mixed_float16_skips_an_overflow_and_lowers_its_scale(two):
     keras.config.set_dtype_policy("mixed_float16")
     model = line()
-    api.fit(model, X, 2 * X, epochs=8, verbose=0, micro_batch_size=3, **two)
+    api.fit(model, X, 2 * X, epochs=8, verbose=0, **two)
     reference = line()
     reference.fit(X, 2 * X, epochs=8, verbose=0)
     assert (
@@ -285,6 +345,21 @@ def test_terminate_on_nan_stops_with_the_last_good_weights(two):
     with pytest.raises(RunError, match=r"At step 2, the loss .* is not finite"):
         api.fit(model, X, y, **arguments)
     assert model.get_weights()[0].item() == pytest.approx(0.02)
+
+
+@pytest.mark.parametrize("flags", [{}, {"num_gpus": 2}])
+def test_a_step_that_is_not_finite_changes_no_variable(flags, staying):
+    def trained(x):
+        keras.utils.set_random_seed(0)
+        hidden = [layers.BatchNormalization(), layers.Dropout(0.1), layers.Dense(1)]
+        model = keras.Sequential([keras.Input([1]), *hidden])
+        model.compile("adam", "mse", metrics=["mae"])
+        with contextlib.suppress(RunError):
+            api.fit(model, x, x, batch_size=3, shuffle=False, verbose=0, **flags)
+        variables = [*model.variables, *model.metrics_variables, *model.optimizer.variables]
+        return [variable.numpy() for variable in variables]
+
+    np.testing.assert_equal(trained(np.concatenate([X, X * np.nan, X])), trained(X))
 
 
 def resumable(stop_at=None):

@@ -2,7 +2,6 @@
 
 import pickle
 import socket
-import threading
 
 import keras
 import numpy as np
@@ -10,18 +9,23 @@ import pytest
 import scipy.sparse
 import tensorflow as tf
 from keras import layers
-from official.keras_fit.link import Link
+from official.keras_fit.connection import Connection
 
 from official import api
-from official.errors import UserError
-from official.keras_fit import copying, crew
+from official.errors import RunError, UserError
+from official.keras_fit import pool
 
 X = np.ones([4, 2, 1], np.float32)
 
 
-class OwnStep(keras.Sequential):
-    def train_step(self, data):
-        return {}
+class OwnLoop(keras.Sequential):
+    def fit(self, x, y):
+        return [self.train_on_batch(x, y)]
+
+
+class OwnFunction(keras.Sequential):
+    def make_train_function(self, force=False):
+        pass
 
 
 def compiled(layer=None, kind=keras.Sequential, **options):
@@ -37,10 +41,11 @@ def elements(values):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: api.fit(compiled(kind=OwnStep), X, X), "overrides `train_step`.*`compute_loss`"),
+        (lambda: api.fit(compiled(kind=OwnLoop), X, X), "overrides `fit` and does not call"),
+        (lambda: api.fit(compiled(kind=OwnFunction), X, X), "Override `train_step` instead"),
+        (lambda: api.fit(compiled(), X.repeat(2, -1), X), "`Sequential.train_step` cannot be traced"),
         (lambda: api.fit(keras.Sequential(), X, X), "Call `model.compile`"),
         (lambda: api.fit(compiled(run_eagerly=True), X, X), "Drop run_eagerly"),
-        (lambda: api.fit(compiled(layers.GRU(1, stateful=True)), X, X), "Drop `stateful`"),
         (lambda: api.fit(compiled(), X, X, learning_rate=1), "no argument 'learning_rate'"),
         (lambda: api.fit(compiled(), X, X, num_workers=0), "at least 1"),
         (lambda: api.fit(compiled(), X, X, batch_size=0), "at least 1"),
@@ -60,20 +65,47 @@ def elements(values):
     ],
 )
 def test_mistakes_get_a_message(call, message, monkeypatch):
-    monkeypatch.setattr(crew, "Crew", None)
+    monkeypatch.setattr(pool, "WorkerPool", None)
     with pytest.raises(UserError, match=message):
         call()
 
 
-def test_an_object_that_cannot_be_copied_is_named():
+@pytest.mark.slow
+def test_what_workers_cannot_do_gets_one_message_before_the_first_step(capfd):
+    seen = tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, 0)
+
+    class Noting(keras.Sequential):
+        def test_step(self, data):
+            seen.insert(tf.constant([1], tf.int64), tf.constant([1], tf.int64))
+            return super().test_step(data)
+
+    model = compiled(kind=Noting)
+    with pytest.raises(UserError, match=r"LookupTableInsertV2.* workers can have no copy"):
+        api.fit(model, X, X, validation_data=(X, X), verbose=0, num_workers=2)
+    assert model.optimizer.iterations.numpy() == 0
+    assert not capfd.readouterr().err
+
+
+def test_a_draw_that_no_checkpoint_could_resume_is_not_deterministic():
+    noisy = layers.Lambda(lambda x: x * tf.random.gamma([], 1.0), output_shape=(2, 1))
+    with pytest.raises(UserError, match="RandomGamma"):
+        api.predict(compiled(noisy), X, verbose=0, deterministic=True)
+
+
+@pytest.mark.slow
+def test_an_error_in_the_steps_python_ends_the_call_with_its_message(capfd):
+    def loss(y, outputs):
+        return outputs * tf.reshape(tf.numpy_function(lambda y: 1 // 0, [y], tf.float32), [])
+
     model = compiled()
-    model.lock = threading.Lock()
-    with pytest.raises(UserError, match=r"cannot be sent to a worker: .*lock"):
-        copying.dump(model, trains=False)
+    model.compile("sgd", loss)
+    with pytest.raises(RunError, match="division or modulo by zero"):
+        api.fit(model, X, X, verbose=0, num_workers=2)
+    assert "worker_loop.py" not in capfd.readouterr().err
 
 
-def test_a_link_carries_arrays_and_runs_no_code():
-    near, far = map(Link, socket.socketpair())
+def test_a_connection_carries_arrays_and_runs_no_code():
+    near, far = map(Connection, socket.socketpair())
     arrays = [
         np.arange(6, dtype=">i4").reshape(2, 3).T,
         np.array([b"\xff", "é"], object),

@@ -11,6 +11,7 @@ import pytest
 from official import api
 from official.errors import RunError, Stopped, UserError
 from official.outputs.checkpoints import Checkpoints
+from tests.fitting import script
 from tests.fitting.test_cases import line
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("staying")]
@@ -65,3 +66,18 @@ def test_a_hang_up_saves_and_the_workers_leave_quietly(capfd):
         fit(model_dir="run", callbacks=[hang_up], num_gpus=2)  # New workers, whose output shows.
     assert "Traceback" not in capfd.readouterr().err
     assert fit(model_dir="run") == fit()
+
+
+def test_a_gan_and_a_text_model_resume_to_the_bits_of_another_layout():
+    def trained(make, **options):
+        keras.utils.set_random_seed(0)
+        model, x, y = make()
+        options |= {"batch_size": 11, "epochs": 2, "verbose": 0, "deterministic": True}
+        history = api.fit(model, x, y, **options).history
+        return history, [weight.tobytes() for weight in model.get_weights()]
+
+    makers = script.gan, script.text
+    wholes = [trained(make) for make in makers]
+    for make in makers:
+        trained(make, model_dir=make.__name__, max_train_steps=1)
+    assert [trained(make, model_dir=make.__name__, num_workers=3) for make in makers] == wholes

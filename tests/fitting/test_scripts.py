@@ -30,9 +30,8 @@ def seen_in(*finished):
 
 @functools.cache
 def alone(network="small"):
-    [(seen, calls)] = seen_in(
-        processes.finish(*command(network=network, also_infers=True), timeout=900)
-    )
+    arguments = command(network=network, also_infers=network != "gan")
+    [(seen, calls)] = seen_in(processes.finish(*arguments, timeout=900))
     assert calls == [0, 1]
     return seen
 
@@ -97,8 +96,8 @@ def test_a_killed_worker_ends_the_call_and_another_layout_resumes():
 
 @pytest.mark.thorough
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("network", ["MobileNetV3Small", "EfficientNetB0"])
-def test_applications_have_one_hash_in_all_layouts(network):
+@pytest.mark.parametrize("network", ["gan", "text", "MobileNetV3Small", "EfficientNetB0"])
+def test_other_networks_have_one_hash_in_all_layouts(network):
     processes.require_horovod()
     assert_resumes_to_the_same_bits(network)
     for flags in filter(None, LAYOUTS.values()):

@@ -282,8 +282,7 @@ def checkpoint_of_a_run(step=2):
 
 
 def checkpoint_of_a_fit():
-    form = {"fields": {"x": [[None, 3], "float32"]}, "micro_batch_size": 4, "micro_batches": 1}
-    position = Position(0, 1, batches=1, step=2, form=form, logs={"loss": np.float32(0.5)})
+    position = Position(0, 1, batches=1, step=2, logs={"loss": np.float32(0.5)})
     with tempfile.TemporaryDirectory() as folder:
         history = keras.callbacks.History()
         storage = readers.storage_of(Path(folder), history)

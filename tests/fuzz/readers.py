@@ -143,7 +143,8 @@ def variables_of_a_fit():
 
 
 def storage_of(folder, callback):
-    return Storage(folder, 2, tiny_model(), variables_of_a_fit(), [callback])
+    variables = {f"other/{place}": each for place, each in enumerate(variables_of_a_fit())}
+    return Storage(folder, 2, tiny_model(), variables, [callback])
 
 
 def fit_checkpoint(folder):
@@ -152,7 +153,6 @@ def fit_checkpoint(folder):
     storage.restore()
     counts = [position.step, position.batches, position.validations]
     assert np.array(counts, np.int64).min() >= 0
-    assert position.form.keys() >= {"fields", "micro_batch_size", "micro_batches"}
 
 
 def cluster(folder):

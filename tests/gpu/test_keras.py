@@ -1,12 +1,17 @@
 """`api.fit` on GPUs: stock batch norm, dropout and augmentation give one hash."""
 
+import json
 import os
+import re
 
 import pytest
 
 from tests.fitting.test_scripts import command, seen_in
 from tests.gpu.launches import mock_environment, mock_only
+from tests.gpu.mock import Event
+from tests.gpu.test_counts import total
 from tests.support import processes
+from tests.support.processes import PYTHON
 
 pytestmark = [pytest.mark.slow, mock_only]
 LARGE = ["MobileNetV3Small", "EfficientNetB0"] if os.environ.get("THOROUGH") else []
@@ -19,3 +24,17 @@ def test_one_gpu_gives_the_bits_of_three_and_of_two_workers(network):
         return seen_in(processes.finish(*arguments, env=mock_environment(gpus=3), timeout=900))
 
     assert run(num_gpus=1) == run(num_gpus=3) == run(num_gpus=1, num_workers=2)
+
+
+def test_a_split_step_makes_as_few_copies_as_a_tasks():
+    script = PYTHON, "-m tests.gpu.counted_fit"
+    done = processes.finish(*script, env=mock_environment(gpus=2), timeout=900)
+    assert done.status == 0, done.output
+    events = [Event(*each) for each in json.loads(re.findall("EVENTS (.*)", done.output)[-2])]
+    for gpu in range(2):
+        copies, count, _ = total(events, "to_gpu", gpu)
+        assert 0 < count <= 20, copies
+        copies, count, size = total(events, "from_gpu", gpu)
+        assert count <= 2 and size <= 64_000, copies
+    on_host = [event for event in events if event.kind in ("cpu_kernel", "host_kernel")]
+    assert max(event.elements for event in on_host) < 16 * 16, on_host

@@ -32,7 +32,7 @@ class Split:
         captured = self.whole.captured_inputs
         inputs = [Tensor(s.dtype, s.shape, a.shape) for s, a in zip(specs, arrays, strict=True)]
         inputs += [Tensor(c.dtype, c.shape, shapes.get(id(c), tuple(c.shape))) for c in captured]
-        self.graph = importing.read(self.whole.graph, inputs, varying).pruned()
+        self.graph = importing.read(self.whole.graph, inputs).pruned()
         groups = tuning.pop("groups", False)
         self.program, self.costs = compiler.split(
             self.graph, [ROWS] * len(arrays), bounds[-1], Tuning(**tuning), groups

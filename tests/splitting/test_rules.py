@@ -229,6 +229,14 @@ GATHERING = {
     "a sum in a loop": lambda x: tf.while_loop(
         lambda n, _: n < 2, lambda n, y: (n + 1, y * y / tf.reduce_mean(y)), (0, x)
     )[1],
+    "a loop that grows": stop(
+        lambda x: tf.while_loop(
+            lambda y: tf.shape(y)[0] < 3 * B,
+            lambda y: [tf.concat([y, x], 0)],
+            [x],
+            [tf.TensorShape([None, 4, 4, 3])],
+        )[0]
+    ),
     "text": lambda x: tf.strings.length(tf.strings.as_string(ids(x, 20))),
     "complex numbers": stop(lambda x: tf.abs(tf.signal.rfft(x))),
 }

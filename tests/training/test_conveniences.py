@@ -95,7 +95,7 @@ def test_the_bar_ends_where_the_run_does(epoch_size, batch_size, done, max_steps
 def documented_commands():
     text = "\n".join(path.read_text() for path in [*PAGES, ROOT / "Makefile"])
     modules = re.findall(r"python -m ((?:official|benchmarks|examples|tests)\.[a-z_.]*[a-z])", text)
-    return sorted({*modules, "examples.keras_unet", "utils.install_horovod"})
+    return sorted({*modules, "examples.keras_gan", "examples.keras_unet", "utils.install_horovod"})
 
 
 @pytest.mark.parametrize(

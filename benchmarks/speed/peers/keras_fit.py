@@ -30,7 +30,7 @@ def mnist(keras: Any) -> Any:
     )
 
 
-def resnet20(keras: Any) -> Any:
+def resnet20(keras: Any, synchronized: bool) -> Any:
     import tensorflow as tf
 
     layers = keras.layers
@@ -38,7 +38,7 @@ def resnet20(keras: Any) -> Any:
     def conv_norm(x: Any, width: int, stride: int = 1) -> Any:
         decay = keras.regularizers.L2(5e-5)
         x = layers.Conv2D(width, 3, stride, "same", use_bias=False, kernel_regularizer=decay)(x)
-        return layers.BatchNormalization(momentum=0.9)(x)
+        return layers.BatchNormalization(momentum=0.9, synchronized=synchronized)(x)
 
     def widen(x: Any) -> Any:
         return tf.pad(x, [[0, 0], [0, 0], [0, 0], [x.shape[-1] // 2] * 2])
@@ -84,8 +84,9 @@ def make_strategy(case: Case) -> Any:
 
 
 def model_and_optimizer(case: Case, keras: Any) -> tuple[Any, Any]:
-    if case.workload == "resnet20":
-        return resnet20(keras), keras.optimizers.SGD(1e-4, momentum=0.9)
+    if case.workload.startswith("resnet20"):
+        model = resnet20(keras, synchronized=case.workload.endswith("sync"))
+        return model, keras.optimizers.SGD(1e-4, momentum=0.9)
     build = mnist if case.workload == "mnist" else two_layers.build
     return build(keras), keras.optimizers.Adam(1e-4)
 

@@ -12,7 +12,9 @@ from official.splitting.plans import (
     SizesOf,
     equation,
     labels_but,
+    rank,
     rule,
+    sizes,
     value,
 )
 
@@ -23,7 +25,7 @@ _ROW_BY_ROW = {
     "swr -> r": "Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput",
     "rwr -> +": "Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter",
     "r -> r": """
-        AdjustContrastv2 AdjustHue AdjustSaturation AvgPool AvgPool3D DepthToSpace
+        AdjustHue AdjustSaturation AvgPool AvgPool3D DepthToSpace
         ExtractImagePatches ExtractVolumePatches LRN MaxPool MaxPool3D ResizeArea ResizeBicubic
         ResizeBilinear ResizeNearestNeighbor ResizeNearestNeighborGrad ScaleAndTranslate
         SpaceToDepth
@@ -60,6 +62,12 @@ def on_each_pixel(op: Op) -> Equation:
     return Equation([_without_channels(op)], [_without_channels(op)])
 
 
+@equation("AdjustContrastv2")
+def on_each_image(op: Op) -> Equation:
+    labels = range(rank(op.inputs[0]) - 3)
+    return Equation([labels], [labels])
+
+
 @equation("BiasAddGrad")
 def bias_gradient(op: Op) -> Equation:
     return Equation([_without_channels(op)], [()], sums=True)
@@ -67,8 +75,7 @@ def bias_gradient(op: Op) -> Equation:
 
 @equation("ImageProjectiveTransformV3")
 def projective_transform(op: Op) -> Equation:
-    transforms = op.inputs[1].shape
-    is_shared = bool(transforms) and transforms is not None and transforms[0] == 1
+    is_shared = sizes(op.inputs[1])[0] == 1
     return Equation([_ROWS, () if is_shared else _ROWS], [_ROWS])
 
 
