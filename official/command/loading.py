@@ -139,12 +139,18 @@ def _read_to_train(job: Job, own_run: StoredRun | None, known: Facts | None) -> 
 
     # The run has trained on all of its training data, so it is too late to hold any out.
     found = reading.read(job, reading.without_early_stopping(settings), known, search)
-    if found.data.eval_is_test and settings.stops_early and not own_run.stops_early:
-        raise UserError(
-            "This run cannot begin to stop early: it has trained on all of its training data, and "
-            "a test split must not decide. Drop the flag, add a val split, or use a new "
-            "--model_dir."
+    if found.data.eval_is_test and settings.stops_early:
+        test = found.examples.manifest.of("eval")
+        # Only a run of an earlier release can have done that.
+        has_gone_by_it = job.team.on_chief(
+            lambda: own_run.stops_early and own_run.was_evaluated_on(test, settings)
         )
+        if not has_gone_by_it:
+            raise UserError(
+                "This run cannot stop early: it has trained on all of its training data, and a "
+                "test split must not decide. Add a val split, give --early_stopping_patience 0 "
+                "and no --stop_threshold, or use a new --model_dir."
+            )
     return found
 
 
@@ -156,7 +162,10 @@ def _read_to_evaluate(job: Job, run: StoredRun | None, known: Facts | None) -> F
             entries = found.examples.manifest.entries
             if job.team.on_chief(lambda: run.has_data_dir_of(job.settings) or run.has_met(entries)):
                 return found
-    return reading.read(job, job.settings, known)
+    found = reading.read(job, job.settings, known)
+    if run and run.has_data_dir_around(job.settings):
+        return reading.as_part_of(found, job, run.config)
+    return found
 
 
 def _for_evaluation(job: Job, run: StoredRun | None, found: Found) -> LoadedData:

@@ -48,9 +48,12 @@ def train(job: Job, prepared: Prepared, observers: Sequence[Observer] = ()) -> R
     job = suited_to(job, prepared.task.model)
     team, task, state, loaded = job.team, prepared.task, prepared.state, prepared.loaded
     _announce_training(job, prepared)
-    if job.config and not loaded.choice.is_same_eval:
+    scored_data = state.progress.scored_data
+    is_same_eval = loaded.choice.is_same_eval and scored_data in (None, loaded.choice.eval_digest)
+    if job.config and loaded.choice.eval_digest and not is_same_eval:
         log.info("The evaluation data has changed, so the best checkpoint is chosen anew.")
         state.progress.forget_scores()
+    state.progress.scored_data = loaded.choice.eval_digest
     stopping.follow_scoring(task, state.progress)
     run_config = _run_config(job, loaded)
     team.on_chief(lambda: _store(job, loaded, run_config))
@@ -78,15 +81,14 @@ def train(job: Job, prepared: Prepared, observers: Sequence[Observer] = ()) -> R
             team.on_chief(lambda: exports.write_weights(task.model, job.folder))
             evaluation = state.progress.evaluation if task.data.eval else None
             is_chosen = stopping.reason_to_stop_early(task, state.progress) is not None
-            is_from_earlier_release = job.config is not None and job.config.predates_manifests
             if task.data.test:
                 run = StoredRun(job.folder, run_config, has_manifest=True, manifest=loaded.manifest)
                 loaded = loading.load_test_split(job, loaded, run)
                 task.data = loaded.data
                 evaluation = _score(job, task, "test")
                 is_chosen &= loaded.choice.is_monitored
-            elif evaluation and is_from_earlier_release and state.progress.step == first_step:
-                evaluation = _score(job, task, "eval")  # It did not know what its files held.
+            elif evaluation and scored_data is None and state.progress.step == first_step:
+                evaluation = _score(job, task, "eval")  # 0.3.0 did not know what its files held.
             return _write_results(job, prepared, loaded, "results.json", evaluation, is_chosen)
 
 

@@ -1,6 +1,7 @@
 """Has every worker find the task's data and hash it, and checks that all have found the same."""
 
 import dataclasses
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +11,11 @@ from official.command.job import Job
 from official.datasets import progress, sharing
 from official.datasets.formats import searches
 from official.datasets.formats.searches import Search
+from official.datasets.listing import Listing
+from official.outputs.config import RunConfig
 from official.run import manifest
 from official.training.examples import Examples
+from official.training.optional_flags import ImageFileFlags
 from official.training.settings import Settings
 from official.training.task import Data, Facts
 
@@ -44,6 +48,25 @@ def read(job: Job, settings: Settings, known: Facts | None, search: Search | Non
         }
         agreement.check_same(team, described, "Give every worker the same data.")
     return found
+
+
+def as_part_of(found: Found, job: Job, run: RunConfig) -> Found:
+    """For a folder inside a run's own, such as test/: gives the names and groups of that one."""
+    if found.data.account is None:
+        return found
+    settings = job.settings
+    if isinstance(settings, ImageFileFlags):
+        settings = dataclasses.replace(settings, group_by=run.settings.get("group_by"))
+
+    def describe() -> Examples:
+        assert found.data.account is not None
+        listing = Listing(Path(run.settings["data_dir"]))
+        account = dataclasses.replace(found.data.account, listing=listing)
+        data = dataclasses.replace(found.data, account=account, groups=None)
+        with sharing.among(job.team):
+            return Examples.of(data.with_groups(settings), settings)
+
+    return Found(found.data, job.team.together(describe))
 
 
 def _needs_another_split(data: Data, settings: Settings) -> bool:

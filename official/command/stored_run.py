@@ -47,6 +47,10 @@ class StoredRun:
     def has_data_dir_of(self, settings: Settings) -> bool:
         return bool(settings.data_dir == self.config.settings.get("data_dir"))
 
+    def has_data_dir_around(self, settings: Settings) -> bool:
+        own = self.config.settings.get("data_dir")
+        return bool(own and settings.data_dir and Path(own) in Path(settings.data_dir).parents)
+
     @property
     def monitored(self) -> Entries | None:
         """The examples whose scores have chosen its best checkpoint, if they are known."""
@@ -64,7 +68,8 @@ class StoredRun:
     def as_origin(self, settings: Settings) -> Origin | None:
         if self.manifest is None:
             return None
-        return Origin(self.manifest, str(self.folder), self.has_data_dir_of(settings))
+        is_a_part = settings.mode == "eval" and self.has_data_dir_around(settings)
+        return Origin(self.manifest, str(self.folder), is_a_part or self.has_data_dir_of(settings))
 
 
 def find(job: Job) -> StoredRun | None:
@@ -81,7 +86,7 @@ def find(job: Job) -> StoredRun | None:
         stored = team.together(lambda: manifest.read(run.folder) if team.is_chief else None)
         return dataclasses.replace(run, has_manifest=True, manifest=stored)
     if run.config.model != job.settings.model:  # Only its own task could list its data.
-        return None
+        return run
     if run.config.predates_manifests and (rebuilt := _rebuild_manifest(job, run)):
         return dataclasses.replace(run, has_manifest=True, manifest=rebuilt, is_rebuilt=True)
     return run

@@ -21,6 +21,8 @@ def differences(first: Run, other: Run) -> Iterator[str]:
             yield "is evaluated on other examples, so the scores cannot be compared"
         if first.config.data.train == other.config.data.train:
             return
+    else:
+        yield "is of another release, so it is not known to be evaluated on the same examples"
     if not all(manifest.exists(Path(run.name)) for run in (first, other)):
         return
     theirs, ours = (manifest.read(Path(run.name)) for run in (first, other))

@@ -11,6 +11,7 @@ from official.errors import UserError
 from official.outputs import config, console, stored
 from official.outputs.config import RunConfig
 from official.outputs.results import caveat
+from official.run import manifest
 
 MAX_BYTES = 1 << 28  # Of each file.
 
@@ -85,9 +86,11 @@ class Run:
     def caveat(self) -> str:
         """Why the scores of `evaluation` may be too good, or ""."""
         results = self.latest_results
-        if not (results and results.eval):
+        if results:
+            return caveat(results.trained_on_eval, results.chosen_on_eval) if results.eval else ""
+        if not (self.evaluation and manifest.exists(Path(self.name))):
             return ""
-        return caveat(results.trained_on_eval, results.chosen_on_eval)
+        return caveat(manifest.read(Path(self.name)).trained_on_eval, False)
 
     @property
     def step(self) -> int:

@@ -100,9 +100,12 @@ class _Reader:
             self.add(array.shape, hashing.of_bytes(array.tobytes()))
             return
         values = np.nan_to_num(array.ravel().astype(np.float64), posinf=1e30, neginf=-1e30)
-        weighted_sum = values @ np.linspace(1, 2, len(values))
+        # Under even or evenly rising weights, all symmetric arrays with one sum would look alike.
+        weighted_sum = values @ np.random.RandomState(0).uniform(-1, 1, len(values))
         self.add(array.shape)
-        self._arrays.append((float(weighted_sum), _TOLERANCE * float(np.sum(np.abs(values) + 1))))
+        self._arrays.append(
+            (float(weighted_sum), _TOLERANCE * float(np.linalg.norm(np.abs(values) + 1)))
+        )
 
     def _add_function(self, function: Any) -> None:
         arguments = [argument.name for argument in function.signature.input_arg]

@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
-import inspect
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +14,7 @@ from official.command import agreement
 from official.datasets import hashing
 from official.datasets.source import Batch, digest
 from official.errors import UserError
-from official.keras_fit import batches, examination, graph_digest
+from official.keras_fit import batches, code_digest, examination, graph_digest
 from official.keras_fit.batches import Epochs, GlobalBatch
 from official.keras_fit.examination import Purpose
 from official.keras_fit.graph_digest import Digest
@@ -62,23 +60,26 @@ def describe(
         "steps_per_epoch": _as_number(train.steps),
         "class_weight": _as_text(train.class_weight),
         "validation_steps": _as_number(validation.steps) if validation else None,
-        "validation data": bool(validation),
+        "validation_data": "given" if validation else None,
     }
-    shapes = {name: list(array.shape[1:]) for name, array in train.first.fields.items()}
-    parts = None
-    if stored and not train.are_arrays:  # Another first batch may be padded to another length.
-        with contextlib.suppress(KeyError, TypeError, ValueError):
-            stored_shapes = _facts_of(stored.data).shapes
-            parts, shapes = (
-                _step_graphs(model, train.first, stored_shapes, variables),
-                stored_shapes,
-            )
-    parts = parts or _step_graphs(model, train.first, shapes, variables)
+    shapes, parts = _traced_as_before(model, train, variables, stored)
     parts["schedule"] = _schedule_graph(model, variables, callbacks)
     iteration = first_iteration(model, None)
     facts = _Facts(iteration, _optimizer_settings(model), arguments, parts, shapes)
     digests = [each.digest_of_arrays() if each else None for each in (train, validation)]
     return DataIdentity(digests[0], digests[1], msgspec.to_builtins(facts))
+
+
+def _traced_as_before(
+    model: keras.Model, train: Epochs, variables: Sequence[tf.Variable], stored: RunConfig | None
+) -> tuple[dict[str, list[int]], dict[str, Digest]]:
+    """The shapes of an example, and the graphs for those. A dataset may pad each run otherwise."""
+    if stored and not train.are_arrays:
+        shapes = _facts_of(stored.data).shapes
+        with contextlib.suppress(KeyError, TypeError, ValueError):  # It is another model or data.
+            return shapes, _step_graphs(model, train.first, shapes, variables)
+    shapes = {name: list(array.shape[1:]) for name, array in train.first.fields.items()}
+    return shapes, _step_graphs(model, train.first, shapes, variables)
 
 
 def continued(
@@ -94,14 +95,14 @@ def continued(
         folder: The run's.
     """
     before, after = _facts_of(stored.data), _facts_of(now)
-    if "data" not in assumed and (which := _other_arrays(stored, now, train)):
-        raise refusal(folder, f"a run on other {which}", "data")
     for name, value in before.arguments.items():
         if after.arguments.get(name) != value:
             raise UserError(
                 f"{folder} holds a run with the {name} {value}, and not "
                 f"{after.arguments.get(name)}. {ADVICE}"
             )
+    if "data" not in assumed and (which := _other_arrays(stored, now, train)):
+        raise refusal(folder, f"a run on other {which}", "data")
     _check_optimizer(before, after, stored, folder)
     for part, graph in before.graphs.items():
         if part not in assumed and not (part in after.graphs and graph.matches(after.graphs[part])):
@@ -129,8 +130,7 @@ def _other_arrays(stored: RunConfig, now: DataIdentity, train: Epochs) -> str | 
         return "arrays, or in other batches" if stored.data.train != first_batch else None
     if stored.data.train != now.train:
         return "arrays"
-    has_validation = now.facts["arguments"]["validation data"]
-    return "arrays to validate on" if has_validation and stored.data.eval != now.eval else None
+    return "arrays to validate on" if stored.data.eval != now.eval else None
 
 
 def _check_optimizer(before: _Facts, after: _Facts, stored: RunConfig, folder: Path) -> None:
@@ -184,6 +184,8 @@ def _step_graphs(
     def trace(fields: Batch, keys: tf.Tensor) -> None:
         with examination.forward_pass(model, batches.unpack(batch.structure, fields), keys) as run:
             run.call(training=True)
+            for weight in model.trainable_weights:  # So the graph shows which are trained, and how.
+                tf.identity(weight.constraint(weight) if weight.constraint else weight)
             end_of("model")
             run.compiled_loss(training=True)
             run.own_losses()
@@ -217,32 +219,7 @@ def _schedule_graph(
 def _python_schedules(callbacks: Sequence[Any]) -> Iterator[Any]:
     for callback in callbacks:
         if isinstance(callback, keras.callbacks.LearningRateScheduler):
-            yield _code_and_numbers(callback.schedule)
-
-
-def _code_and_numbers(function: Any) -> list[Any]:
-    """A function's instructions, and the numbers that it takes from around it."""
-    if isinstance(function, functools.partial):
-        given = _only_numbers({**dict(enumerate(function.args)), **function.keywords})
-        return [_code_and_numbers(function.func), given]
-    if not inspect.isfunction(function):
-        owner = getattr(function, "__self__", function)
-        return [type(owner).__name__, _only_numbers(getattr(owner, "__dict__", {}))]
-    code, around = function.__code__, inspect.getclosurevars(function)
-    numbers: list[Mapping[Any, Any]] = [
-        dict(enumerate(code.co_consts)),
-        dict(enumerate(function.__defaults__ or ())),
-        {**around.globals, **around.nonlocals},
-    ]
-    return [code.co_code, code.co_names, *map(_only_numbers, numbers)]
-
-
-def _only_numbers(values: Mapping[Any, Any]) -> list[tuple[str, Any]]:
-    def is_numeric(value: Any) -> bool:
-        parts = value if isinstance(value, tuple | list) else [value]
-        return all(isinstance(part, int | float) for part in parts)
-
-    return sorted((str(name), value) for name, value in values.items() if is_numeric(value))
+            yield code_digest.describe(callback.schedule)
 
 
 def _as_number(steps: int | None) -> int | None:

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from official import files
-from official.datasets import hashing
+from official.datasets import duplicates, hashing
 from official.datasets.entries import Entries, Kind, text_column
 from official.errors import UserError
 from official.outputs import stored
@@ -66,6 +66,13 @@ class Manifest:
     def monitored(self) -> Split:
         """The split whose scores choose the best checkpoint, and when to stop early."""
         return "eval" if self.has("eval").any() else "held_out"
+
+    @property
+    def trained_on_eval(self) -> bool | None:
+        """Whether the weights have seen the examples that are evaluated. None if not known."""
+        if (duplicates.find(self.of(self.monitored), self.of(*TRAINED)) != duplicates.NONE).any():
+            return True
+        return False if self.is_complete else None
 
     def forgetting(self, rows: np.ndarray) -> "Manifest":
         """Without the hashes of these examples, so that a resume takes them as it finds them."""

@@ -23,7 +23,7 @@ class Origin:
 
     manifest: Manifest
     name: str  # Its folder.
-    is_same_folder: bool  # Whether its --data_dir was that of the command.
+    is_same_folder: bool  # Whether the command's examples have their names in its --data_dir.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +78,7 @@ def for_resuming(found: Manifest, is_bad: np.ndarray, stored: Manifest) -> Selec
     """
     pool_size = int(found.has("train", "held_out").sum())
     pool = found.entries[np.arange(pool_size)]
+    # `trained` and `known` are rows of `stored`. `partners` and `train_rows` are theirs in `found`.
     trained = np.flatnonzero(stored.has("train"))
     known = np.r_[trained, np.flatnonzero(stored.has("held_out", "overlap", "unreadable"))]
     partners = matching.pair(stored.entries[known], pool)
@@ -96,10 +97,13 @@ def for_resuming(found: Manifest, is_bad: np.ndarray, stored: Manifest) -> Selec
     splits[partners[partners != NONE]] = stored.splits[known[partners != NONE]]
     splits[is_bad] = "unreadable"
     splits[train_rows] = "train"
+
+    # The new manifest begins with the training examples. Those that are skipped stay as they were.
     rows = np.r_[train_rows, np.flatnonzero(splits != "train")]
     entries = found.entries[rows]
-    entries.hashes[: len(trained)][is_skipped] = before.hashes[is_skipped]
-    entries.labels[: len(trained)][is_skipped] = before.labels[is_skipped]
+    skipped = np.flatnonzero(is_skipped)
+    entries.hashes[skipped] = before.hashes[skipped]
+    entries.labels[skipped] = before.labels[skipped]
     inherited = stored.of("pretrained")
     manifest = Manifest(
         Entries.joined([entries, inherited]),
@@ -177,9 +181,12 @@ def _leave_out_of_training(entries: Entries, splits: np.ndarray) -> list[tuple[s
     overlap = train[originals != ""]
     pairs = list(zip(entries.names[overlap], originals[originals != ""], strict=True))
     copies = np.sum(duplicates.find(entries[overlap], evaluated, by_name=False) != NONE)
-    if len(train) == (copies if is_given.any() else len(overlap)):
+    all_are_copies = copies == len(train)
+    is_one_cluster = not is_given.any() and len(overlap) == len(train)
+    if all_are_copies or is_one_cluster:
         return []  # Nothing would be left. The scores will be marked as those of seen examples.
-    if len(overlap) - copies > (len(train) - copies) / 2:
+    lost_to_groups, not_copies = len(overlap) - copies, len(train) - copies
+    if lost_to_groups > not_copies / 2:
         raise UserError(
             f"{len(overlap):,} of the {len(train):,} training images show a picture, a patient or "
             f"another group that is also evaluated, as {pairs[0][0]} and {pairs[0][1]} do. Split "

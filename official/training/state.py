@@ -39,6 +39,7 @@ class Progress:
     evaluation: dict[str, Any] | None = None  # The metrics at `evaluated_step`.
     examples_per_second: float | None = None
     scoring: dict[str, Any] | None = None  # The flags that `scores` depend on, by name.
+    scored_data: str | None = None  # The digest of the examples that they are of. Not in 0.3.0.
 
     def add_evaluation(self, metrics: dict[str, Any], score: float, is_scheduled: bool) -> None:
         """Notes an evaluation of the current step. A higher `score` is better."""

@@ -18,6 +18,7 @@ from official.arithmetic import ceil_div
 from official.command import process
 from official.command.process import FIT_FLAGS_VARIABLE
 from official.outputs.checkpoints import Checkpoints
+from official.run import manifest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,6 +110,8 @@ def rewind(source: Run, step: int, folder: Path) -> None:
     """Makes `folder` a copy of the run as it stood at `step`."""
     Checkpoints(folder).folder.mkdir(parents=True)
     shutil.copy(source.folder / "config.json", folder)
+    if manifest.exists(source.folder):  # A fit has none.
+        shutil.copy(source.folder / manifest.FILE_NAME, folder)
     shutil.copy(Checkpoints(source.folder).path(step), Checkpoints(folder).folder)
 
 

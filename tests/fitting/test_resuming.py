@@ -12,6 +12,7 @@ from keras import layers
 
 from official import api
 from official.errors import Stopped, UserError
+from official.keras_fit import code_digest
 from official.outputs.checkpoints import Checkpoints
 from tests.fitting.test_cases import counter
 from tests.support import snapshot
@@ -85,6 +86,36 @@ def test_the_numbers_in_a_loss_and_in_a_schedulers_code_count():
         fit_with([2.1], 0.1)
     with pytest.raises(UserError, match="another schedule"):
         fit_with([2.0], 0.2)
+
+
+def test_symmetric_arrays_frozen_layers_and_constraints_count():
+    def fit_with(alpha=(0.25, 0.5, 0.25), frozen=0, constraint=None):
+        hidden = [layers.Dense(2), layers.Dense(2), layers.Dense(3, kernel_constraint=constraint)]
+        hidden[frozen].trainable = False
+        model = keras.Sequential([keras.Input([2]), *hidden])
+        model.compile("sgd", weighted(alpha))
+        api.fit(model, X[:8], np.ones([8, 3]), verbose=0, model_dir="run")
+
+    fit_with()
+    fit_with()
+    for change in ({"alpha": (0.45, 0.1, 0.45)}, {"frozen": 1}, {"constraint": "non_neg"}):
+        with pytest.raises(UserError, match="holds a run"):
+            fit_with(**change)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda rate: lambda epoch, table={0: rate}: table[epoch],
+        lambda rate: lambda epoch, *, steps=((3, rate),): steps[0][1],
+        lambda rate: lambda epoch, rates=np.full(3, rate): rates[epoch],  # noqa: B008
+        lambda rate: (lambda helper: lambda epoch: helper())(lambda: rate),
+        lambda rate: eval(f"lambda epoch: [{rate} for _ in range(3)][epoch]"),
+    ],
+)
+def test_a_schedulers_numbers_are_found_wherever_it_keeps_them(make):
+    describe = code_digest.describe
+    assert describe(make(0.1)) == describe(make(0.1)) != describe(make(0.2))
 
 
 def test_a_dataset_is_known_by_its_rows_in_any_order():

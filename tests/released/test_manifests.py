@@ -84,4 +84,5 @@ def test_a_finished_run_is_scored_on_what_its_files_hold_now():
     stored = run("unet", flags, "--mode eval --output_dir out")["eval"]["loss"]
     save("data/test/images/7.png", noise(50) // 4)
     now = run("unet", flags, "--mode eval --output_dir out")["eval"]["loss"]
-    assert run("unet", flags, "--max_train_steps 2")["eval"]["loss"] == now != stored
+    for _ in range(2):  # The second time, the run has a manifest.
+        assert run("unet", flags, "--max_train_steps 2")["eval"]["loss"] == now != stored

@@ -137,6 +137,17 @@ def test_a_finished_run_scores_changed_evaluation_images_anew():
     assert train()["eval"]["accuracy"] == 0
 
 
+def test_an_interrupted_resume_does_not_leave_the_old_score_for_new_images(monkeypatch):
+    write_shades("data/train", 8)
+    write_shades("data/val", 2, start=8)
+    train()
+    swap("data/val/dark", "data/val/light")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("official.command.modes.TrainingLoop", lambda *_, **__: 1 / 0)
+        train()
+    assert train()["eval"]["accuracy"] == 0
+
+
 def test_files_that_were_bad_from_the_start_may_be_mended():
     write_shades("data/train", 12)
     write_shades("data/val", 1, start=12)

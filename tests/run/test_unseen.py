@@ -1,5 +1,6 @@
 """What weights were trained on is never scored as unseen, and what chose them is marked."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -139,7 +140,7 @@ def test_early_stopping_cannot_be_added_where_only_a_test_split_is_left():
     write_misleading_test_split()
     train("--max_train_steps 1")
     assert len(names_in("train")) == 20
-    with pytest.raises(UserError, match="cannot begin to stop early"):
+    with pytest.raises(UserError, match="cannot stop early"):
         train("--early_stopping_patience 1")
 
 
@@ -175,3 +176,34 @@ def test_compare_says_how_the_data_of_two_runs_differs():
     assert "c is evaluated on other examples" in text
     assert "c trains on other examples: 2 are new" in text
     assert "c has trained on 2 of the examples that a evaluates" in text
+
+
+def test_a_test_split_does_not_take_over_from_a_validation_split_that_is_gone():
+    write_misleading_test_split()
+    write_shades("data/val", 2, start=30)
+    train("--early_stopping_patience 1 --max_train_steps 2")
+    shutil.rmtree("data/val")
+    with pytest.raises(UserError, match="cannot stop early"):
+        train("--max_train_steps 4")
+
+
+def test_a_third_split_is_scored_without_the_pictures_and_patients_of_training():
+    write_shades("data/train", 4)
+    write_shades("data/val", 2, start=4)
+    write_shades("data/test", 2, start=6)
+    save("data/train/dark/a_jpg.rf.1.bmp", shade("dark", 10))
+    save("data/test/dark/a_jpg.rf.2.bmp", shade("dark", 11))
+    write_text("data/meta.csv", "image,patient_id\ntrain/dark/0.bmp,P\ntest/light/6.bmp,P\n")
+    train("-te 1")
+    results = evaluate("--data_dir data/test")
+    assert (results["eval"]["examples"], results["trained_on_eval"]) == (3, False)
+
+
+def test_compare_marks_the_logged_scores_of_an_unfinished_run():
+    write_patients(lambda number: "train")
+    table = Path("data/labels.csv")
+    table.write_text(re.sub(r",P\d+", ",P", table.read_text()))
+    train("-te 1")
+    marked = Run.read(Path("run")).caveat
+    Path("run/results.json").unlink()
+    assert Run.read(Path("run")).caveat == marked != ""
