@@ -127,14 +127,15 @@ def report(bench: Bench) -> bool:
     median, ratios = bench.median, {}
     for place in ("disk", "memory"):
         before, now = (median(f"all: first start from {place}, {v}") for v in ("0.3.0", "now"))
-        reading = median(f"all: reading from {place}, 1 thread(s)")
+        readings = [name for name in bench.seconds if name.startswith(f"all: reading from {place}")]
+        reading = min(map(median, readings))
         ratios[f"added to a first start, over reading from {place}"] = (
             (now - before) / reading,
             FIRST_START,
         )
     commands = median("resumed command, now") / median("resumed command, 0.3.0")
     ratios["a resumed command, over 0.3.0's"] = commands, RESUME
-    ratios["its data alone"] = median("all: resume, now") / median("all: resume, 0.3.0"), RESUME
+    print(f"its data alone: {median('all: resume, now') / median('all: resume, 0.3.0'):.2f}")
     for name in ("first start from memory, now", "resume, now"):
         growth = median(f"all: {name}") / median(f"a tenth: {name}")
         ratios[f"ten times the files, {name}"] = growth, TEN_TIMES

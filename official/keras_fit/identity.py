@@ -95,14 +95,14 @@ def continued(
         folder: The run's.
     """
     before, after = _facts_of(stored.data), _facts_of(now)
+    if "data" not in assumed and (which := _other_arrays(stored, now, train)):
+        raise refusal(folder, f"a run on other {which}", "data")
     for name, value in before.arguments.items():
         if after.arguments.get(name) != value:
             raise UserError(
                 f"{folder} holds a run with the {name} {value}, and not "
                 f"{after.arguments.get(name)}. {ADVICE}"
             )
-    if "data" not in assumed and (which := _other_arrays(stored, now, train)):
-        raise refusal(folder, f"a run on other {which}", "data")
     _check_optimizer(before, after, stored, folder)
     for part, graph in before.graphs.items():
         if part not in assumed and not (part in after.graphs and graph.matches(after.graphs[part])):
@@ -130,7 +130,10 @@ def _other_arrays(stored: RunConfig, now: DataIdentity, train: Epochs) -> str | 
         return "arrays, or in other batches" if stored.data.train != first_batch else None
     if stored.data.train != now.train:
         return "arrays"
-    return "arrays to validate on" if stored.data.eval != now.eval else None
+    both_validate = all(
+        each.facts["arguments"].get("validation_data") for each in (stored.data, now)
+    )
+    return "arrays to validate on" if both_validate and stored.data.eval != now.eval else None
 
 
 def _check_optimizer(before: _Facts, after: _Facts, stored: RunConfig, folder: Path) -> None:
