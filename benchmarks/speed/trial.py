@@ -128,6 +128,8 @@ def _environment(case: Case) -> dict[str, str]:
     }
     if case.variant.startswith("oneDNN"):  # Which of the two TensorFlow ships depends on the CPU.
         env["TF_ENABLE_ONEDNN_OPTS"] = str(int(case.variant.startswith("oneDNN on")))
+    if case.variant == "api.fit":  # As in a script that imports `official.api` before Keras.
+        env["TF_ENABLE_ONEDNN_OPTS"] = "1"
     env |= {"TF_USE_LEGACY_KERAS": "1"} if case.trainer == "tf_keras" else {}
     return env if case.on_gpu else env | {"CUDA_VISIBLE_DEVICES": ""}
 

@@ -161,7 +161,9 @@ def weighing_losses_as_keras(
     def update(stock: Any, metric: keras.Metric, values: Any, sample_weight: Any = None) -> Any:
         trackers = model._compile_loss.metrics if getattr(model, "_compile_loss", None) else ()
         is_tracker = any(metric is tracker for tracker in trackers)
-        return stock(metric, values, None if is_tracker and isinstance(sample_weight, int) else sample_weight)
+        return stock(
+            metric, values, None if is_tracker and isinstance(sample_weight, int) else sample_weight
+        )
 
     if is_first_size:
         return contextlib.nullcontext()

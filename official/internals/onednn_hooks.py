@@ -36,9 +36,13 @@ class _Processor(ctypes.Structure):
     )
 
 
+def is_enabled() -> bool:
+    return bool(_pywrap_util_port.IsMklEnabled())
+
+
 def runs_on_avx2() -> bool:
     """Whether oneDNN is switched on, and uses AVX2 and nothing newer."""
-    return _pywrap_util_port.IsMklEnabled() and _function("dnnl_get_effective_cpu_isa")() == _AVX2
+    return is_enabled() and _function("dnnl_get_effective_cpu_isa")() == _AVX2
 
 
 def forget_caches_and_cores() -> None:

@@ -61,7 +61,7 @@ def call(
         settings = dataclasses.replace(settings, batch_size=max(first_batches[0].size, 1))
 
         workers = None
-        if not executor.runs_in_process(layout, settings):
+        if not executor.runs_in_process(model, layout, settings):
             workers = stack.enter_context(pool.started(layout, settings))
         calls = _inferences.setdefault(model, itertools.count())
         first_draw = draw.first_iteration if "train" in data else next(calls)

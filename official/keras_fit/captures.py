@@ -56,7 +56,7 @@ class Captures:
 
     def _of_variable(self, number: int, variable: tf.Variable, owner: Any) -> Description:
         if variable is guard.is_sound():  # Each step's result has it.
-            return {"variable": np.array(True), "on_host": True}
+            return {"variable": np.array(True), "on_host": False}
         value = self._weights.add(
             number, variable, owner if isinstance(owner, keras.Variable) else None
         )

@@ -2,8 +2,10 @@
 
 import collections
 import contextlib
+import os
 from typing import Any, NamedTuple, Protocol
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -11,7 +13,7 @@ from official.distribute import devices
 from official.distribute.layout import Layout
 from official.distribute.team import Team
 from official.distribute.watchdog import Watchdog
-from official.internals import tf_hooks
+from official.internals import keras_hooks, onednn_hooks, tf_hooks
 from official.keras_fit.batches import GlobalBatch
 from official.keras_fit.settings import FitSettings
 from official.keras_fit.steps import Steps
@@ -57,12 +59,21 @@ class Executor(Protocol):
     def answer(self) -> Answer: ...
 
 
-def runs_in_process(layout: Layout, settings: FitSettings) -> bool:
+def runs_in_process(model: keras.Model, layout: Layout, settings: FitSettings) -> bool:
     """Whether there is nothing to split, and this process's own device and threads will do."""
     has_gpu = bool(tf.config.get_visible_devices("GPU"))
     is_default_device = layout.num_gpus in (None, int(has_gpu))
     is_alone = layout.strategy in ("off", "one_device") and is_default_device
-    return is_alone and not (settings.deterministic or settings.micro_batch_size)
+    if not is_alone or settings.deterministic or settings.micro_batch_size:
+        return False
+    return has_gpu or not _would_gain_from_onednn(model)
+
+
+def _would_gain_from_onednn(model: keras.Model) -> bool:
+    """It makes a CPU's convolutions much faster. A worker has it, but here it may be too late."""
+    if onednn_hooks.is_enabled() or os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "0":
+        return False
+    return any("Conv" in type(layer).__name__ for layer in keras_hooks.all_layers(model))
 
 
 class InProcess:

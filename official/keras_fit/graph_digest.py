@@ -48,21 +48,19 @@ def of_parts(
     functions = {function.signature.name: function for function in definition.library.function}
     names = {id(variable.handle): name for name, variable in variables.items()}
     captured = {inner.op.name: outer for outer, inner in graph.captures}
+    handles = {op: names.get(id(t)) for op, t in captured.items() if t.dtype == tf.resource}
     part_of = {node.name: part for node, part in zip(definition.node, parts, strict=True)}
 
     digests = {}
     for part in dict.fromkeys(filter(None, parts)):
         nodes = [node for node in definition.node if part_of[node.name] == part]
         # Of another part's ops only that part is known, so that a change stays in its own.
-        numbers = part_of | {node.name: number for number, node in enumerate(nodes)}
+        numbers = part_of | {node.name: number for number, node in enumerate(nodes)} | handles
         reader = _Reader(functions)
         for node in nodes:
             reader.add_node(node, numbers)
-            if (outer := captured.get(node.name)) is None:
-                continue
-            if outer.dtype == tf.resource:
-                reader.add(names.get(id(outer)))
-            elif outer.dtype != tf.variant:
+            outer = captured.get(node.name)
+            if outer is not None and outer.dtype not in (tf.resource, tf.variant):
                 reader.add_constant(outer.numpy())
         digests[part] = reader.digest()
     return digests

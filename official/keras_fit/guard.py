@@ -19,7 +19,7 @@ def is_sound() -> tf.Variable:
 
     All calls share it, since a `tf.function` of the user's keeps the one that it was traced with.
     """
-    with tf.init_scope(), tf.device("CPU:0"):
+    with tf.init_scope():
         return tf.Variable(True, trainable=False)
 
 
@@ -35,6 +35,7 @@ class Guard:
         self.optimizers: list[keras.Optimizer] = []
         self.gradients: dict[str, tf.Tensor] = {}
         self._graph = tf.compat.v1.get_default_graph()
+        self._latest: tf.Tensor | None = None
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -44,7 +45,7 @@ class Guard:
 
     def _scale_loss(self, stock: Callable[..., Any], optimizer: keras.Optimizer, loss: Any) -> Any:
         self._note(optimizer)
-        _check([loss])
+        self._check([loss])
         return stock(optimizer, loss)
 
     def _apply(
@@ -63,7 +64,7 @@ class Guard:
             stock(optimizer, gradients, variables)
 
         values = [g.values if isinstance(g, tf.IndexedSlices) else g for g in gradients]
-        tf.cond(_check(values), apply, lambda: None)
+        tf.cond(self._check(values), apply, lambda: None)
 
     def _note(self, optimizer: keras.Optimizer) -> None:
         if all(optimizer is not known for known in self.optimizers):
@@ -84,14 +85,15 @@ class Guard:
             for handle, value in before.items():
                 tf.raw_ops.AssignVariableOp(resource=handle.deref(), value=value)
 
-        tf.cond(is_sound().read_value(), lambda: None, undo)
+        tf.cond(self.verdict(), lambda: None, undo)
 
+    def verdict(self) -> tf.Tensor:
+        """Whether all is sound so far. It is reused, since each takes a copy from a GPU."""
+        return is_sound().read_value() if self._latest is None else self._latest
 
-def _check(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-    """Returns whether all steps so far are sound, with these tensors."""
-    sums = [tf.reduce_sum(tf.cast(tf.stop_gradient(tensor), tf.float32)) for tensor in tensors]
-    are_finite = tf.math.is_finite(tf.reduce_sum(tf.stack(sums)))
-    with tf.device("CPU:0"):
-        so_far = is_sound().read_value() & are_finite
+    def _check(self, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+        sums = [tf.reduce_sum(tf.cast(tf.stop_gradient(tensor), tf.float32)) for tensor in tensors]
+        so_far = is_sound().read_value() & tf.math.is_finite(tf.reduce_sum(tf.stack(sums)))
         is_sound().assign(so_far)
-    return so_far
+        self._latest = so_far if so_far.graph is self._graph else None
+        return so_far

@@ -139,7 +139,9 @@ def _other_arrays(stored: RunConfig, now: DataIdentity, train: Epochs) -> str | 
         return "arrays, or in other batches" if stored.data.train != first_batch else None
     if stored.data.train != now.train:
         return "arrays"
-    both_validate = all(each.facts["arguments"].get("validation_data") for each in (stored.data, now))
+    both_validate = all(
+        each.facts["arguments"].get("validation_data") for each in (stored.data, now)
+    )
     return "arrays to validate on" if both_validate and stored.data.eval != now.eval else None
 
 

@@ -79,7 +79,13 @@ class Steps:
         is_first_size = self._first_sizes.setdefault(purpose, batch.size) == batch.size
         with keras_hooks.weighing_losses_as_keras(self._model, is_first_size):
             step = TracedStep(
-                self._model, purpose, batch.structure, specs, self._settings, self.random_state, compiles
+                self._model,
+                purpose,
+                batch.structure,
+                specs,
+                self._settings,
+                self.random_state,
+                compiles,
             )
         if self._settings.deterministic:
             _refuse_stateful_draws(step)

@@ -22,7 +22,9 @@ class StepWatch:
         self.seconds = 0.0
         self.observers = step_times.if_asked_for(settings, team, is_fed_between_steps=True)
         if settings.profile_steps:
-            self.observers.append(Profiler(settings.profile_steps, team, Path(str(settings.model_dir))))
+            self.observers.append(
+                Profiler(settings.profile_steps, team, Path(str(settings.model_dir)))
+            )
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:

@@ -1,7 +1,6 @@
 """Estimates the work of a split graph, and the part of it that every replica repeats."""
 
 import collections
-import re
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -81,7 +80,6 @@ def _multiplications(op: Op) -> int:
 
 
 def _layer_of(op: Op) -> str:
-    """Keras names an op after the layers that it is in, each with a number at its end."""
+    """Keras names an op after the model and the layers that it is in."""
     *scopes, name = op.node.name.removeprefix("gradient_tape/").split("/")
-    layers = [re.sub(r"_\d+$", "", scope) for scope in scopes if re.search(r"_\d+$", scope)]
-    return "/".join(layers[-2:]) or name
+    return "/".join(scopes[:3]) or name

@@ -93,9 +93,19 @@ class TeamRun:
             pieces = [list(shard.values()) for local in busy for shard in outputs[local].shards]
             nest: Any = list(outputs[0].whole.values()), pieces
             tensors, self._structure = optree.tree_flatten(nest)
-            return tensors
+            return graphs.placed(HOST, tensors)
 
-        specs = [[list(fields) for _ in sharding.shards_of(each)] for each in team.replica_ids]
+        def specs_of(shard: int) -> list[tf.TensorSpec]:
+            """With its size known, Grappler works out the shard's shapes ahead."""
+            rows = sharding.rows_of(shard)
+            return [
+                tf.TensorSpec([rows.stop - rows.start, *spec.shape[1:]], spec.dtype)
+                if number in program.in_rows
+                else spec
+                for number, spec in zip(program.inputs, fields, strict=False)
+            ]
+
+        specs = [list(map(specs_of, sharding.shards_of(each))) for each in team.replica_ids]
         with tf.device(HOST):
             self._graph = graphs.trace(step, specs)
         self._sends_varying_shapes = team.num_replicas > 1 and any(

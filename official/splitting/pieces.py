@@ -156,18 +156,19 @@ def draw(
     dtype: tf.DType,
 ) -> tf.Tensor:
     """Skips to the shard's rows, and so draws the numbers that one device would give them."""
-    first, rows, _ = tf.unstack(tf.cast(shard, tf.int64), 3)
-    local = tf.cast(local_shape(shard, shape, axis=0), tf.int64)
+    first, rows, _ = tf.unstack(shard, 3)
+    local = local_shape(shard, tf.cast(shape, tf.int32), axis=0)
     count = tf.reduce_prod(local)
-    start = count // rows * first
-    low, high = tf.unstack(tf.bitcast(counter, tf.int64)[:2], 2)
-    ahead = low + start // _DRAWS_A_COUNT
+    each = count // rows  # The values of a row. Those of all earlier rows may exceed int32.
+    counts = tf.cast(each, tf.int64) * tf.cast(first, tf.int64) // _DRAWS_A_COUNT
+    unwanted = each % _DRAWS_A_COUNT * first % _DRAWS_A_COUNT
+    low, high = tf.unstack(tf.cast(counter, tf.int64)[:2], 2)
+    ahead = low + counts
     carry = tf.cast((low < 0) & (ahead >= 0), tf.int64)
-    unwanted = start % _DRAWS_A_COUNT
     drawn = getattr(tf.raw_ops, op_type)(
         shape=[unwanted + count],
         key=key,
-        counter=tf.bitcast(tf.stack([ahead, high + carry]), tf.uint64),
+        counter=tf.cast(tf.stack([ahead, high + carry]), tf.uint64),
         alg=_PHILOX,
         dtype=dtype,
     )

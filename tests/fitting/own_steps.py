@@ -37,7 +37,9 @@ def vae(rng):
     def step(self, x):
         with tf.GradientTape() as tape:
             mean, log_variance = ops.split(self.encoder(x), 2, axis=1)
-            code = mean + ops.exp(log_variance / 2) * keras.random.normal(ops.shape(mean), seed=self.seeds)
+            code = mean + ops.exp(log_variance / 2) * keras.random.normal(
+                ops.shape(mean), seed=self.seeds
+            )
             error = ops.mean(ops.sum(ops.square(self.decoder(code) - x), axis=1))
             divergence = ops.mean(ops.square(mean) + ops.exp(log_variance) - log_variance - 1)
             loss = error + divergence
@@ -78,7 +80,9 @@ def make_gan(side=4):
     return WithStep(
         gan_step,
         generator=keras.Sequential([keras.Input([4]), *grow]),
-        critic=keras.Sequential([keras.Input([side, side, 1]), *shrink, layers.Flatten(), layers.Dense(1)]),
+        critic=keras.Sequential(
+            [keras.Input([side, side, 1]), *shrink, layers.Flatten(), layers.Dense(1)]
+        ),
         critic_optimizer=optimizers.RMSprop(0.01),
     )
 

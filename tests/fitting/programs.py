@@ -427,7 +427,9 @@ def feature_space_with_class_weights(rng):
     data = dataset(features, np.float32(noise(rng, 1) > 0))
     space = keras.utils.FeatureSpace({"age": "float_normalized", "town": "string_categorical"})
     space.adapt(data.map(lambda x, _: x))
-    model = keras.Model(space.get_inputs(), layers.Dense(1, "sigmoid")(space.get_encoded_features()))
+    model = keras.Model(
+        space.get_inputs(), layers.Dense(1, "sigmoid")(space.get_encoded_features())
+    )
     model.compile(optimizers.Adam(0.05), "binary_crossentropy")
     return model, {"x": data, "class_weight": {0: 1.0, 1: 3.0}}
 
@@ -436,7 +438,9 @@ def feature_space_with_class_weights(rng):
 def windows_of_a_series_with_ctc(rng):
     labels = rng.integers(1, 3, [EXAMPLES, 2])
     data = keras.utils.timeseries_dataset_from_array(noise(rng, 2), labels, 4, batch_size=BATCH)
-    model = keras.Sequential([keras.Input([4, 2]), layers.Conv1D(3, 2, padding="causal", dilation_rate=2)])
+    model = keras.Sequential(
+        [keras.Input([4, 2]), layers.Conv1D(3, 2, padding="causal", dilation_rate=2)]
+    )
     model.compile(optimizers.SGD(optimizers.schedules.ExponentialDecay(0.1, 2, 0.5)), "ctc")
     return model, {"x": data}
 

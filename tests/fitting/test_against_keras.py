@@ -38,7 +38,12 @@ def assert_close(ours, theirs):
 
 
 # These run on each strategy. The others run on two and on three workers.
-SOME = ["text_classifier", "gan", "python_that_reads_what_a_callback_changes", "callbacks_that_decide"]
+SOME = [
+    "text_classifier",
+    "gan",
+    "python_that_reads_what_a_callback_changes",
+    "callbacks_that_decide",
+]
 
 
 @pytest.mark.parametrize("name", programs.ALL)

@@ -189,7 +189,12 @@ def test_batch_norm_takes_groups_only_of_a_size_that_is_given(size, two, capsys)
 
 @pytest.mark.parametrize(
     ("shape", "options"),
-    [([3, 2, 4, 5], {"center": False}), ([3, 4, 5], {"scale": False}), ([3, 5], {}), ([3, 2, 5], {"axis": 1})],
+    [
+        ([3, 2, 4, 5], {"center": False}),
+        ([3, 4, 5], {"scale": False}),
+        ([3, 5], {}),
+        ([3, 2, 5], {"axis": 1}),
+    ],
 )
 def test_fused_batch_norm_has_the_outputs_gradients_and_averages_of_keras(shape, options):
     x = tf.constant(np.random.default_rng(0).normal(3, 2, shape), tf.float32)

@@ -9,11 +9,11 @@ import pytest
 import scipy.sparse
 import tensorflow as tf
 from keras import layers
-from official.keras_fit.connection import Connection
 
 from official import api
 from official.errors import RunError, UserError
 from official.keras_fit import pool
+from official.keras_fit.connection import Connection
 
 X = np.ones([4, 2, 1], np.float32)
 
@@ -43,7 +43,10 @@ def elements(values):
     [
         (lambda: api.fit(compiled(kind=OwnLoop), X, X), "overrides `fit` and does not call"),
         (lambda: api.fit(compiled(kind=OwnFunction), X, X), "Override `train_step` instead"),
-        (lambda: api.fit(compiled(), X.repeat(2, -1), X), "`Sequential.train_step` cannot be traced"),
+        (
+            lambda: api.fit(compiled(), X.repeat(2, -1), X),
+            "`Sequential.train_step` cannot be traced",
+        ),
         (lambda: api.fit(keras.Sequential(), X, X), "Call `model.compile`"),
         (lambda: api.fit(compiled(run_eagerly=True), X, X), "Drop run_eagerly"),
         (lambda: api.fit(compiled(), X, X, learning_rate=1), "no argument 'learning_rate'"),

@@ -20,9 +20,10 @@ def fit():
     for _ in range(12):
         model.add(layers.Conv2D(4, 3, padding="same", use_bias=False))
         model.add(layers.BatchNormalization())
-    for layer in (layers.GlobalAveragePooling2D(), layers.Dropout(0.1), layers.Dense(3, "softmax")):
-        model.add(layer)
-    model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+    model.add(layers.GlobalAveragePooling2D())
+    model.add(layers.Dense(3, "softmax"))
+    # Keras's own dropout and accuracy make copies on any device.
+    model.compile("adam", "sparse_categorical_crossentropy")
     launch = launcher.launch
 
     def launch_this(command, *given, **named):

@@ -26,7 +26,7 @@ def test_one_gpu_gives_the_bits_of_three_and_of_two_workers(network):
     assert run(num_gpus=1) == run(num_gpus=3) == run(num_gpus=1, num_workers=2)
 
 
-def test_a_split_step_makes_as_few_copies_as_a_tasks():
+def test_a_split_step_makes_few_copies_however_many_batch_norms_it_has():
     script = PYTHON, "-m tests.gpu.counted_fit"
     done = processes.finish(*script, env=mock_environment(gpus=2), timeout=900)
     assert done.status == 0, done.output
@@ -35,6 +35,7 @@ def test_a_split_step_makes_as_few_copies_as_a_tasks():
         copies, count, _ = total(events, "to_gpu", gpu)
         assert 0 < count <= 20, copies
         copies, count, size = total(events, "from_gpu", gpu)
-        assert count <= 2 and size <= 64_000, copies
+        # A task's two, and one that tells the optimizer whether the gradient is finite.
+        assert count <= 2 + 1 and size <= 64_000, copies
     on_host = [event for event in events if event.kind in ("cpu_kernel", "host_kernel")]
     assert max(event.elements for event in on_host) < 16 * 16, on_host

@@ -29,11 +29,15 @@ def language_model_with_lora():
     tokenizer = models.GPT2Tokenizer({piece: n for n, piece in enumerate(pieces)}, ["a t"])
     backbone = models.GPT2Backbone(len(pieces), 1, 2, 8, 16, max_sequence_length=8)
     backbone.enable_lora(2)
-    return models.GPT2CausalLM(backbone, models.GPT2CausalLMPreprocessor(tokenizer, 8)), {"x": TEXTS}
+    return models.GPT2CausalLM(backbone, models.GPT2CausalLMPreprocessor(tokenizer, 8)), {
+        "x": TEXTS
+    }
 
 
 def image_classifier():
-    backbone = models.ResNetBackbone([4], [3], [4], [1], [1], "basic_block", image_shape=(16, 16, 3))
+    backbone = models.ResNetBackbone(
+        [64], [3], [64], [1], [1], "basic_block", image_shape=(16, 16, 3)
+    )
     converter = keras_hub.layers.ResNetImageConverter(image_size=(16, 16), scale=1 / 255)
     preprocessor = models.ResNetImageClassifierPreprocessor(converter)
     model = models.ResNetImageClassifier(backbone, 2, preprocessor)

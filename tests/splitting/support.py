@@ -58,7 +58,9 @@ class Split:
         for actual, reference in zip(self(arrays), expected, strict=True):
             assert (actual.dtype, actual.shape) == (reference.dtype, reference.shape)
             scale = max(np.abs(np.float64(reference)).max(initial=0), 1e-2)
-            np.testing.assert_allclose(np.float64(actual), np.float64(reference), 0, tolerance * scale)
+            np.testing.assert_allclose(
+                np.float64(actual), np.float64(reference), 0, tolerance * scale
+            )
 
 
 def with_gradients(function, weights=()):

@@ -74,12 +74,18 @@ CASES = {
     "activations": lambda x: [
         f(x - 0.5) for f in (tf.nn.elu, tf.nn.selu, tf.nn.relu, tf.nn.relu6, tf.nn.leaky_relu)
     ],
-    "binary": lambda x: [
-        getattr(tf.math, name)(x, x[:, :1, :, :1] + 1) for name in BINARY.split()
-    ],
+    "binary": lambda x: [getattr(tf.math, name)(x, x[:, :1, :, :1] + 1) for name in BINARY.split()],
     "bits": lambda x: [
         getattr(raw, name)(x=ids(x, 9), y=2)
-        for name in ("BitwiseAnd", "BitwiseOr", "BitwiseXor", "LeftShift", "RightShift", "Mod", "Div")
+        for name in (
+            "BitwiseAnd",
+            "BitwiseOr",
+            "BitwiseXor",
+            "LeftShift",
+            "RightShift",
+            "Mod",
+            "Div",
+        )
     ],
     "logic": lambda x: [~(x > 0.5) | (x > 0.8) & (x < 0.85), tf.bitwise.invert(ids(x))],
     "others": lambda x: [
@@ -94,7 +100,10 @@ CASES = {
         tf.ensure_shape(x, [B, None, None, 3]),
     ],
     "a whole operand with rows": lambda x: x * tf.range(B, dtype=tf.float32)[:, None, None, None],
-    "where": lambda x: [tf.where(x > 0.5, x, BIAS), raw.Select(condition=x[:, 0, 0, 0] > 0.5, x=x, y=-x)],
+    "where": lambda x: [
+        tf.where(x > 0.5, x, BIAS),
+        raw.Select(condition=x[:, 0, 0, 0] > 0.5, x=x, y=-x),
+    ],
     "reductions of rows": lambda x: [
         reduce(x, axis, keeps)
         for reduce in (tf.reduce_sum, tf.reduce_mean, tf.reduce_max, tf.reduce_min)
@@ -106,7 +115,9 @@ CASES = {
             *(tf.argmax(x, 1), tf.argmin(x, -1), tf.math.top_k(x, 2).indices),
         ]
     ),
-    "over the batch": lambda x: x * tf.reduce_mean(x, [0, 1, 2]) / tf.reduce_sum(x) + tf.nn.l2_loss(x),
+    "over the batch": lambda x: (
+        x * tf.reduce_mean(x, [0, 1, 2]) / tf.reduce_sum(x) + tf.nn.l2_loss(x)
+    ),
     "along axes": lambda x: [
         *(tf.cumsum(x, 1), tf.math.cumprod(x, 2), tf.math.cumulative_logsumexp(x, -1)),
         *(tf.reverse(x, [1]), tf.roll(x, 1, 2), tf.nn.softmax(x), tf.nn.log_softmax(x)),
@@ -115,8 +126,14 @@ CASES = {
     "matrices": stop(
         lambda x: [
             f(matrices(x))
-            for f in (tf.linalg.cholesky, tf.linalg.det, tf.linalg.diag_part, tf.linalg.inv)
-            + (tf.linalg.slogdet, functools.partial(tf.linalg.band_part, num_lower=0, num_upper=1))
+            for f in (
+                tf.linalg.cholesky,
+                tf.linalg.det,
+                tf.linalg.diag_part,
+                tf.linalg.inv,
+                tf.linalg.slogdet,
+                functools.partial(tf.linalg.band_part, num_lower=0, num_upper=1),
+            )
         ]
     ),
     "products": lambda x: [
@@ -136,7 +153,9 @@ CASES = {
         tf.nn.depthwise_conv2d(x, KERNEL, [1] * 4, "VALID"),
         tf.nn.conv3d(volumes(x), VOLUME_KERNEL, [1] * 5, "SAME"),
         tf.nn.convolution(x, KERNEL, padding="SAME", dilations=2),
-        stop(lambda x: tf.nn.dilation2d(x, tf.ones([2, 2, 3]), [1] * 4, "SAME", "NHWC", [1] * 4))(x),
+        stop(lambda x: tf.nn.dilation2d(x, tf.ones([2, 2, 3]), [1] * 4, "SAME", "NHWC", [1] * 4))(
+            x
+        ),
     ],
     "pooling": lambda x: [
         *(pool(x, 2, 2, "SAME") for pool in (tf.nn.max_pool2d, tf.nn.avg_pool2d)),
@@ -144,19 +163,29 @@ CASES = {
         tf.nn.local_response_normalization(x),
     ],
     "resizing": lambda x: [
-        *(tf.image.resize(x, [6, 5], way) for way in ("bilinear", "nearest", "bicubic", "lanczos3")),
+        *(
+            tf.image.resize(x, [6, 5], way)
+            for way in ("bilinear", "nearest", "bicubic", "lanczos3")
+        ),
         raw.ResizeArea(images=tf.stop_gradient(x), size=[2, 2]),
         tf.nn.depth_to_space(tf.nn.space_to_depth(x[:, :4, :4], 2) * 2, 2),
     ],
     "images": stop(
         lambda x: [
-            *(f(x, 0.3) for f in (tf.image.adjust_contrast, tf.image.adjust_hue, tf.image.adjust_saturation)),
+            *(
+                f(x, 0.3)
+                for f in (tf.image.adjust_contrast, tf.image.adjust_hue, tf.image.adjust_saturation)
+            ),
             tf.image.hsv_to_rgb(tf.image.rgb_to_hsv(x) / 2),
             tf.image.extract_patches(x, [1, 2, 2, 1], [1] * 4, [1] * 4, "SAME"),
             tf.extract_volume_patches(volumes(x), [1] * 5, [1] * 5, "SAME"),
             *(
                 raw.ImageProjectiveTransformV3(
-                    images=x, transforms=each, output_shape=[4, 4], fill_value=0, interpolation="BILINEAR"
+                    images=x,
+                    transforms=each,
+                    output_shape=[4, 4],
+                    fill_value=0,
+                    interpolation="BILINEAR",
                 )
                 for each in (tf.pad(x[:, 0, 0], [[0, 0], [0, 5]]), [[1, 0, 1, 0, 1, 0, 0, 0.0]])
             ),
@@ -186,7 +215,11 @@ CASES = {
         tf.split(x, 3, 3)[1],
         tf.split(x, [1, 2], 3)[1],
     ],
-    "slicing": lambda x: [x[:, 1:, None, ::2], x[..., 0], tf.slice(x, [0, 1, 0, 0], [-1, 1, -1, -1])],
+    "slicing": lambda x: [
+        x[:, 1:, None, ::2],
+        x[..., 0],
+        tf.slice(x, [0, 1, 0, 0], [-1, 1, -1, -1]),
+    ],
     "looking up": lambda x: [
         tf.gather(TABLE, ids(x)),
         tf.gather(TABLE * 2, ids(x)),
@@ -197,6 +230,23 @@ CASES = {
     ],
     "a loop": in_a_loop,
     "a branch": lambda x: tf.cond(BIAS[0] > -9, lambda: tf.tanh(x @ SQUARE) * x, lambda: x),
+    "rare gradients": stop(
+        lambda x: [
+            raw.EluGrad(gradients=x, outputs=x - 0.5),
+            raw.SeluGrad(gradients=x, outputs=x - 0.5),
+            raw.MaxPoolGradGrad(
+                orig_input=x, orig_output=x, grad=x, ksize=[1] * 4, strides=[1] * 4, padding="SAME"
+            ),
+            raw.TensorListStack(
+                input_handle=raw.TensorListResize(
+                    input_handle=raw.TensorListFromTensor(tensor=x[None], element_shape=x.shape),
+                    size=2,
+                ),
+                element_shape=x.shape,
+                element_dtype=tf.float32,
+            )[1],
+        ]
+    ),
     "an assertion": lambda x: (tf.Assert(BIAS[0] > -9, [x]), x)[1],
     "batch norm": lambda x: tf.compat.v1.nn.fused_batch_norm(x + 100, BIAS, BIAS * 2)[0],
 }
@@ -211,9 +261,12 @@ def two_batches(x):
 # Where lengths vary, these may gather. Their checksums would, so they return rows.
 IN_BLOCKS = {
     "two batches": two_batches,
-    "a repeated batch": lambda x: tf.reshape(tf.tile(tf.stop_gradient(x), [2, 1, 1, 1]), [2, B, -1])[1],
+    "a repeated batch": lambda x: tf.reshape(
+        tf.tile(tf.stop_gradient(x), [2, 1, 1, 1]), [2, B, -1]
+    )[1],
     "time first": lambda x: tf.transpose(
-        tf.reshape(tf.reshape(tf.transpose(x, [1, 0, 2, 3]), [-1, 3]) @ SQUARE, [-1, B, 12]), [1, 0, 2]
+        tf.reshape(tf.reshape(tf.transpose(x, [1, 0, 2, 3]), [-1, 3]) @ SQUARE, [-1, B, 12]),
+        [1, 0, 2],
     ),
 }
 
@@ -262,8 +315,19 @@ def test_an_op_that_mixes_rows_gets_them_all(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["over the batch", "products", "random", "reshaping", "repeating", "slicing", "a loop"]
-    + ["looking up", "batch norm", "two batches", "roll"],
+    [
+        "over the batch",
+        "products",
+        "random",
+        "reshaping",
+        "repeating",
+        "slicing",
+        "a loop",
+        "looking up",
+        "batch norm",
+        "two batches",
+        "roll",
+    ],
 )
 def test_one_program_serves_other_lengths(name):
     for side in (4, 2, B):
@@ -316,6 +380,8 @@ def test_random_graphs(seed):
         return values[-3:]
 
     bounds = [0, *sorted(rng.sample(range(1, B), rng.randint(1, 3))), B]
-    switches = {name: rng.random() < 0.5 for name in ("varying", "ordered", "recomputes", "inlines")}
+    switches = {
+        name: rng.random() < 0.5 for name in ("varying", "ordered", "recomputes", "inlines")
+    }
     program = Split(with_gradients(function, WEIGHTS), [images()], bounds, **switches)
     program.assert_as_whole([images(5 if switches["varying"] else 4, seed)], 1e-3)
