@@ -3,7 +3,7 @@
 import contextlib
 import io
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -108,24 +108,6 @@ def unscaled_losses() -> Iterator[None]:
         for name in names:
             stack.callback(setattr, keras_loss, name, getattr(keras_loss, name))
             setattr(keras_loss, name, unchanged)
-        yield
-
-
-@contextlib.contextmanager
-def watching(
-    variables: Iterable[keras.Variable], on_use: Callable[[keras.Variable], None]
-) -> Iterator[None]:
-    """Meanwhile, `on_use` is called before Python reads or assigns any of these."""
-
-    def get(variable: keras.Variable) -> tf.Variable:
-        on_use(variable)
-        return vars(variable)["_value"]
-
-    watched = type("Variable", (keras.Variable,), {"_value": property(get)})
-    with contextlib.ExitStack() as stack:
-        for variable in variables:
-            stack.callback(setattr, variable, "__class__", type(variable))
-            variable.__class__ = watched
         yield
 
 

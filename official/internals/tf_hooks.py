@@ -15,6 +15,7 @@ from tensorflow.python.distribute import (
 )
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import concrete_function
+from tensorflow.python.eager.polymorphic_function.autograph_util import py_func_from_autograph
 from tensorflow.python.framework import auto_control_deps, ops, random_seed
 from tensorflow.python.framework import config as framework_config
 from tensorflow.python.ops import (
@@ -141,6 +142,28 @@ def replacing_gradients(by_op: Mapping[str, Callable[..., Any]]) -> Iterator[Non
         registry.update(stock)
 
 
+@contextlib.contextmanager
+def watching(variable: tf.Variable, on_use: Callable[[], None]) -> Iterator[None]:
+    """Meanwhile, `on_use` is called before Python reads or assigns the variable."""
+    kind: Any = type(variable)
+    vars(variable)["_on_use"] = on_use
+    variable.__class__ = _watched(kind)
+    try:
+        yield
+    finally:
+        variable.__class__ = kind
+        del vars(variable)["_on_use"]
+
+
+@functools.cache
+def _watched(kind: type) -> type:
+    def handle(variable: tf.Variable) -> tf.Tensor:
+        vars(variable)["_on_use"]()
+        return vars(variable)["_handle"]
+
+    return type(kind)(kind.__name__, (kind,), {"_handle": property(handle)})
+
+
 def used_handle(variable: tf.Variable) -> tf.Tensor:
     """For a raw op. The function that is being traced then has the variable among its own."""
     resource_variable_ops.variable_accessed(variable)
@@ -151,10 +174,7 @@ def undecorated(function: Callable[..., Any]) -> Callable[..., Any]:
     """A `tf.function` as Python that is traced anew each time, still with AutoGraph."""
     if not isinstance(function, tf.types.experimental.PolymorphicFunction):
         return function
-    autograph = tf.__internal__.autograph
-    converted: Callable[..., Any] = autograph.tf_convert(
-        function.python_function, autograph.control_status_ctx(), convert_by_default=True
-    )
+    converted: Callable[..., Any] = py_func_from_autograph(function.python_function)
     return converted
 
 

@@ -104,6 +104,7 @@ class Epochs:
         self.steps = steps
         self.class_weight = class_weight
         self._is_in_epoch = False
+        self._is_read_out = False
         self._pass: Iterator[GlobalBatch] = iter(())
         self.steps_per_epoch: int | None = steps or self._adapter.num_batches
 
@@ -128,11 +129,16 @@ class Epochs:
             if count:
                 break
             self._pass = self._new_pass()
-        self._end_epoch()
+        self._is_read_out = True
         if not count:
             raise UserError("The data gives no more batches. A generator must not end.")
         if self.steps and count < self.steps:
             log.warning(f"The data ran out after {count} of {self.steps} steps. Repeat it.")
+
+    def finish_epoch(self) -> None:
+        """Tells the data that an epoch which has been read out has also been trained."""
+        if self._is_read_out:
+            self._end_epoch()
 
     def skip_epoch(self, read_all: bool) -> None:
         """Without `read_all` it only begins the epoch, which moves a dataset's shuffling on."""
@@ -158,11 +164,13 @@ class Epochs:
         self._adapter.on_epoch_end()
 
     def _begin_epoch(self) -> None:
+        self.finish_epoch()
         if not self._is_in_epoch:
             self._is_in_epoch = True
             self._adapter.on_epoch_begin()
 
     def _end_epoch(self) -> None:
+        self._is_read_out = False
         if self._is_in_epoch:
             self._is_in_epoch = False
             self._adapter.on_epoch_end()

@@ -7,12 +7,11 @@ A description is one of {"variable": array, "on_host": bool}, {"constant": array
 from collections.abc import Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from official.errors import UserError
-from official.keras_fit import guard, inventory
+from official.keras_fit import guard
 from official.keras_fit.tracing import TracedStep
 from official.keras_fit.weights import Weights
 from official.splitting.graph import Function, Op, Tensor
@@ -24,9 +23,8 @@ Description = dict[str, Any]
 class Captures:
     """Numbers what the steps of one call capture. `unsent` describes what the workers lack."""
 
-    def __init__(self, model: keras.Model, weights: Weights) -> None:
+    def __init__(self, weights: Weights) -> None:
         self.unsent: dict[int, Description] = {}
-        self._model = model
         self._weights = weights
         self._numbers: dict[int, int] = {}  # By the id of a tensor.
         self._kept: list[tf.Tensor] = []  # So that no other takes its id.
@@ -34,17 +32,13 @@ class Captures:
     def add(self, step: TracedStep, graph: Function) -> list[int]:
         """Returns the number of each of the step's captures, which are the graph's last inputs."""
         known = {id(variable.handle): variable for variable in step.variables}
-        optimizers = (variable for each in step.optimizers for variable in each.variables)
-        owners = [*self._model.variables, *self._model.metrics_variables, *optimizers]
-        owner_of = {id(inventory.backing(owner)): owner for owner in owners}
         inputs = graph.inputs[len(step.specs) :]
         for captured, tensor in zip(step.captured, inputs, strict=True):
             if id(captured) in self._numbers:
                 continue
             number = len(self._kept)
             if (variable := known.get(id(captured))) is not None:
-                owner = owner_of.get(id(variable))
-                description = self._of_variable(number, variable, owner)
+                description = self._of_variable(number, variable)
             elif captured.dtype in (tf.resource, tf.variant):
                 description = _of_table(captured, _users(graph, tensor))
             else:
@@ -54,12 +48,10 @@ class Captures:
             self._kept.append(captured)
         return [self._numbers[id(captured)] for captured in step.captured]
 
-    def _of_variable(self, number: int, variable: tf.Variable, owner: Any) -> Description:
+    def _of_variable(self, number: int, variable: tf.Variable) -> Description:
         if variable is guard.is_sound():  # Each step's result has it.
             return {"variable": np.array(True), "on_host": False}
-        value = self._weights.add(
-            number, variable, owner if isinstance(owner, keras.Variable) else None
-        )
+        value = self._weights.add(number, variable)
         return {"variable": value, "on_host": variable.dtype in (tf.string, tf.int32)}
 
 
@@ -86,12 +78,13 @@ def _users(graph: Function, tensor: Tensor) -> list[Op]:
 
 
 def _of_table(handle: tf.Tensor, users: Sequence[Op]) -> Description:
-    if others := [op for op in users if op.writes or not op.type.startswith("LookupTable")]:
-        raise UserError(
-            f"The step's op {others[0].node.name} ({others[0].type}) uses an object "
-            "of which workers can have no copy. They can have variables, and lookup tables that "
-            "stay as they are. Move that part into the dataset or a callback."
-        )
+    for op in users:
+        if op.writes or not op.type.startswith("LookupTable") or _is_mutable(handle, op):
+            raise UserError(
+                f"The step's op {op.node.name} ({op.type}) uses an object of which workers can "
+                "have no copy. They can have variables and static lookup tables. Use one of those, "
+                "or move that part into the dataset."
+            )
     lookups = [op for op in users if op.type == "LookupTableFindV2"]
     dtypes = [(op.inputs[1].dtype, op.outputs[0].dtype) for op in lookups]
     if not dtypes:  # Only its size is read.
@@ -101,6 +94,19 @@ def _of_table(handle: tf.Tensor, users: Sequence[Op]) -> Description:
         table_handle=handle, Tkeys=dtypes[0][0], Tvalues=dtypes[0][1]
     )
     return {"keys": np.asarray(keys), "values": np.asarray(values)}
+
+
+def _is_mutable(table: tf.Tensor, lookup: Op) -> bool:
+    """A callback might change such a table. Only it lets keys be removed, here none."""
+    if lookup.type != "LookupTableFindV2":
+        return False
+    try:
+        tf.raw_ops.LookupTableRemoveV2(
+            table_handle=table, keys=tf.zeros([0], lookup.inputs[1].dtype)
+        )
+    except tf.errors.UnimplementedError:
+        return False
+    return True
 
 
 def make_copy(description: Description, device: str) -> tf.Variable | tf.Tensor:

@@ -69,11 +69,11 @@ class Driver:
         self.settings = settings
         self.layout = layout
         self.signals = Watchdog()  # It only notes a request to stop.
-        self.steps = Steps(model, settings, first_draw, compiles=settings.enable_xla and not pool)
+        self.steps = Steps(model, settings, first_draw)
         self.executor: Executor
         if pool:
             call = next(iter(data))
-            self.executor = OnWorkers(model, self.steps, settings, pool, call, self.signals)
+            self.executor = OnWorkers(self.steps, settings, pool, call, self.signals)
         else:
             self.executor = InProcess(self.steps, settings, self.signals)
         self.weights = self.executor.weights
@@ -129,7 +129,6 @@ class Driver:
             pauses_before: Whether to yield all earlier batches before this one runs.
         """
         waits = keras_hooks.acts_on_batches(callbacks, purpose)
-        lending = self.weights.on_demand if waits else contextlib.nullcontext
         on_begin = getattr(callbacks, f"on_{purpose}_batch_begin")
         on_end = getattr(callbacks, f"on_{purpose}_batch_end")
         ordered = collections.deque[Numbered]()
@@ -138,8 +137,8 @@ class Driver:
             while len(ordered) > all_but:
                 oldest = ordered.popleft()
                 logs, result = self._collect(purpose, oldest)
-                with lending():
-                    on_end(oldest.index, logs)
+                self.weights.refresh()
+                on_end(oldest.index, logs)
                 yield oldest.batch, logs, result
 
         failure = None
@@ -159,8 +158,7 @@ class Driver:
                 yield from finish(all_but=0)
                 if self._is_told_to_stop(purpose):
                     break
-            with lending():
-                on_begin(item.index)
+            on_begin(item.index)
             self.executor.compute(item.step)
             self._unanswered += 1
             ordered.append(item)

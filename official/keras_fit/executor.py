@@ -64,7 +64,7 @@ def runs_in_process(model: keras.Model, layout: Layout, settings: FitSettings) -
     has_gpu = bool(tf.config.get_visible_devices("GPU"))
     is_default_device = layout.num_gpus in (None, int(has_gpu))
     is_alone = layout.strategy in ("off", "one_device") and is_default_device
-    if not is_alone or settings.deterministic or settings.micro_batch_size:
+    if not is_alone or settings.deterministic or settings.micro_batch_size or settings.enable_xla:
         return False
     return has_gpu or not _would_gain_from_onednn(model)
 

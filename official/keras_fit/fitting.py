@@ -49,7 +49,8 @@ def train(
             stack.enter_context(storage.finishing())
             if stored := stored_fit(settings):
                 place = Place(storage.read())
-            job = identity.describe(model, data, driver.inventory, listed.callbacks, stored)
+            size = settings.micro_batch_size
+            job = identity.describe(model, data, driver.inventory, listed.callbacks, size, stored)
             if stored:
                 job = identity.continued(stored, job, data["train"], settings.assume_same, folder)
         with driver.working():

@@ -85,7 +85,10 @@ class _Reader:
         for name, attribute in sorted(node.attr.items()):
             if name.startswith("_") or name in _INCIDENTAL_ATTRIBUTES:
                 continue
-            if attribute.HasField("tensor"):
+            if attribute.HasField("tensor") and attribute.tensor.string_val:
+                is_message = "assert" in node.name.lower()  # It may name a layer.
+                self.add([] if is_message else list(attribute.tensor.string_val))
+            elif attribute.HasField("tensor"):
                 self.add_constant(tf.make_ndarray(attribute.tensor))
             elif attribute.HasField("func") or attribute.list.func:
                 for function in attribute.list.func or [attribute.func]:
@@ -95,7 +98,8 @@ class _Reader:
 
     def add_constant(self, value: Any) -> None:
         array = np.asarray(value)
-        if array.dtype.kind in "OSU":  # The messages of assertions name layers.
+        if array.dtype.kind in "OSU":
+            self.add(array.tolist())
             return
         if array.dtype.kind != "f" or not array.ndim:
             self.add(array.shape, hashing.of_bytes(array.tobytes()))

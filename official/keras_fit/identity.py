@@ -52,6 +52,7 @@ def describe(
     data: Mapping[Purpose, Epochs],
     inventory: Inventory,
     callbacks: Sequence[Any],
+    micro_batch_size: int | None,
     stored: RunConfig | None,
 ) -> DataIdentity:
     """Arrays are hashed whole. A dataset is known by the rows that it gives; see `resuming`."""
@@ -64,6 +65,8 @@ def describe(
         "validation_steps": _as_number(validation.steps) if validation else None,
         "validation_data": "given" if validation else None,
     }
+    if inventory.trace("train")[0].trains_batch_norm:  # It takes each micro-batch alone.
+        arguments["micro_batch_size"] = micro_batch_size
     shapes, parts = _traced_as_before(inventory, train, stored)
     parts = {"schedule": _schedule_graph(inventory, callbacks), **parts}
     iteration = first_iteration(model, None)

@@ -8,7 +8,6 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -30,6 +29,7 @@ from official.splitting.costs import Costs
 from official.splitting.execution import Sharding
 from official.splitting.graph import Function, Tensor
 from official.splitting.layouts import ROWS, WHOLE
+from official.training import graphs
 
 log = logging.getLogger(__name__)
 
@@ -52,8 +52,7 @@ class OnWorkers:
     """An `Executor`.
 
     Args:
-        model: The user's own.
-        steps: Its traced steps.
+        steps: The model's traced steps.
         settings: The flags.
         pool: Workers that have been started.
         call: The purpose of the whole call.
@@ -62,7 +61,6 @@ class OnWorkers:
 
     def __init__(
         self,
-        model: keras.Model,
         steps: Steps,
         settings: FitSettings,
         pool: WorkerPool,
@@ -75,10 +73,11 @@ class OnWorkers:
         self._pool = pool
         self._call = call
         self._signals = signals
-        self._captures = Captures(model, self.weights)
+        self._captures = Captures(self.weights)
         self._splits: dict[TracedStep, _Split] = {}
         self._python: dict[str, Any] = {}  # The `NodeDef` of each such op, by its token.
         self._running = collections.deque[_Split]()
+        self._answered = collections.deque[Answer]()  # Those that a `read` has had to wait for.
         self._said: set[str] = set()
 
     @functools.cached_property
@@ -101,10 +100,10 @@ class OnWorkers:
         self._split_for(purpose, batch)
 
     def _split_for(self, purpose: Purpose, batch: GlobalBatch) -> _Split:
-        with self.weights.tracing_a_step():
+        with self.weights.unwatched():
             step = self._steps.for_batch(purpose, batch)
-        if step not in self._splits:
-            self._splits[step] = self._split(step, batch.size)
+            if step not in self._splits:
+                self._splits[step] = self._split(step, batch.size)
         return self._splits[step]
 
     def load(self, purpose: Purpose, batch: GlobalBatch) -> None:
@@ -124,11 +123,14 @@ class OnWorkers:
             self._pool.tell_one(connection, verb="batch", key=split.key, shares=shares)
 
     def compute(self, number: int) -> None:
+        self.weights.before_step(self._loaded.written)
         self._pool.tell(verb="compute", number=number)
         self._running.append(self._loaded)
-        self.weights.outdate(self._loaded.written)
 
     def answer(self) -> Answer:
+        return self._answered.popleft() if self._answered else self._receive()
+
+    def _receive(self) -> Answer:
         split = self._running.popleft()
         chief, *others = self._pool.connections
         while "token" in (first := self._pool.answer_of(chief)):
@@ -145,6 +147,8 @@ class OnWorkers:
         return Answer(split.step.result(outputs), first["seconds"])
 
     def read(self, numbers: list[int], compares: bool) -> Mapping[int, np.ndarray]:
+        while self._running:
+            self._answered.append(self._receive())
         self._pool.tell(verb="read", numbers=numbers, compares=compares)
         answer = self._pool.answers()[0]
         if answer["have_drifted"]:
@@ -164,19 +168,16 @@ class OnWorkers:
         inputs = [*fields, *captures.as_inputs(step)]
         graph = importing.read(step.function.graph, inputs).pruned()
         numbers = self._captures.add(step, graph)
-        python = [op.node for op in graph.all_ops() if op.type in python_ops.OP_TYPES]
+        python = [n for n in graphs.all_nodes(step.function.graph) if n.op in python_ops.OP_TYPES]
         self._python |= {node.attr["token"].s.decode(): node for node in python}
 
-        has_groups = (
-            settings.micro_batch_size is not None
-            and any(
-                op.type == "FusedBatchNormV3" and op.attribute("is_training").b for op in graph.ops
-            )
-            and not step.differentiates_batch_norm_twice
-        )
+        may_have_groups = step.trains_batch_norm and not step.differentiates_batch_norm_twice
+        has_groups = may_have_groups and settings.micro_batch_size is not None
         replicas = self.hardware.workers * self.hardware.replicas
         shards, how = sharding.choose(settings, batch_size, replicas, has_groups)
         how = dataclasses.replace(how, compiles=how.compiles and step.purpose == "train")
+        is_one_group = may_have_groups and len(shards.bounds) == 2  # That needs no all-reduce.
+        in_groups = has_groups or is_one_group
         whole_fields = {
             name
             for name, spec in step.specs.items()
@@ -184,7 +185,7 @@ class OnWorkers:
         }
         layouts = [WHOLE if name in whole_fields else ROWS for name in step.specs]
         program, costs = compiler.split(
-            graph, layouts, max(batch_size, 1), how, has_groups, step.purpose == "predict"
+            graph, layouts, max(batch_size, 1), how, in_groups, step.purpose == "predict"
         )
         self._comment(shards, costs, has_groups)
 

@@ -19,7 +19,7 @@ Shapes = Mapping[str, tuple[int | None, ...]]  # Of one example's fields.
 
 
 class Steps:
-    """Traces as late as Keras does, so that a step sees what callbacks have set before it.
+    """Traces only when the first batch is due, so a step sees what callbacks have set by then.
 
     The batch's size is fixed in a graph. Any other size is too, until it has been seen to vary.
 
@@ -27,15 +27,11 @@ class Steps:
         model: The user's own.
         settings: The flags.
         first_draw: Makes this call's random numbers other than those of the model's earlier calls.
-        compiles: As `TracedStep` takes it, for training.
     """
 
-    def __init__(
-        self, model: keras.Model, settings: FitSettings, first_draw: int, compiles: bool
-    ) -> None:
+    def __init__(self, model: keras.Model, settings: FitSettings, first_draw: int) -> None:
         self._model = model
         self._settings = settings
-        self._compiles = compiles
         self._traced: dict[tuple[Purpose, int], TracedStep] = {}
         self._first_sizes: dict[Purpose, int] = {}
         self._shapes: dict[Purpose, Shapes] = {}
@@ -75,17 +71,10 @@ class Steps:
             name: tf.TensorSpec([batch.size or None, *self._shapes[purpose][name]], array.dtype)
             for name, array in batch.fields.items()
         }
-        compiles = self._compiles and purpose == "train"
         is_first_size = self._first_sizes.setdefault(purpose, batch.size) == batch.size
         with keras_hooks.weighing_losses_as_keras(self._model, is_first_size):
             step = TracedStep(
-                self._model,
-                purpose,
-                batch.structure,
-                specs,
-                self._settings,
-                self.random_state,
-                compiles,
+                self._model, purpose, batch.structure, specs, self._settings, self.random_state
             )
         if self._settings.deterministic:
             _refuse_stateful_draws(step)

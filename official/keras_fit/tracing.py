@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -17,7 +18,7 @@ from official.keras_fit.draws import Draws
 from official.keras_fit.guard import Guard
 from official.keras_fit.settings import FitSettings
 from official.layers import context
-from official.training import determinism, portability
+from official.training import determinism, graphs, portability
 
 Purpose = Literal["train", "test", "predict"]  # Keras's words, as in `test_step`.
 Specs = Mapping[str, tf.TensorSpec]  # Of a batch's fields.
@@ -45,7 +46,6 @@ class TracedStep:
         specs: Those of the fields.
         settings: The flags.
         random_state: As `Draws` takes it.
-        compiles: Whether XLA compiles the step as a whole.
 
     Attributes:
         function: The concrete function.
@@ -63,7 +63,6 @@ class TracedStep:
         specs: Specs,
         settings: FitSettings,
         random_state: tf.Variable,
-        compiles: bool = False,
     ) -> None:
         self.purpose = purpose
         self.specs = specs
@@ -75,11 +74,16 @@ class TracedStep:
         self._settings = settings
         self._random_state = random_state
         guard.is_sound()  # It must not be made inside the function.
-        function = tf.function(self._step, autograph=False, jit_compile=compiles or None)
+        function = tf.function(self._step, autograph=False)
         with explaining(model, purpose), self._arithmetic():
             self.function = function.get_concrete_function(*specs.values())
         self.captured: list[tf.Tensor] = self.function.captured_inputs
         self.variables: list[tf.Variable] = list(self.function.variables)
+
+    @functools.cached_property
+    def trains_batch_norm(self) -> bool:
+        nodes = graphs.all_nodes(self.function.graph)
+        return any(node.op == "FusedBatchNormV3" and node.attr["is_training"].b for node in nodes)
 
     def result(self, outputs: Sequence[np.ndarray]) -> Result:
         is_sound, *scalars = outputs[0]

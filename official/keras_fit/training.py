@@ -183,6 +183,8 @@ class Training:
             self._weights.fetch()
             position.logs = keras_hooks.final_logs(self._model, position.logs)
         self._stop_if_asked()
+        with self._weights.current():
+            self._data.finish_epoch()
 
     def _rest(self) -> Iterator[Numbered]:
         """Yields the epoch's batches that are still to be trained."""

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from official.datasets import hashing
 from official.distribute.team import Team
+from official.errors import UserError
 from official.internals import graph_hooks
 from official.keras_fit import captures
 from official.keras_fit.commands import Command, Commands
@@ -17,6 +18,9 @@ from official.keras_fit.timing import StepWatch
 from official.splitting.execution import Sharding, TeamRun
 from official.splitting.program import Program
 from official.training import advice, state
+
+# Other errors may come from a peer that is lost, which the watchdog will name.
+_FAULTS_OF_THE_STEP = (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError)
 
 
 class WorkerLoop:
@@ -105,9 +109,12 @@ class WorkerLoop:
                 if key not in self._runs:
                     self._runs[key] = self._trace(command)
                 whole, shards = self._runs[key](self._batch["shares"])
-        except tf.errors.OpError:
+        except tf.errors.OpError as error:
             if self._commands.has_ended:  # The step was waiting for the driver's Python.
                 self._commands.raise_last()
+            if isinstance(error, _FAULTS_OF_THE_STEP):
+                hint = " If XLA is the cause, drop enable_xla." * self._settings.enable_xla
+                raise UserError(f"The step has failed. {advice.cause_of(error)}{hint}") from None
             raise
         self._commands.answer(
             whole=list(map(np.asarray, whole if self._team.is_chief else ())),

@@ -74,23 +74,22 @@ class BatchNorms:
         if reserved.op not in self._saved:
             return False
         cut, saved = self._saved[reserved.op]
-        inputs = [
-            splitter.get(gradient, cut),
-            splitter.get(images, cut),
-            splitter.get(scale, WHOLE),
-        ]
-        inputs = [splitter.shard, *inputs, *saved]
+        of_outputs, whole_scale = splitter.get(gradient, cut), splitter.get(scale, WHOLE)
+        forward = [splitter.get(images, cut), whole_scale, *saved]
         epsilon = op.attribute("epsilon").f
         piece, parts = images.held_as(cut), scale.held_as(PARTS)
 
         snippet = functools.partial(_gradients, epsilon=epsilon, is_training=self._in_groups)
+        inputs = [splitter.shard, of_outputs, *forward]
         of_images, of_scale, of_offset = splitter.call(snippet, inputs, [piece, parts, parts])
         if not self._in_groups:
             of_scale, of_offset = (splitter.convert(t, WHOLE) for t in (of_scale, of_offset))
-            inputs[1] = of_images
             snippet = functools.partial(_add_gradient_through_moments, epsilon=epsilon)
-            [of_images] = splitter.call(snippet, [*inputs, of_scale, of_offset], [piece])
-        splitter.define(op, [of_images, of_scale, of_offset, inputs[3], inputs[3]])
+            inputs = [splitter.shard, of_images, *forward, of_scale, of_offset]
+            [of_images] = splitter.call(snippet, inputs, [piece])
+        splitter.define(
+            op, [of_images, of_scale, of_offset, whole_scale, whole_scale]
+        )  # Two spare.
         return True
 
 

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from official.splitting import importing
-from official.splitting.graph import Function, Op, Tensor
+from official.splitting.graph import Function, Op, Tensor, new_node
 from official.splitting.layouts import PARTS, WHOLE, Cut, Layout
 from official.splitting.splitter import ALL_REDUCE, CannotConvert, Splitter
+
+_IMPOSSIBLE = "ImpossibleConversion"  # The type of an op that keeps a trial from being emitted.
 
 
 def split_loop(outer: Splitter, op: Op) -> bool:
@@ -30,7 +32,7 @@ def split_loop(outer: Splitter, op: Op) -> bool:
         "cond": _finish(_split(outer, condition, layouts), condition.outputs, [WHOLE]),
     }
     bodies["body"].outputs.append(inner.shard)
-    if any(map(_communicates, bodies.values())):
+    if any(map(_needs_other_shards, bodies.values())):
         return False
     inputs = [outer.get(tensor, layout) for tensor, layout in zip(op.inputs, layouts, strict=True)]
     loop = _emit(outer, op, inputs, layouts, bodies)
@@ -50,7 +52,7 @@ def split_branch(outer: Splitter, op: Op) -> bool:
     each = [map(inners[name].layout_of, body.outputs) for name, body in op.bodies.items()]
     results = [second if first is WHOLE else first for first, second in zip(*each, strict=True)]
     bodies = {name: _finish(inners[name], op.bodies[name].outputs, results) for name in inners}
-    if any(map(_communicates, bodies.values())):
+    if any(map(_needs_other_shards, bodies.values())):
         return False
     needs = zip(op.inputs, [WHOLE, *layouts], strict=True)
     branch = _emit(outer, op, [outer.get(*need) for need in needs], results, bodies)
@@ -72,7 +74,7 @@ class _InnerSplitter(Splitter):
         try:
             return super().get(tensor, layout, depth)
         except CannotConvert:
-            node = tf.compat.v1.NodeDef(op=ALL_REDUCE)  # So this trial is not emitted.
+            node = new_node(_IMPOSSIBLE)
             self.ops.append(Op(node, [], [tensor.held_as(layout)]))
             return self.ops[-1].outputs[0]
 
@@ -88,8 +90,8 @@ def _finish(inner: Splitter, outputs: Sequence[Tensor], layouts: Sequence[Layout
     return Function(inner.inputs, inner.ops, results).pruned()
 
 
-def _communicates(function: Function) -> bool:
-    return any(op.type == ALL_REDUCE for op in function.ops)
+def _needs_other_shards(function: Function) -> bool:
+    return any(op.type in (ALL_REDUCE, _IMPOSSIBLE) for op in function.ops)
 
 
 def _emit(

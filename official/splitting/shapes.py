@@ -124,6 +124,9 @@ def _of_containers(op: Op) -> list[Shape | None] | None:
                 op.outputs[0].value = value_of(op.inputs[1])
             length = first[0] if first else _reserved_length(op.inputs[0])
             return [None if shapes[-1] is None else (length, *shapes[-1])]
+        case "TensorListResize" if element is not None:
+            count = value_of(op.inputs[1])
+            return [(None if count is None else int(count), *element)]
         case "TensorListGetItem":
             return [element]
         case "TensorListPopBack":

@@ -36,6 +36,13 @@ class Tuning:
     compresses: bool = False
 
 
+def draws_otherwise_in_xla(op: Op) -> bool:
+    """XLA makes Philox's uniform numbers as TensorFlow does, but no others, and other keys."""
+    inner = (each for body in op.bodies.values() for each in body.ops)
+    is_uniform = op.type == "StatelessRandomUniformV2"
+    return ("Random" in op.type and not is_uniform) or any(map(draws_otherwise_in_xla, inner))
+
+
 def as_program(graph: Function, tuning: Tuning) -> Program:
     """`graph` is pruned, and its last input is the shard."""
     schedule = _Schedule(graph, tuning)
@@ -46,7 +53,8 @@ def as_program(graph: Function, tuning: Tuning) -> Program:
         on_shards = bool(number % 2)
         # XLA cannot take or give a tensor list.
         has_lists = any(t.dtype == tf.variant for t in (*function.inputs, *function.outputs))
-        is_compiled = tuning.compiles and on_shards and not has_lists
+        suits_xla = not (has_lists or any(map(draws_otherwise_in_xla, function.ops)))
+        is_compiled = tuning.compiles and on_shards and suits_xla
         flags = {"_XlaMustCompile": is_compiled, "_noinline": is_compiled or not tuning.inlines}
         written = {state for op in function.ops for state in op.writes}
         stages.append(
@@ -78,6 +86,14 @@ def as_program(graph: Function, tuning: Tuning) -> Program:
         outputs=[numbers[tensor] for tensor in graph.outputs],
         in_rows=[numbers[t] for t in (*inputs, *graph.outputs) if t.layout is not WHOLE],
     )
+
+
+def _next_on_shards(number: int) -> int:
+    return number if number % 2 else number + 1
+
+
+def _next_on_replicas(number: int) -> int:
+    return number + 1 if number % 2 else number
 
 
 class _Schedule:
@@ -114,11 +130,11 @@ class _Schedule:
     def _place(self, op: Op, earlier: Iterable[Op | None]) -> int:
         number = max((self._stage_of[each] for each in earlier), default=0)
         if op.type == ALL_REDUCE:
-            number = (number | 1) + 1
+            number = _next_on_shards(number) + 1
         elif op.on_shards:
-            number |= 1
+            number = _next_on_shards(number)
         elif op.writes:  # Other whole ops may follow a shard's shapes, and then run on each shard.
-            number += number % 2
+            number = _next_on_replicas(number)
         self._stage_of[op] = number
         for state in op.writes:
             self._writes[state].append(number)

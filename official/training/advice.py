@@ -38,6 +38,11 @@ def explaining(settings: Settings, micro_batch_size: int) -> Iterator[None]:
         raise
 
 
+def cause_of(error: tf.errors.OpError) -> str:
+    """Its message in one line, without the frames."""
+    return " ".join(_FRAME.sub("", error.message).split())
+
+
 def _how_to_use_less_memory(settings: Settings, size: int) -> str:
     if size == 1:
         return "Make the images or the model smaller, or check that no other program uses the card."

@@ -454,3 +454,29 @@ def grouped_convolution_and_attention(rng):
     model = keras.Model(inputs, layers.TimeDistributed(layers.Dense(2, "gelu"))(hidden))
     model.compile(optimizers.SGD(0.1), "mse")
     return model, {"x": noise(rng, 4, 4), "y": noise(rng, 4, 2), "batch_size": BATCH}
+
+
+class SelfTraining(keras.utils.PyDataset):
+    def __init__(self, model, x):
+        super().__init__()
+        self.model, self.x, self.y = model, x, np.ones([EXAMPLES, 1], np.float32)
+
+    def on_epoch_end(self):
+        self.y = 1 + np.tanh(self.model(self.x))
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return self.x[index::3], self.y[index::3]
+
+
+@program
+def data_and_callbacks_that_hold_the_weights(rng):
+    model = keras.Sequential([keras.Input([3]), layers.Dense(1)])
+    model.compile(optimizers.SGD(0.1), "mse")
+    kernel = model.layers[0].kernel.value
+    shrink = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: kernel.assign(0.9 * kernel)
+    )
+    return model, {"x": SelfTraining(model, noise(rng, 3)), "callbacks": [shrink]}

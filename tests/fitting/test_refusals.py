@@ -79,11 +79,10 @@ def test_what_workers_cannot_do_gets_one_message_before_the_first_step(capfd):
 
     class Noting(keras.Sequential):
         def test_step(self, data):
-            seen.insert(tf.constant([1], tf.int64), tf.constant([1], tf.int64))
-            return super().test_step(data)
+            return super().test_step(data) | {"seen": seen.lookup(tf.constant(1, tf.int64))}
 
     model = compiled(kind=Noting)
-    with pytest.raises(UserError, match=r"LookupTableInsertV2.* workers can have no copy"):
+    with pytest.raises(UserError, match=r"LookupTableFindV2.* workers can have no copy"):
         api.fit(model, X, X, validation_data=(X, X), verbose=0, num_workers=2)
     assert model.optimizer.iterations.numpy() == 0
     assert not capfd.readouterr().err
@@ -96,14 +95,22 @@ def test_a_draw_that_no_checkpoint_could_resume_is_not_deterministic():
 
 
 @pytest.mark.slow
-def test_an_error_in_the_steps_python_ends_the_call_with_its_message(capfd):
+@pytest.mark.parametrize("cause", ["by zero", "assigns to a variable", "reads a variable"])
+def test_an_error_in_the_steps_python_ends_the_call_with_its_message(cause, capfd):
+    factor = tf.Variable(1.0)
+    python = {
+        "by zero": lambda: 1 // 0,
+        "assigns to a variable": lambda: factor.assign_add(1.0).numpy(),
+        "reads a variable": lambda: model.get_weights()[1],
+    }[cause]
+
     def loss(y, outputs):
-        return outputs * tf.reshape(tf.numpy_function(lambda y: 1 // 0, [y], tf.float32), [])
+        return factor * outputs * tf.reshape(tf.numpy_function(python, [], tf.float32), [])
 
     model = compiled()
     model.compile("sgd", loss)
-    with pytest.raises(RunError, match="division or modulo by zero"):
-        api.fit(model, X, X, verbose=0, num_workers=2)
+    with pytest.raises(RunError, match=cause):
+        api.fit(model, X, X, verbose=0, num_gpus=2)
     assert "worker_loop.py" not in capfd.readouterr().err
 
 

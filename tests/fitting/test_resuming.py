@@ -118,6 +118,20 @@ def test_a_schedulers_numbers_are_found_wherever_it_keeps_them(make):
     assert describe(make(0.1)) == describe(make(0.1)) != describe(make(0.2))
 
 
+def test_text_in_the_model_and_the_groups_of_batch_norm_count():
+    def fit_with(word="cat", **flags):
+        flag = layers.Lambda(lambda x: tf.cast(tf.strings.as_string(x) == word, "float32"))
+        model = keras.Sequential([keras.Input([2]), flag, layers.BatchNormalization()])
+        model.compile("sgd", "mse")
+        api.fit(model, X[:8], X[:8], verbose=0, model_dir="run", **flags)
+
+    fit_with()
+    fit_with()
+    for change in ({"word": "dog"}, {"micro_batch_size": 2}):
+        with pytest.raises(UserError, match="holds a run"):
+            fit_with(**change)
+
+
 def test_a_dataset_is_known_by_its_rows_in_any_order():
     history = fit(shuffled(), validation_data=shuffled(rows=9), epochs=2)
     for other in (shuffled(1 - Y), shuffled(CORRECTED), shuffled(rows=1999)):

@@ -38,4 +38,4 @@ def test_a_split_step_makes_few_copies_however_many_batch_norms_it_has():
         # A task's two, and one that tells the optimizer whether the gradient is finite.
         assert count <= 2 + 1 and size <= 64_000, copies
     on_host = [event for event in events if event.kind in ("cpu_kernel", "host_kernel")]
-    assert max(event.elements for event in on_host) < 16 * 16, on_host
+    assert not [event for event in on_host if event.elements >= 16 * 16]

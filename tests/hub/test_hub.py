@@ -36,9 +36,9 @@ def language_model_with_lora():
 
 def image_classifier():
     backbone = models.ResNetBackbone(
-        [64], [3], [64], [1], [1], "basic_block", image_shape=(16, 16, 3)
+        [64], [3], [64], [1], [1], "basic_block", image_shape=(8, 8, 3)
     )
-    converter = keras_hub.layers.ResNetImageConverter(image_size=(16, 16), scale=1 / 255)
+    converter = keras_hub.layers.ResNetImageConverter(image_size=(8, 8), scale=1 / 255)
     preprocessor = models.ResNetImageClassifierPreprocessor(converter)
     model = models.ResNetImageClassifier(backbone, 2, preprocessor)
     return model, {"x": np.random.default_rng(0).uniform(0, 255, [7, 20, 20, 3]), "y": LABELS}
@@ -49,7 +49,7 @@ def test_a_task_with_its_preprocessor_trains_and_predicts_as_under_keras(make):
     def train(fit):
         keras.utils.set_random_seed(0)
         model, data = make()
-        model.compile(optimizer=keras.optimizers.SGD(0.1))
+        model.compile(optimizer=keras.optimizers.SGD(0.01))
         history = fit(model, **data, batch_size=4, epochs=2, verbose=0)
         return model, data["x"], outcome(model, history)
 

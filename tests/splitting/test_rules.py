@@ -248,7 +248,7 @@ CASES = {
         ]
     ),
     "an assertion": lambda x: (tf.Assert(BIAS[0] > -9, [x]), x)[1],
-    "batch norm": lambda x: tf.compat.v1.nn.fused_batch_norm(x + 100, BIAS, BIAS * 2)[0],
+    "batch norm": lambda x: tf.compat.v1.nn.fused_batch_norm(x + 10, BIAS, BIAS * 2)[0],
 }
 
 
@@ -334,6 +334,39 @@ def test_one_program_serves_other_lengths(name):
         split(name, True).assert_as_whole([images(side)])
 
 
+def tokens(x):
+    return tf.reshape(x, [-1, 3])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (
+            tf.tile(x[:, 0, 0], [tf.shape(x)[1], 1]) * tokens(tf.transpose(x[:, :, 0], [1, 0, 2]))
+        ),
+        lambda x: tokens(x)[: B * 16],
+        lambda x: tf.slice(tokens(x), [0, 0], [B * 16, 3]),
+        lambda x: tf.pad(tokens(x), [[0, -tf.size(x) // 3 % 8], [0, 0]], constant_values=1),
+    ],
+)
+def test_what_holds_at_the_examples_length_alone_is_not_taken_for_granted(function):
+    program = Split(with_gradients(function), [images()], BOUNDS, varying=True)
+    for side in (4, 5):
+        program.assert_as_whole([images(side)])
+
+
+def test_xla_changes_no_random_numbers():
+    def noisy(x):
+        shape = tf.shape(x)
+        return x * tf.random.stateless_normal(shape, [1, 2]) + tf.random.stateless_uniform(
+            shape, [3, 4]
+        )
+
+    program = Split(with_gradients(noisy), [images()], BOUNDS, compiles=True)
+    assert any(stage.is_compiled for stage in program.program.stages)
+    program.assert_as_whole([images()])
+
+
 def test_every_rule_is_tried():
     tried = {op.type for name in CASES | IN_BLOCKS for op in split(name, False).graph.all_ops()}
     assert sorted(plans.RULES.keys() - tried) == []
@@ -384,4 +417,5 @@ def test_random_graphs(seed):
         name: rng.random() < 0.5 for name in ("varying", "ordered", "recomputes", "inlines")
     }
     program = Split(with_gradients(function, WEIGHTS), [images()], bounds, **switches)
-    program.assert_as_whole([images(5 if switches["varying"] else 4, seed)], 1e-3)
+    for side in (4, 5, 2) if switches["varying"] else (4,):
+        program.assert_as_whole([images(side, seed)], 1e-3)

@@ -105,18 +105,39 @@ def tile(op: Op, lead: Lead) -> Plan | None:
     if lead.position == 1:
         return None
     copies = value(op.inputs[1])[axis]
-    if lead.position == 0:
-        return Plan([lead.cut, WHOLE], [Cut(axis, lead.cut.blocks * copies)]) if copies else None
-    if sizes(source)[axis] == 1:
+    if lead.position > 0 and sizes(source)[axis] == 1:
         return Plan([WHOLE, LocalShape(axis)], [lead.cut])
-    return Plan([lead.cut, WHOLE], [lead.cut]) if copies == 1 else None
+    is_certain = _is_literal(op.inputs[1]) or _holds_at_any_length(
+        source, axis, op.outputs[0], axis
+    )
+    if not (is_certain and copies) or (lead.position > 0 and copies > 1):
+        return None
+    return Plan([lead.cut, WHOLE], [Cut(axis, lead.cut.blocks * copies)])
 
 
 @equation("MirrorPad MirrorPadGrad Pad PadV2")
 def pad(op: Op) -> Equation:
-    padded = [axis for axis, ends in enumerate(value(op.inputs[1])) if any(ends)]
-    labels = labels_but(op.inputs[0], padded)
+    source, paddings = op.inputs[:2]
+    padded = [
+        axis
+        for axis, ends in enumerate(value(paddings))
+        if any(ends) or not (_is_literal(paddings) or source.static[axis])
+    ]
+    labels = labels_but(source, padded)
     return Equation([labels], [labels])
+
+
+def _is_literal(tensor: Tensor) -> bool:
+    return tensor.op is not None and tensor.op.type == "Const"
+
+
+def _holds_at_any_length(source: Tensor, axis: int, result: Tensor, result_axis: int) -> bool:
+    """Whether an op does to a cut axis in every batch what it does in the example.
+
+    It may not if the axis is merged with a length, or is repeated as often as one.
+    """
+    is_unchanged = sizes(source)[axis] == sizes(result)[result_axis]
+    return bool(source.static[axis] and (is_unchanged or result.static[result_axis]))
 
 
 # Joining and parting
@@ -169,7 +190,7 @@ def _in_blocks(tensors: list[Tensor], known: Tensor, cut: Cut) -> list[Cut] | No
 @rule("Slice")
 def slice_(op: Op, lead: Lead) -> Plan | None:
     source, axis = op.inputs[0], lead.cut.axis
-    if lead.position != 0:
+    if lead.position != 0 or not _holds_at_any_length(source, axis, op.outputs[0], axis):
         return None
     start = value(op.inputs[1])[axis]
     blocks = _blocks_between(start, start + sizes(op.outputs[0])[axis], sizes(source)[axis], lead)
@@ -234,7 +255,8 @@ def strided_slice(op: Op, lead: Lead) -> Plan | None:
         if lead.position == 0 and axis.source == lead.cut.axis:
             blocks = _blocks_between(axis.start, axis.stop, shape[axis.source], lead)
             ends = WHOLE if axis.entry is None else LocalShape(axis.entry)
-            if blocks:
+            holds = _holds_at_any_length(op.inputs[0], axis.source, op.outputs[0], axis.result)
+            if blocks and (axis.entry is None or holds):
                 return Plan([lead.cut, ends, ends, WHOLE], [Cut(axis.result, blocks)])
     return None
 
@@ -248,7 +270,9 @@ def strided_slice_gradient(op: Op, lead: Lead) -> Plan | None:
         length = shape[axis.source]
         blocks, rest = divmod(length, sizes(op.inputs[4])[axis.result] // lead.cut.blocks)
         source = lead._replace(cut=Cut(axis.source, blocks))
-        if not rest and _blocks_between(axis.start, axis.stop, length, source):
+        holds = _holds_at_any_length(op.outputs[0], axis.source, op.inputs[4], axis.result)
+        is_aligned = not rest and _blocks_between(axis.start, axis.stop, length, source)
+        if is_aligned and (axis.entry is None or holds):
             ends = WHOLE if axis.entry is None else LocalShape(axis.entry)
             return Plan([LocalShape(axis.source), ends, ends, WHOLE, lead.cut], [source.cut])
     return None
