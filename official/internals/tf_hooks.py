@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import tensorflow as tf
+from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.distribute import (
     collective_all_reduce_strategy,
     cross_device_utils,
@@ -15,7 +17,6 @@ from tensorflow.python.distribute import (
 )
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import concrete_function
-from tensorflow.python.eager.polymorphic_function.autograph_util import py_func_from_autograph
 from tensorflow.python.framework import auto_control_deps, ops, random_seed
 from tensorflow.python.framework import config as framework_config
 from tensorflow.python.ops import (
@@ -47,6 +48,7 @@ HOOKS = {
         "CollectiveAllReduceExtended._initialize_single_worker",
         "CollectiveAllReduceExtended._use_merge_call",
     ],
+    ag_ctx: ["ControlStatusCtx", "Status.ENABLED"],
     collective_ops: ["all_to_all_v2"],
     concrete_function: ["ConcreteFunction._call_flat"],
     context: [
@@ -170,12 +172,14 @@ def used_handle(variable: tf.Variable) -> tf.Tensor:
     return variable.handle
 
 
-def undecorated(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A `tf.function` as Python that is traced anew each time, still with AutoGraph."""
-    if not isinstance(function, tf.types.experimental.PolymorphicFunction):
-        return function
-    converted: Callable[..., Any] = py_func_from_autograph(function.python_function)
-    return converted
+def undecorated_method(owner: Any, name: str) -> Callable[..., Any]:
+    """A method. If it is a `tf.function`, then its Python, to be traced anew with AutoGraph."""
+    declared = inspect.getattr_static(type(owner), name)
+    if name in vars(owner) or not isinstance(declared, tf.types.experimental.PolymorphicFunction):
+        return getattr(owner, name)
+    enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+    converted = tf.__internal__.autograph.tf_convert(declared.python_function, enabled)
+    return functools.partial(converted, owner)
 
 
 def is_traced_into(graph: tf.Graph) -> bool:

@@ -107,7 +107,7 @@ class TracedStep:
                 stack.enter_context(draws.replacing_tf_random())
             if self.purpose == "train":
                 stack.enter_context(watch.watching())
-            returned = tf_hooks.undecorated(getattr(self._model, f"{self.purpose}_step"))(data)
+            returned = tf_hooks.undecorated_method(self._model, f"{self.purpose}_step")(data)
             _move_averages(layers)
             draws.end_step(has_used_keys=bool(keys.consumers()))
         self.optimizers = watch.optimizers

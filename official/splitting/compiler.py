@@ -33,8 +33,7 @@ def split(
     layouts = [*fields, *[WHOLE] * (len(source.inputs) - len(fields))]
     kept_whole = set(source.ops if batch_size == 1 else ())
     if tuning.compiles:
-        draws = (op for op in source.ops if not op.bodies)
-        kept_whole.update(filter(stages.draws_otherwise_in_xla, draws))
+        kept_whole.update(op for op in source.ops if stages.draws(op) and not op.bodies)
     while True:
         composites = control_flow.COMPOSITES | BatchNorms(norms_in_groups).composites
         splitter = Splitter(source, layouts, Options(batch_size, composites, kept_whole))

@@ -36,11 +36,11 @@ class Tuning:
     compresses: bool = False
 
 
-def draws_otherwise_in_xla(op: Op) -> bool:
-    """XLA makes Philox's uniform numbers as TensorFlow does, but no others, and other keys."""
-    inner = (each for body in op.bodies.values() for each in body.ops)
-    is_uniform = op.type == "StatelessRandomUniformV2"
-    return ("Random" in op.type and not is_uniform) or any(map(draws_otherwise_in_xla, inner))
+def draws(op: Op) -> bool:
+    """XLA would draw other random numbers than TensorFlow, so it must not compile such an op."""
+    return "Random" in op.type or any(
+        draws(each) for body in op.bodies.values() for each in body.ops
+    )
 
 
 def as_program(graph: Function, tuning: Tuning) -> Program:
@@ -53,7 +53,7 @@ def as_program(graph: Function, tuning: Tuning) -> Program:
         on_shards = bool(number % 2)
         # XLA cannot take or give a tensor list.
         has_lists = any(t.dtype == tf.variant for t in (*function.inputs, *function.outputs))
-        suits_xla = not (has_lists or any(map(draws_otherwise_in_xla, function.ops)))
+        suits_xla = not (has_lists or any(map(draws, function.ops)))
         is_compiled = tuning.compiles and on_shards and suits_xla
         flags = {"_XlaMustCompile": is_compiled, "_noinline": is_compiled or not tuning.inlines}
         written = {state for op in function.ops for state in op.writes}

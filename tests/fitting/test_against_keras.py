@@ -37,7 +37,7 @@ def assert_close(ours, theirs):
         np.testing.assert_allclose(mine, reference, 1e-4, 1e-5)
 
 
-# These run on each strategy. The others run on two and on three workers.
+# These run on each strategy. The others take turns on two and three workers, unless THOROUGH=1.
 SOME = [
     "text_classifier",
     "gan",
@@ -48,8 +48,8 @@ SOME = [
 
 @pytest.mark.parametrize("name", programs.ALL)
 def test_weights_optimizers_and_history_are_those_of_keras(name, flags):
-    is_on_workers = flags in (LAYOUTS["workers_2"], LAYOUTS["workers_3"])
-    if not (is_on_workers or name in SOME or os.environ.get("THOROUGH")):
+    has_its_turn = flags == LAYOUTS[f"workers_{2 + list(programs.ALL).index(name) % 2}"]
+    if not (has_its_turn or name in SOME or os.environ.get("THOROUGH")):
         pytest.skip("needs THOROUGH=1")
     model, arguments = programs.ALL[name]()
     history = api.fit(model, **arguments, **flags)
