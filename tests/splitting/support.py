@@ -49,10 +49,6 @@ class Split:
         outputs, _ = self._run([[[tf.constant(array[own]) for array in arrays] for own in rows]])
         return outputs
 
-    @property
-    def all_reduces(self):
-        return sum(bool(stage.messages) for stage in self.program.stages)
-
     def assert_as_whole(self, arrays, tolerance=1e-4):
         expected = self.whole(*map(tf.constant, arrays))
         for actual, reference in zip(self(arrays), expected, strict=True):

@@ -355,6 +355,17 @@ def test_what_holds_at_the_examples_length_alone_is_not_taken_for_granted(functi
         program.assert_as_whole([images(side)])
 
 
+def test_shards_that_recompute_keep_nothing_across_an_all_reduce():
+    def kept(**tuning):
+        function = with_gradients(lambda x: (y := tf.tanh(x @ SQUARE)) / tf.reduce_sum(y), WEIGHTS)
+        program = Split(function, [images()], BOUNDS, **tuning)
+        program.assert_as_whole([images()])
+        stages = [stage for stage in program.program.stages if stage.on_shards]
+        return sum(len(stage.outputs) - len(stage.messages) for stage in stages)
+
+    assert kept(recomputes=True) == 0 < kept()
+
+
 def test_xla_changes_no_random_numbers():
     def noisy(x):
         shape = tf.shape(x)
