@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
-from official.splitting import pieces, rules
+from official.splitting import pieces
 from official.splitting.graph import Function, Op, Tensor, new_node
 from official.splitting.layouts import PARTS, ROWS, WHOLE, Cut, Layout
 from official.splitting.pieces import Snippet
 from official.splitting.plans import Lead, LocalShape, Plan, plan_for
+from official.splitting.rules.arithmetic import LINEAR
 
 ALL_REDUCE = "AllReduce"  # The type of the op that makes parts whole. `stages` replaces it.
 PRODUCTS = ("Conv", "DepthwiseConv", "MatMul", "BatchMatMul", "Einsum")
@@ -180,9 +181,9 @@ class Splitter:
             return Plan(layouts, wholes, functools.partial(pieces.size, axis=axes[0], dtype=dtype))
         if op.type == "Assert":
             return Plan([WHOLE, *layouts[1:]], [])
-        if op.type not in rules.arithmetic.LINEAR:
+        if op.type not in LINEAR:
             return None
-        terms = range(len(layouts))[rules.arithmetic.LINEAR[op.type]]
+        terms = range(len(layouts))[LINEAR[op.type]]
         # A loop adds parts to a sum that starts out whole. Elsewhere, parts may as well be reduced.
         allowed = {PARTS, WHOLE} if self.is_inner else {PARTS}
         if PARTS in (kinds := {layouts[position] for position in terms}) and kinds <= allowed:

@@ -291,10 +291,10 @@ def test_checkpoint_of_a_run(check, given, message):
 
 @cases(
     negative_batches=(("progress.position.batches", -1), "position.batches"),
-    position_is_an_array=(("progress.position", ["array", "variable/1"]), "not an object"),
-    form_lacks_fields=(("progress.position.form", {}), "position.form"),
+    position_is_an_array=(("progress.position", ["array", "other/1"]), "not an object"),
+    newer_format=(("progress.fit_version", 3), "format 3, which is newer"),
     deep=(("progress.position.logs", json.loads('{"a":' * 600 + "1" + "}" * 600)), "100 levels"),
-    weights_are_integers=(("arrays.variable/0", np.ones([3, 2], np.int32)), "holds int32"),
+    weights_are_integers=(("arrays.other/0", np.ones([3, 2], np.int32)), "holds int32"),
 )
 def test_checkpoint_of_a_fit(check, given, message):
     check_checkpoint(check, readers.fit_checkpoint, parsers.checkpoint_of_a_fit(), given, message)

@@ -52,7 +52,7 @@ def write_data(folder):
     write_idx_set(folder / "mnist")
     write_class_folders(folder / "resnet", train=10, val=3)
     write_pairs(folder / "unet/train", count=20)
-    write_pairs(folder / "unet/val", count=3)
+    write_pairs(folder / "unet/val", count=3, seed=1)
     write_coco(folder / "detr/train", _coco_of_one_size([0, 3, 1, 2] * 5))
     write_coco(folder / "detr/valid", coco_content([3, 0, 1]))
     for index in range(2):

@@ -7,9 +7,9 @@ from tests.datasets.writers import save
 TINY = "--depth 1 --base_filters 4 --crop_size 16 --tile_size 16"
 
 
-def write_pairs(folder, count=9):
+def write_pairs(folder, count=9, seed=0):
     """Bright pixels are class 1. Sizes differ, and a very uneven part of each mask is ignored."""
-    random = np.random.RandomState(0)
+    random = np.random.RandomState(seed)
     for index in range(count):
         image = random.randint(0, 256, (14 + index, 21), np.uint8)
         mask = np.uint8(image > 127)

@@ -1,5 +1,3 @@
 """The rules, by kind of op. Importing a module registers its own."""
 
-from official.splitting.rules import arithmetic, lists, movement, networks
-
-__all__ = ["arithmetic", "lists", "movement", "networks"]
+from official.splitting.rules import arithmetic, lists, movement, networks  # noqa: F401
