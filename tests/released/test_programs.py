@@ -9,6 +9,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+# These register their layers, before any test that undoes what it registers can import them.
+import official.resnet.model
+import official.unet.model  # noqa: F401
 from official import api
 from official.outputs.checkpoints import Checkpoints, decode
 from tests.released import programs
@@ -77,9 +80,6 @@ np.save("{model}.npy", network(np.ones([1, 8, 8, 3], np.float32)))
 
 @pytest.mark.parametrize("version", ["0.2.0", "0.3.0"])
 def test_keras_files_of_resnet_and_the_u_net_load_side_by_side(release, version):
-    import official.resnet.model
-    import official.unet.model  # noqa: F401
-
     models = {"resnet": (20, 3), "unet": (3, 2, 1, 4)}
     program = "".join(SAVE_AS_RELEASED.format(model=m, arguments=a) for m, a in models.items())
     Path("save.py").write_text(program)
