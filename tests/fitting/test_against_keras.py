@@ -116,3 +116,16 @@ def test_random_models_losses_weights_and_masks(two, seed, loss, reduction, swit
 
     ours = train(functools.partial(api.fit, micro_batch_size=micro_batch_size, **two))
     assert_close(ours, train(lambda model, *given, **named: model.fit(*given, **named)))
+
+
+def test_freezing_and_then_fine_tuning_with_averages_and_accumulation(two):
+    def train(fit):
+        model, arguments = programs.siamese_with_shared_batch_norm()
+        for is_frozen in (True, False):
+            model.layers[2].layers[1].trainable = not is_frozen
+            optimizer = keras.optimizers.SGD(0.05, use_ema=True, gradient_accumulation_steps=2)
+            model.compile(optimizer, "mse")
+            history = fit(model, **arguments)
+        return outcome(model, history)
+
+    assert_close(train(functools.partial(api.fit, **two)), train(keras.Model.fit))
