@@ -22,7 +22,6 @@ from official import internals
 HOOKS = {
     keras: [
         "Layer._flatten_layers",
-        "Model._compute_loss",
         "Model._get_metrics_result_or_logs",
         "Model._flatten_metrics_in_order",
         "src.backend.tensorflow.trainer",

@@ -31,13 +31,12 @@ class Captures:
 
     def add(self, step: TracedStep, graph: Function) -> list[int]:
         """Returns the number of each of the step's captures, which are the graph's last inputs."""
-        known = {id(variable.handle): variable for variable in step.variables}
         inputs = graph.inputs[len(step.specs) :]
         for captured, tensor in zip(step.captured, inputs, strict=True):
             if id(captured) in self._numbers:
                 continue
             number = len(self._kept)
-            if (variable := known.get(id(captured))) is not None:
+            if (variable := step.variables.get(id(captured))) is not None:
                 description = self._of_variable(number, variable)
             elif captured.dtype in (tf.resource, tf.variant):
                 description = _of_table(captured, _users(graph, tensor))
@@ -57,7 +56,7 @@ class Captures:
 
 def as_inputs(step: TracedStep) -> list[Tensor]:
     """The step's captures, as inputs of its graph."""
-    shapes = {id(variable.handle): shape_of(variable.shape) for variable in step.variables}
+    shapes = {handle: shape_of(variable.shape) for handle, variable in step.variables.items()}
     return [
         Tensor(each.dtype, each.shape, shapes.get(id(each), shape_of(each.shape)))
         for each in step.captured

@@ -78,5 +78,4 @@ def backing(variable: keras.Variable | tf.Variable) -> tf.Variable:
 
 def _used_by(step: TracedStep) -> list[tf.Variable]:
     """In the order in which the step first uses them."""
-    by_handle = {id(variable.handle): variable for variable in step.variables}
-    return [by_handle[id(captured)] for captured in step.captured if id(captured) in by_handle]
+    return [step.variables[id(each)] for each in step.captured if id(each) in step.variables]

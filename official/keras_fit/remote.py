@@ -29,7 +29,6 @@ from official.splitting.costs import Costs
 from official.splitting.execution import Sharding
 from official.splitting.graph import Function, Tensor
 from official.splitting.layouts import ROWS, WHOLE
-from official.training import graphs
 
 log = logging.getLogger(__name__)
 
@@ -168,7 +167,7 @@ class OnWorkers:
         inputs = [*fields, *captures.as_inputs(step)]
         graph = importing.read(step.function.graph, inputs).pruned()
         numbers = self._captures.add(step, graph)
-        python = [n for n in graphs.all_nodes(step.function.graph) if n.op in python_ops.OP_TYPES]
+        python = [node for node in step.nodes if node.op in python_ops.OP_TYPES]
         self._python |= {node.attr["token"].s.decode(): node for node in python}
 
         may_have_groups = step.trains_batch_norm and not step.differentiates_batch_norm_twice

@@ -13,7 +13,7 @@ from official.keras_fit.batches import GlobalBatch
 from official.keras_fit.settings import FitSettings
 from official.keras_fit.tracing import Purpose, TracedStep
 from official.observers.op_watch import OpWatch
-from official.training import determinism, graphs
+from official.training import determinism
 
 Shapes = Mapping[str, tuple[int | None, ...]]  # Of one example's fields.
 
@@ -89,7 +89,7 @@ class Steps:
 
 
 def _refuse_stateful_draws(step: TracedStep) -> None:
-    for node in graphs.all_nodes(step.function.graph):
+    for node in step.nodes:
         if "seed2" in node.attr and not node.op.startswith("Cudnn"):
             raise UserError(
                 f"The step draws with the op {node.op}, whose state no checkpoint holds, so it "

@@ -50,7 +50,7 @@ class TracedStep:
     Attributes:
         function: The concrete function.
         captured: What that takes after the fields: handles and constants.
-        variables: Those whose handles are among them.
+        variables: Those whose handles are among them, by the id of the handle.
         optimizers: Those that it uses.
         differentiates_batch_norm_twice: As a gradient penalty may.
     """
@@ -78,12 +78,17 @@ class TracedStep:
         with explaining(model, purpose), self._arithmetic():
             self.function = function.get_concrete_function(*specs.values())
         self.captured: list[tf.Tensor] = self.function.captured_inputs
-        self.variables: list[tf.Variable] = list(self.function.variables)
+        self.variables = {id(each.handle): each for each in self.function.variables}
 
     @functools.cached_property
+    def nodes(self) -> list[Any]:
+        """As `graphs.all_nodes` gives them, which copies the whole graph."""
+        return graphs.all_nodes(self.function.graph)
+
+    @property
     def trains_batch_norm(self) -> bool:
-        nodes = graphs.all_nodes(self.function.graph)
-        return any(node.op == "FusedBatchNormV3" and node.attr["is_training"].b for node in nodes)
+        norms = (node for node in self.nodes if node.op == "FusedBatchNormV3")
+        return any(node.attr["is_training"].b for node in norms)
 
     def result(self, outputs: Sequence[np.ndarray]) -> Result:
         is_sound, *scalars = outputs[0]
