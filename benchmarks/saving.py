@@ -14,7 +14,7 @@ from official.command import cli
 from official.detr.__main__ import load_task
 from official.detr.settings import DetrSettings
 from official.distribute.cluster import find_cluster
-from official.training.observer import Observer, StepReport
+from official.engine.observers.observer import Observer, StepReport
 
 BLOCK = 3  # Steps. They must take longer than a save does.
 ROUNDS = 10

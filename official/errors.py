@@ -1,20 +1,37 @@
 """The ways in which a run ends early. Each is shown as one message, with no traceback."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 __all__ = ["RunError", "Stopped", "UserError"]
 
-_ADVICE = " To go on"
+FIX_OR_REMOVE = "Fix or remove it."  # The advice for a file that cannot be read.
+
 # These would move the cursor, set a title or reverse the text.
 _CONTROL_CHARACTER = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class RunError(Exception):
-    """The run cannot continue: a peer is lost, or the loss is not finite."""
+    """The run cannot continue: a peer is lost, or the loss is not finite.
+
+    Attributes:
+        cause: What has happened, in whole sentences.
+        advice: What the user can do about it. A caller that knows better may replace it.
+        status: The exit status of a command that ends with this error.
+    """
 
     status = 1
     on_every_worker = False  # All raise it at the same point, so none is left waiting.
     already_shown = False
+
+    def __init__(self, cause: object = "", advice: str = "") -> None:
+        super().__init__(cause)
+        self.cause = str(cause)
+        self.advice = advice
+
+    def __str__(self) -> str:
+        return f"{self.cause} {self.advice}" if self.advice else self.cause
 
 
 class UserError(RunError):
@@ -28,20 +45,28 @@ class Stopped(RunError):
 
     status = 75  # EX_TEMPFAIL
 
-    def advise(self, how: str) -> None:
-        """Ends the message with how to resume, in place of any earlier advice."""
-        self.args = (f"{cause_of(self)}{_ADVICE}{how}",)
+
+def stopped_and_saved(step: int) -> Stopped:
+    return Stopped(f"Stopped and saved at step {step}.")
 
 
-def cause_of(error: RunError) -> str:
-    """The message without advice on resuming. Errors pass between processes as text alone."""
-    return str(error).partition(_ADVICE)[0]
+def stopped_without_saving() -> Stopped:
+    return Stopped("Stopped. The last finished checkpoint is whole.")
 
 
-def error_for(status: int, message: str) -> RunError:
-    """Rebuilds an error that another worker sent."""
+def call_again(model_dir: object) -> str:
+    """The advice for a run that a function started."""
+    return f"To go on, call this again with model_dir={str(model_dir)!r}."
+
+
+def to_json(error: RunError) -> dict[str, Any]:
+    """The form in which an error goes to another process."""
+    return {"status": error.status, "cause": error.cause, "advice": error.advice}
+
+
+def from_json(fields: Mapping[str, Any]) -> RunError:
     kinds = {kind.status: kind for kind in (UserError, Stopped)}
-    return kinds.get(status, RunError)(message)
+    return kinds.get(fields["status"], RunError)(fields["cause"], fields.get("advice", ""))
 
 
 def agreed(error: RunError) -> RunError:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from official.command import flags
+from official.settings import flag_help, flags
 from official.training.settings import Settings
 from tests.support import ROOT, processes, run
 from tests.support.processes import PYTHON
@@ -47,11 +47,11 @@ def flag_reference():
     ]
     kinds = [v for m in kinds for v in vars(m).values() if "model" in getattr(v, "__dict__", ())]
     for kind in [Settings, *kinds]:
-        for title, names in flags.groups(kind).items():
+        for title, names in flag_help.groups(kind).items():
             sections.setdefault(title, (kind, names))
     lines = [HEAD]
     for title, (kind, names) in sections.items():
-        users = [k.model for k in kinds if title in flags.groups(k)]
+        users = [k.model for k in kinds if title in flag_help.groups(k)]
         lines += [f"## {title}", ""]
         lines += [f"For {', '.join(users)}.", ""] if len(users) < len(kinds) else []
         lines += ["| flag | default | on resume | meaning |", "| --- | --- | --- | --- |"]

@@ -3,7 +3,7 @@ import pytest
 
 from official import internals
 from official.errors import UserError
-from official.internals import keras_hooks, tf_hooks
+from official.internals import keras_hooks, strategy_hooks
 
 
 def test_a_hook_that_keras_has_renamed_is_named(monkeypatch):
@@ -16,7 +16,7 @@ def test_a_hook_that_keras_has_renamed_is_named(monkeypatch):
 
 @pytest.mark.parametrize(
     ("module", "example"),
-    [(keras_hooks, "_all_reduce_sum_gradients"), (tf_hooks, "_use_merge_call")],
+    [(keras_hooks, "_all_reduce_sum_gradients"), (strategy_hooks, "_use_merge_call")],
 )
 def test_every_private_name_that_a_class_overrides_is_checked(module, example):
     checked = {path.rpartition(".")[2] for paths in module.HOOKS.values() for path in paths}

@@ -2,9 +2,9 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from official.command import flags
 from official.errors import Stopped, UserError
 from official.resnet.settings import ResNetSettings
+from official.settings import flags
 from tests.support import ROOT
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from official import files
-from official.outputs.checkpoints import Checkpoints, decode
+from official.run.checkpoints import Checkpoints, decode
 
 RECIPES = {
     "mnist": "official.mnist --deterministic -bs 24 --micro_batch_size 8 -te 50",

@@ -19,7 +19,9 @@ os.environ.update(process.PORTABLE, TF_CPP_MIN_LOG_LEVEL="3", CUDA_VISIBLE_DEVIC
 
 import tensorflow as tf
 
-from official.training import determinism, graphs, portability, portable_ops
+from official.engine.tracing import graphs
+from official.internals import graph_hooks
+from official.portable import determinism, portable_ops, processors
 
 Case = tuple[str, Callable[..., tf.Tensor], list[np.ndarray]]  # A name, a function, its inputs.
 _random = np.random.RandomState(0)
@@ -144,12 +146,14 @@ def compute(function: Callable[..., tf.Tensor], inputs: list[np.ndarray]) -> tup
     tensors = list(map(tf.constant, inputs))
     traced: Any = graphs.trace(with_gradients, *map(tf.TensorSpec.from_tensor, tensors))
     content = b"".join(result.numpy().tobytes() for result in traced(*tensors))
-    return hashlib.sha256(content).hexdigest()[:16], {n.op for n in graphs.all_nodes(traced.graph)}
+    return hashlib.sha256(content).hexdigest()[:16], {
+        n.op for n in graph_hooks.all_nodes(traced.graph)
+    }
 
 
 def main() -> None:
     determinism.enable()
-    portability.enable()
+    processors.enable()
     digests, untried = {}, set(portable_ops.COMPARED)
     for group in (products, sums, functions, images, updates):
         for name, function, inputs in group():

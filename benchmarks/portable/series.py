@@ -7,7 +7,8 @@ import importlib
 import sys
 from pathlib import Path
 
-from official.command import cli, flags, process
+from official.command import cli, process
+from official.settings import flags
 from official.training.settings import Settings
 from official.verify import reference
 

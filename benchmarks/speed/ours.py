@@ -8,7 +8,7 @@ from typing import Any
 
 from official.command import cli
 from official.distribute.cluster import find_cluster
-from official.training.observer import Observer, StepReport
+from official.engine.observers.observer import Observer, StepReport
 from official.training.settings import Settings
 
 from .cases import FOREVER, WORKLOADS, Case
@@ -26,7 +26,7 @@ class Clocks(Observer):
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        from official.observers.step_times import AllReduceClock
+        from official.engine.observers.step_times import AllReduceClock
 
         self._all_reduce_clock = AllReduceClock()
         yield

@@ -1,17 +1,12 @@
 """Keras's `fit`, `evaluate` and `predict`, on every strategy. docs/keras.md is their manual."""
 
 import functools
-import os
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import keras
 
-from official.command.process import FIT_FLAGS_VARIABLE
 from official.keras_fit import methods, overrides, settings
-
-if FIT_FLAGS_VARIABLE in os.environ:  # Each of its runs must build the same model.
-    keras.utils.set_random_seed(0)
 
 
 def fit(

@@ -42,7 +42,8 @@ def read_file(read: Reader, path: Path, like: tf.TensorSpec | None = None) -> np
     if not np.array_equal(array, converted, equal_nan=True):
         raise UserError(
             f"{path} has {array.dtype} values that do not fit the {like.dtype.name} of the first "
-            "file. Make `read` return one type."
+            "file.",
+            advice="Make `read` return one type.",
         )
     return converted
 
@@ -90,7 +91,11 @@ def _numbers(values: Any, what: str) -> np.ndarray:
     try:
         array = np.asarray(values)
     except ValueError:
-        raise UserError(f"{what} must have one shape. Pad them, or write a Task.") from None
+        raise UserError(
+            f"{what} must have one shape.", advice="Pad them, or write a Task."
+        ) from None
     if array.dtype.kind not in "biuf":
-        raise UserError(f"{what} must be numbers, not {array.dtype}. For files, give `read`.")
+        raise UserError(
+            f"{what} must be numbers, not {array.dtype}.", advice="For files, give `read`."
+        )
     return array.astype(np.float32) if array.dtype == np.float64 else array

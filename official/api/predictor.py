@@ -14,19 +14,20 @@ from PIL import Image
 from pycocotools import mask as rle
 
 from official.api import running
-from official.command import flags, preparation, resuming
+from official.command import preparation, resuming
 from official.command.job import check_facts
-from official.command.predicting import Predictions, Results
 from official.datasets import images, progress
 from official.datasets.formats import pages
+from official.engine.state import State
 from official.errors import UserError
-from official.outputs import config
-from official.outputs.checkpoints import Checkpoints
 from official.outputs.config import RunConfig
+from official.run import config
+from official.run.checkpoints import Checkpoints
+from official.serving.predicting import Predictions, Results
+from official.settings import flags
 from official.training.prediction import Input
 from official.training.pretrained import Pretrained
 from official.training.settings import Settings
-from official.training.state import State
 from official.training.task import Data, Task
 
 Picture = str | os.PathLike[str] | np.ndarray | Image.Image
@@ -82,7 +83,7 @@ def load(
 
     run_config = config.read(name, kind.model) if stored_model else None
     if run_config is None and (stored_model or "pretrained" not in kind.about()):
-        raise UserError(f"{name} holds no trained run. Give the --model_dir of one.")
+        raise UserError(f"{name} holds no trained run.", advice="Give the --model_dir of one.")
     given["model_dir" if run_config else "pretrained"] = name
     resolved = resuming.resolve(kind, given, run_config)
 
@@ -96,9 +97,13 @@ def load(
 def _our_task(name: str, model: str) -> type[Task[Any]]:
     """A stored name must never choose what is imported, so it is one of ours or is refused."""
     if model == "keras":
-        raise UserError(f"{name} is a run of api.fit. Give its model.weights.h5 to load_weights.")
+        raise UserError(
+            f"{name} is a run of api.fit.", advice="Give its model.weights.h5 to load_weights."
+        )
     if model not in _OUR_MODELS:
-        raise UserError(f"{name} holds a run of {model}. Give its class: load(name, task=MyTask).")
+        raise UserError(
+            f"{name} holds a run of {model}.", advice="Give its class: load(name, task=MyTask)."
+        )
     return importlib.import_module(f"official.{model}.__main__").load_task()
 
 

@@ -10,9 +10,11 @@ from typing import Any, NoReturn
 
 import cloudpickle
 
-from official.command import cli, flags
+from official import errors
+from official.command import cli
 from official.errors import Stopped, UserError
-from official.outputs import model_dir
+from official.run import model_dir
+from official.settings import flags
 from official.training.settings import Settings
 from official.training.task import Task
 
@@ -41,7 +43,7 @@ def run(task: type[Task[Any]], **settings: Any) -> dict[str, Any]:
         try:
             results = cli.run(kind, lambda: task, flags.parse(kind, arguments), command, fresh=True)
         except Stopped as stop:
-            stop.advise(f", call this again with model_dir={str(settings.get('model_dir'))!r}.")
+            stop.advice = errors.call_again(settings.get("model_dir"))
             raise
         written = Path(folder, "results.json")
         return results or (json.loads(written.read_text()) if written.exists() else {})
@@ -60,15 +62,17 @@ def settings_class(task: type[Task[Any]]) -> type[Settings]:
                 if isinstance(argument, type) and issubclass(argument, Settings):
                     return argument
     raise UserError(
-        f"{task!r} is no task. Give a class that derives from Task[YourSettings], or the result "
-        "of `supervised`."
+        f"{task!r} is no task.",
+        advice="Give a class that derives from Task[YourSettings], or the result of `supervised`.",
     )
 
 
 def as_arguments(kind: type[Settings], settings: Mapping[str, Any]) -> list[str]:
     """Writes keywords as flags. Those that are None are left out."""
     if unknown := settings.keys() - kind.about().keys():
-        raise UserError(f"{kind.model} has no setting {unknown.pop()!r}. See docs/flags.md.")
+        raise UserError(
+            f"{kind.model} has no setting {unknown.pop()!r}.", advice="See docs/flags.md."
+        )
     return [f"--{k}={flags.show(value)}" for k, value in settings.items() if value is not None]
 
 
@@ -78,6 +82,6 @@ def _send(value: object, path: Path) -> None:
             cloudpickle.dump(value, file)
     except Exception as error:  # An object may raise anything when it is pickled.
         raise UserError(
-            f"The task cannot be sent to a worker: {error}. Make that object inside the "
-            "function that uses it."
+            f"The task cannot be sent to a worker: {error}.",
+            advice="Make that object inside the function that uses it.",
         ) from None

@@ -80,7 +80,7 @@ def supervised(
     if not isinstance(scores, Mapping) or not all(map(_is_function, scores.values())):
         raise UserError('Give metrics as functions by name: {"f": keras.metrics.binary_accuracy}.')
     if (watched := monitor) not in ("loss", *scores):
-        raise UserError(f"monitor is {monitor!r}. Use one of {['loss', *scores]}.")
+        raise UserError(f"monitor is {monitor!r}.", advice=f"Use one of {['loss', *scores]}.")
 
     compiled = _compiled_parts(model) if is_built else ""
     void = _ignored_class(loss)
@@ -99,7 +99,7 @@ def supervised(
         def load_data(cls, settings: Settings, known: Facts | None) -> Data:
             if settings.data_dir or settings.use_synthetic_data:
                 raise UserError(
-                    f"{name} has its own data. Drop --data_dir or --use_synthetic_data."
+                    f"{name} has its own data.", advice="Drop --data_dir or --use_synthetic_data."
                 )
             read = own.open().read
             sources = [None if pair is None else pairs.source(pair, read) for pair in (train, eval)]
@@ -112,7 +112,9 @@ def supervised(
 
         def build_model(self) -> keras.Model:
             if is_built and self.settings.dtype != "fp32":
-                raise UserError("A built model keeps its own dtype. Give `model` as a function.")
+                raise UserError(
+                    "A built model keeps its own dtype.", advice="Give `model` as a function."
+                )
             network, facts = own.open().build(), self.data.facts
             if (unused := compiled or _compiled_parts(network)) and self.settings.mode == "train":
                 log.warning(
@@ -141,7 +143,9 @@ def supervised(
 
         def predict(self, file: Path, save: SavePicture) -> Iterator[dict[str, Any]]:
             if (read := own.open().read) is None:
-                raise UserError("Prediction from files needs `read`. Give it to `supervised`.")
+                raise UserError(
+                    "Prediction from files needs `read`.", advice="Give it to `supervised`."
+                )
             facts = self.data.facts
             x = pairs.read_file(read, file, tf.TensorSpec(facts["shape"], facts["dtype"]))
             yield {"outputs": self.serve_graph(x[None]).numpy()[0].tolist()}
@@ -185,7 +189,7 @@ def _unreduced(loss: str | keras.Loss | Score) -> Score:
     try:
         found = keras.losses.get(loss)
     except ValueError:
-        raise UserError(f"Keras has no loss {loss!r}. See keras.losses.") from None
+        raise UserError(f"Keras has no loss {loss!r}.", advice="See keras.losses.") from None
     if isinstance(found, keras.Loss) and found.reduction == "sum":
         raise UserError('The loss is averaged over the global batch. Drop its reduction="sum".')
     return found.call if isinstance(found, keras.Loss) else found
@@ -202,7 +206,7 @@ def _check_outputs(network: keras.Model, inputs: tf.Tensor) -> None:
         (keras_hooks.mask_of(outputs) is not None, "masked outputs"),
     ):
         if found:
-            raise UserError(f"The model has {what}. Use `api.fit`, or write a Task.")
+            raise UserError(f"The model has {what}.", advice="Use `api.fit`, or write a Task.")
 
 
 def _each(score: Score, targets: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
@@ -210,14 +214,15 @@ def _each(score: Score, targets: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
     values = score(targets, outputs)
     if keras_hooks.mask_of(values) is not None:
         raise UserError(
-            f"{getattr(score, '__name__', score)} masks some values, which would count as zeros. "
-            "Give the loss as keras.losses.SparseCategoricalCrossentropy, or use `api.fit`."
+            f"{getattr(score, '__name__', score)} masks some values, which would count as zeros.",
+            advice="Give the loss as keras.losses.SparseCategoricalCrossentropy, or use `api.fit`.",
         )
     values = tf.cast(values, tf.float32)
     if not values.shape.rank:
         raise UserError(
             f"{getattr(score, '__name__', score)} gives one number for a whole batch, which would "
-            "change with the layout. Return a value for each example, or use `api.fit`."
+            "change with the layout.",
+            advice="Return a value for each example, or use `api.fit`.",
         )
     return tf.reduce_mean(values, list(range(1, values.shape.rank)))
 
@@ -225,7 +230,9 @@ def _each(score: Score, targets: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
 def _copier(model: keras.Model) -> Callable[[], keras.Model]:
     """Variables must be made in the strategy's scope, so a worker builds the model anew."""
     if not model.built:
-        raise UserError("The model has no weights yet. Give it a keras.Input, or call it once.")
+        raise UserError(
+            "The model has no weights yet.", advice="Give it a keras.Input, or call it once."
+        )
     stored, weights = keras.saving.serialize_keras_object(model), model.get_weights()
     stored.pop("compile_config", None)
     classes = {type(layer).__name__: type(layer) for layer in keras_hooks.all_layers(model)}

@@ -9,7 +9,7 @@ import numpy as np
 import PIL
 import tensorflow as tf
 
-from official.distribute.team import Team
+from official.distribute.process_group import ProcessGroup
 from official.errors import UserError, agreed
 from official.training.settings import Settings
 from official.version import version
@@ -17,7 +17,7 @@ from official.version import version
 # Like paths, these may differ from host to host. The data itself is compared.
 _PER_HOST = ("task_index", "model_dir", "output_dir", "pretrained", "verbose")
 # Raise it when the workers' messages change, so that two checkouts of one version cannot mix.
-PROTOCOL = 6
+_PROTOCOL = 7
 
 
 def versions() -> dict[str, str]:
@@ -43,11 +43,16 @@ def shared_flags(settings: Settings) -> dict[str, Any]:
     return {f"--{name}": getattr(settings, name) for name in names}
 
 
-def check_same(team: Team, local: Mapping[str, Any], advice: str) -> None:
+def check_versions(process_group: ProcessGroup) -> None:
+    own = versions() | {"Samestep's protocol": str(_PROTOCOL)}
+    check_same(process_group, own, "Install the same versions everywhere.")
+
+
+def check_same(process_group: ProcessGroup, local: Mapping[str, Any], advice: str) -> None:
     """Names the first entry in which a worker differs from the chief, on every worker."""
-    chief, *others = team.gather(dict(local))
+    chief, *others = process_group.gather(dict(local))
     for index, other in enumerate(others, start=1):
         for name in chief | other:
             if chief.get(name) != other.get(name):
                 values = f"worker 0 has {chief.get(name)}, and worker {index} has {other.get(name)}"
-                raise agreed(UserError(f"The workers differ in {name}: {values}. {advice}"))
+                raise agreed(UserError(f"The workers differ in {name}: {values}.", advice=advice))

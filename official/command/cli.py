@@ -3,19 +3,20 @@
 import contextlib
 import os
 import shlex
-import signal
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from official.command import extras, flags, process, resuming
+from official import errors
+from official.command import extras, process, resuming
 from official.distribute import exits, launcher
 from official.distribute.cluster import LAUNCHER_VARIABLE, Cluster, find_cluster
 from official.distribute.layout import Layout
-from official.errors import RunError, Stopped, UserError
-from official.outputs import config, model_dir
+from official.engine.observers.observer import Observer
+from official.errors import UserError
 from official.outputs.console import Console
-from official.training.observer import Observer
+from official.run import config, model_dir
+from official.settings import flag_help, flags
 from official.training.settings import Settings
 from official.version import version
 
@@ -42,37 +43,29 @@ def main(
         on_results: Called in each worker with what the command wrote, such as `results.json`.
         observers: They watch the training loop in each worker. Their interface is internal.
     """
+
+    def run_command() -> None:
+        command = [sys.executable, *sys.orig_argv[1:]]
+        if text := _help_or_version(settings_class, command):
+            return print(text)
+        process.collect_garbage_rarely()
+        launcher.follow_launcher()
+        exits.interrupt_on_stop_signals()
+        try:
+            given = flags.parse(settings_class, sys.argv[1:])
+            verbose = given.get("verbose", False)
+            if not verbose:
+                command = process.starting_quietly(command)
+            process.check_tensorflow_has_our_defaults(verbose)
+            if results := run(settings_class, load_task, given, command, observers=observers):
+                on_results(results)
+        except KeyboardInterrupt:
+            exits.abandon(errors.stopped_without_saving())
+        except process.NeedsRestart as need:
+            need.restart(command)
+
     process.open_closed_streams()
-    command = [sys.executable, *sys.orig_argv[1:]]
-    arguments = sys.argv[1:]
-    if flags.HELP_FLAGS.intersection(arguments):
-        program = command[1 : len(command) - len(arguments)]  # Such as `-m official.mnist`.
-        print(flags.help_text(settings_class, shlex.join(["python", *program])))
-        sys.exit(0)
-    if "--version" in arguments and "version" not in settings_class.about():
-        print(f"Samestep {version()}")
-        sys.exit(0)
-    process.collect_garbage_rarely()
-    launcher.follow_launcher()
-    for number in set(exits.stop_signals()) - {signal.SIGINT}:
-        signal.signal(number, signal.default_int_handler)
-    try:
-        given = flags.parse(settings_class, arguments)
-        verbose = given.get("verbose", False)
-        if not verbose:
-            command = process.starting_quietly(command)
-        process.restart_if_tensorflow_came_early(command, verbose)
-        if results := run(settings_class, load_task, given, command, observers=observers):
-            on_results(results)
-    except KeyboardInterrupt:
-        exits.abandon(Stopped("Stopped. The last finished checkpoint is whole."))
-    except process.NeedsRestart as need:
-        need.restart(command)
-    except RunError as error:
-        if not error.already_shown:
-            exits.announce(error)
-        sys.exit(error.status)
-    sys.exit(0)
+    exits.run_main(run_command)
 
 
 def run(
@@ -124,7 +117,9 @@ def run(
 
     # or be one.
     if layout.cluster.is_elastic and not settings.model_dir:
-        raise UserError("Elastic Horovod needs a --model_dir that every host shares. Give one.")
+        raise UserError(
+            "Elastic Horovod needs a --model_dir that every host shares.", advice="Give one."
+        )
     process.check_nothing_came_early(settings)
     os.environ.update(process.environment(settings, layout))
     console.adopt(settings_class.__module__)
@@ -135,11 +130,23 @@ def run(
     return worker.work(task_class, settings, given, layout, console, command, observers)
 
 
+def _help_or_version(settings_class: type[Settings], command: list[str]) -> str | None:
+    """The text that the command asks for in place of a run."""
+    arguments = sys.argv[1:]
+    if flag_help.HELP_FLAGS.intersection(arguments):
+        program = command[1 : len(command) - len(arguments)]  # Such as `-m official.mnist`.
+        return flag_help.text(settings_class, shlex.join(["python", *program]))
+    if "--version" in arguments and "version" not in settings_class.about():
+        return f"Samestep {version()}"
+    return None
+
+
 def _launch(settings: Settings, layout: Layout, command: list[str]) -> None:
     if layout.cluster.size > 1:
         raise UserError(
-            f"--max_restarts needs the local launcher, but {layout.cluster.origin} started "
-            "this worker. Let that restart the job."
+            f"--max_restarts needs the local launcher, but {layout.cluster.origin} started this "
+            "worker.",
+            advice="Let that restart the job.",
         )
     if not settings.model_dir:  # Every start must find the same run.
         command = [*command, "--model_dir", str(model_dir.new_name(settings.model))]

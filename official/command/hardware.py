@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from official.command import agreement
 from official.distribute import devices
-from official.distribute.team import Team
+from official.distribute.process_group import ProcessGroup
 from official.training.settings import Settings
 
 _ONEDNN_SWITCHES = (
@@ -31,16 +31,16 @@ def describe(settings: Settings, device_type: str) -> dict[str, str]:
     return _in_any_case(device_type) | ({} if settings.portable else _processor())
 
 
-def check_same(team: Team, settings: Settings) -> None:
+def check_same(process_group: ProcessGroup, settings: Settings) -> None:
     """Workers that round in unlike ways would give a hash that no single machine does."""
     way_out = "--noportable --nodeterministic" if settings.portable else "--nodeterministic"
     advice = f"Their bits would differ. Use workers that are alike in this, or {way_out}."
-    agreement.check_same(team, _in_any_case(team.device_type), advice)
+    agreement.check_same(process_group, _in_any_case(process_group.device_type), advice)
     if settings.portable:
         return
     if settings.dtype == "fp32" and not settings.enable_xla:
         advice = "Their bits would differ. Use --portable, which gives the same on any x86-64."
-    agreement.check_same(team, _processor(), advice)
+    agreement.check_same(process_group, _processor(), advice)
 
 
 def warning_of_changes(before: Mapping[str, str], now: Mapping[str, str]) -> str | None:

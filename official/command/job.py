@@ -8,14 +8,15 @@ from typing import Any
 
 import keras
 
+from official import stored
 from official.command import agreement, hardware, resuming, tuning
 from official.command.process import NeedsRestart
 from official.datasets.order import Plan
 from official.distribute.layout import Layout
-from official.distribute.team import Team
+from official.distribute.process_group import ProcessGroup
 from official.errors import UserError, agreed
-from official.outputs import config, model_dir, stored
 from official.outputs.config import RunConfig
+from official.run import config, model_dir
 from official.training.settings import Settings
 from official.training.task import Task
 
@@ -29,7 +30,7 @@ class Job:
     folder: Path
     config: RunConfig | None  # None until the folder holds trained weights.
     layout: Layout
-    team: Team
+    process_group: ProcessGroup
     plan: Plan
     parallel_micro_batches: int
 
@@ -44,7 +45,7 @@ def agree_on_job(
     local_settings: Settings,
     given: Mapping[str, Any],
     layout: Layout,
-    team: Team,
+    process_group: ProcessGroup,
     parallel_micro_batches: int,
 ) -> Job:
     """Returns the job as the chief's folder defines it. Raises if the workers differ.
@@ -54,30 +55,42 @@ def agree_on_job(
         local_settings: The settings as this worker saw them before it heard from the chief.
         given: The flags of this worker's command.
         layout: The strategy and the cluster.
-        team: The workers.
+        process_group: The workers.
         parallel_micro_batches: How many micro-batches a replica may run at once.
     """
-    versions = agreement.versions() | {"Samestep's protocol": str(agreement.PROTOCOL)}
-    agreement.check_same(team, versions, "Install the same versions everywhere.")
+    agreement.check_versions(process_group)
 
     model = local_settings.model
-    folder = team.on_chief(lambda: str(local_settings.model_dir or model_dir.new_name(model)))
-    content = team.on_chief(lambda: _config_as_json(folder, model, task_class))
-    run_config = RunConfig.from_json(content) if content else None
-    settings = team.together(lambda: resuming.resolve(type(local_settings), given, run_config))
+    folder = process_group.on_chief(
+        lambda: str(local_settings.model_dir or model_dir.new_name(model))
+    )
+    content = process_group.on_chief(lambda: _config_as_json(folder, model, task_class))
+    run_config = config.from_json(content) if content else None
+    settings = process_group.together(
+        lambda: resuming.resolve(type(local_settings), given, run_config)
+    )
 
     advice = "Give every worker the same flags."
-    agreement.check_same(team, agreement.shared_flags(settings), advice)
-    _check_set_up(team, local_settings, settings, layout)
+    agreement.check_same(process_group, agreement.shared_flags(settings), advice)
+    _check_set_up(process_group, local_settings, settings, layout)
     if settings.deterministic:
-        hardware.check_same(team, settings)
+        hardware.check_same(process_group, settings)
 
-    plan = tuning.make_plan(settings, team.num_replicas, on_gpu=team.device_type == "GPU")
+    plan = tuning.make_plan(
+        settings, process_group.num_replicas, on_gpu=process_group.device_type == "GPU"
+    )
     job = Job(
-        task_class, settings, Path(folder), run_config, layout, team, plan, parallel_micro_batches
+        task_class,
+        settings,
+        Path(folder),
+        run_config,
+        layout,
+        process_group,
+        plan,
+        parallel_micro_batches,
     )
     if settings.mode != "export":
-        team.on_chief(lambda: _check_outputs(job))
+        process_group.on_chief(lambda: _check_outputs(job))
     return job
 
 
@@ -100,11 +113,13 @@ def check_facts(task_class: type[Task[Any]], run_config: RunConfig, folder: Path
         stored.typed(run_config.data.facts, facts_type, folder / "config.json", "data.facts")
 
 
-def _check_set_up(team: Team, assumed: Settings, settings: Settings, layout: Layout) -> None:
+def _check_set_up(
+    process_group: ProcessGroup, assumed: Settings, settings: Settings, layout: Layout
+) -> None:
     """Each worker has set TensorFlow up before it could hear of the run from the chief."""
     names = ("deterministic", "portable")
     is_right = all(getattr(assumed, name) == getattr(settings, name) for name in names)
-    if all(team.gather(is_right)):
+    if all(process_group.gather(is_right)):
         return
     flags = [f"--{name}" if getattr(settings, name) else f"--no{name}" for name in names]
     message = f"Give every worker {' '.join(flags)}: only the chief can read that from the run."
@@ -117,16 +132,16 @@ def _config_as_json(folder: str, model: str, task_class: type[Task[Any]]) -> dic
     if not (run_config := config.read(folder, model)):
         return None
     check_facts(task_class, run_config, Path(folder))
-    return run_config.to_json()
+    return config.to_json(run_config)
 
 
 def _check_outputs(job: Job) -> None:
     folder = job.outputs
     if os.path.isfile(folder):
-        raise UserError(f"{folder} is a file. Give a folder to write to.")
+        raise UserError(f"{folder} is a file.", advice="Give a folder to write to.")
     if os.path.exists(folder) and not os.access(folder, os.W_OK):
         trains = job.settings.mode == "train"
         advice = "Copy it, to train on." if trains else "Give --output_dir a folder that may."
-        raise UserError(f"{folder} may not be written to. {advice}")
+        raise UserError(f"{folder} may not be written to.", advice=advice)
     if not job.settings.follow_links:
         model_dir.refuse_links_out(folder, job.settings.mode)

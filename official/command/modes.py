@@ -8,36 +8,30 @@ from typing import Any
 
 from PIL import Image
 
-from official import files
-from official.command import (
-    agreement,
-    changed_data,
-    hardware,
-    inspection,
-    loading,
-    resuming,
-    tuning,
-)
+from official import errors, files
+from official.command import agreement, hardware, reporting, tuning
+from official.command.data import changed_data, inspection, loading
+from official.command.data.loading import LoadedData
+from official.command.data.stored_run import StoredRun
 from official.command.job import Job, suited_to
-from official.command.loading import LoadedData
-from official.command.predicting import Predictions
 from official.command.preparation import Prepared
-from official.command.stored_run import StoredRun
 from official.datasets import folders
-from official.distribute import all_reduce, devices
-from official.errors import Stopped, UserError, agreed
-from official.exporting import saved_model, single_file
-from official.exporting.formats import FORMATS
-from official.observers.op_watch import OpWatch
-from official.observers.standard import standard_observers
-from official.outputs import console, exports
-from official.outputs.checkpoints import Checkpoints
+from official.engine import stopping
+from official.engine.evaluation import ExactEvaluator
+from official.engine.loop import TrainingLoop
+from official.engine.observers.observer import Observer
+from official.engine.observers.op_watch import OpWatch
+from official.engine.observers.standard import standard_observers
+from official.engine.tracing import unsupported_layers
+from official.errors import UserError, agreed
+from official.outputs import console
 from official.outputs.config import RunConfig
-from official.outputs.results import Results
-from official.training import hazards, stopping
-from official.training.evaluation import ExactEvaluator
-from official.training.loop import TrainingLoop
-from official.training.observer import Observer
+from official.run import config, exports
+from official.run.checkpoints import Checkpoints
+from official.run.results import Results
+from official.serving import saved_model, single_file
+from official.serving.formats import FORMATS
+from official.serving.predicting import Predictions
 from official.training.task import Task
 
 log = logging.getLogger(__name__)
@@ -46,7 +40,12 @@ log = logging.getLogger(__name__)
 def train(job: Job, prepared: Prepared, observers: Sequence[Observer] = ()) -> Results:
     """Trains and evaluates. `observers` watch the loop beside those that the flags ask for."""
     job = suited_to(job, prepared.task.model)
-    team, task, state, loaded = job.team, prepared.task, prepared.state, prepared.loaded
+    process_group, task, state, loaded = (
+        job.process_group,
+        prepared.task,
+        prepared.state,
+        prepared.loaded,
+    )
     _announce_training(job, prepared)
     scored_data = state.progress.scored_data
     is_same_eval = loaded.choice.is_same_eval and scored_data in (None, loaded.choice.eval_digest)
@@ -56,16 +55,16 @@ def train(job: Job, prepared: Prepared, observers: Sequence[Observer] = ()) -> R
     state.progress.scored_data = loaded.choice.eval_digest
     stopping.follow_scoring(task, state.progress)
     run_config = _run_config(job, loaded)
-    team.on_chief(lambda: _store(job, loaded, run_config))
+    process_group.on_chief(lambda: _store(job, loaded, run_config))
     if not (job.config or job.settings.use_synthetic_data):
-        team.on_chief(lambda: inspection.save_contact_sheet(job, task.data))
+        process_group.on_chief(lambda: inspection.save_contact_sheet(job, task.data))
 
     def make_loop() -> TrainingLoop:
-        standard = standard_observers(task, state.progress, team, job.plan, job.folder)
+        standard = standard_observers(task, state.progress, process_group, job.plan, job.folder)
         return TrainingLoop(
             task,
             state,
-            team,
+            process_group,
             job.plan,
             job.parallel_micro_batches,
             Checkpoints(job.folder),
@@ -74,11 +73,11 @@ def train(job: Job, prepared: Prepared, observers: Sequence[Observer] = ()) -> R
         )
 
     first_step = state.progress.step
-    loop = team.together(make_loop)
-    with team.watchdog.stopping_gracefully():
+    loop = process_group.together(make_loop)
+    with process_group.watchdog.stopping_gracefully():
         _run_to_the_end(loop, job, loaded)
         with state.as_evaluated():
-            team.on_chief(lambda: exports.write_weights(task.model, job.folder))
+            process_group.on_chief(lambda: exports.write_weights(task.model, job.folder))
             evaluation = state.progress.evaluation if task.data.eval else None
             is_chosen = stopping.reason_to_stop_early(task, state.progress) is not None
             if task.data.test:
@@ -101,12 +100,12 @@ def _run_to_the_end(loop: TrainingLoop, job: Job, loaded: LoadedData) -> None:
             changed_data.allow_mending(loaded.manifest, job, loaded.data.train, position)
         raise
     if not is_finished:
-        raise agreed(Stopped(f"Stopped and saved at step {loop.progress.step}."))
+        raise agreed(errors.stopped_and_saved(loop.progress.step))
 
 
 def evaluate(job: Job, prepared: Prepared) -> Results:
     job = suited_to(job, prepared.task.model)
-    team, task, loaded = job.team, prepared.task, prepared.loaded
+    process_group, task, loaded = job.process_group, prepared.task, prepared.loaded
     run = loaded.run
     is_chosen = False
     if run and loaded.choice.is_monitored:
@@ -118,9 +117,9 @@ def evaluate(job: Job, prepared: Prepared) -> Results:
 
     if job.outputs == job.folder:
         if not job.config:
-            team.on_chief(lambda: _store(job, loaded, _run_config(job, loaded)))
+            process_group.on_chief(lambda: _store(job, loaded, _run_config(job, loaded)))
         elif run and run.is_rebuilt:
-            team.on_chief(lambda: run.manifest.write(job.folder) if run.manifest else None)
+            process_group.on_chief(lambda: run.manifest.write(job.folder) if run.manifest else None)
     name = "results_best.json" if job.settings.checkpoint == "best" else "results.json"
     return _write_results(job, prepared, loaded, name, metrics, is_chosen)
 
@@ -128,20 +127,22 @@ def evaluate(job: Job, prepared: Prepared) -> Results:
 def _score(job: Job, task: Task[Any], split: str) -> dict[str, Any]:
     """Evaluates the task's weights on `task.data.eval`, which the log calls `split`."""
     assert task.data.eval is not None
-    team = job.team
+    process_group = job.process_group
     watches_ops = job.settings.portable and job.settings.mode == "eval"
     evaluator = ExactEvaluator(
         task,
         task.data.eval,
-        team,
+        process_group,
         job.plan.micro_batch_size,
         job.parallel_micro_batches,
-        observers=[OpWatch.of(task, team, job.outputs)] if watches_ops else [],
+        observers=[OpWatch.of(task, process_group, job.outputs)] if watches_ops else [],
     )
-    with console.progress_bar("Evaluating", len(task.data.eval), shown=team.is_chief) as bar:
+    with console.progress_bar(
+        "Evaluating", len(task.data.eval), shown=process_group.is_chief
+    ) as bar:
         metrics = evaluator.run(on_progress=bar.update)
     if metrics is None:
-        raise agreed(Stopped("Stopped. The last finished checkpoint is whole."))
+        raise agreed(errors.stopped_without_saving())
     log.info(f"{split}  {console.describe(metrics)}  on {metrics['examples']:,} examples")
     return metrics
 
@@ -172,7 +173,7 @@ def export(task: Task[Any]) -> Path:
     """Writes the model into --export_dir, in --export_format, and returns that folder."""
     folder = Path(task.settings.export_dir)
     if folder.is_file():
-        raise UserError(f"{folder} is a file. Give --export_dir a new folder.")
+        raise UserError(f"{folder} is a file.", advice="Give --export_dir a new folder.")
     name = task.settings.export_format
     if name == "saved_model":
         saved_model.write(task, folder)
@@ -188,14 +189,14 @@ def _run_config(job: Job, loaded: LoadedData) -> RunConfig:
         dataclasses.asdict(job.settings),
         dataclasses.replace(loaded.identity, listed_by=listed_by),
         agreement.versions(),
-        hardware=hardware.describe(job.settings, job.team.device_type),
+        hardware=hardware.describe(job.settings, job.process_group.device_type),
     )
 
 
 def _store(job: Job, loaded: LoadedData, run_config: RunConfig) -> None:
     """The manifest comes first, since a config of today's format says that there is one."""
     loading.store_manifest(job, loaded)
-    run_config.write(job.folder)
+    config.write(run_config, job.folder)
 
 
 def _write_results(
@@ -210,8 +211,8 @@ def _write_results(
     results = Results(
         model=job.settings.model,
         strategy=job.layout.strategy,
-        device=job.team.device_type,
-        num_replicas=job.team.num_replicas,
+        device=job.process_group.device_type,
+        num_replicas=job.process_group.num_replicas,
         step=prepared.state.progress.step,
         train_examples_per_second=prepared.state.progress.examples_per_second,
         weights_sha256=prepared.state.weights_sha256(),
@@ -227,38 +228,27 @@ def _write_results(
         pictures = prepared.task.draw_evaluation(evaluation) if evaluation else {}
         results.write(job.outputs / name, pictures)
 
-    job.team.on_chief(write)
+    job.process_group.on_chief(write)
     return results
 
 
 def _announce_training(job: Job, prepared: Prepared) -> None:
-    settings, team, model = job.settings, job.team, prepared.task.model
+    settings, process_group, model = job.settings, job.process_group, prepared.task.model
     micro_batch_size = min(job.plan.micro_batch_size, settings.batch_size)
-    names_by_worker = team.gather(devices.product_names(team.device_type))
-    products = sorted({name for names in names_by_worker for name in names})
+    used = reporting.Hardware.of(process_group, settings)
     log.info(f"Model: {settings.model}, {model.count_params():,} weights, in {job.folder}")
-    log.info(
-        f"Layout: {job.layout.strategy}, {team.size} x {len(team.replica_ids)} {team.device_type} "
-        f"(workers x replicas); batch {settings.batch_size} in micro-batches of {micro_batch_size}"
-        f"; on {', '.join(products)}; all-reduce: {all_reduce.name_of(team.strategy)}"
-    )
+    batch = f"{settings.batch_size} in micro-batches of {micro_batch_size}"
+    reporting.log_layout(job.layout.strategy, used, batch)
     if tuning.fixed_micro_batch_size(settings, model):
         log.info(tuning.PART_OF_THE_RECIPE.format(micro_batch_size))
     tuning.warn_of_idle_replicas(job.plan, settings.group_size)
-    for hazard in hazards.find(model):
-        log.warning(f"Layouts will not agree. {hazard}")
+    for fault in unsupported_layers.find(model):
+        log.warning(f"Layouts will not agree. {fault}")
     if prepared.state.progress.step:
         log.info(f"Resuming at step {prepared.state.progress.step}.")
-    for name, before, after in resuming.changes(settings, job.config):
-        log.info(f"--{name} changes from {before or 'none'} to {after or 'none'}.")
-    if job.config and settings.deterministic:
-        changed = agreement.changed_versions(job.config.versions)
-        if changed:
-            log.warning(f"The bits may change with the versions: {', '.join(changed)}.")
-        now = hardware.describe(settings, team.device_type)
-        if warning := hardware.warning_of_changes(job.config.hardware, now):
-            log.warning(warning)
-    if settings.portable and team.device_type == "GPU":
+    if job.config:
+        reporting.log_changes(settings, job.config, used.decides_bits)
+    if settings.portable and process_group.device_type == "GPU":
         log.warning("--portable covers processors alone. The bits depend on the type of GPU.")
 
 

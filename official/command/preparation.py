@@ -7,15 +7,15 @@ from typing import Any
 
 import keras
 
-from official.command import inspection, loading
+from official.command.data import inspection, loading
+from official.command.data.loading import LoadedData
 from official.command.job import Job
-from official.command.loading import LoadedData
+from official.engine.optimizer import Optimizer
+from official.engine.state import State
 from official.errors import UserError
-from official.outputs import model_dir
-from official.outputs.checkpoints import Checkpoints
 from official.outputs.console import Console
-from official.training.optimizer import Optimizer
-from official.training.state import State
+from official.run import model_dir
+from official.run.checkpoints import Checkpoints
 from official.training.task import Data, Task
 
 DTYPE_POLICIES = {"fp32": "float32", "bf16": "mixed_bfloat16", "fp16": "mixed_float16"}
@@ -62,7 +62,7 @@ def build(job: Job, data: Data) -> tuple[Task[Any], State]:
     keras.backend.clear_session(free_memory=False)  # Layers get the same names every time.
     keras.utils.set_random_seed(settings.seed)
     keras.config.set_dtype_policy(DTYPE_POLICIES[settings.dtype])
-    with job.team.watchdog.patient(), job.team.strategy.scope():
+    with job.process_group.watchdog.patient(), job.process_group.strategy.scope():
         task = job.task_class(settings, data)
         optimizer = Optimizer(task) if settings.mode == "train" else None
     loads_average = optimizer is None and settings.weight_average_decay > 0
@@ -72,15 +72,15 @@ def build(job: Job, data: Data) -> tuple[Task[Any], State]:
 def restore(job: Job, task: Task[Any], state: State, carried: State | None = None) -> bool:
     """Gives every worker the same `state`, and returns whether it came from a checkpoint.
 
-    `carried` is what this worker had reached before its elastic team changed. All start from the
+    `carried` is what this worker had reached before an elastic job changed. All start from the
     worker that got furthest or, if none carries a state, from the chief's files.
     """
-    team, trains = job.team, job.settings.mode == "train"
-    steps = team.gather(carried.progress.step if carried else -1)
+    process_group, trains = job.process_group, job.settings.mode == "train"
+    steps = process_group.gather(carried.progress.step if carried else -1)
     furthest = steps.index(max(steps))
 
     def load() -> None:
-        if team.index != furthest:
+        if process_group.index != furthest:
             return
         if carried:
             state.load(carried.to_bytes())
@@ -93,8 +93,8 @@ def restore(job: Job, task: Task[Any], state: State, carried: State | None = Non
             if state.average:
                 state.average.restart()
 
-    team.together(load)
-    state.share(team, furthest)
+    process_group.together(load)
+    state.broadcast(process_group, furthest)
     is_carried = max(steps) >= 0
     return job.config is not None and not is_carried
 
@@ -106,11 +106,11 @@ def lock(job: Job, stack: contextlib.ExitStack) -> None:
         stack.enter_context(model_dir.locked(job.folder))
         if job.config is None and Checkpoints(job.folder).steps():
             raise UserError(
-                f"Another run has just saved into {job.folder}. Start again to resume it."
+                f"Another run has just saved into {job.folder}.", advice="Start again to resume it."
             )
 
     if job.outputs == job.folder:  # Else the run is only read.
-        job.team.on_chief(take)
+        job.process_group.on_chief(take)
 
 
 def describe_weights(job: Job, state: State) -> str:
@@ -120,4 +120,4 @@ def describe_weights(job: Job, state: State) -> str:
 
 def _check_has_weights(job: Job) -> None:
     if job.settings.needs_weights and not (job.config or job.settings.starts_pretrained):
-        raise UserError(f"{job.folder} holds no trained run. Check --model_dir.")
+        raise UserError(f"{job.folder} holds no trained run.", advice="Check --model_dir.")

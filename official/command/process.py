@@ -20,8 +20,6 @@ from official.training.settings import Settings
 READ_AT_IMPORT = {"TF_ENABLE_ONEDNN_OPTS": "1"}  # Our defaults that change TensorFlow's results.
 SILENT = {"TF_CPP_MIN_LOG_LEVEL": "3"}
 QUIET_START = os.path.join(os.path.dirname(__file__), "quiet_start.py")
-# The verifier's flags for a script that calls `api.fit`, as a JSON list.
-FIT_FLAGS_VARIABLE = "SAMESTEP_FIT_FLAGS"
 # What --portable sets, whatever the user's own values.
 PORTABLE = {
     "TF_ENABLE_ONEDNN_OPTS": "1",
@@ -76,7 +74,7 @@ def check_nothing_came_early(settings: Settings) -> None:
         variables = _portable_environment()
         if variables.items() <= os.environ.items():  # A restart would change nothing.
             raise UserError(
-                "NumPy uses AVX-512 despite NPY_DISABLE_CPU_FEATURES. Give --noportable."
+                "NumPy uses AVX-512 despite NPY_DISABLE_CPU_FEATURES.", advice="Give --noportable."
             )
         assignments = shlex.join(f"{name}={value}" for name, value in variables.items())
         message = f"For portable=True in a cluster, start the script with: {assignments}"
@@ -95,12 +93,12 @@ def _numpy_levels_above_avx2(status: str) -> list[str]:
     return [level for level in levels if level.startswith(("AVX512", "X86_V4"))]
 
 
-def restart_if_tensorflow_came_early(command: list[str], verbose: bool = False) -> None:
-    """A one-file model loads it before our defaults, so its bits would depend on who started it."""
+def check_tensorflow_has_our_defaults(verbose: bool = False) -> None:
+    """A one-file model loads it before they are set, so its bits would depend on its starter."""
     defaults = READ_AT_IMPORT if verbose else READ_AT_IMPORT | SILENT
     if "tensorflow" in sys.modules and not defaults.keys() <= os.environ.keys():
-        sys.stdout.flush()
-        os.execve(sys.executable, command, defaults | os.environ)
+        missing = {name: value for name, value in defaults.items() if name not in os.environ}
+        raise NeedsRestart("TensorFlow has loaded too early.", variables=missing)
 
 
 def starting_quietly(command: list[str]) -> list[str]:

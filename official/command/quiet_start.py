@@ -8,13 +8,12 @@ import runpy
 import sys
 
 
-def main() -> None:
-    program = sys.argv[1:]
+def run(program: list[str]) -> None:
+    """`program` is what would follow `python`."""
     is_module = program[0] == "-m"
     sys.orig_argv = [sys.executable, *program]
     sys.argv = program[1:] if is_module else program
     sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(program[0]))
-
     from official.command import process
 
     process.load_tensorflow_quietly()
@@ -25,4 +24,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run(sys.argv[1:])

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from official.command.flags import show
+from official import stored
 from official.errors import UserError
-from official.outputs import stored
-from official.outputs.config import RunConfig, read_file
-from official.training.flag_fields import OnResume
+from official.outputs.config import RunConfig
+from official.run.config import read_file
+from official.settings.flag_fields import OnResume
+from official.settings.flags import show
 from official.training.settings import Settings
 
 S = TypeVar("S", bound=Settings)
@@ -46,15 +47,15 @@ def resolve(settings_class: type[S], given: Mapping[str, Any], config: RunConfig
     _check_saved(settings_class, not_replaced, path)
     settings = settings_class.create(given, saved)
     if "lr_steps" in given and settings.lr_schedule != "step":
-        raise UserError("--lr_steps needs --lr_schedule step. Give both or neither.")
+        raise UserError("--lr_steps needs --lr_schedule step.", advice="Give both or neither.")
     if given.get("enable_xla") and settings.mode != "train":
-        raise UserError("--enable_xla compiles training only. Leave it out.")
+        raise UserError("--enable_xla compiles training only.", advice="Leave it out.")
     for name, before, after in changes(settings, config):
         if settings.about()[name].on_resume is OnResume.FIXED:
             raise UserError(
                 f"--{name} is {after or 'not set'}, but this run was made with "
-                f"{before or 'none'}, and that cannot change. Drop the flag, or use a new "
-                "--model_dir."
+                f"{before or 'none'}, and that cannot change.",
+                advice="Drop the flag, or use a new --model_dir.",
             )
     return settings
 
@@ -71,7 +72,7 @@ def changes(settings: Settings, config: RunConfig | None) -> Iterator[Change]:
 def _config_file(run: str) -> Path:
     path = Path(run) if os.path.isfile(run) else Path(run, "config.json")
     if not os.path.isfile(path):
-        raise UserError(f"{run} has no config.json. Give --config the folder of a run.")
+        raise UserError(f"{run} has no config.json.", advice="Give --config the folder of a run.")
     return path
 
 

@@ -11,8 +11,9 @@ from official.arithmetic import ceil_div, round_up
 from official.datasets.order import Plan
 from official.distribute import devices
 from official.distribute.layout import Layout
+from official.engine.tracing import keras_layers
 from official.errors import UserError
-from official.training import determinism, portability, stock_layers
+from official.portable import determinism, processors
 from official.training.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -27,22 +28,23 @@ PART_OF_THE_RECIPE = (
 def make_plan(settings: Settings, num_replicas: int, on_gpu: bool) -> Plan:
     """Chooses the micro-batch size, which without stock layers changes only speed and rounding."""
     batch, group = settings.batch_size, settings.group_size or 1
-    share = ceil_div(batch, num_replicas)
+    local_batch = ceil_div(batch, num_replicas)
     if settings.couples_whole_batch:
-        if (settings.micro_batch_size or share) < share and settings.mode == "train":
+        if (settings.micro_batch_size or local_batch) < local_batch and settings.mode == "train":
             raise UserError(
-                f"--sync_bn needs one forward pass a replica, of {share} examples, but "
-                f"--micro_batch_size is {settings.micro_batch_size}. Drop one."
+                f"--sync_bn needs one forward pass a replica, of {local_batch} examples, but "
+                f"--micro_batch_size is {settings.micro_batch_size}.",
+                advice="Drop one.",
             )
-        return Plan(batch, round_up(share, group), num_replicas)
+        return Plan(batch, round_up(local_batch, group), num_replicas)
     if settings.micro_batch_size:
         return Plan(batch, settings.micro_batch_size, num_replicas)
     if settings.deterministic:
         size = settings.recipe_micro_batch_size
-    else:  # Equal pieces of the share that are no larger than the recipe's.
+    else:  # Equal pieces of the local batch that are no larger than the recipe's.
         largest = settings.gpu_micro_batch_size if on_gpu else settings.recipe_micro_batch_size
-        passes = ceil_div(share, largest or share)
-        size = ceil_div(share, passes)
+        passes = ceil_div(local_batch, largest or local_batch)
+        size = ceil_div(local_batch, passes)
     return Plan(batch, round_up(size, group), num_replicas)
 
 
@@ -50,9 +52,9 @@ def fixed_micro_batch_size(settings: Settings, model: keras.Model) -> int | None
     """The default in every layout, if stock layers make the size a part of the recipe."""
     if settings.couples_whole_batch:
         return None
-    if stock_layers.has_batch_norm(model):
-        size = stock_layers.BATCH_NORM_GROUP
-    elif stock_layers.has_random_layer(model):
+    if keras_layers.has_batch_norm(model):
+        size = keras_layers.BATCH_NORM_GROUP
+    elif keras_layers.has_random_layer(model):
         size = settings.recipe_micro_batch_size
     else:
         return None
@@ -84,7 +86,7 @@ def configure_tensorflow(settings: Settings, layout: Layout) -> int:
     if settings.deterministic:
         determinism.enable()
     if settings.portable:
-        portability.enable()
+        processors.enable()
     if devices.uses_gpu(layout):
         return 1
     if layout.cluster.size > 1:

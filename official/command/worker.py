@@ -1,4 +1,4 @@
-"""The life of one worker process: join the team, do the job, and leave without keeping anyone."""
+"""The life of a worker: join the process group, do the job, and leave without keeping anyone."""
 
 import dataclasses
 import shlex
@@ -9,19 +9,21 @@ from typing import Any
 
 import tensorflow as tf
 
-from official.command import bad_examples, inspection, loading, modes, preparation, tuning
+from official import errors
+from official.command import modes, preparation, tuning
+from official.command.data import bad_examples, inspection, loading
 from official.command.job import Job, agree_on_job
 from official.command.process import QUIET_START, NeedsRestart
 from official.distribute import exits
 from official.distribute.assembly import assemble
 from official.distribute.layout import Layout
-from official.distribute.team import Team
+from official.distribute.process_group import ProcessGroup
 from official.distribute.watchdog import Watchdog
+from official.engine.observers.observer import Observer
+from official.engine.state import State
 from official.errors import RunError, Stopped, UserError
 from official.outputs.console import Console
-from official.training.observer import Observer
 from official.training.settings import Settings
-from official.training.state import State
 from official.training.task import Task
 from official.utils.misc.distribution_utils import get_distribution_strategy
 
@@ -30,7 +32,7 @@ _SECONDS_TO_NAME_A_LOST_PEER = 2
 
 @dataclasses.dataclass
 class Handover:
-    """What a worker takes from one elastic team to the next."""
+    """What a worker takes from one elastic process group to the next."""
 
     state: State | None = None
 
@@ -58,19 +60,21 @@ def work(
     parallel_micro_batches = tuning.configure_tensorflow(settings, layout)
     handover = Handover()
 
-    def do_job(team: Team) -> dict[str, Any]:
-        screen.muted = not team.is_chief
-        job = agree_on_job(task_class, settings, given, layout, team, parallel_micro_batches)
+    def do_job(process_group: ProcessGroup) -> dict[str, Any]:
+        screen.muted = not process_group.is_chief
+        job = agree_on_job(
+            task_class, settings, given, layout, process_group, parallel_micro_batches
+        )
         try:
             return run_job(job, screen, handover, observers) | {"model_dir": str(job.folder)}
         except Stopped as stop:
             again = [word for word in command if word != QUIET_START]
             if not settings.model_dir:
                 again += ["--model_dir", str(job.folder)]
-            stop.advise(f":\n  {shlex.join(again)}")
+            stop.advice = f"To go on:\n  {shlex.join(again)}"
             raise
 
-    return in_team(do_job, settings, layout)
+    return in_process_group(do_job, settings, layout)
 
 
 def run_job(
@@ -102,10 +106,10 @@ def run_job(
             return inspection.inspect(job, loaded)
 
 
-def in_team(
-    do_job: Callable[[Team], dict[str, Any]], settings: Settings, layout: Layout
+def in_process_group(
+    do_job: Callable[[ProcessGroup], dict[str, Any]], settings: Settings, layout: Layout
 ) -> dict[str, Any]:
-    """Calls `do_job` with the team of `layout`, or with each in turn if that is elastic."""
+    """Calls `do_job` with the process group of `layout`, or with each of an elastic job."""
     watchdog = Watchdog(settings.peer_timeout)
 
     def make_strategy() -> tf.distribute.Strategy:
@@ -150,7 +154,7 @@ def _explain(error: BaseException, layout: Layout) -> RunError:
     if isinstance(error, RunError):
         return error
     if isinstance(error, KeyboardInterrupt):
-        return Stopped("Stopped. The last finished checkpoint is whole.")
+        return errors.stopped_without_saving()
     if isinstance(error, tf.errors.OpError):
         # If a peer is lost, a collective fails first, but the watchdog knows which peer it was.
         time.sleep(_SECONDS_TO_NAME_A_LOST_PEER)

@@ -7,7 +7,7 @@ from pathlib import Path
 from official import files
 from official.distribute import exits
 from official.errors import printable
-from official.outputs import model_dir
+from official.run import model_dir
 from official.verify import trials
 from official.version import version
 
@@ -73,4 +73,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    exits.run_tool(main)
+    exits.interrupt_on_stop_signals()
+    exits.run_main(main)

@@ -65,10 +65,11 @@ def _time(module: str, flags: Sequence[str], seconds: float) -> Timing:
         if path.exists():
             return Timing(**json.loads(path.read_text()))
     if status:
-        raise RunError(runs.last_words(errors))
+        raise RunError(runs.error_message(errors))
     raise RunError(
-        "It ended too soon. Give it more epochs. It must start with "
-        "`cli.main` or `api.main`, or call `api.fit`."
+        "It ended too soon.",
+        advice="Give it more epochs. It must start with `cli.main` or `api.main`, or call "
+        "`api.fit`.",
     )
 
 

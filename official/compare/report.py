@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from official.command.flags import show
 from official.errors import UserError
+from official.settings.flags import show
 
 from . import data, parting
 from .runs import Run

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
+from official import stored
 from official.errors import UserError
-from official.outputs import config, console, stored
+from official.outputs import console
 from official.outputs.config import RunConfig
-from official.outputs.results import caveat
-from official.run import manifest
+from official.run import config, manifest
+from official.run.results import caveat
 
 MAX_BYTES = 1 << 28  # Of each file.
 
@@ -53,7 +54,9 @@ class Run:
     @classmethod
     def read(cls, folder: Path) -> Self:
         if not os.path.isfile(folder / "config.json"):
-            raise UserError(f"{folder} has no config.json. Give the --model_dir of each run.")
+            raise UserError(
+                f"{folder} has no config.json.", advice="Give the --model_dir of each run."
+            )
         run_config = config.read_file(folder / "config.json", advice="Leave it out.")
         results = _read_results(folder / "results.json")
         return cls(str(folder), run_config, results, list(_read_records(folder / "metrics.jsonl")))

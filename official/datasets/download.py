@@ -36,7 +36,9 @@ def fetch(mirrors: Sequence[str], name: str, sha256: str, folder: Path) -> None:
         if not path.exists():
             _download([f"{mirror.rstrip('/')}/{name}" for mirror in mirrors], sha256, path)
         elif _sha256(path) != sha256:
-            raise UserError(f"{path} is another file of that name. Move it, or download elsewhere.")
+            raise UserError(
+                f"{path} is another file of that name.", advice="Move it, or download elsewhere."
+            )
     finally:
         lock.release()
 
@@ -56,7 +58,7 @@ def _download(urls: Sequence[str], sha256: str, path: Path) -> None:
                 return
             faults.append(f"{url}: wrong checksum")
         raise UserError(
-            f"Could not download {path.name} ({'; '.join(faults)}). Try another mirror."
+            f"Could not download {path.name} ({'; '.join(faults)}).", advice="Try another mirror."
         )
 
 

@@ -60,7 +60,7 @@ def existing(path: str | Path, flag: str = "--data_dir") -> Path:
         os.stat(path)
     except OSError as error:
         fault = "may not be read" if isinstance(error, PermissionError) else "does not exist"
-        raise UserError(f"{path} {fault}. Check {flag}.") from None
+        raise UserError(f"{path} {fault}.", advice=f"Check {flag}.") from None
     return Path(path)
 
 
@@ -180,7 +180,7 @@ def input_files(inputs: Path, suffixes: tuple[str, ...]) -> list[Path]:
     if existing(inputs, "--inputs").is_file():
         return [inputs]
     if not (found := list(map(Path, images_below(inputs, suffixes)))):
-        raise UserError(f"{inputs} holds no files such as {suffixes[0]}. Check --inputs.")
+        raise UserError(f"{inputs} holds no files such as {suffixes[0]}.", advice="Check --inputs.")
     return found
 
 

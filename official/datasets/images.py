@@ -12,7 +12,7 @@ import tensorflow as tf
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from official.datasets import jpeg, png
-from official.errors import UserError
+from official.errors import FIX_OR_REMOVE, UserError
 
 __all__ = ["decode_rgb", "decode_without_python", "load_rgb", "read", "read_rgb"]
 
@@ -39,10 +39,10 @@ def opened(file: File, page: int = 0, content: bytes | None = None) -> Iterator[
     except Image.DecompressionBombError:
         raise _too_large(name) from None
     except UnidentifiedImageError:
-        raise UserError(f"{name} is empty or not an image. Fix or remove it.") from None
+        raise UserError(f"{name} is empty or not an image.", advice=FIX_OR_REMOVE) from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise UserError(f"{name} cannot be read ({reason}). Fix or remove it.") from None
+        raise UserError(f"{name} cannot be read ({reason}).", advice=FIX_OR_REMOVE) from None
 
 
 def check_size(name: str, height: int, width: int) -> None:
@@ -51,7 +51,9 @@ def check_size(name: str, height: int, width: int) -> None:
 
 
 def _too_large(name: str) -> UserError:
-    return UserError(f"{name} is larger than the limit of {MAX_PIXELS:,} pixels. Shrink it.")
+    return UserError(
+        f"{name} is larger than the limit of {MAX_PIXELS:,} pixels.", advice="Shrink it."
+    )
 
 
 def upright_size(image: Image.Image) -> tuple[int, int]:

@@ -13,7 +13,7 @@ from official.arithmetic import ceil_div
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """Cuts a global batch into micro-batches, and shares those out among the replicas."""
+    """Cuts a global batch into micro-batches, and gives each replica some: its local batch."""
 
     batch_size: int
     micro_batch_size: int
@@ -23,7 +23,7 @@ class Plan:
     def num_micro_batches(self) -> int:
         return ceil_div(self.batch_size, self.micro_batch_size)
 
-    def share(self, replica: int, size: int | None = None) -> range:
+    def local_rows(self, replica: int, size: int | None = None) -> range:
         """The rows of a global batch that are `replica`'s; `size` is that of a short batch."""
         rows = range(self.batch_size if size is None else size)
         return rows[self._first_row(replica) : self._first_row(replica + 1)]

@@ -1,4 +1,4 @@
-"""Reads one replica's shares of the global batches: ids are chosen first, then only those decoded.
+"""Reads one replica's parts of the global batches: ids are chosen first, then only those decoded.
 
 A batch holds the source's fields, and `id` and `key` for each example. A field whose size varies is
 padded with zeros, and comes with its true sizes as `<name>_shape`.
@@ -17,8 +17,8 @@ from official.errors import UserError
 _MOST_PARALLEL_READS = 32
 
 
-class ShareReader:
-    """Yields `replica`'s share of each global batch, from `position` (in examples) to `epochs`."""
+class LocalBatchReader:
+    """Yields `replica`'s part of each global batch, from `position` (in examples) to `epochs`."""
 
     def __init__(
         self,
@@ -47,35 +47,35 @@ class ShareReader:
                 name: tf.zeros([size or 0 for size in spec.shape], spec.dtype)
                 for name, spec in self.spec.items()
             }
-        self._shares: Iterator[Batch] | None = None
+        self._batches: Iterator[Batch] | None = None
 
     def rewind(self) -> None:
-        """Starts again at the first share, without tracing the source anew."""
+        """Starts again at the first local batch, without tracing the source anew."""
         self._position = self._start
-        self._shares = None
+        self._batches = None
 
     def read(self) -> Batch:
-        """Returns the next share, which may be empty. Raises `UserError` for a bad example."""
+        """The next local batch may be empty. A bad example raises `UserError`."""
         epoch, offset = divmod(self._position, len(self._source))
         size = min(self._plan.batch_size, len(self._source) - offset)
-        rows = self._plan.share(self._replica, size)
+        rows = self._plan.local_rows(self._replica, size)
         self._position += size
         if not rows:
             return self.empty
-        if self._shares is None:
+        if self._batches is None:
             is_in_memory = self._source.take_at_once(np.arange(0)) is not None
-            self._shares = self._from_memory() if is_in_memory else iter(self._dataset)
+            self._batches = self._from_memory() if is_in_memory else iter(self._dataset)
         try:
-            return dict(next(self._shares))
+            return dict(next(self._batches))
         except tf.errors.OpError:
             for index in self._order(epoch)[offset + rows.start : offset + rows.stop]:
                 if fault := find_fault(self._source, int(index)):
-                    raise UserError(fault) from None
+                    raise fault from None
             raise
 
     def _from_memory(self) -> Iterator[Batch]:
         """Gives what the dataset would. Per example, `tf.data` costs more than a small model."""
-        size = len(self._plan.share(self._replica))
+        size = len(self._plan.local_rows(self._replica))
         for epoch in self._epochs:
             ids, keys = self._ids_and_keys(epoch)
             for start in range(0, len(ids), size):
@@ -92,9 +92,9 @@ class ShareReader:
         epoch = int(epoch)
         already_trained = max(self._start - epoch * len(self._source), 0)
         ids = self._order(epoch)[already_trained:]
-        share = self._plan.share(self._replica)
+        local_batch = self._plan.local_rows(self._replica)
         rows = np.arange(len(ids)) % self._plan.batch_size  # Each id's row in its global batch.
-        ids = ids[(share.start <= rows) & (rows < share.stop)]
+        ids = ids[(local_batch.start <= rows) & (rows < local_batch.stop)]
         return ids, order.example_keys(self._seed, epoch, ids)
 
     @tf.autograph.experimental.do_not_convert
@@ -102,7 +102,7 @@ class ShareReader:
         ids, keys = tf.numpy_function(self._ids_and_keys, [epoch], [tf.int64, tf.int64])
         chosen = (tf.ensure_shape(ids, [None]), tf.ensure_shape(keys, [None, 2]))
         examples = tf.data.Dataset.from_tensor_slices(chosen).map(self._load, parallel_reads())
-        size = max(len(self._plan.share(self._replica)), 1)
+        size = max(len(self._plan.local_rows(self._replica)), 1)
         same_shapes = all(s.shape.is_fully_defined() for s in examples.element_spec.values())
         return examples.batch(size) if same_shapes else examples.padded_batch(size)
 
@@ -146,15 +146,15 @@ def add_rows(batch: Batch, count: tf.Tensor) -> Batch:
     }
 
 
-def find_fault(source: Source, index: int) -> str | None:
+def find_fault(source: Source, index: int) -> UserError | None:
     """Says why an example cannot be read. Outside `tf.data`, its reader's own error gets out."""
     try:
         source.peek(index)
     except UserError as error:
-        return str(error)
+        return error
     except tf.errors.OpError as error:
         reason = error.message.split("}} ")[-1].split(" [Op:")[0]
-        return f"{source.name(index)} cannot be read: {reason}"
+        return UserError(f"{source.name(index)} cannot be read: {reason}")
     return None
 
 

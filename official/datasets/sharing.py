@@ -25,7 +25,7 @@ Arrays = list[np.ndarray]
 
 
 class Workers(Protocol):
-    """What sharing needs of a `Team`."""
+    """What sharing needs of a `ProcessGroup`."""
 
     index: int
     size: int

@@ -70,7 +70,8 @@ def _check_padding(path: Path, height: int, width: int, stored_cells: int) -> No
     if height * width > max(_SMALL_TABLE_CELLS, MAX_PADDING * stored_cells):
         raise UserError(
             f"{path} has {width:,} columns, but its {height:,} rows have only {stored_cells:,} "
-            "cells in all. Give every row the same columns."
+            "cells in all.",
+            advice="Give every row the same columns.",
         )
 
 
@@ -91,7 +92,7 @@ def _delimited(path: Path) -> list[Row]:
         rows = reader(max(_DELIMITERS, key=regularity))
         return [Row(rows.line_num, cells) for cells in rows]
     except csv.Error as error:
-        raise UserError(f"{path} is not a table: {error}. Check its quotes.") from None
+        raise UserError(f"{path} is not a table: {error}.", advice="Check its quotes.") from None
 
 
 def _json_lines(path: Path) -> list[Row]:
@@ -102,7 +103,9 @@ def _json_lines(path: Path) -> list[Row]:
                 record = dict(json.loads(line))
                 records[number] = {k: folders.encodable(_as_text(v)) for k, v in record.items()}
         except (ValueError, TypeError, RecursionError):
-            raise UserError(f"Line {number} of {path} is not a JSON object. Fix it.") from None
+            raise UserError(
+                f"Line {number} of {path} is not a JSON object.", advice="Fix it."
+            ) from None
     titles = list(dict.fromkeys(key for record in records.values() for key in record))
     _check_padding(path, len(records), len(titles), sum(map(len, records.values())))
     body = [Row(n, [record.get(key, "") for key in titles]) for n, record in records.items()]
@@ -151,7 +154,7 @@ def _sheets(path: Path) -> dict[str, list[Row]]:
             workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
             return {sheet.title: rows_of(sheet) for sheet in workbook.worksheets} or {"": []}
     except Exception as error:  # A damaged workbook can raise nearly anything.
-        raise UserError(f"{path} cannot be read ({error}). Save it as CSV.") from None
+        raise UserError(f"{path} cannot be read ({error}).", advice="Save it as CSV.") from None
 
 
 def _as_text(value: object) -> str:

@@ -51,7 +51,9 @@ def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
     """
     try:
         if path.stat().st_size > max_bytes:
-            raise UserError(f"{path} is larger than the limit of {max_bytes:,} bytes. Split it.")
+            raise UserError(
+                f"{path} is larger than the limit of {max_bytes:,} bytes.", advice="Split it."
+            )
         content = path.read_bytes()
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
@@ -72,7 +74,8 @@ def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
     likeliest = min(fitting, key=lambda encoding: _RANKS.get(encoding, 2), default=None)
     if likeliest is None or _is_another_script(content, likeliest):
         raise UserError(
-            f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252. Save it as UTF-8."
+            f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252.",
+            advice="Save it as UTF-8.",
         )
     return content.decode(likeliest).removeprefix("\ufeff")
 
@@ -103,7 +106,9 @@ def read_json(path: Path, parse: Callable[[str], Any] = json.loads) -> Any:
     try:
         return parse(read_text(path))
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON: {error}. Fix it or export it again.") from None
+        raise UserError(
+            f"{path} is not valid JSON: {error}.", advice="Fix it or export it again."
+        ) from None
 
 
 def read_yaml(path: Path) -> Any:
@@ -118,7 +123,7 @@ def read_yaml(path: Path) -> Any:
     except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
         # The library checks no escape, so "\UFFFFFFFF" fails as a number does.
         reason = " ".join(str(error).split())
-        raise UserError(f"{path} is not valid YAML: {reason}. Fix it.") from None
+        raise UserError(f"{path} is not valid YAML: {reason}.", advice="Fix it.") from None
 
 
 def read_xml(path: Path) -> Element:
@@ -130,4 +135,4 @@ def read_xml(path: Path) -> Element:
     try:
         return defusedxml.ElementTree.fromstring(read_text(path, MAX_MARKUP_BYTES).strip())
     except (ParseError, ValueError) as error:
-        raise UserError(f"{path} is not plain, valid XML: {error}. Fix it.") from None
+        raise UserError(f"{path} is not plain, valid XML: {error}.", advice="Fix it.") from None

@@ -58,7 +58,9 @@ def load(settings: DetrSettings, known: Facts | None, pretrained: Facts | None =
     ids_by_name = categories.merge(all_annotations)
     facts = known or _choose_classes(ids_by_name, pretrained)
     if not facts["class_names"]:
-        raise UserError(f"{dataset.description} has no annotated objects. Check the export.")
+        raise UserError(
+            f"{dataset.description} has no annotated objects.", advice="Check the export."
+        )
 
     description = dataset.description
     if black_and_white := _pixel_range(dataset, known):

@@ -36,7 +36,8 @@ def of_fixed_size(
 def for_keras(network: Detr, settings: DetrSettings) -> Export:
     if settings.masks:
         raise UserError(
-            "DETR's mask head has no form in Keras's own layers. Use another --export_format."
+            "DETR's mask head has no form in Keras's own layers.",
+            advice="Use another --export_format.",
         )
     sides = settings.export_sides(default=settings.image_size)
 

@@ -54,8 +54,12 @@ class DetrSettings(PretrainedFlags, ImageFileFlags, AveragingFlags, MirrorFlags,
 
     detr_size: Literal["r50", "small"] = fixed_flag("r50", "small is for CPUs.")
     num_queries: int = fixed_flag(100, "The most objects that an image can have.", least=1)
-    masks: bool = fixed_flag(False, "Adds the mask head, and trains it from the segmentations.")
-    image_size: int = flag(800, "The shorter side; the longer is at most 1333/800 of it.", least=16)
+    masks: bool = fixed_flag(
+        False, "Adds the mask head, and trains it from the segmentations.", everyday=True
+    )
+    image_size: int = flag(
+        800, "The shorter side; the longer is at most 1333/800 of it.", least=16, everyday=True
+    )
     augment: bool = flag(True, "Flips, scales and crops training images.")
     dropout: float = flag(0.1, "The rate of dropout in the transformer.", least=0, below=1)
     backbone_rate_factor: float = flag(0.1, "Scales the rate of a pretrained backbone.", least=0)
@@ -99,7 +103,9 @@ class DetrSettings(PretrainedFlags, ImageFileFlags, AveragingFlags, MirrorFlags,
     def check(self) -> None:
         super().check()
         if self.use_synthetic_data and (self.train_annotations or self.eval_annotations):
-            raise UserError("--use_synthetic_data and annotations both name the data. Drop one.")
+            raise UserError(
+                "--use_synthetic_data and annotations both name the data.", advice="Drop one."
+            )
 
 
 def _recipe_for_pretrained(source: Pretrained, mode: str) -> dict[str, Any]:

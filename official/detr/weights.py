@@ -84,7 +84,8 @@ def _load_detector(source: Pretrained, network: Detr, facts: Facts, settings: De
     if mask_head is not None and mask_head.weights[0].path not in arrays:
         if settings.mode != "train":
             raise UserError(
-                f"{source.name} has no mask head that can be read. Train one, or drop --masks."
+                f"{source.name} has no mask head that can be read.",
+                advice="Train one, or drop --masks.",
             )
         log.warning(f"{source.name} has no mask head that can be read, so a new one is learned.")
         new_variables += mask_head.weights

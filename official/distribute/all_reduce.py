@@ -63,7 +63,9 @@ def takes_nccl(requested: str | None, workers: Sequence[Equipment]) -> bool:
         return False
     obstacle = nccl_obstacle(workers)
     if obstacle and requested:
-        raise UserError(f"--all_reduce_alg nccl cannot work: {obstacle}. Leave the flag out.")
+        raise UserError(
+            f"--all_reduce_alg nccl cannot work: {obstacle}.", advice="Leave the flag out."
+        )
     if obstacle:
         log.warning(f"Gradients take a slower way than NCCL: {obstacle}.")
     return not obstacle

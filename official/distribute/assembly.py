@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from official.distribute import network
 from official.distribute.cluster import LAUNCHER_VARIABLE, Cluster, split_address
-from official.distribute.team import Team
+from official.distribute.process_group import ProcessGroup
 from official.distribute.watchdog import Watchdog
 from official.errors import RunError, UserError
 
@@ -21,33 +21,37 @@ def assemble(
     cluster: Cluster,
     watchdog: Watchdog,
     heartbeat_port: int = 0,
-) -> Team:
-    """Returns the team once every worker has come. Ends the process if one never does."""
+) -> ProcessGroup:
+    """Returns the process group once every worker has come. Ends the process if one never does."""
     if cluster.size == 1:
-        return Team(make_strategy(), watchdog)
+        return ProcessGroup(make_strategy(), watchdog)
     with watchdog.deadline(lambda: _explain_absence(cluster, watchdog.timeout)):
-        team = Team(make_strategy(), watchdog)
-        if cluster.is_horovod and team.size != cluster.size:
+        process_group = ProcessGroup(make_strategy(), watchdog)
+        if cluster.is_horovod and process_group.size != cluster.size:
             raise UserError(
-                f"The launcher started {cluster.size} ranks, but Horovod sees {team.size}. Start "
-                "them with horovodrun, or install MPI's headers and build Horovod again."
+                f"The launcher started {cluster.size} ranks, but Horovod sees "
+                f"{process_group.size}.",
+                advice="Start them with horovodrun, or install MPI's headers and build Horovod "
+                "again.",
             )
-        _start_heartbeats(team, cluster, heartbeat_port)
-    return team
+        _start_heartbeats(process_group, cluster, heartbeat_port)
+    return process_group
 
 
-def _start_heartbeats(team: Team, cluster: Cluster, port: int) -> None:
+def _start_heartbeats(process_group: ProcessGroup, cluster: Cluster, port: int) -> None:
     host = own_host(cluster)
-    server = team.together(lambda: _listen(host, port) if team.is_chief else None)
+    server = process_group.together(lambda: _listen(host, port) if process_group.is_chief else None)
     invitation = server and [host, server.getsockname()[1], secrets.token_hex(16)]
-    host, port, token = team.gather(invitation)[0]
+    host, port, token = process_group.gather(invitation)[0]
     place = cluster.addresses[cluster.index] if cluster.addresses else socket.gethostname()
-    names = team.gather(f"Worker {team.index} ({place}, process {os.getpid()})")
-    connection = team.together(lambda: None if server else _connect(host, port, team))
+    names = process_group.gather(f"Worker {process_group.index} ({place}, process {os.getpid()})")
+    connection = process_group.together(
+        lambda: None if server else _connect(host, port, process_group)
+    )
     if server:
-        team.watchdog.serve(server, token, names)
+        process_group.watchdog.serve(server, token, names)
     elif connection:
-        team.watchdog.join(connection, token, names, team.index)
+        process_group.watchdog.join(connection, token, names, process_group.index)
 
 
 def own_host(cluster: Cluster) -> str:
@@ -70,17 +74,17 @@ def _listen(host: str, port: int) -> socket.socket:
         return network.listen_as(host, port)
     except OSError as error:
         raise UserError(
-            f"Cannot listen for heartbeats: {error}. Change --heartbeat_port."
+            f"Cannot listen for heartbeats: {error}.", advice="Change --heartbeat_port."
         ) from None
 
 
-def _connect(host: str, port: int, team: Team) -> socket.socket:
+def _connect(host: str, port: int, process_group: ProcessGroup) -> socket.socket:
     try:
-        return socket.create_connection((host, port), team.watchdog.timeout / 2)
+        return socket.create_connection((host, port), process_group.watchdog.timeout / 2)
     except OSError as error:
         raise UserError(
-            f"Cannot reach the chief's heartbeat port {host}:{port} ({error}). "
-            "Open a port in the firewall and name it with --heartbeat_port."
+            f"Cannot reach the chief's heartbeat port {host}:{port} ({error}).",
+            advice="Open a port in the firewall and name it with --heartbeat_port.",
         ) from None
 
 

@@ -62,7 +62,7 @@ def find_cluster(
     """Returns the cluster that this process was started in, if any."""
     if worker_hosts or task_index is not None:
         if not worker_hosts or task_index is None:
-            raise UserError("--worker_hosts and --task_index go together. Give both.")
+            raise UserError("--worker_hosts and --task_index go together.", advice="Give both.")
         return _from_addresses("--worker_hosts", worker_hosts, task_index, "--task_index")
     for variables in _RANK_VARIABLES:
         if all(name in env for name in variables):
@@ -115,9 +115,9 @@ def _refuse_unknown_launcher(env: Mapping[str, str]) -> None:
         if rank in env and env.get(size) != "1":
             missing = " and ".join(name for name in (size, *local) if name not in env)
             raise UserError(
-                f"{rank} is set, but not {missing}, so this rank cannot find its place. Start the "
-                "ranks with horovodrun, mpirun or srun, or give --worker_hosts and --task_index. "
-                f"For a run of its own, unset {rank}."
+                f"{rank} is set, but not {missing}, so this rank cannot find its place.",
+                advice="Start the ranks with horovodrun, mpirun or srun, or give --worker_hosts "
+                f"and --task_index. For a run of its own, unset {rank}.",
             )
 
 
@@ -125,8 +125,8 @@ def _number(env: Mapping[str, str], name: str, least: int = 0, below: int = 2**3
     text = env[name].strip()
     if not re.fullmatch(r"[0-9]{1,18}", text) or not least <= int(text) < below:
         raise UserError(
-            f"{name} is {_quoted(text)}, but must be a whole number from {least} to "
-            f"{below - 1}. Leave it to the launcher, or unset it for a run of its own."
+            f"{name} is {_quoted(text)}, but must be a whole number from {least} to {below - 1}.",
+            advice="Leave it to the launcher, or unset it for a run of its own.",
         )
     return int(text)
 
@@ -156,7 +156,9 @@ def _is_address(address: object) -> bool:
 
 def _check_count(origin: str, count: int, noun: str) -> None:
     if count > MAX_WORKERS:
-        raise UserError(f"{origin} has more than the limit of {MAX_WORKERS:,} {noun}. Use fewer.")
+        raise UserError(
+            f"{origin} has more than the limit of {MAX_WORKERS:,} {noun}.", advice="Use fewer."
+        )
 
 
 def _from_addresses(origin: str, addresses: Sequence[str], index: int, field: str) -> Cluster:
@@ -164,9 +166,13 @@ def _from_addresses(origin: str, addresses: Sequence[str], index: int, field: st
     seen = set()
     for address in addresses:
         if not _is_address(address):
-            raise UserError(f"{origin} has the address {_quoted(address)}. Write it as host:port.")
+            raise UserError(
+                f"{origin} has the address {_quoted(address)}.", advice="Write it as host:port."
+            )
         if address in seen:
-            raise UserError(f"{origin} has the address {address} twice. Give each worker its own.")
+            raise UserError(
+                f"{origin} has the address {address} twice.", advice="Give each worker its own."
+            )
         seen.add(address)
     if not 0 <= index < len(addresses):
         raise UserError(f"{field} is {index}, but {origin} has tasks 0 to {len(addresses) - 1}.")
@@ -194,11 +200,13 @@ def _from_tf_config(text: str) -> Cluster:
         if not isinstance(addresses, list):
             raise UserError(f"cluster.{job} in TF_CONFIG must be a list of host:port.")
     if jobs.get("chief") and jobs.get("master"):
-        raise UserError("TF_CONFIG has both cluster.chief and cluster.master. Give one.")
+        raise UserError("TF_CONFIG has both cluster.chief and cluster.master.", advice="Give one.")
     chief_job = "master" if jobs.get("master") else "chief"  # Kubeflow's TFJob allows either.
     chiefs = jobs.get(chief_job, [])
     if len(chiefs) > 1:
-        raise UserError(f"cluster.{chief_job} in TF_CONFIG has {len(chiefs)} addresses. Give one.")
+        raise UserError(
+            f"cluster.{chief_job} in TF_CONFIG has {len(chiefs)} addresses.", advice="Give one."
+        )
     job, index = task.get("type"), task.get("index")
     if not isinstance(job, str) or not jobs.get(job):
         raise UserError(
@@ -228,14 +236,17 @@ def _from_slurm(env: Mapping[str, str]) -> Cluster:
         if len(nodes) != len(tasks):
             raise UserError(
                 f"SLURM_STEP_NODELIST has {len(nodes)} nodes, but SLURM_STEP_TASKS_PER_NODE has "
-                f"{len(tasks)}. {_SLURM_ADVICE}"
+                f"{len(tasks)}.",
+                advice=_SLURM_ADVICE,
             )
         job_id = _number(env, "SLURM_JOB_ID", below=2**32)
         # SLURM_PROCID would give the wrong host when tasks are dealt out to nodes in turn.
         node_id = _number(env, "SLURM_NODEID", below=len(nodes))
         index = sum(tasks[:node_id]) + _number(env, "SLURM_LOCALID", below=tasks[node_id])
     except KeyError as error:
-        raise UserError(f"Slurm's environment is incomplete ({error}). Start with srun.") from None
+        raise UserError(
+            f"Slurm's environment is incomplete ({error}).", advice="Start with srun."
+        ) from None
     # Jobs that share a node must not share ports, and all stay below the ephemeral range.
     first_port = 12000 + job_id % 1000 * 16
     addresses = [
@@ -253,7 +264,9 @@ def _expand_tasks(notation: str) -> list[int]:
     for part in notation.split(","):
         match = _SLURM_TASKS.fullmatch(part.strip())
         if not match or int(match[1]) == 0:
-            raise UserError(f"{name} has {_quoted(part)}, not such as 2 or 2(x3). {_SLURM_ADVICE}")
+            raise UserError(
+                f"{name} has {_quoted(part)}, not such as 2 or 2(x3).", advice=_SLURM_ADVICE
+            )
         groups.append((int(match[1]), int(match[2] or 1)))
     _check_count(name, sum(count * repeats for count, repeats in groups), "workers")
     return [count for count, repeats in groups for _ in range(repeats)]
@@ -289,5 +302,5 @@ def _expand_ranges(ranges: str) -> list[str]:
 
 def _bad_nodes(part: str) -> UserError:
     return UserError(
-        f"SLURM_STEP_NODELIST has {_quoted(part)}, which names no node. {_SLURM_ADVICE}"
+        f"SLURM_STEP_NODELIST has {_quoted(part)}, which names no node.", advice=_SLURM_ADVICE
     )

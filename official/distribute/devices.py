@@ -34,8 +34,8 @@ def claim_devices(layout: Layout, cpu_fallback: bool = True) -> list[str]:
             tf.config.set_logical_device_configuration(cpu, replicas)
     except RuntimeError:
         raise UserError(
-            "TensorFlow has already run an op, so its devices are fixed. "
-            "Make the strategy first in the program."
+            "TensorFlow has already run an op, so its devices are fixed.",
+            advice="Make the strategy first in the program.",
         ) from None
     kind, count = ("GPU", len(chosen)) if chosen else ("CPU", count)
     return [f"/device:{kind}:{i}" for i in range(count)]
@@ -60,8 +60,9 @@ def choose_gpus(layout: Layout, visible: int) -> list[int]:
         return list(range(each))
     raise UserError(
         f"This host needs {each * cluster.local_size} GPUs ({each} for each of "
-        f"{cluster.local_size} workers), but TensorFlow sees {visible}. Lower --num_gpus or the "
-        "worker count, check CUDA_VISIBLE_DEVICES, or use the CPU with --num_gpus 0."
+        f"{cluster.local_size} workers), but TensorFlow sees {visible}.",
+        advice="Lower --num_gpus or the worker count, check CUDA_VISIBLE_DEVICES, or use the CPU "
+        "with --num_gpus 0.",
     )
 
 
@@ -104,11 +105,14 @@ def _has_nvidia_card() -> bool:
 def _check_cpu_may_stand_in(layout: Layout, cpu_fallback: bool) -> None:
     if _has_nvidia_card():
         raise UserError(
-            "This machine has an NVIDIA card that TensorFlow cannot use. Install its libraries "
-            "with `pip install 'tensorflow[and-cuda]'`, or use the CPU with --num_gpus 0."
+            "This machine has an NVIDIA card that TensorFlow cannot use.",
+            advice="Install its libraries with `pip install 'tensorflow[and-cuda]'`, or use the "
+            "CPU with --num_gpus 0.",
         )
     if not cpu_fallback:
-        raise UserError("No GPU was found, and --nocpu_fallback is set. Drop it to use the CPU.")
+        raise UserError(
+            "No GPU was found, and --nocpu_fallback is set.", advice="Drop it to use the CPU."
+        )
     if layout.num_gpus is not None:
         replicas = max(layout.num_gpus, 1) * layout.cluster.size
         stand_in = "the CPU stands" if replicas == 1 else f"{replicas} CPU replicas stand"

@@ -1,7 +1,7 @@
-"""Elastic Horovod: the job is done again by a new team whenever a worker leaves or joins.
+"""Elastic Horovod: the job is done again by a new process group whenever a worker leaves or joins.
 
 Nothing is copied to commit a step. A worker updates its weights only after the all-reduce has
-succeeded, so what it holds is always the state after some whole step, and the new team starts from
+succeeded, so what it holds is always the state after some whole step, and the new group starts from
 the worker that got furthest.
 """
 
@@ -14,7 +14,7 @@ import tensorflow as tf
 from horovod.common import elastic
 
 from official.distribute.cluster import bypass_proxies
-from official.distribute.team import Team
+from official.distribute.process_group import ProcessGroup
 from official.distribute.watchdog import Watchdog
 
 T = TypeVar("T")
@@ -23,10 +23,10 @@ T = TypeVar("T")
 class _Membership(elastic.State):
     """Hears from `horovodrun` when the hosts change. It holds no state of the job's."""
 
-    team: Team
+    process_group: ProcessGroup
 
     def __init__(self) -> None:
-        super().__init__(lambda value: self.team.gather(value)[0], hvd.rank)
+        super().__init__(lambda value: self.process_group.gather(value)[0], hvd.rank)
 
     def restore(self) -> None:
         pass
@@ -35,14 +35,16 @@ class _Membership(elastic.State):
         pass
 
 
-def run(job: Callable[[Team], T], strategy: tf.distribute.Strategy, watchdog: Watchdog) -> T:
-    """Calls `job` with each team in turn, until one finishes it."""
+def run(
+    job: Callable[[ProcessGroup], T], strategy: tf.distribute.Strategy, watchdog: Watchdog
+) -> T:
+    """Calls `job` with each process group in turn, until one finishes it."""
 
     def attempt(membership: _Membership) -> T:
-        membership.team = team = Team(strategy, watchdog)
-        team.between_steps = membership.check_host_updates
+        membership.process_group = process_group = ProcessGroup(strategy, watchdog)
+        process_group.between_steps = membership.check_host_updates
         try:
-            return job(team)
+            return job(process_group)
         except tf.errors.OpError as error:
             if "Horovod" in error.message:  # A peer is lost.
                 raise elastic.HorovodInternalError(error) from None

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from official.arithmetic import ceil_div
-from official.internals import tf_hooks
+from official.internals import strategy_hooks
 
 
 def all_reduce_with(
@@ -52,8 +52,8 @@ def _slices(buffer: tf.Tensor, count: int) -> tf.Tensor:
 def _all_to_all(rows: tf.Tensor) -> tf.Tensor:
     """Row i goes to the replica of rank i, and row i of the result comes from it."""
     replica = tf.distribute.get_replica_context()
-    if tf_hooks.has_collectives(replica.strategy):
-        return tf.ensure_shape(tf_hooks.all_to_all(replica, rows), rows.shape)
+    if strategy_hooks.has_collectives(replica.strategy):
+        return tf.ensure_shape(strategy_hooks.all_to_all(replica, rows), rows.shape)
     return replica.merge_call(_copy_between_devices, args=(tf.unstack(rows),))
 
 

@@ -1,6 +1,7 @@
-"""How a worker leaves: its last message, and the way out when collectives can no longer finish."""
+"""The two ways out of a process: `run_main` is the normal one, and `abandon` is for emergencies."""
 
 import contextlib
+import json
 import os
 import signal
 import sys
@@ -10,49 +11,25 @@ from concurrent import futures
 from pathlib import Path
 from typing import Any, NoReturn
 
+from official import errors
 from official.distribute.cluster import LAUNCHER_VARIABLE
-from official.errors import RunError, Stopped, printable
+from official.errors import RunError, Stopped
 
 _SECONDS_TO_FINISH_SAVING = 2  # The launcher waits a little longer than this.
 saves_under_way: weakref.WeakSet[futures.Future[Any]] = weakref.WeakSet()
 
 
-def stop_signals() -> list[signal.Signals]:
-    """Those that ask a run to save and stop. A closed terminal does, unless `nohup` is in force."""
-    hang_up = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
-    return [signal.SIGINT, signal.SIGTERM, *hang_up]
-
-
-def announce(error: RunError) -> None:
-    """Shows `error`. Of the local launcher's workers only the first is heard, through it."""
-    text = str(error) if isinstance(error, Stopped) else f"Error: {error}"
-    if folder := os.environ.get(LAUNCHER_VARIABLE):
-        try:
-            with last_words_file(folder).open("x") as file:
-                file.write(printable(f"{error.status} {error}"))
-            return
-        except FileExistsError:
-            return
-        except OSError:
-            pass  # The disk may be full, so say it directly.
-    with contextlib.suppress(OSError):
-        os.write(2, printable(f"{text}\n").encode())
-
-
-def run_tool(main: Callable[[], int]) -> NoReturn:
-    """Runs a command that has nothing to save, and exits with its status or that of its error."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+def run_main(main: Callable[[], int | None]) -> NoReturn:
+    """Calls `main`, and exits with the status that it returns or with that of its error."""
     try:
-        sys.exit(main())
+        status = main()
     except KeyboardInterrupt:
-        sys.exit(Stopped.status)
+        status = Stopped.status
     except RunError as error:
-        announce(error)
-        sys.exit(error.status)
-
-
-def last_words_file(folder: str) -> Path:
-    return Path(folder, "last-words")
+        if not error.already_shown:
+            announce(error)
+        status = error.status
+    sys.exit(status or 0)
 
 
 def abandon(error: RunError) -> NoReturn:
@@ -62,3 +39,43 @@ def abandon(error: RunError) -> NoReturn:
         futures.wait(saves_under_way, _SECONDS_TO_FINISH_SAVING)
         sys.stdout.flush()
     os._exit(error.status)
+
+
+def announce(error: RunError) -> None:
+    """Shows `error`. Of the local launcher's workers only the first is heard, through it."""
+    if folder := os.environ.get(LAUNCHER_VARIABLE):
+        try:
+            with _error_file(folder).open("x") as file:
+                json.dump(errors.to_json(error), file)
+            return
+        except FileExistsError:
+            return
+        except OSError:
+            pass  # The disk may be full, so say it directly.
+    text = str(error) if isinstance(error, Stopped) else f"Error: {error}"
+    with contextlib.suppress(OSError):
+        os.write(2, errors.printable(f"{text}\n").encode())
+
+
+def first_announced(folder: str) -> RunError | None:
+    """For the local launcher: the error that a worker has left in its folder."""
+    try:
+        return errors.from_json(json.loads(_error_file(folder).read_text()))
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Those that ask a run to save and stop. A closed terminal does, unless `nohup` is in force."""
+    hang_up = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGINT, signal.SIGTERM, *hang_up]
+
+
+def interrupt_on_stop_signals() -> None:
+    """From now on, each of them raises `KeyboardInterrupt`, as Ctrl-C does."""
+    for number in set(stop_signals()) - {signal.SIGINT}:
+        signal.signal(number, signal.default_int_handler)
+
+
+def _error_file(folder: str) -> Path:
+    return Path(folder, "error.json")

@@ -21,7 +21,7 @@ from official.distribute.cluster import Cluster
 from official.distribute.devices import claim_devices, claimed_gpus
 from official.distribute.layout import Layout
 from official.errors import UserError
-from official.internals import tf_hooks
+from official.internals import strategy_hooks, tf_hooks
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class HorovodStrategy(tf.distribute.Strategy):
         on_gpu = spec.device_type == "GPU"
         takes_nccl = on_gpu and _takes_nccl(spec.device_index or 0)
         collectives = _Collectives(through_host=on_gpu and not takes_nccl)
-        super().__init__(tf_hooks.ExtendedOnCollectives(self, device, collectives))
+        super().__init__(strategy_hooks.ExtendedOnCollectives(self, device, collectives))
         on_host = "Gloo" if hvd.gloo_enabled() else "MPI"
         all_reduce.record(self, "NCCL" if takes_nccl else on_host)
 
@@ -80,7 +80,7 @@ def _takes_nccl(gpu: int) -> bool:
 
 
 class _Collectives:
-    """Horovod's, as `tf_hooks.Collectives` describes them."""
+    """Horovod's, as `strategy_hooks.Collectives` describes them."""
 
     def __init__(self, through_host: bool) -> None:
         self._through_host = through_host
@@ -128,10 +128,10 @@ class _Collectives:
     def check_caller(self) -> None:
         frame = inspect.currentframe()
         while frame:
-            if frame.f_globals.get("__name__") == tf_hooks.KERAS_TRAINER_MODULE:
+            if frame.f_globals.get("__name__") == strategy_hooks.KERAS_TRAINER_MODULE:
                 raise UserError(
-                    "Keras 3's fit, evaluate and predict do not work across workers. Use "
-                    "official.api.fit, or a loop of your own with strategy.run."
+                    "Keras 3's fit, evaluate and predict do not work across workers.",
+                    advice="Use official.api.fit, or a loop of your own with strategy.run.",
                 )
             frame = frame.f_back
 

@@ -18,7 +18,7 @@ import psutil
 from official.distribute import exits, pinning
 from official.distribute.cluster import LAUNCHER_VARIABLE
 from official.distribute.layout import Layout
-from official.errors import RunError, Stopped, UserError, cause_of, error_for
+from official.errors import RunError, Stopped, UserError, printable
 
 _GRACE_SECONDS = 3  # Once a worker has failed, the others get this long to leave by themselves.
 _COUNT_GPUS = "import tensorflow as tf; print(len(tf.config.list_physical_devices('GPU')))"
@@ -40,8 +40,8 @@ def launch(
         except RunError as error:
             if signals or isinstance(error, UserError):
                 raise
-            cause = cause_of(error)
-            print(f"{cause} Restart {restart} of {max_restarts}.", file=sys.stderr, flush=True)
+            notice = f"{error.cause} Restart {restart} of {max_restarts}."
+            print(printable(notice), file=sys.stderr, flush=True)
     return _launch_once(command, env, layout, timeout, signals)
 
 
@@ -71,10 +71,8 @@ def _launch_once(
             if cpus:
                 os.sched_setaffinity(worker.pid, cpus[index])
             workers.append(worker)
-        failure = _wait(workers, timeout, signals)
-        with contextlib.suppress(FileNotFoundError, ValueError):
-            status, message = exits.last_words_file(folder).read_text().split(" ", 1)
-            failure = error_for(int(status), message)
+        ending = _wait(workers, timeout, signals)
+        failure = exits.first_announced(folder) or ending
     if failure:
         raise failure
 
@@ -85,7 +83,7 @@ def follow_launcher() -> None:
     def wait() -> None:
         while os.read(0, 1024):
             pass
-        os._exit(RunError.status)
+        exits.abandon(RunError("The launcher has ended."))
 
     if LAUNCHER_VARIABLE in os.environ:
         threading.Thread(target=wait, daemon=True).start()
@@ -130,7 +128,8 @@ def _describe(index: int, status: int) -> RunError:
         return Stopped("Stopped before training began.")
     if status < 0:
         return RunError(f"Worker {index} was killed by {signal.Signals(-status).name}.")
-    return error_for(status, f"Worker {index} ended with status {status}.")
+    kind = UserError if status == UserError.status else RunError
+    return kind(f"Worker {index} ended with status {status}.")
 
 
 def _is_frozen(worker: subprocess.Popen[bytes]) -> bool:

@@ -20,7 +20,7 @@ import tensorflow as tf
 from official.distribute import all_reduce, network
 from official.distribute.cluster import Cluster, bypass_proxies, is_loopback, split_address
 from official.errors import UserError, agreed
-from official.internals import tf_hooks
+from official.internals import strategy_hooks
 
 log = logging.getLogger(__name__)
 
@@ -36,12 +36,12 @@ class MultiWorkerStrategy(tf.distribute.MultiWorkerMirroredStrategy):
         if cluster.addresses:
             _check_port_is_free(cluster.addresses[cluster.index])
             bypass_proxies([split_address(address)[0] for address in cluster.addresses])
-            tf_hooks.disable_coordination_service()
+            strategy_hooks.disable_coordination_service()
         options = tf.distribute.experimental.CommunicationOptions(
             implementation=_Implementation.RING
         )
         with _private_if_local(cluster):
-            extended = tf_hooks.ExtendedOnDevices(devices, self, _resolver(cluster), options)
+            extended = strategy_hooks.ExtendedOnDevices(devices, self, _resolver(cluster), options)
         tf.distribute.Strategy.__init__(self, extended)
 
         # The workers can compare their cards only now. Each collective reads `options` anew.
@@ -83,23 +83,23 @@ def _agree_on_nccl(cluster: Cluster, devices: list[str], requested: str | None) 
     try:
         if any(len(other["devices"]) != len(devices) for other in reports):
             raise UserError(
-                "The workers have different numbers of devices. Give all one --num_gpus."
+                "The workers have different numbers of devices.", advice="Give all one --num_gpus."
             )
         on_cpu = [index for index, worker in enumerate(workers) if not worker.cards]
         if 0 < len(on_cpu) < len(workers):
             raise UserError(
-                f"Worker {on_cpu[0]} runs on the CPU, and others on GPUs. Give each worker a GPU, "
-                "or all --num_gpus 0."
+                f"Worker {on_cpu[0]} runs on the CPU, and others on GPUs.",
+                advice="Give each worker a GPU, or all --num_gpus 0.",
             )
         if any(other["requested"] != requested for other in reports):
-            raise UserError("The workers differ in --all_reduce_alg. Give all the same.")
+            raise UserError("The workers differ in --all_reduce_alg.", advice="Give all the same.")
         return all_reduce.takes_nccl(requested, workers)
     except UserError as error:
         raise agreed(error) from None
 
 
 def _gather_on_hosts(value: Any, cluster: Cluster) -> list[Any]:
-    """Returns every worker's JSON `value`. Unlike `Team.gather`, it works whatever the devices."""
+    """As `ProcessGroup.gather`, but it works whatever devices the workers have."""
     if cluster.size == 1:
         return [value]
     content = np.frombuffer(json.dumps(value).encode(), np.uint8)
@@ -145,6 +145,6 @@ def _check_port_is_free(address: str) -> None:
         network.listen_everywhere(split_address(address)[1]).close()
     except OSError as error:
         raise UserError(
-            f"This worker cannot listen at {address}: {os.strerror(error.errno or 0)}. "
-            "End the run that holds the port, or give this one another."
+            f"This worker cannot listen at {address}: {os.strerror(error.errno or 0)}.",
+            advice="End the run that holds the port, or give this one another.",
         ) from None

@@ -15,8 +15,9 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NoReturn
 
+from official import errors
 from official.distribute import exits
-from official.errors import RunError, error_for
+from official.errors import RunError
 
 BEAT_SECONDS = 0.2
 PATIENCE = 10  # Work that cannot show its progress may take this many time-outs.
@@ -128,7 +129,7 @@ class Watchdog:
         _in_background(self._beat)
 
     def watch_self(self) -> None:
-        """For a team that outlives its members: a stuck worker ends itself, and the rest go on."""
+        """For an elastic job: a stuck worker ends itself, and the rest go on."""
 
         def watch() -> None:
             ticks = None
@@ -150,7 +151,7 @@ class Watchdog:
         """Ends this worker and, with the same message, all others."""
         self._ending.acquire()
         for line in list(self._lines.values()):
-            line.send(status=error.status, error=str(error))
+            line.send(error=errors.to_json(error))
         exits.abandon(error)
 
     def _state(self) -> dict[str, Any]:
@@ -176,7 +177,7 @@ class Watchdog:
             while not self._all_done.is_set():
                 message = line.receive()
                 if "error" in message:
-                    self.abort(error_for(message["status"], message["error"]))
+                    self.abort(errors.from_json(message["error"]))
                 if message.get("stop"):
                     self.stop_requested = True
                 if message.get("all_done"):
@@ -212,8 +213,8 @@ class Watchdog:
                 who = f"{' and '.join(stuck)} is stuck" if stuck else "The training step is stuck"
                 self.abort(
                     RunError(
-                        f"{who}: nothing has advanced for {self.timeout:g} s. "
-                        "If it is only slow, raise --peer_timeout."
+                        f"{who}: nothing has advanced for {self.timeout:g} s.",
+                        advice="If it is only slow, raise --peer_timeout.",
                     )
                 )
             time.sleep(BEAT_SECONDS)

@@ -27,8 +27,9 @@ def check(hooks: Mapping[ModuleType, Sequence[str]]) -> None:
             except AttributeError:
                 raise UserError(
                     f"Samestep needs {module.__name__}.{path}, which TensorFlow {tf.__version__} "
-                    f"with Keras {keras.__version__} lacks. Install the tested versions, with "
-                    "`pip install --constraint constraints.txt .` in a Samestep checkout."
+                    f"with Keras {keras.__version__} lacks.",
+                    advice="Install the tested versions, with `pip install --constraint "
+                    "constraints.txt .` in a Samestep checkout.",
                 ) from None
 
 

@@ -76,3 +76,10 @@ def run_before(first: tf.Operation, second: tf.Operation) -> None:
 def python_token(function: Callable[..., Any]) -> str:
     """What a `PyFunc` op calls `function` by. The caller must keep the function alive."""
     return str(script_ops._py_funcs.insert(function))
+
+
+def all_nodes(graph: tf.Graph) -> list[Any]:
+    """The `NodeDef`s of a graph, and of all functions that it calls."""
+    definition = graph.as_graph_def()
+    nested = [node for function in definition.library.function for node in function.node_def]
+    return [*definition.node, *nested]

@@ -6,13 +6,13 @@ from typing import Any
 import keras
 import numpy as np
 
+from official.engine.observers.audit import AuditFile, examples_in
+from official.engine.tracing import keras_layers
 from official.keras_fit import sharding
 from official.keras_fit.batches import GlobalBatch
 from official.keras_fit.settings import FitSettings
 from official.keras_fit.tracing import Result
-from official.observers.audit import AuditFile, examples_in
 from official.outputs import console
-from official.training import stock_layers
 
 
 class Audit:
@@ -29,7 +29,7 @@ class Audit:
             dtype="fp16" if has_16_bits else "fp32",
             portable=settings.portable,
             hazards=[],
-            micro_batch_is_fixed=stock_layers.has_batch_norm(model),  # It would take groups.
+            micro_batch_is_fixed=keras_layers.has_batch_norm(model),  # It would take groups.
             has_modes=False,
         )
 

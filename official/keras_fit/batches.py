@@ -54,7 +54,7 @@ def plain(nest: Any, convert: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
 def split_off(data: Any, fraction: float) -> tuple[Any, Any]:
     """Holds out the last part of (x, y, sample_weight), as `validation_split` does."""
     if not _holds_arrays(data[0]):
-        raise UserError("validation_split works on arrays only. Give validation_data.")
+        raise UserError("validation_split works on arrays only.", advice="Give validation_data.")
     whole = _standardize(keras.utils.pack_x_y_sample_weight(*data), None)
     start = int(whole.size * (1 - fraction))
     if not 0 < start < whole.size:
@@ -115,7 +115,9 @@ class Epochs:
         self._begin_epoch()
         self._pass = self._new_pass()
         if (batch := next(self._pass, None)) is None:
-            raise UserError("The data has no batch. Check the dataset, and its drop_remainder.")
+            raise UserError(
+                "The data has no batch.", advice="Check the dataset, and its drop_remainder."
+            )
         self._pass = itertools.chain([batch], self._pass)
         return batch
 
@@ -186,7 +188,8 @@ class Epochs:
         if batch.structure != first.structure or ranks[0] != ranks[1]:
             raise UserError(
                 f"The first batch has fields with the ranks {ranks[0]}, but a later one has "
-                f"{ranks[1]}. Give all batches one structure."
+                f"{ranks[1]}.",
+                advice="Give all batches one structure.",
             )
         for name, array in batch.fields.items():
             dtype = first.fields[name].dtype
@@ -245,7 +248,7 @@ def _standardize(element: Any, class_weight: Mapping[int, float] | None) -> Glob
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(element)
         if sample_weight is not None or y is None or keras.tree.is_nested(y):
             raise UserError(
-                "class_weight needs one target, and no sample weights. Give only those."
+                "class_weight needs one target, and no sample weights.", advice="Give only those."
             )
         element = x, y, _weights_of_classes(np.asarray(y), class_weight)
 
@@ -277,15 +280,18 @@ def _sorted(nest: Any) -> Any:
 def _as_array(value: Any, part: str) -> np.ndarray:
     if _is_uneven(value) or not np.ndim(value):
         raise UserError(
-            f"{part} holds a {type(value).__name__}, where a dense array with a row an example "
-            "is needed. Batch the dataset, pad what is ragged, and make arrays of lists "
-            "and of sparse matrices."
+            f"{part} holds a {type(value).__name__}, where a dense array with a row an example is "
+            "needed.",
+            advice="Batch the dataset, pad what is ragged, and make arrays of lists and of "
+            "sparse matrices.",
         )
     array = np.asarray(value)
     if array.dtype.kind in "SU":
         return array.astype(object)
     if array.dtype.hasobject and not all(isinstance(v, str | bytes) for v in array.flat):
-        raise UserError(f"{part} holds objects that are not strings. Convert it to numbers.")
+        raise UserError(
+            f"{part} holds objects that are not strings.", advice="Convert it to numbers."
+        )
     is_series = hasattr(value, "iloc") and array.ndim == 1  # Keras makes it a column.
     return array[:, None] if is_series else array.astype(array.dtype.name, copy=False)
 

@@ -12,6 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from official import errors
 from official.command import resuming
 from official.distribute.layout import Layout
 from official.distribute.watchdog import Watchdog
@@ -103,7 +104,7 @@ def _end(
                 name: np.asarray(v.numpy()) for name, v in driver.inventory.variables.items()
             },
             "result": result,
-            "stop": stop and str(stop),
+            "stop": stop and errors.to_json(stop),
         }
     for connection in workers.connections:
         content = {} if workers.is_child(connection) else for_scripts
@@ -126,11 +127,13 @@ def _follow(model: keras.Model, purpose: Purpose, layout: Layout, settings: FitS
     unused_state = tf.Variable([0, 0], dtype=tf.int64)
     variables, values = Inventory(model, first_batches, unused_state).variables, ending["values"]
     if {n: tuple(v.shape) for n, v in variables.items()} != {n: v.shape for n, v in values.items()}:
-        raise UserError("This script has built another model than the chief's. Run the same one.")
+        raise UserError(
+            "This script has built another model than the chief's.", advice="Run the same one."
+        )
     for name, variable in variables.items():
         variable.assign(values[name])
     if ending["stop"]:
-        raise Stopped(ending["stop"])
+        raise errors.from_json(ending["stop"])
     return ending["result"]
 
 
@@ -138,8 +141,9 @@ def _layout(settings: FitSettings) -> Layout:
     layout = settings.choose_layout()
     if layout.cluster.is_elastic:
         raise UserError(
-            "The chief's script holds the data and the callbacks, so its team cannot be elastic. "
-            "Give a model_dir, and start the job again after a failure."
+            "The chief's script holds the data and the callbacks, so its process group cannot be "
+            "elastic.",
+            advice="Give a model_dir, and start the job again after a failure.",
         )
     return layout
 

@@ -81,8 +81,8 @@ def _of_table(handle: tf.Tensor, users: Sequence[Op]) -> Description:
         if op.writes or not op.type.startswith("LookupTable") or _is_mutable(handle, op):
             raise UserError(
                 f"The step's op {op.node.name} ({op.type}) uses an object of which workers can "
-                "have no copy. They can have variables and static lookup tables. Use one of those, "
-                "or move that part into the dataset."
+                "have no copy. They can have variables and static lookup tables.",
+                advice="Use one of those, or move that part into the dataset.",
             )
     lookups = [op for op in users if op.type == "LookupTableFindV2"]
     dtypes = [(op.inputs[1].dtype, op.outputs[0].dtype) for op in lookups]

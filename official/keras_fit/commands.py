@@ -18,11 +18,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from official.distribute.team import Team
-from official.errors import RunError, error_for
+from official import errors
+from official.distribute.process_group import ProcessGroup
+from official.engine.feed import to_device
+from official.errors import RunError
 from official.keras_fit.connection import Connection
 from official.keras_fit.python_ops import Arrays, PythonCalls
-from official.training.feed import to_device
 
 Command = dict[str, Any]
 
@@ -30,27 +31,29 @@ Command = dict[str, Any]
 class Commands:
     """Reads on a thread of its own, so that the next batch arrives while a step runs."""
 
-    def __init__(self, driver: Connection, team: Team) -> None:
-        self.python = PythonCalls(len(team.devices), self._ask if team.is_chief else None)
+    def __init__(self, driver: Connection, process_group: ProcessGroup) -> None:
+        self.python = PythonCalls(
+            len(process_group.devices), self._ask if process_group.is_chief else None
+        )
         self.has_ended = False
         self._driver = driver
-        self._team = team
+        self._process_group = process_group
         self._queue = queue.SimpleQueue[Command | Exception]()
         threading.Thread(target=self._read, daemon=True).start()
 
     def next(self) -> Command:
-        with self._team.watchdog.patient():  # A callback may take long.
+        with self._process_group.watchdog.patient():  # A callback may take long.
             command = self._queue.get()
         if isinstance(command, OSError):
             raise RunError("The chief's script has ended, or the connection to it is cut.")
         if isinstance(command, Exception):
             raise command
         if command["verb"] == "fail":
-            raise error_for(command["status"], command["message"])
+            raise errors.from_json(command["error"])
         return command
 
     def answer(self, **content: Any) -> None:
-        watchdog = self._team.watchdog
+        watchdog = self._process_group.watchdog
         try:
             with watchdog.patient():  # A large answer waits until the driver reads it.
                 self._driver.send(stop_requested=watchdog.stop_requested, **content)
@@ -75,7 +78,9 @@ class Commands:
                     self.python.deliver(command["token"], command["results"])
                     continue
                 if verb == "batch":
-                    command["shares"] = list(map(_place, command["shares"], self._team.devices))
+                    command["local_batches"] = list(
+                        map(_place, command["local_batches"], self._process_group.devices)
+                    )
                 self._queue.put(command)
         except Exception as error:  # The loop's thread raises it.
             self._queue.put(error)

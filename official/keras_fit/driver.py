@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import functools
-import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -11,8 +10,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from official.command import reporting
 from official.distribute.layout import Layout
+from official.distribute.process_group import ProcessGroup
 from official.distribute.watchdog import Watchdog
+from official.engine.stopping import NotFinite
 from official.internals import keras_hooks
 from official.keras_fit import guard
 from official.keras_fit.batches import Epochs, GlobalBatch
@@ -25,9 +27,6 @@ from official.keras_fit.remote import OnWorkers
 from official.keras_fit.settings import FitSettings
 from official.keras_fit.steps import Steps
 from official.keras_fit.tracing import Purpose, Result
-from official.training.step_loop import NotFinite
-
-log = logging.getLogger(__name__)
 
 Logs = dict[str, Any]
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
@@ -69,13 +68,14 @@ class Driver:
         self.settings = settings
         self.layout = layout
         self.signals = Watchdog()  # It only notes a request to stop.
+        self.alone = ProcessGroup(tf.distribute.get_strategy(), self.signals)  # This process.
         self.steps = Steps(model, settings, first_draw)
         self.executor: Executor
         if pool:
             call = next(iter(data))
             self.executor = OnWorkers(self.steps, settings, pool, call, self.signals)
         else:
-            self.executor = InProcess(self.steps, settings, self.signals)
+            self.executor = InProcess(self.steps, settings, self.alone)
         self.weights = self.executor.weights
         self._is_prepared = False
         self._unanswered = 0
@@ -211,22 +211,15 @@ class Driver:
         self._is_prepared = True
         for purpose, epochs in self.data.items():
             self.executor.prepare(purpose, epochs.first)
-        hardware = self.executor.hardware
-        log.info(
-            f"Layout: {self.layout.strategy}, {hardware.workers} x {hardware.replicas} "
-            f"{hardware.device_type} (workers x replicas); batch {self.settings.batch_size}; "
-            f"{hardware.description}"
-        )
+        batch = str(self.settings.batch_size)
+        reporting.log_layout(self.layout.strategy, self.executor.hardware, batch)
 
     def _collect(self, purpose: Purpose, item: Numbered) -> tuple[Logs, Result]:
         self._unanswered -= 1
         result, seconds = self.executor.answer()
         if not result.is_sound:
             self.drop_answers()
-            raise NotFinite(
-                f"At step {item.step}, the loss or a gradient is not finite. The step was not "
-                "applied. Lower the learning rate, or check the data."
-            )
+            raise NotFinite(item.step, "the loss or a gradient")
         if purpose == "predict":
             return {"outputs": result.returned}, result
         if purpose == "train":

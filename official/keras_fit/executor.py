@@ -9,10 +9,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from official.distribute import devices
+from official.command.reporting import Hardware
 from official.distribute.layout import Layout
-from official.distribute.team import Team
-from official.distribute.watchdog import Watchdog
+from official.distribute.process_group import ProcessGroup
+from official.engine import advice
 from official.internals import keras_hooks, onednn_hooks, tf_hooks
 from official.keras_fit.batches import GlobalBatch
 from official.keras_fit.settings import FitSettings
@@ -20,15 +20,6 @@ from official.keras_fit.steps import Steps
 from official.keras_fit.timing import StepWatch
 from official.keras_fit.tracing import Purpose, Result
 from official.keras_fit.weights import Weights
-from official.training import advice
-
-
-class Hardware(NamedTuple):
-    workers: int
-    replicas: int  # Of each.
-    device_type: str
-    description: str
-    decides_bits: dict[str, Any]  # As `hardware.describe` gives it.
 
 
 class Answer(NamedTuple):
@@ -79,14 +70,12 @@ def _would_gain_from_onednn(model: keras.Model) -> bool:
 class InProcess:
     """Runs the traced steps as they are, on the user's own variables."""
 
-    def __init__(self, steps: Steps, settings: FitSettings, signals: Watchdog) -> None:
+    def __init__(self, steps: Steps, settings: FitSettings, alone: ProcessGroup) -> None:
         self.weights = Weights()
         self._steps = steps
         self._settings = settings
-        team = Team(tf.distribute.get_strategy(), signals)
-        names = ", ".join(devices.product_names(team.device_type))
-        self.hardware = Hardware(1, 1, team.device_type, f"on {names}", {})
-        self._watch = StepWatch(settings, team)
+        self.hardware = Hardware.of(alone, settings)
+        self._watch = StepWatch(settings, alone)
         self._running = collections.deque[Any]()
 
     def working(self) -> contextlib.AbstractContextManager[None]:

@@ -1,13 +1,12 @@
 """Says once if the workers wait for the user's pipeline."""
 
 import contextlib
-import logging
 import time
 from collections.abc import Iterator
 
-from official.observers.input_watch import LEAST_SECONDS, TOLERATED
+from official.engine.observers.input_watch import InputWait
 
-log = logging.getLogger(__name__)
+_ADVICE = "Give the dataset `num_parallel_calls` and `prefetch`, or a PyDataset `workers`."
 
 
 class Feeding:
@@ -15,10 +14,7 @@ class Feeding:
 
     def __init__(self) -> None:
         self._making_seconds = 0.0  # Of the latest batch.
-        self._seconds = 0.0
-        self._waited = 0.0
-        self._steps = 0
-        self._has_warned = False
+        self._wait = InputWait()
 
     @contextlib.contextmanager
     def making_a_batch(self) -> Iterator[None]:
@@ -28,14 +24,6 @@ class Feeding:
 
     def after_step(self, step_seconds: float) -> None:
         making_seconds, self._making_seconds = self._making_seconds, 0.0
-        self._steps += 1
-        if self._steps == 1 or self._has_warned:  # The first step traces.
-            return
-        self._seconds += max(making_seconds, step_seconds)
-        self._waited += max(making_seconds - step_seconds, 0)
-        if self._seconds >= LEAST_SECONDS and self._waited > TOLERATED * self._seconds:
-            self._has_warned = True
-            log.warning(
-                f"Training has waited for input {self._waited / self._seconds:.0%} of the time. "
-                "Give the dataset `num_parallel_calls` and `prefetch`, or a PyDataset `workers`."
-            )
+        waited = max(making_seconds - step_seconds, 0)
+        self._wait.add(step_seconds + waited, waited)
+        self._wait.warn_once(self._wait.fraction, "Training", _ADVICE)

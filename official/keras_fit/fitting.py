@@ -9,18 +9,20 @@ from typing import Any
 
 import keras
 
-from official.command import agreement, hardware, resuming
+from official.command import agreement, reporting
+from official.engine import state
+from official.engine.saving import Saver
 from official.keras_fit import identity
 from official.keras_fit.driver import Driver, Logs
 from official.keras_fit.resuming import Place, catch_up
 from official.keras_fit.settings import FitSettings
 from official.keras_fit.storage import Position, Storage
 from official.keras_fit.training import Training
-from official.outputs import config, console, exports, model_dir
-from official.outputs.checkpoints import Checkpoints
+from official.outputs import console
 from official.outputs.config import DataIdentity, RunConfig
-from official.outputs.results import Results
-from official.training import state
+from official.run import config, exports, model_dir
+from official.run.checkpoints import Checkpoints
+from official.run.results import Results
 
 log = logging.getLogger(__name__)
 
@@ -38,15 +40,16 @@ def train(
     listed = driver.callback_list(callbacks, verbose, epochs.stop)
     place = Place(Position(first_epoch=epochs.start, epoch=epochs.start))
     folder = Path(settings.model_dir) if settings.model_dir else None
-    storage, stored = None, None
+    storage, saver, stored = None, None, None
     with contextlib.ExitStack() as stack:
         if folder:
             if not settings.follow_links:
                 model_dir.refuse_links_out(folder, "train")
             stack.enter_context(model_dir.locked(folder))
-            variables, keep = driver.inventory.variables, settings.keep_checkpoints
-            storage = Storage(folder, keep, model, variables, listed.callbacks)
-            stack.enter_context(storage.finishing())
+            checkpoints = Checkpoints(folder)
+            storage = Storage(checkpoints, model, driver.inventory.variables, listed.callbacks)
+            saver = Saver(checkpoints, settings, driver.alone)
+            stack.enter_context(saver.finishing())
             if stored := stored_fit(settings):
                 place = Place(storage.read())
             size = settings.micro_batch_size
@@ -56,10 +59,12 @@ def train(
         with driver.working():
             if storage and stored:
                 place = catch_up(place.position, storage, data, settings)
-                _tell_of_resuming(settings, stored, place.position, epochs)
+                _tell_of_resuming(driver, stored, place.position, epochs)
             if folder:
                 _write_config(driver, job, stored, folder)
-            training = Training(driver, listed, place, storage, validation_freq, validate_through)
+            training = Training(
+                driver, listed, place, storage, saver, validation_freq, validate_through
+            )
             training.run(epochs.stop)
             history = getattr(model, "history", None) or keras.callbacks.History()
             if folder:
@@ -74,13 +79,9 @@ def stored_fit(settings: FitSettings) -> RunConfig | None:
     return stored if stored and any(Checkpoints(Path(str(settings.model_dir))).steps()) else None
 
 
-def _tell_of_resuming(
-    settings: FitSettings, stored: RunConfig, position: Position, epochs: range
-) -> None:
-    for name, before, after in resuming.changes(settings, stored):
-        log.info(f"{name} changes from {before or 'none'} to {after or 'none'}.")
-    if settings.deterministic and (changed := agreement.changed_versions(stored.versions)):
-        log.warning(f"The bits may change with the versions: {', '.join(changed)}.")
+def _tell_of_resuming(driver: Driver, stored: RunConfig, position: Position, epochs: range) -> None:
+    settings = driver.settings
+    reporting.log_changes(settings, stored, _decides_bits(driver, stored), dashes="")
     if stored.predates_manifests:
         log.warning(
             f"{settings.model_dir} is a run of 0.3.0, which stored too little to show that the "
@@ -94,12 +95,16 @@ def _write_config(
     driver: Driver, job: DataIdentity, stored: RunConfig | None, folder: Path
 ) -> None:
     settings = driver.settings
-    earlier = stored.hardware if stored else {}
-    now = driver.executor.hardware.decides_bits if settings.deterministic else earlier
-    if warning := hardware.warning_of_changes(earlier, now):
-        log.warning(warning)
+    now = _decides_bits(driver, stored)
     flags = dataclasses.asdict(settings)
-    RunConfig(settings.model, flags, job, agreement.versions(), hardware=now).write(folder)
+    config.write(RunConfig(settings.model, flags, job, agreement.versions(), hardware=now), folder)
+
+
+def _decides_bits(driver: Driver, stored: RunConfig | None) -> dict[str, str]:
+    """Only a deterministic fit waits for its workers to tell."""
+    if driver.settings.deterministic:
+        return driver.executor.hardware.decides_bits
+    return stored.hardware if stored else {}
 
 
 def _write_results(

@@ -1,4 +1,4 @@
-"""Keras's Adam and SGD as one op a variable, which passes over it once and not ten times."""
+"""Has the user's Adam or SGD take the ops of `official.engine.fused_updates`, where they apply."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from official import internals
-from official.internals import keras_hooks, tf_hooks
+from official.engine import fused_updates
 
 
 @contextlib.contextmanager
@@ -27,20 +27,8 @@ def _adam(
     are_numbers = all(type(each) is float for each in (adam.beta_1, adam.beta_2, adam.epsilon))
     if adam.amsgrad or not (are_numbers and _is_dense(gradient, variable)):
         return stock(adam, gradient, variable, learning_rate)
-    step = tf.cast(adam.iterations + 1, tf.float32)
-    first_moment, second_moment = keras_hooks.adam_slots(adam, variable)
-    tf.raw_ops.ResourceApplyAdam(
-        var=tf_hooks.used_handle(variable),
-        m=tf_hooks.used_handle(first_moment),
-        v=tf_hooks.used_handle(second_moment),
-        beta1_power=adam.beta_1**step,
-        beta2_power=adam.beta_2**step,
-        lr=tf.cast(learning_rate, tf.float32),
-        beta1=adam.beta_1,
-        beta2=adam.beta_2,
-        epsilon=adam.epsilon,
-        grad=gradient,
-    )
+    rate, powers = tf.cast(learning_rate, tf.float32), fused_updates.beta_powers(adam)
+    fused_updates.apply_adam(adam, gradient, variable, rate, powers)
 
 
 def _sgd(
@@ -48,14 +36,7 @@ def _sgd(
 ) -> None:
     if not (type(sgd.momentum) is float and sgd.momentum and _is_dense(gradient, variable)):
         return stock(sgd, gradient, variable, learning_rate)
-    tf.raw_ops.ResourceApplyKerasMomentum(
-        var=tf_hooks.used_handle(variable),
-        accum=tf_hooks.used_handle(keras_hooks.momentum_slot(sgd, variable)),
-        lr=tf.cast(learning_rate, tf.float32),
-        grad=gradient,
-        momentum=sgd.momentum,
-        use_nesterov=sgd.nesterov,
-    )
+    fused_updates.apply_momentum(sgd, gradient, variable, tf.cast(learning_rate, tf.float32))
 
 
 def _is_dense(gradient: Any, variable: Any) -> bool:

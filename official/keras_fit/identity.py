@@ -13,6 +13,7 @@ import tensorflow as tf
 from official.command import agreement
 from official.datasets import hashing
 from official.datasets.source import digest
+from official.engine.tracing import graphs
 from official.errors import UserError
 from official.keras_fit import code_digest, graph_digest
 from official.keras_fit.batches import Epochs
@@ -20,8 +21,7 @@ from official.keras_fit.graph_digest import Digest
 from official.keras_fit.inventory import Inventory
 from official.keras_fit.tracing import Purpose
 from official.outputs.config import DataIdentity, RunConfig
-from official.outputs.stored import Count, typed
-from official.training import graphs
+from official.stored import Count, typed
 
 ADVICE = "To resume, restore that. For another fit, use a new model_dir."
 _PARTS = ("schedule", "model", "loss", "metrics", "update")
@@ -111,7 +111,8 @@ def continued(
         if after.arguments.get(name) != value:
             raise UserError(
                 f"{folder} holds a run with the {name} {value}, and not "
-                f"{after.arguments.get(name)}. {ADVICE}"
+                f"{after.arguments.get(name)}.",
+                advice=ADVICE,
             )
     _check_optimizer(before, after, stored, folder)
     for part in [part for part in _PARTS if part in before.graphs and part not in assumed]:
@@ -160,7 +161,8 @@ def _check_optimizer(before: _Facts, after: _Facts, stored: RunConfig, folder: P
         if before.optimizer.get(name) != after.optimizer.get(name):
             raise UserError(
                 f"{folder} holds a run whose optimizer had the {name} "
-                f"{before.optimizer.get(name)}, and not {after.optimizer.get(name)}. {ADVICE}"
+                f"{before.optimizer.get(name)}, and not {after.optimizer.get(name)}.",
+                advice=ADVICE,
             )
 
 

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from official.command import agreement, hardware, tuning
-from official.command.worker import in_team
-from official.distribute import all_reduce, devices
+from official.command.reporting import Hardware
+from official.command.worker import in_process_group
 from official.distribute.layout import Layout, choose_layout
-from official.distribute.team import Team
+from official.distribute.process_group import ProcessGroup
 from official.errors import UserError
 from official.keras_fit.commands import Commands
 from official.keras_fit.connection import Connection
@@ -39,64 +39,58 @@ def serve(address: Path, layout: Layout) -> None:
     # A replica has few shards at a time, so the threads go to the ops, as for a batch of one.
     tuning.configure_tensorflow(dataclasses.replace(settings, batch_size=1), layout)
 
-    def work(team: Team) -> dict[str, Any]:
+    def work(process_group: ProcessGroup) -> dict[str, Any]:
         setup = first
         while True:
-            _work(parent, setup, team)
+            _work(parent, setup, process_group)
             try:
-                with team.watchdog.patient(forever=True):
+                with process_group.watchdog.patient(forever=True):
                     setup = parent.receive()
             except OSError:
                 return {}
             if setup.get("verb") == "fail":  # The call has ended by a stop, or failed afterwards.
                 return {}
 
-    in_team(work, settings, layout)
+    in_process_group(work, settings, layout)
 
 
-def _work(parent: Connection, setup: dict[str, Any], team: Team) -> None:
+def _work(parent: Connection, setup: dict[str, Any], process_group: ProcessGroup) -> None:
     console = Console()
-    console.muted = not team.is_chief
+    console.muted = not process_group.is_chief
     console.begin("")
-    versions = agreement.versions() | {"Samestep's protocol": str(agreement.PROTOCOL)}
-    agreement.check_same(team, versions, "Install the same versions everywhere.")
+    agreement.check_versions(process_group)
     own = FitSettings.create(setup["flags"])
     shared = {
         "the call": setup["call"],
         "deterministic": own.deterministic,
         "portable": own.portable,
     }
-    agreement.check_same(team, shared, "Run the same script on every worker.")
+    agreement.check_same(process_group, shared, "Run the same script on every worker.")
     if own.deterministic:
-        hardware.check_same(team, own)
+        hardware.check_same(process_group, own)
 
     # Meet the driver.
-    invitation = team.gather(setup["invitation"])[0]
-    is_own = team.is_chief or not invitation
-    driver = team.together(lambda: parent if is_own else _connect(team, *invitation))
-    names = sorted(
-        {n for part in team.gather(devices.product_names(team.device_type)) for n in part}
+    invitation = process_group.gather(setup["invitation"])[0]
+    is_own = process_group.is_chief or not invitation
+    driver = process_group.together(
+        lambda: parent if is_own else _connect(process_group, *invitation)
     )
-    driver.send(
-        replicas=team.replica_ids,
-        device_type=team.device_type,
-        decides_bits=hardware.describe(own, team.device_type),
-        hardware=f"on {', '.join(names)}; all-reduce: {all_reduce.name_of(team.strategy)}",
-    )
-    commands = Commands(driver, team)
+    used = Hardware.of(process_group, own)
+    driver.send(replicas=process_group.replica_ids, hardware=used._asdict())
+    commands = Commands(driver, process_group)
     settings = FitSettings.create(commands.next()["flags"])
-    loop = WorkerLoop(settings, commands, team, script=None if is_own else parent)
-    with team.watchdog.stopping_gracefully():
+    loop = WorkerLoop(settings, commands, process_group, script=None if is_own else parent)
+    with process_group.watchdog.stopping_gracefully():
         loop.run()
 
 
-def _connect(team: Team, host: str, port: int, token: str) -> Connection:
+def _connect(process_group: ProcessGroup, host: str, port: int, token: str) -> Connection:
     try:
-        stream = socket.create_connection((host, port), team.watchdog.timeout / 2)
+        stream = socket.create_connection((host, port), process_group.watchdog.timeout / 2)
         stream.sendall(token.encode())
     except OSError as error:
         raise UserError(
-            f"Cannot reach the chief's script at {host}:{port} ({error}). Open two ports in a row "
-            "in the firewall, and name the first as heartbeat_port."
+            f"Cannot reach the chief's script at {host}:{port} ({error}).",
+            advice="Open two ports in a row in the firewall, and name the first as heartbeat_port.",
         ) from None
     return Connection(stream)

@@ -4,27 +4,21 @@ Each takes the model, our flags as `settings.parse` returns them, and all of Ker
 """
 
 import functools
-import os
-import sys
 import types
 from collections.abc import Mapping
 from typing import Any
 
 import keras
 
-from official.command.process import FIT_FLAGS_VARIABLE
 from official.errors import UserError
 from official.internals import keras_hooks
-from official.keras_fit import batches, calls, fitting, overrides, settings
+from official.keras_fit import batches, calls, fitting, overrides
 from official.keras_fit.batches import Draw, Epochs
 from official.keras_fit.tracing import Purpose
 
 
 def fit(model: keras.Model, flags: Mapping[str, Any], **arguments: Any) -> keras.callbacks.History:
     given = types.SimpleNamespace(**arguments)
-    is_verified = FIT_FLAGS_VARIABLE in os.environ
-    if is_verified:
-        flags = settings.under_verifier(flags)
     if isinstance(given.validation_freq, int) and given.validation_freq < 1:
         raise UserError(f"validation_freq is {given.validation_freq}, but must be at least 1.")
 
@@ -55,8 +49,6 @@ def fit(model: keras.Model, flags: Mapping[str, Any], **arguments: Any) -> keras
     )
     earlier = getattr(model, "history", None)
     attributes = calls.call(model, data, flags, given.verbose, drive)
-    if is_verified:
-        sys.exit(0)  # It checks a script's first fit.
     if getattr(model, "history", None) is earlier:  # The callbacks ran in the chief's script.
         model.history = keras.callbacks.History()
         model.history.set_model(model)

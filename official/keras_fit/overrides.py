@@ -56,7 +56,8 @@ def call_through(
     if not calls:
         raise UserError(
             f"{type(model).__name__} overrides `{method}` and does not call Keras's, so it has no "
-            "steps to share out. Put what it does for a batch into a step, such as `train_step`."
+            "steps to share out.",
+            advice="Put what it does for a batch into a step, such as `train_step`.",
         )
     return result
 

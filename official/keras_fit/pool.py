@@ -17,6 +17,7 @@ from concurrent import futures
 from pathlib import Path
 from typing import Any
 
+from official import errors
 from official.command import process
 from official.distribute import assembly, launcher, network
 from official.distribute.layout import Layout
@@ -57,7 +58,7 @@ class WorkerPool:
         threading.Thread(target=self._run_launcher, args=(folder, settings), daemon=True).start()
 
     def assemble(self, call: str, settings: FitSettings) -> None:
-        """Waits for the workers, and has them form their team."""
+        """Waits for the workers, and has them form their process group."""
         cluster = self.layout.cluster
         self.members = []
         with self._explaining():
@@ -117,7 +118,7 @@ class WorkerPool:
             error = RunError(f"The chief's script has ended with {error!r}.")
         for connection in self.connections if self.members else ():
             with contextlib.suppress(OSError):
-                connection.send(verb="fail", status=error.status, message=str(error))
+                connection.send(verb="fail", error=errors.to_json(error))
         self.dismiss(_SECONDS_TO_LEAVE if self._children else 0)
 
     def suits(self, layout: Layout, settings: FitSettings) -> bool:
@@ -152,7 +153,7 @@ class WorkerPool:
             return network.listen_as(assembly.own_host(self.layout.cluster), port)
         except (OSError, OverflowError) as error:
             raise UserError(
-                f"Cannot listen on port {port}: {error}. Change heartbeat_port."
+                f"Cannot listen on port {port}: {error}.", advice="Change heartbeat_port."
             ) from None
 
     def _admit(self, guest: socket.socket, token: str) -> None:
@@ -178,8 +179,9 @@ def started(layout: Layout, settings: FitSettings) -> Iterator[WorkerPool]:
     """Starts a call's workers at once. They load TensorFlow while this process prepares."""
     if _staying and not _staying[0].suits(layout, settings):
         raise UserError(
-            "Under mpirun, all calls of a script share their workers. Give each the same num_gpus, "
-            "deterministic and portable, or use horovodrun --gloo."
+            "Under mpirun, all calls of a script share their workers.",
+            advice="Give each the same num_gpus, deterministic and portable, or use horovodrun "
+            "--gloo.",
         )
     pool = _staying.pop() if _staying else WorkerPool(layout, settings)
     try:

@@ -6,7 +6,7 @@ import numpy as np
 
 from official.datasets import hashing
 from official.keras_fit.batches import GlobalBatch
-from official.outputs.stored import Count
+from official.stored import Count
 
 Digest = tuple[Count, str]  # How many batches there were, and the sum of their rows' hashes.
 

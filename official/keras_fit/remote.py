@@ -12,13 +12,14 @@ import numpy as np
 import tensorflow as tf
 
 from official.command import tuning
+from official.command.reporting import Hardware
 from official.datasets.order import Plan
 from official.distribute.watchdog import Watchdog
 from official.errors import RunError
 from official.keras_fit import captures, python_ops, sharding
 from official.keras_fit.batches import GlobalBatch
 from official.keras_fit.captures import Captures
-from official.keras_fit.executor import Answer, Hardware
+from official.keras_fit.executor import Answer
 from official.keras_fit.pool import WorkerPool
 from official.keras_fit.settings import FitSettings
 from official.keras_fit.steps import Steps
@@ -84,9 +85,7 @@ class OnWorkers:
         """Waits for the workers, which start while the first step is traced."""
         self._pool.assemble(self._call, self._settings)
         self._pool.tell(verb="begin", flags=dataclasses.asdict(self._settings))
-        members, chief = self._pool.members, self._pool.members[0]
-        facts = chief["device_type"], chief["hardware"], chief["decides_bits"]
-        return Hardware(len(members), len(chief["replicas"]), *facts)
+        return Hardware(**self._pool.members[0]["hardware"])
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
@@ -118,8 +117,10 @@ class OnWorkers:
             ]
 
         for connection, member in zip(self._pool.connections, self._pool.members, strict=True):
-            shares = list(map(fields_of, member["replicas"]))
-            self._pool.tell_one(connection, verb="batch", key=split.key, shares=shares)
+            local_batches = list(map(fields_of, member["replicas"]))
+            self._pool.tell_one(
+                connection, verb="batch", key=split.key, local_batches=local_batches
+            )
 
     def compute(self, number: int) -> None:
         self.weights.before_step(self._loaded.written)

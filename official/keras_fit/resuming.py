@@ -62,8 +62,8 @@ def catch_up(
     if (start := storage.go_back_to(position.step - position.batches)) is None:
         raise UserError(
             f"The data comes in another order than before, and {settings.model_dir} has no "
-            "checkpoint from the start of the epoch to do it again from. Restore that order, or "
-            "use a new model_dir."
+            "checkpoint from the start of the epoch to do it again from.",
+            advice="Restore that order, or use a new model_dir.",
         )
     log.info(
         f"The data comes in another order than before, so epoch {start.epoch + 1} starts again. "
@@ -129,8 +129,8 @@ class _Reader:
         position = self._position
         if data.is_generator and data.steps is None:
             raise UserError(
-                "The generator gives other batches than before, and cannot give the epoch again. "
-                "Give its shuffling a seed, or use a new model_dir."
+                "The generator gives other batches than before, and cannot give the epoch again.",
+                advice="Give its shuffling a seed, or use a new model_dir.",
             )
         if self._compares and not self._has_evidence:  # The trained rows must at least be in it.
             _exhaust(self.reading.noting(rest))

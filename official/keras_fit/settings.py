@@ -1,19 +1,16 @@
 """Which of our flags a call takes as keywords. Keras's own arguments give the recipe."""
 
 import dataclasses
-import json
-import os
 from collections.abc import Mapping
 from typing import Any
 
-from official.command import flags
-from official.command.process import FIT_FLAGS_VARIABLE
 from official.errors import UserError
+from official.settings import flags
 from official.training.settings import Hardware, Settings, command_flag
 
-_HARDWARE = {field.name for field in dataclasses.fields(Hardware)} - {"max_restarts"}
+HARDWARE = {field.name for field in dataclasses.fields(Hardware)} - {"max_restarts"}
 _COMPARED = ("data", "model", "loss", "metrics", "schedule")
-FOR_INFERENCE = _HARDWARE | {"deterministic", "portable", "seed"}
+FOR_INFERENCE = HARDWARE | {"deterministic", "portable", "seed"}
 FOR_TRAINING = FOR_INFERENCE | {
     *("enable_xla", "fp16_compression", "max_train_steps", "profile_steps", "audit"),
     *("model_dir", "checkpoint_every_steps", "checkpoint_every_seconds", "keep_checkpoints"),
@@ -34,7 +31,7 @@ class FitSettings(Settings):
         if unknown := set(self.assume_same) - set(_COMPARED):
             raise UserError(f"assume_same has {unknown.pop()!r}, but takes only {list(_COMPARED)}.")
         if (self.audit or self.profile_steps) and not self.model_dir:
-            raise UserError("audit and profile_steps write files. Give a model_dir.")
+            raise UserError("audit and profile_steps write files.", advice="Give a model_dir.")
 
 
 def parse(keywords: Mapping[str, Any], allowed: set[str]) -> dict[str, Any]:
@@ -46,10 +43,3 @@ def parse(keywords: Mapping[str, Any], allowed: set[str]) -> dict[str, Any]:
         )
     given = {name: value for name, value in keywords.items() if value is not None}
     return flags.parse(FitSettings, [f"--{name}={flags.show(given[name])}" for name in given])
-
-
-def under_verifier(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Replaces the script's layout and folder by the verifier's."""
-    layout = _HARDWARE - {"micro_batch_size"}
-    kept = {name: value for name, value in given.items() if name not in layout}
-    return kept | flags.parse(FitSettings, json.loads(os.environ[FIT_FLAGS_VARIABLE]))

@@ -14,18 +14,15 @@ def main() -> None:
     sys.path[:] = json.loads((folder / "path.json").read_text())
     from official.command import process
     from official.distribute import exits, launcher
-    from official.errors import RunError
 
-    process.collect_garbage_rarely()
-    launcher.follow_launcher()
-    try:
+    def serve() -> None:
         with process.loading_quietly():
             from official.keras_fit import joining
         joining.serve(folder / "socket", pickle.loads((folder / "layout.pickle").read_bytes()))
-    except RunError as error:
-        if not error.already_shown:
-            exits.announce(error)
-        sys.exit(error.status)
+
+    process.collect_garbage_rarely()
+    launcher.follow_launcher()
+    exits.run_main(serve)
 
 
 if __name__ == "__main__":

@@ -7,13 +7,13 @@ from pathlib import Path
 import keras
 import tensorflow as tf
 
+from official.engine.observers.op_watch import OpWatch
 from official.errors import UserError
 from official.internals import keras_hooks
 from official.keras_fit.batches import GlobalBatch
 from official.keras_fit.settings import FitSettings
 from official.keras_fit.tracing import Purpose, TracedStep
-from official.observers.op_watch import OpWatch
-from official.training import determinism
+from official.portable import determinism
 
 Shapes = Mapping[str, tuple[int | None, ...]]  # Of one example's fields.
 
@@ -93,5 +93,6 @@ def _refuse_stateful_draws(step: TracedStep) -> None:
         if "seed2" in node.attr and not node.op.startswith("Cudnn"):
             raise UserError(
                 f"The step draws with the op {node.op}, whose state no checkpoint holds, so it "
-                "cannot be deterministic. Use keras.random with a SeedGenerator."
+                "cannot be deterministic.",
+                advice="Use keras.random with a SeedGenerator.",
             )

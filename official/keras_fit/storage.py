@@ -1,11 +1,8 @@
-"""A fit's `model_dir`: checkpoints of all that the user's process holds, and the results."""
+"""The content of a fit's checkpoints: all that the user's process holds."""
 
 import collections
-import contextlib
 import dataclasses
-import logging
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +10,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from official.errors import RunError, UserError
+from official import stored
+from official.engine import state
+from official.errors import UserError
 from official.keras_fit.reading import Digest
 from official.migrate.v0_3 import fit_variables
-from official.outputs import checkpoints, stored
-from official.outputs.background import Background
-from official.outputs.checkpoints import Checkpoints
-from official.training import state
-
-log = logging.getLogger(__name__)
+from official.run import checkpoints
+from official.run.checkpoints import Checkpoints
 
 FORMAT_VERSION = 2  # Version 1 numbered the variables.
 
@@ -48,20 +43,17 @@ class Position:
 
 
 class Storage:
-    """Saves and restores `variables`, and what `callbacks` have noted since training began."""
+    """What a checkpoint has of `variables`, and of what `callbacks` note during training."""
 
     def __init__(
         self,
-        folder: Path,
-        keep: int,
+        checkpoints: Checkpoints,
         model: keras.Model,
         variables: Mapping[str, tf.Variable],
         callbacks: Sequence[Any],
     ) -> None:
         self._weights = state.weights_that_must_be_finite(model)
-        self._background = Background()
-        self._checkpoints = Checkpoints(folder)
-        self._keep = keep
+        self._checkpoints = checkpoints
         self._model = model
         self._variables = variables
         self._stored_variables = variables  # Those that the checkpoint has, by its names.
@@ -84,11 +76,7 @@ class Storage:
         """Attributes that stay as they are now are settings, which a later call may change."""
         self._at_start = {name: _attributes(c, {}) for name, c in self._callbacks.items()}
 
-    def save(
-        self, position: Position, prunes: bool = True, keeps_epoch_start: bool = False
-    ) -> None:
-        """Takes a snapshot, which is written in the background."""
-        self.finish()
+    def snapshot(self, position: Position, keeps_epoch_start: bool) -> state.Snapshot:
         weights = {name: state.frozen(weight.value) for name, weight in self._weights.items()}
         arrays = {name: state.frozen(variable) for name, variable in self._variables.items()}
         notes = {}
@@ -99,33 +87,9 @@ class Storage:
             }
         where = _encode(vars(position), arrays)
         progress = {"fit_version": FORMAT_VERSION, "position": where, "callbacks": notes}
-        step = position.step
-        keep = self._keep if prunes else sys.maxsize
-        kept_step = step - position.batches if keeps_epoch_start else None
-
-        def write() -> None:
-            state.check_finite(weights, step)
-            self._checkpoints.save(step, checkpoints.Content(arrays, progress), keep, kept_step)
-
-        self._background.start(write)
-
-    def finish(self, waits: bool = True) -> None:
-        """Returns once the last snapshot is durable, and raises if it could not be saved."""
-        if waits or not self._background.is_running:
-            self._background.finish()
-
-    @contextlib.contextmanager
-    def finishing(self) -> Iterator[None]:
-        """A save that fails does not hide the error that ended the block."""
-        try:
-            yield
-        except BaseException:
-            try:
-                self.finish()
-            except RunError as failure:
-                log.warning(f"The last steps are not saved. {failure}")
-            raise
-        self.finish()
+        kept_step = position.step - position.batches if keeps_epoch_start else None
+        content = checkpoints.Content(arrays, progress)
+        return state.Snapshot(position.step, content, weights, kept_step)
 
     def read(self) -> Position:
         return self._take(self._checkpoints.read(falls_back=True))
@@ -146,19 +110,20 @@ class Storage:
         variables = self._variables
         version = stored.typed(content.get("fit_version", 1), int, path, "fit_version")
         if version > FORMAT_VERSION:
-            raise UserError(f"{path} has format {version}, which is newer. Upgrade Samestep.")
+            raise UserError(
+                f"{path} has format {version}, which is newer.", advice="Upgrade Samestep."
+            )
         if version == 1:
             in_order = fit_variables.in_order(self._model)
             variables = {f"variable/{place}": each for place, each in enumerate(in_order)}
-        shapes = {n: np.shape(a) for n, a in self._arrays.items() if not n.startswith("array/")}
-        if shapes != {name: tuple(variable.shape) for name, variable in variables.items()}:
+        state.check_fit(variables, self._arrays, path)
+        names = {name for name in self._arrays if not name.startswith("array/")}
+        if surplus := sorted(names - variables.keys()):
             raise UserError(
-                f"{self._checkpoints.folder.parent} holds a run of another model, optimizer or set "
-                f"of metrics: its {len(shapes)} variables do not have the shapes of these "
-                f"{len(variables)}. Use a new model_dir."
+                f"The checkpoint is of another model, optimizer or set of metrics: it has "
+                f"{surplus[0]}, and this one does not.",
+                advice="Use a new model_dir.",
             )
-        for name, variable in variables.items():
-            stored.check_kind(self._arrays[name], tf.as_dtype(variable.dtype).name, path, name)
         self._stored_variables = variables
         return _read_position(_decode(content.get("position"), self._arrays), path)
 

@@ -7,23 +7,23 @@ from pathlib import Path
 
 import numpy as np
 
-from official.distribute.team import Team
+from official.distribute.process_group import ProcessGroup
+from official.engine.metrics import Sums
+from official.engine.observers import step_times
+from official.engine.observers.observer import StepReport
+from official.engine.observers.profiler import Profiler
 from official.keras_fit.settings import FitSettings
-from official.observers import step_times
-from official.observers.profiler import Profiler
-from official.training.metrics import Sums
-from official.training.observer import StepReport
 
 
 class StepWatch:
     """`seconds` is what the last step took."""
 
-    def __init__(self, settings: FitSettings, team: Team) -> None:
+    def __init__(self, settings: FitSettings, process_group: ProcessGroup) -> None:
         self.seconds = 0.0
-        self.observers = step_times.if_asked_for(settings, team, is_fed_between_steps=True)
+        self.observers = step_times.if_asked_for(settings, process_group, is_fed_between_steps=True)
         if settings.profile_steps:
             self.observers.append(
-                Profiler(settings.profile_steps, team, Path(str(settings.model_dir)))
+                Profiler(settings.profile_steps, process_group, Path(str(settings.model_dir)))
             )
 
     @contextlib.contextmanager

@@ -12,13 +12,13 @@ import optree
 import tensorflow as tf
 
 from official.errors import UserError
-from official.internals import keras_hooks, tf_hooks
+from official.internals import graph_hooks, keras_hooks, tf_hooks
 from official.keras_fit import batches, fused_norm, fused_updates, guard
 from official.keras_fit.draws import Draws
 from official.keras_fit.guard import Guard
 from official.keras_fit.settings import FitSettings
 from official.layers import context
-from official.training import determinism, graphs, portability
+from official.portable import determinism, processors
 
 Purpose = Literal["train", "test", "predict"]  # Keras's words, as in `test_step`.
 Specs = Mapping[str, tf.TensorSpec]  # Of a batch's fields.
@@ -82,8 +82,8 @@ class TracedStep:
 
     @functools.cached_property
     def nodes(self) -> list[Any]:
-        """As `graphs.all_nodes` gives them, which copies the whole graph."""
-        return graphs.all_nodes(self.function.graph)
+        """As `graph_hooks.all_nodes` gives them, which copies the whole graph."""
+        return graph_hooks.all_nodes(self.function.graph)
 
     @property
     def trains_batch_norm(self) -> bool:
@@ -123,7 +123,7 @@ class TracedStep:
         leaves, self._outputs = optree.tree_flatten(nest)
         if any(isinstance(leaf, tf.RaggedTensor | tf.SparseTensor) for leaf in leaves):
             raise UserError(
-                f"`{self.purpose}_step` returns a ragged or sparse tensor. Make it dense."
+                f"`{self.purpose}_step` returns a ragged or sparse tensor.", advice="Make it dense."
             )
         tensors = list(map(tf.convert_to_tensor, leaves))
         self._scalars = {
@@ -147,7 +147,7 @@ class TracedStep:
             if self._settings.deterministic:
                 stack.enter_context(determinism.tracing())
             if self._settings.portable:
-                stack.enter_context(portability.tracing())
+                stack.enter_context(processors.tracing())
             yield
 
 
@@ -156,18 +156,21 @@ def check_model(model: Any, purposes: Sequence[Purpose]) -> None:
     if not isinstance(model, keras.Model):
         raise UserError(f"This takes a Keras 3 model, and not a {type(model).__name__}.")
     if list(purposes) != ["predict"] and not model.compiled:
-        raise UserError("The model is not compiled. Call `model.compile` first.")
+        raise UserError("The model is not compiled.", advice="Call `model.compile` first.")
     has_stock_step = not keras_hooks.overrides(model, "train_step")
     if "train" in purposes and has_stock_step and model.optimizer is None:
-        raise UserError("The model was compiled without an optimizer. Give it one.")
+        raise UserError("The model was compiled without an optimizer.", advice="Give it one.")
     for purpose in purposes:
         if keras_hooks.overrides(model, f"make_{purpose}_function"):
             raise UserError(
                 f"{type(model).__name__} overrides `make_{purpose}_function`, which would not be "
-                f"called. Override `{purpose}_step` instead."
+                "called.",
+                advice=f"Override `{purpose}_step` instead.",
             )
     if model.run_eagerly:
-        raise UserError("The step always runs as a graph. Drop run_eagerly=True from `compile`.")
+        raise UserError(
+            "The step always runs as a graph.", advice="Drop run_eagerly=True from `compile`."
+        )
 
 
 @contextlib.contextmanager

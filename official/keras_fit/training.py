@@ -1,12 +1,15 @@
 """The epochs of a fit, in the order in which Keras's own goes through them."""
 
+import functools
 import itertools
 import logging
-import time
 from collections.abc import Callable, Collection, Iterator
 
 import keras
 
+from official import errors
+from official.engine.saving import Saver
+from official.engine.stopping import NotFinite
 from official.errors import RunError, Stopped, UserError
 from official.internals import keras_hooks
 from official.keras_fit.audit import Audit
@@ -14,7 +17,6 @@ from official.keras_fit.driver import Driver, InputFailed, Logs, Numbered
 from official.keras_fit.reading import Reading
 from official.keras_fit.resuming import Place
 from official.keras_fit.storage import Storage
-from official.training.step_loop import NotFinite
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +28,8 @@ class Training:
         driver: It runs the batches.
         callbacks: With a `History` among them.
         place: That of a new fit, or what `resuming.catch_up` has returned.
-        storage: None if nothing is saved.
+        storage: What the checkpoints hold, or None if nothing is saved.
+        saver: Writes them. It is None just if `storage` is.
         validation_freq: As for Keras.
         validate_through: Calls the function that validates, through any override of `evaluate`.
     """
@@ -37,6 +40,7 @@ class Training:
         callbacks: keras.callbacks.CallbackList,
         place: Place,
         storage: Storage | None,
+        saver: Saver | None,
         validation_freq: int | Collection[int],
         validate_through: Callable[[Callable[..., Logs]], Logs],
     ) -> None:
@@ -49,13 +53,13 @@ class Training:
         self._position = place.position
         self._rest_of_epoch = place.rest_of_epoch
         self._storage = storage
+        self._saver = saver
         self._validation_freq = validation_freq
         self._validate_through = validate_through
         self._audit = Audit(self._model, self._settings) if self._settings.audit else None
         # A resume compares a dataset with the rows that it has given.
         self._notes_rows = storage is not None and not self._data.are_arrays
         self._reading = place.reading or self._new_reading()
-        self._saved_at = time.monotonic()
         self._overdue_step: int | None = None  # The one to save because of the time.
 
     def run(self, epochs: int) -> None:
@@ -98,8 +102,8 @@ class Training:
             self._save()
         if self._has_reached_limit():
             self._save()
-        if self._storage:
-            self._storage.finish()
+        if self._saver:
+            self._saver.finish()
         with self._weights.current():
             if epochs > 0 and isinstance(model.optimizer, keras.Optimizer):
                 # It puts in the averaged weights of `use_ema`.
@@ -146,11 +150,13 @@ class Training:
             if self._storage and position.batches:  # The callbacks have begun this epoch before.
                 self._storage.restore()
         if self._model.optimizer is not optimizer:
-            raise UserError("A callback has compiled the model anew. Call `fit` for each stage.")
+            raise UserError(
+                "A callback has compiled the model anew.", advice="Call `fit` for each stage."
+            )
 
         def pauses_before(item: Numbered) -> bool:
             step = item.step - 1
-            if 0 < self._settings.checkpoint_every_seconds <= time.monotonic() - self._saved_at:
+            if self._saver and self._saver.between_steps():
                 self._overdue_step = step
             return self._save_is_due(step) or bool(self._audit)
 
@@ -167,8 +173,6 @@ class Training:
                     self._audit.add(position.step, batch, logs, result)
                 if self._save_is_due(position.step):
                     self._save()
-                elif self._storage:
-                    self._storage.finish(waits=False)
         except NotFinite as error:
             callbacks = self._callbacks.callbacks
             if not any(
@@ -227,29 +231,31 @@ class Training:
         return limit is not None and self._position.step >= limit
 
     def _save_is_due(self, step: int) -> bool:
-        is_scheduled = step % self._settings.checkpoint_every_steps == 0
-        return bool(self._storage) and (is_scheduled or step == self._overdue_step)
+        if self._saver is None:
+            return False
+        return self._saver.is_scheduled(step) or step == self._overdue_step
 
     def _stop_if_asked(self) -> None:
         if self._driver.signals.stop_requested:
             self._save()
             step = self._position.step
-            if not self._storage:
+            if not self._saver:
                 raise Stopped(f"Stopped at step {step}. The model has the weights of that step.")
-            self._storage.finish()
-            stop = Stopped(f"Stopped and saved at step {step}.")
-            stop.advise(f", call this again with model_dir={self._settings.model_dir!r}.")
+            self._saver.finish()
+            stop = errors.stopped_and_saved(step)
+            stop.advice = errors.call_again(self._settings.model_dir)
             raise stop
 
     def _save(self, prunes: bool = True, even_untrained: bool = False) -> None:
         self._weights.fetch()
         position = self._position
-        if not (self._storage and (position.step or even_untrained)):
+        if not (self._storage and self._saver and (position.step or even_untrained)):
             return
         if self._notes_rows:
             position.reading = self._reading.digest()
             position.first_rows = self._reading.rows()
         position.last_batch = ""
         position.stop_training = bool(self._model.stop_training)
-        self._storage.save(position, prunes, keeps_epoch_start=self._notes_rows)
-        self._saved_at = time.monotonic()
+        keeps_epoch_start = self._notes_rows
+        take_snapshot = functools.partial(self._storage.snapshot, position, keeps_epoch_start)
+        self._saver.start(take_snapshot, prunes)

@@ -97,7 +97,9 @@ class Weights:
         try:
             yield
             if self._changes(self._used):
-                raise RunError("Python inside the step assigns to a variable. Return the value.")
+                raise RunError(
+                    "Python inside the step assigns to a variable.", advice="Return the value."
+                )
         finally:
             self._used, self._is_in_step = earlier, False
 
@@ -112,7 +114,9 @@ class Weights:
         if number in self._as_on_workers:
             return
         if self._is_in_step:
-            raise RunError("It reads a variable that the step changes. Pass that as an argument.")
+            raise RunError(
+                "It reads a variable that the step changes.", advice="Pass that as an argument."
+            )
         is_small = not self._variables[number].shape.rank  # Such as the optimizer's step.
         with tf.init_scope():
             self.fetch([number] if is_small and not self._keeps_all_current else None)

@@ -7,7 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from official.datasets import hashing
-from official.distribute.team import Team
+from official.distribute.process_group import ProcessGroup
+from official.engine import advice, state
 from official.errors import UserError
 from official.internals import graph_hooks
 from official.keras_fit import captures
@@ -15,9 +16,8 @@ from official.keras_fit.commands import Command, Commands
 from official.keras_fit.connection import Connection
 from official.keras_fit.settings import FitSettings
 from official.keras_fit.timing import StepWatch
-from official.splitting.execution import Sharding, TeamRun
+from official.splitting.execution import DistributedRun, Sharding
 from official.splitting.program import Program
-from official.training import advice, state
 
 # Other errors may come from a peer that is lost, which the watchdog will name.
 _FAULTS_OF_THE_STEP = (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError)
@@ -29,21 +29,25 @@ class WorkerLoop:
     Args:
         settings: The flags.
         commands: From the driver.
-        team: The workers, and this one's replicas.
+        process_group: The workers, and this one's replicas.
         script: The connection to this host's script, unless that is the driver.
     """
 
     def __init__(
-        self, settings: FitSettings, commands: Commands, team: Team, script: Connection | None
+        self,
+        settings: FitSettings,
+        commands: Commands,
+        process_group: ProcessGroup,
+        script: Connection | None,
     ) -> None:
         self._settings = settings
         self._commands = commands
-        self._team = team
+        self._process_group = process_group
         self._script = script
-        self._watch = StepWatch(settings, team)
+        self._watch = StepWatch(settings, process_group)
         self._copies: dict[int, list[Any]] = {}  # Of each capture, one for each replica.
         self._programs: dict[int, Command] = {}
-        self._runs: dict[int, TeamRun] = {}
+        self._runs: dict[int, DistributedRun] = {}
         self._functions: set[str] = set()
         self._batch: Command = {}
         self._step = 0
@@ -63,20 +67,22 @@ class WorkerLoop:
                     case "assign":
                         self._assign(command["values"])
         if self._script:
-            with self._team.watchdog.patient():
+            with self._process_group.watchdog.patient():
                 self._script.send(**command)
         for name in self._functions:  # Under mpirun, this process serves later calls too.
             graph_hooks.remove_function(name)
 
     def _add_program(self, command: Command) -> None:
         for number, description in command.pop("new_captures").items():
-            self._copies[number] = [captures.make_copy(description, d) for d in self._team.devices]
+            self._copies[number] = [
+                captures.make_copy(description, d) for d in self._process_group.devices
+            ]
         self._programs[command["key"]] = command
 
-    def _trace(self, command: Command) -> TeamRun:
+    def _trace(self, command: Command) -> DistributedRun:
         program = Program.decode(command["program"])
         definitions = [graph_hooks.FunctionDef.FromString(each) for each in program.functions]
-        python, replicas = self._commands.python, range(len(self._team.devices))
+        python, replicas = self._commands.python, range(len(self._process_group.devices))
         if command["calls_python"]:
             definitions = [each for r in replicas for each in python.for_replica(definitions, r)]
         for definition in definitions:
@@ -84,10 +90,10 @@ class WorkerLoop:
                 self._functions.add(definition.signature.name)
                 graph_hooks.add_function(definition)
         copies = [[self._copies[number][r] for number in command["captures"]] for r in replicas]
-        return TeamRun(
+        return DistributedRun(
             program,
             Sharding(**command["sharding"]),
-            self._team,
+            self._process_group,
             fields=[tf.TensorSpec([None, *shape], dtype) for shape, dtype in command["fields"]],
             captured=[[getattr(copy, "handle", copy) for copy in own] for own in copies],
             name_of=python.name_for if command["calls_python"] else lambda _, name: name,
@@ -95,7 +101,7 @@ class WorkerLoop:
         )
 
     def _compute(self, number: int) -> None:
-        key, watchdog = self._batch["key"], self._team.watchdog
+        key, watchdog = self._batch["key"], self._process_group.watchdog
         command = self._programs[key]
         bounds = command["sharding"]["bounds"]
         self._step = number or self._step
@@ -108,7 +114,7 @@ class WorkerLoop:
             ):
                 if key not in self._runs:
                     self._runs[key] = self._trace(command)
-                whole, shards = self._runs[key](self._batch["shares"])
+                whole, shards = self._runs[key](self._batch["local_batches"])
         except tf.errors.OpError as error:
             if self._commands.has_ended:  # The step was waiting for the driver's Python.
                 self._commands.raise_last()
@@ -117,7 +123,7 @@ class WorkerLoop:
                 raise UserError(f"The step has failed. {advice.cause_of(error)}{hint}") from None
             raise
         self._commands.answer(
-            whole=list(map(np.asarray, whole if self._team.is_chief else ())),
+            whole=list(map(np.asarray, whole if self._process_group.is_chief else ())),
             shards=[list(map(np.asarray, pieces)) for pieces in shards],
             seconds=self._watch.seconds,
         )
@@ -126,19 +132,21 @@ class WorkerLoop:
         def values_on(replica: int) -> dict[int, np.ndarray]:
             return {number: np.asarray(self._copies[number][replica].numpy()) for number in numbers}
 
-        team, values, have_drifted = self._team, values_on(0), False
+        process_group, values, have_drifted = self._process_group, values_on(0), False
         if compares:
             self._watch.pause()
-        if compares and team.num_replicas > 1:
-            own = [values, *map(values_on, range(1, len(team.devices)))]
+        if compares and process_group.num_replicas > 1:
+            own = [values, *map(values_on, range(1, len(process_group.devices)))]
             digests = [hashing.of_arrays(map(np.atleast_1d, each.values())) for each in own]
-            everyones = [digest for worker in team.gather(digests) for digest in worker]
+            everyones = [digest for worker in process_group.gather(digests) for digest in worker]
             # A GPU adds up some things, such as an embedding's rows, in no fixed order.
-            if team.device_type == "GPU" and not self._settings.deterministic:
+            if process_group.device_type == "GPU" and not self._settings.deterministic:
                 have_drifted = len(set(everyones)) > 1
             else:
                 state.check_same_hashes(everyones, self._step)
-        self._commands.answer(values=values if team.is_chief else {}, have_drifted=have_drifted)
+        self._commands.answer(
+            values=values if process_group.is_chief else {}, have_drifted=have_drifted
+        )
 
     def _assign(self, values: Mapping[int, np.ndarray]) -> None:
         for number, value in values.items():

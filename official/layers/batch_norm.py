@@ -78,7 +78,7 @@ class BatchNorm(keras.layers.Layer):
         return outputs if is_image else tf.reshape(outputs, tf.shape(inputs))
 
     def _over_all_replicas(self, inputs: tf.Tensor) -> tf.Tensor:
-        """Sums are weighted by their counts, so shares may be uneven or empty."""
+        """Sums are weighted by their counts, so local batches may be uneven or empty."""
         # About the moving mean, the squares lose less to rounding.
         shifted = tf.cast(inputs, tf.float32) - self.moving_mean
         rows = tf.reshape(shifted, [-1, inputs.shape[-1]])

@@ -1,6 +1,6 @@
 """Mixup (Zhang et al. 2018) and CutMix (Yun et al. 2019), alike in every layout.
 
-Usually an example's partner comes from its replica's share, and so changes with the hardware. Here
+Usually an example's partner comes from its local batch, and so changes with the hardware. Here
 it is its neighbour in the global batch: rows 0 and 1, 2 and 3, and so on within each group of
 `Settings.group_size`, which a micro-batch never splits. The batch is in random order, so that is a
 random partner, and no image has to be read twice or sent.

@@ -10,11 +10,11 @@ import numpy as np
 
 from official.datasets.formats.searches import Search
 from official.datasets.source import Source
+from official.engine.examples import Examples
 from official.migrate.v0_2.search import FirstSearch
 from official.outputs.config import DataIdentity
 from official.run.manifest import Manifest
 from official.training.data import HoldOut
-from official.training.examples import Examples
 
 
 def search_of(identity: DataIdentity) -> Search | None:

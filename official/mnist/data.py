@@ -104,8 +104,8 @@ def _read_dataset(settings: MnistSettings) -> _Dataset:
     dataset_splits = idx.read_splits(folders.existing(folder))
     if not dataset_splits:
         raise UserError(
-            f"{folder} has neither IDX files, such as train-images-idx3-ubyte.gz, nor mnist.npz. "
-            "Check --data_dir, or fetch MNIST with --download."
+            f"{folder} has neither IDX files, such as train-images-idx3-ubyte.gz, nor mnist.npz.",
+            advice="Check --data_dir, or fetch MNIST with --download.",
         )
     used = {split_name: [split.files] for split_name, split in dataset_splits.items()}
     account = Listing(folder).account("IDX", used) if folder.is_dir() else None
@@ -141,6 +141,7 @@ def _check_fit(data_facts: Facts, run_facts: Facts, description: str) -> None:
     data_classes, run_classes = len(data_facts["class_names"]), len(run_facts["class_names"])
     if data_shape != run_shape or data_classes > run_classes:
         raise UserError(
-            f"The run takes images of {run_shape} in {run_classes} classes, but {description} "
-            f"has {data_shape} in {data_classes}. Use a new --model_dir."
+            f"The run takes images of {run_shape} in {run_classes} classes, but {description} has "
+            f"{data_shape} in {data_classes}.",
+            advice="Use a new --model_dir.",
         )

@@ -59,4 +59,6 @@ class MnistSettings(AveragingFlags, MirrorFlags):
         # With --download, `recipe_for` gives a new run a data_dir. A resumed run keeps its own.
         resumes_on_embedded_digits = self.download and not self.data_dir
         if resumes_on_embedded_digits:
-            raise UserError("This run trains on the embedded digits. Use a new --model_dir.")
+            raise UserError(
+                "This run trains on the embedded digits.", advice="Use a new --model_dir."
+            )

@@ -13,9 +13,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from official import files
+from official import files, stored
 from official.errors import UserError
-from official.outputs import stored
 
 log = logging.getLogger(__name__)
 
@@ -48,8 +47,8 @@ class Tracker(abc.ABC):
             run_id = self._start(settings, ids.get(self.name))
         except Exception as error:  # The libraries let through those of their HTTP clients.
             raise UserError(
-                f"--tracker {self.name} cannot start: {_first_line(error)} Fix that, or drop the "
-                "flag."
+                f"--tracker {self.name} cannot start: {_first_line(error)}",
+                advice="Fix that, or drop the flag.",
             ) from None
         files.write_json(path, vars(_RunIds(ids=ids | {self.name: run_id})))
 
@@ -150,7 +149,9 @@ def _read_ids(path: Path) -> dict[str, str]:
     try:
         return stored.typed(stored.parse(path.read_bytes()), _RunIds, path).ids
     except (OSError, ValueError, UserError) as error:
-        raise UserError(f"{path} is damaged. Remove it, and the tracker gets a new run.") from error
+        raise UserError(
+            f"{path} is damaged.", advice="Remove it, and the tracker gets a new run."
+        ) from error
 
 
 def _first_line(error: Exception) -> str:

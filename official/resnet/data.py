@@ -76,7 +76,8 @@ def load(settings: ResNetSettings, known: Facts | None) -> Data:
     model_classes = facts["class_names"]
     if settings.mode == "train" and len(model_classes) < 2:
         raise UserError(
-            f"{dataset.description} has only the class {model_classes[0]}. Give it two or more."
+            f"{dataset.description} has only the class {model_classes[0]}.",
+            advice="Give it two or more.",
         )
     if len(model_classes) == _IMAGENET_CLASSES and _are_imagenet_ids(dataset.class_names):
         # Published weights call a class "tench", and ImageNet's files call it "n01440764". Both
@@ -204,8 +205,8 @@ def _with_model_labels(split: Split, model_classes: Sequence[str], description: 
             first_classes = ", ".join(model_classes[:3])
             raise UserError(
                 f"{description} has the class {name!r}, which is not among the "
-                f"{len(model_classes)} that the model learns ({first_classes}, ...). "
-                "Rename or remove it."
+                f"{len(model_classes)} that the model learns ({first_classes}, ...).",
+                advice="Rename or remove it.",
             )
         model_labels.append(model_label_by_name[name])
     sorted_labels, lookup_table = on_host(own_labels), on_host(model_labels, tf.int32)

@@ -96,7 +96,9 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags, AveragingF
 
     # A run remembers these flags. When it resumes, it refuses a new value for a `fixed_flag`.
     resnet_size: Literal[9, 20, 32, 44, 56, 110, 18, 34, 50, 101, 152] = fixed_flag(
-        20, "The first six are for CIFAR, where 9 learns soonest; the others for ImageNet (v1.5)."
+        20,
+        "The first six are for CIFAR, where 9 learns soonest; the others for ImageNet (v1.5).",
+        everyday=True,
     )
     data_format: Literal[
         "auto", "folders", "table", "records", "tfds", "cifar", "tiny_imagenet", "idx"
@@ -105,7 +107,9 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags, AveragingF
     eval_labels: str | None = flag(None, "That of the images to evaluate on.", is_path=True)
     label_column: str | None = flag(None, "The label's column in a table, or feature in records.")
     class_depth: int | None = flag(None, "How many levels of folders name a class.", least=1)
-    image_size: int = flag(32, "The side of the square that the model sees.", least=8)
+    image_size: int = flag(
+        32, "The side of the square that the model sees.", least=8, everyday=True
+    )
     augment: bool = flag(
         True,
         "Augments training images. --noaugment overrides --augmentation, --shift, --flip, "
@@ -226,27 +230,37 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags, AveragingF
         size = self.micro_batch_size
         only_pairs = self.mixes and (self.freeze_bn or self.sync_bn)
         if only_pairs and size and size % _PAIR and size < self.batch_size:
-            raise UserError("--mixup and --cutmix take pairs. Give an even --micro_batch_size.")
+            raise UserError(
+                "--mixup and --cutmix take pairs.", advice="Give an even --micro_batch_size."
+            )
         super().check()
         class_weights.check(self.class_weights)
         if self.mixes and self.group_size == 1:
             raise UserError(
-                "--mixup and --cutmix take pairs. Raise --batch_size or --bn_group_size."
+                "--mixup and --cutmix take pairs.", advice="Raise --batch_size or --bn_group_size."
             )
         if not 0.1 <= self.centre_crop <= 1:
             raise UserError(f"--centre_crop is {self.centre_crop}, but must be from 0.1 to 1.")
         if (self.labels or self.eval_labels) and not self.data_dir:
             raise UserError(
-                "A table of labels needs its images. Name their folder with --data_dir."
+                "A table of labels needs its images.", advice="Name their folder with --data_dir."
             )
         if self.labels and self.data_format not in ("auto", "table"):
-            raise UserError(f"--data_format {self.data_format} takes no --labels. Drop one.")
+            raise UserError(
+                f"--data_format {self.data_format} takes no --labels.", advice="Drop one."
+            )
         if self.largest_shift >= self.image_size:
-            raise UserError(f"--shift {self.shift} would leave nothing of the image. Lower it.")
+            raise UserError(
+                f"--shift {self.shift} would leave nothing of the image.", advice="Lower it."
+            )
         if self.freeze_bn and not self.pretrained:
-            raise UserError("--freeze_bn needs trained statistics to keep. Give --pretrained.")
+            raise UserError(
+                "--freeze_bn needs trained statistics to keep.", advice="Give --pretrained."
+            )
         if self.freeze_bn and self.sync_bn:
-            raise UserError("--freeze_bn takes no statistics for --sync_bn. Add --nofreeze_bn.")
+            raise UserError(
+                "--freeze_bn takes no statistics for --sync_bn.", advice="Add --nofreeze_bn."
+            )
 
 
 def _inherited_settings(pretrained: Pretrained) -> dict[str, Any]:

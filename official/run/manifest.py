@@ -12,11 +12,10 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
-from official import files
+from official import files, stored
 from official.datasets import duplicates, hashing
 from official.datasets.entries import Entries, Kind, text_column
 from official.errors import UserError
-from official.outputs import stored
 
 FORMAT_VERSION = 1
 FILE_NAME = "manifest.ndjson"  # A run may lie in its data folder, where .jsonl would be a table.
@@ -138,7 +137,9 @@ def _read_header(line: bytes, path: Path) -> _Header:
     content = stored.parse(line)
     match content:
         case {"format_version": int(version)} if version > FORMAT_VERSION:
-            raise UserError(f"{path} has format {version}, which is newer. Upgrade Samestep.")
+            raise UserError(
+                f"{path} has format {version}, which is newer.", advice="Upgrade Samestep."
+            )
     return stored.typed(content, _Header, path)
 
 

@@ -189,8 +189,8 @@ def _leave_out_of_training(entries: Entries, splits: np.ndarray) -> list[tuple[s
     if lost_to_groups > not_copies / 2:
         raise UserError(
             f"{len(overlap):,} of the {len(train):,} training images show a picture, a patient or "
-            f"another group that is also evaluated, as {pairs[0][0]} and {pairs[0][1]} do. Split "
-            "the data anew, or give --group_by none to take it as it is."
+            f"another group that is also evaluated, as {pairs[0][0]} and {pairs[0][1]} do.",
+            advice="Split the data anew, or give --group_by none to take it as it is.",
         )
     splits[overlap] = "overlap"
     return pairs

@@ -10,13 +10,14 @@ import tensorflow as tf
 
 from official.datasets.order import Plan
 from official.distribute import exchange
-from official.distribute.team import Team
+from official.distribute.process_group import ProcessGroup
+from official.engine.observers.observer import Observer
+from official.engine.step import HOST
+from official.engine.sums import fixed_point, tree
+from official.engine.tracing import graphs
 from official.internals import graph_hooks
 from official.splitting.graph import new_node
 from official.splitting.program import Message, Program, Stage
-from official.training import graphs, summing, tree
-from official.training.observer import Observer
-from official.training.step import HOST
 
 _MOST_VALUES_SIDE_BY_SIDE = 1 << 18  # Up to this, one longer message beats three short ones.
 
@@ -46,19 +47,19 @@ class Sharding:
 
     def shards_of(self, replica: int) -> range:
         """A replica that has none computes the first, since it needs the shapes of the messages."""
-        return self.plan.share(replica) or range(1)
+        return self.plan.local_rows(replica) or range(1)
 
     def rows_of(self, shard: int) -> slice:
         return slice(self.bounds[shard], self.bounds[shard + 1])
 
 
-class TeamRun:
+class DistributedRun:
     """A program as one graph for all of a worker's replicas.
 
     Args:
         program: Its functions must have been added to this process.
         sharding: That of the batch.
-        team: The workers, and this one's replicas.
+        process_group: The workers, and this one's replicas.
         fields: The program's first inputs.
         captured: For each local replica, the program's other inputs.
         name_of: Gives the name under which a local replica has a function of the program.
@@ -69,7 +70,7 @@ class TeamRun:
         self,
         program: Program,
         sharding: Sharding,
-        team: Team,
+        process_group: ProcessGroup,
         fields: Sequence[tf.TensorSpec],
         captured: Sequence[Sequence[tf.Tensor]],
         name_of: Callable[[int, str], str] = lambda _, name: name,
@@ -78,18 +79,25 @@ class TeamRun:
         outputs: dict[int, _Held] = {}
         self._structure: Any = None
 
-        def on_replica(local: int, shares: Sequence[Sequence[Sequence[tf.Tensor]]]) -> None:
-            shards = [dict(zip(program.inputs, own, strict=False)) for own in shares[local]]
+        def on_replica(local: int, local_batches: Sequence[Sequence[Sequence[tf.Tensor]]]) -> None:
+            shards = [dict(zip(program.inputs, own, strict=False)) for own in local_batches[local]]
             whole = dict(zip(program.inputs[len(fields) :], captured[local], strict=True))
             own_name = functools.partial(name_of, local)
-            run = _ReplicaRun(program, sharding, team.replica_ids[local], own_name)
+            run = _ReplicaRun(program, sharding, process_group.replica_ids[local], own_name)
             outputs[local] = run(whole, shards)
             for observer in observers if run.last_all_reduce else ():
                 observer.on_all_reduce(*run.last_all_reduce)
 
-        def step(shares: Any) -> list[tf.Tensor]:
-            team.run(functools.partial(on_replica, shares=shares), range(len(team.devices)))
-            busy = [n for n, replica in enumerate(team.replica_ids) if sharding.plan.share(replica)]
+        def step(local_batches: Any) -> list[tf.Tensor]:
+            process_group.run(
+                functools.partial(on_replica, local_batches=local_batches),
+                range(len(process_group.devices)),
+            )
+            busy = [
+                n
+                for n, replica in enumerate(process_group.replica_ids)
+                if sharding.plan.local_rows(replica)
+            ]
             pieces = [list(shard.values()) for local in busy for shard in outputs[local].shards]
             nest: Any = list(outputs[0].whole.values()), pieces
             tensors, self._structure = optree.tree_flatten(nest)
@@ -105,24 +113,26 @@ class TeamRun:
                 for number, spec in zip(program.inputs, fields, strict=False)
             ]
 
-        specs = [list(map(specs_of, sharding.shards_of(each))) for each in team.replica_ids]
+        specs = [
+            list(map(specs_of, sharding.shards_of(each))) for each in process_group.replica_ids
+        ]
         with tf.device(HOST):
             self._graph = graphs.trace(step, specs)
-        self._sends_varying_shapes = team.num_replicas > 1 and any(
+        self._sends_varying_shapes = process_group.num_replicas > 1 and any(
             message.length is None for stage in program.stages for message in stage.messages
         )
         for observer in observers:
             observer.on_graph(self._graph.graph)
 
-    def __call__(self, shares: Any) -> tuple[list[tf.Tensor], list[list[tf.Tensor]]]:
+    def __call__(self, local_batches: Any) -> tuple[list[tf.Tensor], list[list[tf.Tensor]]]:
         """Returns the outputs that are whole, and for each shard those that are in rows.
 
         Args:
-            shares: For each local replica and each of its shards, the fields.
+            local_batches: For each local replica and each of its shards, the fields.
         """
         graph = self._graph.with_new_collectives() if self._sends_varying_shapes else self._graph
         with tf.device(HOST):
-            return self._structure.unflatten(graph(shares))
+            return self._structure.unflatten(graph(local_batches))
 
 
 class _Held(NamedTuple):
@@ -244,7 +254,7 @@ class _Sum:
     def all_reduce(self) -> tf.Tensor:
         plan = self._sharding.plan
         if not self._sharding.is_ordered:
-            return summing.all_reduce(self.latest, plan.num_replicas)
+            return fixed_point.all_reduce(self.latest, plan.num_replicas)
         total = self._all_reduce_in_order(plan)
         # -0 + 0 is 0, which has other bits than -0. Only some layouts add such a zero.
         return tf.where(total == 0, tf.zeros([], total.dtype), total)
@@ -253,7 +263,7 @@ class _Sum:
         subtrees = [tree.subtrees(plan, replica) for replica in range(plan.num_replicas)]
         count = sum(map(len, subtrees))
         if count <= 2:  # Any order will do, because a + b is b + a.
-            return summing.all_reduce(self.latest, plan.num_replicas)
+            return fixed_point.all_reduce(self.latest, plan.num_replicas)
 
         def add_up(sums: Sequence[Sequence[tf.Tensor]]) -> tf.Tensor:
             pairs = zip(subtrees, sums, strict=True)
@@ -268,7 +278,7 @@ class _Sum:
         # Each replica fills its own stretch of zeros, so the all-reduce adds nothing that rounds.
         before, after = self._replica, plan.num_replicas - self._replica - 1
         side_by_side = tf.pad(own[None], [[before, after], [0, 0], [0, 0]])
-        sums = summing.all_reduce(side_by_side, plan.num_replicas)
+        sums = fixed_point.all_reduce(side_by_side, plan.num_replicas)
         return add_up(_unstack(tf.ensure_shape(sums, side_by_side.shape)))
 
 

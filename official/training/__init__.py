@@ -1,4 +1,4 @@
-"""The task contract, and how a task is trained and evaluated."""
+"""What a model imports: the task contract, the shared flags, and helpers for images."""
 
 from pathlib import Path
 

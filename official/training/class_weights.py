@@ -45,7 +45,8 @@ def resolve(
     if not (counts and any(counts)):
         raise UserError(
             "--class_weights auto needs the classes' counts in the training data, which this run "
-            "has not stored. Give numbers."
+            "has not stored.",
+            advice="Give numbers.",
         )
     rarest = min(count for count in counts if count)
     weights = np.maximum(counts, rarest).astype(np.float64) ** -power

@@ -142,7 +142,9 @@ class Data:
             return self
         if not (self.account and self.account.listing):
             if title:
-                raise UserError("--group_by needs a folder of images with a table. Drop it.")
+                raise UserError(
+                    "--group_by needs a folder of images with a table.", advice="Drop it."
+                )
             return self
         groups = group_tables.read(self.account, title)
         if groups is None or (not title and self._are_the_classes(groups)):

@@ -49,7 +49,9 @@ class BatchNormFlags(Settings):
     """Batch norm"""
 
     bn_group_size: int = flag(32, "How many examples batch norm takes together.", least=1)
-    sync_bn: bool = flag(False, "Takes the whole global batch instead, for very small shares.")
+    sync_bn: bool = flag(
+        False, "Takes the whole global batch instead, for very small local batches."
+    )
 
     @property
     def group_size(self) -> int | None:
@@ -65,7 +67,8 @@ class BatchNormFlags(Settings):
             if self.sync_bn and getattr(self, other):
                 raise UserError(
                     f"--sync_bn sums floats across replicas inside the model, which --{other} "
-                    "cannot do. Use --bn_group_size, or drop one."
+                    "cannot do.",
+                    advice="Use --bn_group_size, or drop one.",
                 )
         self.check_whole_groups()
 
@@ -74,7 +77,9 @@ class BatchNormFlags(Settings):
 class PretrainedFlags(Settings):
     """Pretrained weights"""
 
-    pretrained: str | None = fixed_flag(None, "A Hugging Face name, a folder, or another run.")
+    pretrained: str | None = fixed_flag(
+        None, "A Hugging Face name, a folder, or another run.", everyday=True
+    )
     freeze_backbone: bool = fixed_flag(False, "Keeps the backbone as it was pretrained.")
 
     @property
@@ -84,7 +89,9 @@ class PretrainedFlags(Settings):
     def check(self) -> None:
         super().check()
         if self.freeze_backbone and not self.pretrained:
-            raise UserError("--freeze_backbone would freeze random weights. Give --pretrained.")
+            raise UserError(
+                "--freeze_backbone would freeze random weights.", advice="Give --pretrained."
+            )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

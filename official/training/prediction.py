@@ -74,13 +74,14 @@ def _checked(array: np.ndarray, may_be_deep: bool) -> np.ndarray:
     if array.ndim not in (2, 3) or not array.size or array.dtype.kind not in "buif":
         raise UserError(
             f"An image is numbers as [height, width, channels], but this is {array.dtype} "
-            f"{list(array.shape)}. Give several images as a list."
+            f"{list(array.shape)}.",
+            advice="Give several images as a list.",
         )
     images.check_size(_IN_MEMORY, *array.shape[:2])
     if not (may_be_deep or array.dtype.name in ("bool", "uint8", "uint16")):
         raise UserError(
-            f"The image is {array.dtype}, which does not tell what value is white. Give uint8 "
-            "pixels from 0 to 255."
+            f"The image is {array.dtype}, which does not tell what value is white.",
+            advice="Give uint8 pixels from 0 to 255.",
         )
     with pages.reporting_read_errors(_IN_MEMORY):
         return pages.in_usual_type(array)
@@ -95,6 +96,6 @@ def _over_white(values: np.ndarray) -> np.ndarray:
     if channels in (2, 4) and values.dtype == np.uint8:
         return images.pixels_of(Image.fromarray(values))
     raise UserError(
-        f"The image has the shape {list(values.shape)}, and so {channels} channels. Give "
-        "[height, width, 1 or 3], and several images as a list."
+        f"The image has the shape {list(values.shape)}, and so {channels} channels.",
+        advice="Give [height, width, 1 or 3], and several images as a list.",
     )

@@ -12,9 +12,9 @@ import safetensors
 import safetensors.numpy
 
 from official.errors import UserError
-from official.outputs import checkpoints
-from official.outputs import config as run_config
 from official.outputs.config import RunConfig
+from official.run import checkpoints
+from official.run import config as run_config
 from official.training.settings import Settings
 
 __all__ = ["Pretrained"]
@@ -58,16 +58,20 @@ class Pretrained:
             stored_model = _stored_model(config)
             candidates = [stored_model, *_architectures(config.get("settings", ()))]
         except (OSError, ValueError, TypeError, RecursionError):
-            raise UserError(f"{name} has no readable config.json. Check --pretrained.") from None
+            raise UserError(
+                f"{name} has no readable config.json.", advice="Check --pretrained."
+            ) from None
         wanted = [*models, *_architectures_of_models(models)]
         model = next((candidate for candidate in candidates if candidate in wanted), None)
         if model is None:
             held = stored_model or "another model"
-            raise UserError(f"{name} holds {held}, not {models[0]}. Check --pretrained.")
+            raise UserError(f"{name} holds {held}, not {models[0]}.", advice="Check --pretrained.")
         if not is_local:  # Only now, so that a model which we cannot read is not fetched.
             folder = _download(name, "model.safetensors")
         if "format_version" in config and not run_config.read(folder, str(stored_model)):
-            raise UserError(f"{name} has no checkpoint. Give --pretrained a run that has trained.")
+            raise UserError(
+                f"{name} has no checkpoint.", advice="Give --pretrained a run that has trained."
+            )
         return cls(name, model, folder, config)
 
     @property
@@ -84,7 +88,7 @@ class Pretrained:
         """The settings and the facts of the run that made these weights, if it was one of ours."""
         if not self.is_run:
             return None
-        return RunConfig.from_json(self.config, self.folder / "config.json")
+        return run_config.from_json(self.config, self.folder / "config.json")
 
     def labels(self) -> list[str]:
         """The class names of published weights."""
@@ -108,7 +112,9 @@ class Pretrained:
             stored = checkpoints.with_averages(stored)
             return {path: stored[f"model/{path}"] for path in paths if f"model/{path}" in stored}
         if which != "last":
-            raise UserError(f"{self.name} is no run, so it has no best checkpoint. Drop the flag.")
+            raise UserError(
+                f"{self.name} is no run, so it has no best checkpoint.", advice="Drop the flag."
+            )
         try:
             stored = safetensors.numpy.load_file(self.folder / "model.safetensors")
         except (OSError, TypeError, safetensors.SafetensorError) as error:
@@ -138,7 +144,8 @@ class Pretrained:
             if array is None or array.shape != tuple(variable.shape):
                 raise UserError(
                     f"{self.name} has no weights of shape {tuple(variable.shape)} for "
-                    f"{variable.path}. Drop the flags that change the model's size."
+                    f"{variable.path}.",
+                    advice="Drop the flags that change the model's size.",
                 )
             variable.assign(array)
 
@@ -153,7 +160,7 @@ def _timm_labels(config: Mapping[str, Any]) -> list[str]:
     """As in timm, a model of 1000 classes that names none has ImageNet's."""
     count = config.get("num_classes")
     if not (isinstance(count, int) and 0 < count <= _MOST_CLASSES):
-        raise UserError("These weights have no classifier. Train one, on a --data_dir.")
+        raise UserError("These weights have no classifier.", advice="Train one, on a --data_dir.")
     names = config.get("label_names")
     if isinstance(names, list) and len(names) == count:
         return list(map(str, names))
@@ -178,7 +185,9 @@ def _architectures_of_models(models: Container[object]) -> Iterator[str]:
 def _download(name: str, file: str) -> Path:
     """Returns the folder of Hugging Face's cache that then has this file."""
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or Path(name).parent.exists():
-        raise UserError(f"{name} does not exist, and is no Hugging Face name. Check --pretrained.")
+        raise UserError(
+            f"{name} does not exist, and is no Hugging Face name.", advice="Check --pretrained."
+        )
     import huggingface_hub
     from huggingface_hub import errors
 
@@ -191,14 +200,15 @@ def _download(name: str, file: str) -> Path:
             "and of timm are read, and no pickles."
         ) from None
     except errors.GatedRepoError:
-        raise UserError(f"{name} is gated. Accept its terms, and set HF_TOKEN.") from None
+        raise UserError(f"{name} is gated.", advice="Accept its terms, and set HF_TOKEN.") from None
     except errors.RepositoryNotFoundError:
         raise UserError(
-            f"Hugging Face has no model {name}. Check the name; a private one needs HF_TOKEN."
+            f"Hugging Face has no model {name}.",
+            advice="Check the name; a private one needs HF_TOKEN.",
         ) from None
     except Exception as error:  # The client lets through the errors of its own HTTP library.
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise UserError(
-            f"Could not get {name} from Hugging Face ({reason}). Check the network, or give "
-            "--pretrained a folder."
+            f"Could not get {name} from Hugging Face ({reason}).",
+            advice="Check the network, or give --pretrained a folder.",
         ) from None

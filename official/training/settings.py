@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Literal, Self, TypeVar
 from official.arithmetic import round_up
 from official.distribute import layout
 from official.errors import UserError
-from official.training import recipes
-from official.training.flag_fields import About, OnResume, command_flag, fixed_flag, flag
+from official.settings.flag_fields import command_flag, fixed_flag, flag
+from official.settings.flag_set import FlagSet
 
 __all__ = ["OptimizerName", "Schedule", "Settings", "command_flag", "fixed_flag", "flag"]
 
@@ -27,12 +27,13 @@ class Hardware:
         "is one. Without GPUs, CPU replicas stand in.",
         short="ng",
         below=1025,
+        everyday=True,
     )
     distribution_strategy: Literal[
         "auto", "off", "one_device", "mirrored", "multi_worker_mirrored", "horovod"
     ] = command_flag("auto", "auto goes by the launcher and the other flags.", short="ds")
     num_workers: int = command_flag(
-        1, "Starts this many workers on this machine.", least=1, below=1025
+        1, "Starts this many workers on this machine.", least=1, below=1025, everyday=True
     )
     worker_hosts: tuple[str, ...] = command_flag((), "Each worker's host:port, for a cluster.")
     task_index: int | None = command_flag(None, "This worker's place in --worker_hosts.")
@@ -71,7 +72,9 @@ class Hardware:
 class Arithmetic:
     """Arithmetic"""
 
-    deterministic: bool = flag(False, "Gives the same weights, bit for bit, in every layout.")
+    deterministic: bool = flag(
+        False, "Gives the same weights, bit for bit, in every layout.", everyday=True
+    )
     portable: bool = flag(
         False, "Gives those bits on every x86-64 processor with AVX2. It implies --deterministic."
     )
@@ -90,11 +93,13 @@ class Recipe:
         0, "Decides first weights, order, augmentation and dropout.", least=0, below=2**32
     )
     batch_size: int = flag(
-        128, "The global batch, over all replicas.", short="bs", least=1, below=2**24
+        128, "The global batch, over all replicas.", short="bs", least=1, below=2**24, everyday=True
     )
-    train_epochs: int = flag(10, "The length of the schedule.", short="te", least=1)
+    train_epochs: int = flag(10, "The length of the schedule.", short="te", least=1, everyday=True)
     optimizer: OptimizerName = fixed_flag("adam", "momentum and nesterov are SGD with 0.9.")
-    learning_rate: float = flag(1e-3, "The peak of the schedule.", short="lr", least=0)
+    learning_rate: float = flag(
+        1e-3, "The peak of the schedule.", short="lr", least=0, everyday=True
+    )
     lr_schedule: Schedule = flag("cosine", "How the rate falls.")
     lr_steps: tuple[float, ...] = flag(
         (0.5, 0.75), "The fractions of the schedule at which `step` divides the rate by 10."
@@ -111,12 +116,18 @@ class Run:
     """The run"""
 
     mode: Literal["train", "eval", "predict", "export", "inspect"] = command_flag(
-        "train", "train also evaluates; inspect only shows what is read from the data."
+        "train",
+        "train also evaluates; inspect only shows what is read from the data.",
+        everyday=True,
     )
-    data_dir: str | None = flag(None, "Your data. Without it, a small embedded set.", is_path=True)
+    data_dir: str | None = flag(
+        None, "Your data. Without it, a small embedded set.", is_path=True, everyday=True
+    )
     use_synthetic_data: bool = flag(False, "Uses random data in memory, to measure speed.")
     model_dir: str | None = command_flag(
-        None, "An existing run to resume, or a new folder. By default a new one under runs/."
+        None,
+        "An existing run to resume, or a new folder. By default a new one under runs/.",
+        everyday=True,
     )
     config: str | None = command_flag(
         None,
@@ -126,10 +137,12 @@ class Run:
     checkpoint: Literal["last", "best"] = command_flag(
         "last", "The weights for eval, predict and export."
     )
-    inputs: str | None = command_flag(None, "For predict: a file or a folder.")
-    export_dir: str | None = command_flag(None, "For export: the folder to write into.")
+    inputs: str | None = command_flag(None, "For predict: a file or a folder.", everyday=True)
+    export_dir: str | None = command_flag(
+        None, "For export: the folder to write into.", everyday=True
+    )
     export_format: Literal["saved_model", "onnx", "litert", "keras"] = command_flag(
-        "saved_model", "For export. onnx and litert need the extra `export`."
+        "saved_model", "For export. onnx and litert need the extra `export`.", everyday=True
     )
     output_dir: str | None = command_flag(
         None, "For eval, predict and inspect: where to write, in place of the run's folder."
@@ -162,21 +175,10 @@ class Run:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings(Hardware, Arithmetic, Recipe, Run):
+class Settings(Hardware, Arithmetic, Recipe, Run, FlagSet):
     """The base of a model's settings. A subclass adds flags, and sets its recipe as defaults."""
 
     model: ClassVar[str]  # The name under which runs know their model.
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        for base in cls.__bases__:
-            if issubclass(base, Settings):
-                recipes.ensure_dataclass(base)
-        recipes.declare_defaults(cls)
-
-    def __new__(cls, *_: Any, **__: Any) -> Self:
-        recipes.ensure_dataclass(cls)  # Only now is it known that no decorator will.
-        return super().__new__(cls)
 
     @classmethod
     def create(cls, given: Mapping[str, Any], saved: Mapping[str, Any] | None = None) -> Self:
@@ -206,17 +208,6 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
         """
         return {}
 
-    @classmethod
-    def about(cls) -> dict[str, About]:
-        """Describes every field, also one whose default a subclass has replaced."""
-        recipes.ensure_dataclass(cls)
-        abouts = {field.name: About("", OnResume.KEPT) for field in dataclasses.fields(cls)}
-        for base in reversed(cls.__mro__):
-            for field in vars(base).get("__dataclass_fields__", {}).values():
-                if "about" in field.metadata:
-                    abouts[field.name] = field.metadata["about"]
-        return abouts
-
     @property
     def recipe_micro_batch_size(self) -> int:
         """The largest micro-batch by default, on a CPU or under --deterministic."""
@@ -224,7 +215,7 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
 
     @property
     def gpu_micro_batch_size(self) -> int | None:
-        """The largest micro-batch by default on a GPU of 16 GB. None is a replica's whole share."""
+        """The largest micro-batch by default on a GPU of 16 GB. None sets no limit."""
         return None
 
     @property
@@ -272,49 +263,62 @@ class Settings(Hardware, Arithmetic, Recipe, Run):
         micro, group = self.micro_batch_size, self.group_size
         if micro and group and micro % group and micro < self.batch_size:
             raise UserError(
-                f"--micro_batch_size {micro} would split batch norm's groups of {group}. "
-                "Make it a multiple, or lower --bn_group_size."
+                f"--micro_batch_size {micro} would split batch norm's groups of {group}.",
+                advice="Make it a multiple, or lower --bn_group_size.",
             )
 
     def check(self) -> None:
         """Refuses values out of range, and flags that cannot work together."""
-        for name, about in self.about().items():
-            value = getattr(self, name)
-            is_default = value == getattr(type(self), name, None)
-            if demand := about.unmet_demand(value, may_be_infinite=is_default):
-                raise UserError(f"--{name} is {value}, but must be {demand}.")
+        super().check()
         if not all(0 < fraction < 1 for fraction in self.lr_steps):
             raise UserError("--lr_steps takes fractions of the schedule, between 0 and 1.")
         if steps := self.profile_steps:
             if len(steps) > 2 or not 1 <= steps[0] <= steps[-1]:
                 raise UserError("--profile_steps takes a first and a last step, such as 10,15.")
             if self.mode != "train":
-                raise UserError("--profile_steps profiles training only. Leave it out.")
+                raise UserError("--profile_steps profiles training only.", advice="Leave it out.")
         if self.portable and not self.deterministic:
-            raise UserError("--portable implies --deterministic. To drop that, give --noportable.")
+            raise UserError(
+                "--portable implies --deterministic.", advice="To drop that, give --noportable."
+            )
         if self.portable and (self.dtype != "fp32" or self.enable_xla):
             other = "--enable_xla" if self.enable_xla else f"--dtype {self.dtype}"
             raise UserError(
-                f"{other} takes kernels by processor, so it is not --portable. Drop one."
+                f"{other} takes kernels by processor, so it is not --portable.", advice="Drop one."
             )
         if self.deterministic and self.fp16_compression:
             raise UserError(
-                "--fp16_compression rounds by replica, so it is not --deterministic. Drop one."
+                "--fp16_compression rounds by replica, so it is not --deterministic.",
+                advice="Drop one.",
             )
         if self.use_synthetic_data and self.data_dir:
-            raise UserError("--use_synthetic_data and --data_dir both name the data. Drop one.")
+            raise UserError(
+                "--use_synthetic_data and --data_dir both name the data.", advice="Drop one."
+            )
         for mode, name in (("predict", "inputs"), ("export", "export_dir")):
             if (self.mode == mode) != bool(getattr(self, name)):
-                raise UserError(f"--mode {mode} and --{name} go together. Give both or neither.")
+                raise UserError(
+                    f"--mode {mode} and --{name} go together.", advice="Give both or neither."
+                )
         if self.export_format != "saved_model" and self.mode != "export":
-            raise UserError("--export_format goes with --mode export. Give both or neither.")
+            raise UserError(
+                "--export_format goes with --mode export.", advice="Give both or neither."
+            )
         if self.tracker and self.mode != "train":
-            raise UserError("--tracker logs training only. Leave it out.")
+            raise UserError("--tracker logs training only.", advice="Leave it out.")
         if self.config and self.needs_weights:
-            raise UserError(f"--config starts a new run. For --mode {self.mode}, give --model_dir.")
+            raise UserError(
+                "--config starts a new run.", advice=f"For --mode {self.mode}, give --model_dir."
+            )
         if self.output_dir and self.mode in ("train", "export"):
-            raise UserError("--output_dir is for eval, predict and inspect. Leave it out.")
+            raise UserError(
+                "--output_dir is for eval, predict and inspect.", advice="Leave it out."
+            )
         if self.mode == "train" and self.checkpoint == "best":
-            raise UserError("Training resumes from the last weights. Drop --checkpoint best.")
+            raise UserError(
+                "Training resumes from the last weights.", advice="Drop --checkpoint best."
+            )
         if self.needs_weights and not (self.model_dir or self.starts_pretrained):
-            raise UserError(f"--mode {self.mode} needs weights. Name a run with --model_dir.")
+            raise UserError(
+                f"--mode {self.mode} needs weights.", advice="Name a run with --model_dir."
+            )

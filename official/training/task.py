@@ -216,7 +216,8 @@ class Task(abc.ABC, Generic[S]):
         if len(signature) != 1:
             raise UserError(
                 f"{self.settings.model} serves {len(signature)} inputs, which only a SavedModel "
-                "takes. Drop --export_format."
+                "takes.",
+                advice="Drop --export_format.",
             )
         [spec] = signature
         return Export(function, tf.TensorSpec(spec.shape, spec.dtype, spec.name or "inputs"))
@@ -226,8 +227,8 @@ class Task(abc.ABC, Generic[S]):
         inputs = getattr(self.model, "inputs", None) or []
         if len(inputs) != 1:
             raise UserError(
-                f"The model of {self.settings.model} does not start from one keras.Input. Give "
-                "its task a `keras_export`, or use model.weights.h5."
+                f"The model of {self.settings.model} does not start from one keras.Input.",
+                advice="Give its task a `keras_export`, or use model.weights.h5.",
             )
         spec = tf.TensorSpec(inputs[0].shape, inputs[0].dtype, name="inputs")
         return Export(self.model, spec, model=stock.copy_of(self.model))

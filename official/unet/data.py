@@ -53,8 +53,8 @@ def load(settings: UNetSettings, known: Facts | None) -> Data:
 
     if known and any(known[name] != data.facts[name] for name in _FACTS_THAT_MUST_MATCH):
         raise UserError(
-            f"The run's classes or channels differ from those of {data.description}. "
-            "Give --data_dir the data that it was made for."
+            f"The run's classes or channels differ from those of {data.description}.",
+            advice="Give --data_dir the data that it was made for.",
         )
     facts = known or data.facts
     num_classes = len(facts["class_names"])

@@ -85,9 +85,12 @@ class UNetSettings(PretrainedFlags, ImageFileFlags, AveragingFlags, MirrorFlags,
         least=8,
         below=4097,
         decides_scores=True,
+        everyday=True,
     )
     dice_weight: float = flag(1.0, "The weight of the soft Dice loss.", least=0)
-    crop_size: int = flag(128, "The side of the squares that training cuts out.", least=8)
+    crop_size: int = flag(
+        128, "The side of the squares that training cuts out.", least=8, everyday=True
+    )
     rare_crops: float = flag(
         0.0, "The part of the crops that are placed on a class, each equally often.", least=0
     )
@@ -118,7 +121,9 @@ class UNetSettings(PretrainedFlags, ImageFileFlags, AveragingFlags, MirrorFlags,
         )
         has_resnet = {**inherited, **given}.get("encoder", "unet") != "unet"
         if has_resnet and given.keys() & {"depth", "base_filters"}:
-            raise UserError("A ResNet encoder has its own --depth and --base_filters. Drop them.")
+            raise UserError(
+                "A ResNet encoder has its own --depth and --base_filters.", advice="Drop them."
+            )
         uses_scenes = not (given.get("data_dir") or given.get("use_synthetic_data"))
 
         # Each update overrides those before it.
@@ -165,7 +170,9 @@ class UNetSettings(PretrainedFlags, ImageFileFlags, AveragingFlags, MirrorFlags,
         super().check()
         class_weights.check(self.class_weights)
         if self.resnet_size and not self.pretrained:
-            raise UserError("A ResNet encoder learns only from trained weights. Give --pretrained.")
+            raise UserError(
+                "A ResNet encoder learns only from trained weights.", advice="Give --pretrained."
+            )
         self.check_whole_groups()
         if self.rare_crops > 1:
             raise UserError(f"--rare_crops is {self.rare_crops}, but must be at most 1.")
@@ -182,6 +189,8 @@ def _inherited_settings(name: str, model: str) -> dict[str, Any]:
             )
         return {"encoder": f"resnet{size}"}
     if not source.run:
-        raise UserError(f"{name} is a U-Net of another library. Give a ResNet, or one of our runs.")
+        raise UserError(
+            f"{name} is a U-Net of another library.", advice="Give a ResNet, or one of our runs."
+        )
     stored = source.run.settings
     return {flag: stored[flag] for flag in _INHERITED_FROM_RUN if flag in stored}

@@ -38,7 +38,7 @@ def parse() -> argparse.Namespace:
     arguments = parser.parse_args()
     if arguments.reference:
         if arguments.flags:
-            raise UserError("A reference run has its own flags. Leave yours out.")
+            raise UserError("A reference run has its own flags.", advice="Leave yours out.")
         return arguments
     if not arguments.module:
         parser.error("name a module, or give --reference")
@@ -63,4 +63,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    exits.run_tool(main)
+    exits.interrupt_on_stop_signals()
+    exits.run_main(main)

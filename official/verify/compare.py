@@ -17,7 +17,7 @@ _ROUNDING, _METRIC_ROUNDING, _GRADIENT_ROUNDING = 1e-4, 1e-3, 1e-2
 _LOOSER_IN_16_BITS = 30
 _COUPLED = (
     "An example's result depends on the others in its micro-batch: batch norm over a "
-    "replica's share, padding that is not masked, or randomness without the example's key."
+    "replica's local batch, padding that is not masked, or randomness without the example's key."
 )
 
 

@@ -32,7 +32,7 @@ _LIBRARIES = ("tensorflow", "keras", "numpy", "scipy", "pillow")
 
 
 @dataclasses.dataclass(frozen=True)
-class Outcome:
+class StepResult:
     weights_sha256: str
     eval: dict[str, float]  # The loss and the metrics, to the last digit.
 
@@ -53,12 +53,12 @@ def read() -> dict[str, Any]:
     return json.loads(PATH.read_text())
 
 
-def stored_outcome(module: str) -> Outcome:
+def stored_outcome(module: str) -> StepResult:
     entry = read()["runs"][module]
-    return Outcome(entry["weights_sha256"], entry["eval"])
+    return StepResult(entry["weights_sha256"], entry["eval"])
 
 
-def write(outcomes: Mapping[str, Outcome]) -> None:
+def write(outcomes: Mapping[str, StepResult]) -> None:
     entries = {
         module: {"flags": f"{SHARED_FLAGS} {RUNS[module]}", **vars(outcome)}
         for module, outcome in outcomes.items()
@@ -67,14 +67,14 @@ def write(outcomes: Mapping[str, Outcome]) -> None:
     files.write_json(PATH, content)
 
 
-def reproduce(module: str) -> Outcome:
+def reproduce(module: str) -> StepResult:
     """Does the reference run of `module` on this machine."""
     with tempfile.TemporaryDirectory(prefix="samestep-verify-") as folder:
         flags = [*SHARED_FLAGS.split(), *RUNS[module].split(), f"--model_dir={folder}"]
         status, errors = runs.launch(module, flags)
         if status:
-            raise UserError(f"{module} fails:\n{runs.last_words(errors)}")
-        return Outcome.of_run(Path(folder))
+            raise UserError(f"{module} fails:\n{runs.error_message(errors)}")
+        return StepResult.of_run(Path(folder))
 
 
 def check(only_module: str | None = None) -> bool:

@@ -16,9 +16,8 @@ from typing import Any
 
 from official.arithmetic import ceil_div
 from official.command import process
-from official.command.process import FIT_FLAGS_VARIABLE
-from official.outputs.checkpoints import Checkpoints
 from official.run import manifest
+from official.run.checkpoints import Checkpoints
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +53,7 @@ def run(module: str, flags: Sequence[str], folder: Path, threads: int | None = N
     facts, *steps = map(json.loads, audit.read_text().splitlines() if audit.exists() else ["{}"])
     evaluation = json.loads(results.read_text())["eval"] if results.exists() else None
     by_number = {step["step"]: step for step in steps}
-    return Run(folder, status, last_words(errors), facts, by_number, evaluation)
+    return Run(folder, status, error_message(errors), facts, by_number, evaluation)
 
 
 def launch(
@@ -65,9 +64,8 @@ def launch(
     calls_main = is_script(module) and _has_call(Path(arguments[0]), rb"\b(api|cli)\.main\(")
     if calls_main or not is_script(module):
         arguments += flags
-    # A script that calls `api.fit` has no command line of ours, and gets the flags this way.
-    calls_fit = not calls_main and _may_call_fit(module)
-    for_fit = {FIT_FLAGS_VARIABLE: json.dumps(list(flags))} if calls_fit else {}
+    if not calls_main and _may_call_fit(module):
+        arguments = ["-m", "official.verify.fit_script", json.dumps(list(flags)), *arguments]
     done = subprocess.run(
         [sys.executable, *arguments],
         # The first two spare a one-file model a second start.
@@ -75,7 +73,6 @@ def launch(
             **process.READ_AT_IMPORT,
             **process.SILENT,
             **os.environ,
-            **for_fit,
             **(environment or {}),
         },
         stdin=subprocess.DEVNULL,
@@ -115,7 +112,7 @@ def rewind(source: Run, step: int, folder: Path) -> None:
     shutil.copy(Checkpoints(source.folder).path(step), Checkpoints(folder).folder)
 
 
-def last_words(errors: str) -> str:
+def error_message(errors: str) -> str:
     """Our own message if there is one, else the end of the traceback."""
     lines = [line for line in errors.splitlines() if line.strip()]
     starts = [i for i, line in enumerate(lines) if line.startswith("Error: ")]

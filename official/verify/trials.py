@@ -43,7 +43,7 @@ def plan(command: Sequence[str], strategies: str, replicas: str, who: str) -> Tr
         module, flags = shlex.join(command), []
     given = {flag.lstrip("-").split("=")[0] for flag in flags if flag.startswith("-")}
     if taken := sorted(given & _OUR_FLAGS):
-        raise UserError(f"{who} chooses --{taken[0]} itself. Leave it out; see --help.")
+        raise UserError(f"{who} chooses --{taken[0]} itself.", advice="Leave it out; see --help.")
     counts = _replica_counts(replicas)
     return Trials(module, flags, layouts(_installed_strategies(strategies), counts))
 
@@ -58,10 +58,12 @@ def _replica_counts(text: str) -> list[int]:
 def _installed_strategies(text: str) -> list[str]:
     strategies = list(filter(None, text.split(",")))
     if unknown := set(strategies) - set(STRATEGIES):
-        raise UserError(f"--strategies has {unknown.pop()!r}. Use {','.join(STRATEGIES)}.")
+        raise UserError(
+            f"--strategies has {unknown.pop()!r}.", advice=f"Use {','.join(STRATEGIES)}."
+        )
     if "horovod" in strategies and not importlib.util.find_spec("horovod"):
         if tuple(strategies) != STRATEGIES:
-            raise UserError("Horovod is not installed. Build it with `make horovod`.")
+            raise UserError("Horovod is not installed.", advice="Build it with `make horovod`.")
         print("Horovod is not installed, so it is left out.")
         strategies.remove("horovod")
     return strategies

@@ -35,7 +35,9 @@ class Verifier:
             self._flags += ["--micro_batch_size", str(size)]
             self._reference = self._run_reference()
         if self._reference.num_micro_batches < 2:
-            raise UserError("A batch is one micro-batch, so none is shared. Raise --batch_size.")
+            raise UserError(
+                "A batch is one micro-batch, so none is shared.", advice="Raise --batch_size."
+            )
         self._hazards = self._reference.facts["hazards"]
 
     def verify(self, layouts: Mapping[str, Sequence[str]]) -> None:

@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from official import api
 from official.api.running import settings_class
+from official.engine.tracing import unsupported_layers
 from official.errors import UserError
-from official.training import hazards
 from tests.support import processes, run
 from tests.support.processes import PYTHON
 
@@ -125,7 +125,9 @@ def test_stock_layers_that_break_the_promise_are_named():
     layers = keras.layers
 
     def found(*hidden):
-        return hazards.find(keras.Sequential([keras.Input([3, 2], batch_size=1), *hidden]))
+        return unsupported_layers.find(
+            keras.Sequential([keras.Input([3, 2], batch_size=1), *hidden])
+        )
 
     assert not found(layers.BatchNormalization(), layers.LSTM(2, dropout=0.1))
     for layer in (

@@ -287,4 +287,4 @@ def test_a_damaged_file_gets_pillows_message(content):
     Path("bad.jpg").write_bytes(content)
     with pytest.raises(UserError) as expected:
         images.read_rgb("bad.jpg")
-    assert pipeline.find_fault(top_left_pixels(["bad.jpg"]), 0) == str(expected.value)
+    assert str(pipeline.find_fault(top_left_pixels(["bad.jpg"]), 0)) == str(expected.value)

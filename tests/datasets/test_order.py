@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from official.datasets import order
-from official.datasets.pipeline import ShareReader, take_rows
+from official.datasets.pipeline import LocalBatchReader, take_rows
 from official.datasets.source import ArraySource
 
 plans = st.builds(order.Plan, st.integers(1, 40), st.integers(1, 12), st.integers(1, 6))
@@ -13,7 +13,7 @@ plans = st.builds(order.Plan, st.integers(1, 40), st.integers(1, 12), st.integer
 @given(plans, st.integers(1, 40))
 def test_shares_cut_the_batch_between_micro_batches(plan, size):
     size = min(size, plan.batch_size)
-    shares = [plan.share(replica, size) for replica in range(plan.num_replicas)]
+    shares = [plan.local_rows(replica, size) for replica in range(plan.num_replicas)]
     assert [row for share in shares for row in share] == list(range(size))
     assert all(share.start % plan.micro_batch_size == 0 for share in shares if share)
 
@@ -24,7 +24,7 @@ def test_readers_together_follow_the_order_from_any_position(plan, size, positio
     position %= 2 * size
     source = ArraySource(x=np.arange(size))
     readers = [
-        ShareReader(source, plan, replica, seed=3, shuffle=True, position=position, epochs=2)
+        LocalBatchReader(source, plan, replica, seed=3, shuffle=True, position=position, epochs=2)
         for replica in range(plan.num_replicas)
     ]
     expected = np.concatenate([order.epoch_order(3, epoch, size) for epoch in (0, 1)])[position:]
@@ -43,7 +43,7 @@ def test_rows_that_are_only_copied_are_those_of_the_pipeline(plan, size, positio
     piped = copied.map(lambda example, _: example)
     assert piped.take_at_once(np.arange(1)) is None
     readers = [
-        ShareReader(source, plan, 0, seed=3, shuffle=True, position=position % size, epochs=2)
+        LocalBatchReader(source, plan, 0, seed=3, shuffle=True, position=position % size, epochs=2)
         for source in (copied, piped)
     ]
     for _ in range(2):
@@ -55,7 +55,9 @@ def test_a_subclass_of_array_source_still_makes_its_own_examples():
         def example(self, index, key):
             return {"x": 2 * super().example(index, key)["x"]}
 
-    reader = ShareReader(Doubled(x=np.arange(3)), order.Plan(3, 3, 1), 0, seed=0, shuffle=False)
+    reader = LocalBatchReader(
+        Doubled(x=np.arange(3)), order.Plan(3, 3, 1), 0, seed=0, shuffle=False
+    )
     assert reader.read()["x"].numpy().tolist() == [0, 2, 4]
 
 
@@ -76,6 +78,6 @@ def test_stored_runs_keep_their_order_and_keys():
 
 def test_a_micro_batch_is_padded_as_if_it_were_alone():
     source = ArraySource(n=np.array([1, 2, 5])).map(lambda e, _: {"x": tf.ones([e["n"]])})
-    reader = ShareReader(source, order.Plan(3, 2, 1), 0, seed=0, shuffle=False)
+    reader = LocalBatchReader(source, order.Plan(3, 2, 1), 0, seed=0, shuffle=False)
     first_two = tf.function(lambda batch: take_rows(batch, 0, 2), input_signature=[reader.spec])
     assert first_two(reader.read())["x"].numpy().tolist() == [[1, 0], [1, 1]]

@@ -18,7 +18,7 @@ def observe(series):
     if series.has_models:
         folder = series.folder / "coco"
         for split, counts in (("train", [0, 9, 0, 0, 1, 8, 0]), ("valid", [3, 0, 1])):
-            series.team.on_chief(
+            series.process_group.on_chief(
                 lambda s=split, c=counts: str(write_coco(folder / s, coco_content(c)))
             )
         flags = (
@@ -50,4 +50,4 @@ def loss_in_a_step(series, name):
         loss_weight=lambda _, term: criterion.WEIGHTS[term],
     )
     series.job(classes, name)
-    return series.team.on_chief(lambda: records(series.folder / name, "train")[0])
+    return series.process_group.on_chief(lambda: records(series.folder / name, "train")[0])

@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 
 from official.errors import RunError
-from official.outputs.checkpoints import Checkpoints
+from official.run.checkpoints import Checkpoints
 from tests.support import layouts
 from tests.support.toy import regression, source, toy
 
@@ -25,7 +25,7 @@ def observe(series):
         return {"early_stopping": early_stopping(series), "refusals": refusals(series)}
     if series.name == layouts.FINISHES:
         newest = Checkpoints(series.folder / "../stopped8").path(8)
-        series.team.on_chief(lambda: newest.write_bytes(newest.read_bytes()[:-9]))
+        series.process_group.on_chief(lambda: newest.write_bytes(newest.read_bytes()[:-9]))
         return {
             "resumed": [series.job(squares(), f"../stopped{stop}", TWELVE_STEPS) for stop in STOPS]
         }
@@ -44,7 +44,7 @@ def refusals(series):
         task.model.w.assign_add(1.0)
         return {}
 
-    index, messages = series.team.index, []
+    index, messages = series.process_group.index, []
     for classes, flags in (
         (squares(), f"-lr {index + 1}"),
         (toy(regression, source(x=range(3 + index))), ""),
@@ -56,5 +56,5 @@ def refusals(series):
             with mock.patch.dict(os.environ, switches):
                 series.job(classes, f"refused{len(messages)}", flags)
         except RunError as error:
-            messages.append(series.team.gather(str(error)))
+            messages.append(series.process_group.gather(str(error)))
     return messages

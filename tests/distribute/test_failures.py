@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from official.outputs.checkpoints import Checkpoints
+from official.run.checkpoints import Checkpoints
 from tests.distribute.support import TOY, final_hash, reading
 from tests.support import processes, records
 from tests.support.processes import PYTHON, Process

@@ -17,12 +17,12 @@ from official import api
 from official.detr import model as detr
 from official.detr import stock as stock_detr
 from official.errors import UserError
-from official.exporting import checking, formats
 from official.layers import stock
 from official.layers.batch_norm import BatchNorm
 from official.mnist.settings import MnistSettings
 from official.mnist.task import MnistTask
 from official.resnet import model as resnet
+from official.serving import checking, formats
 from official.unet import model as unet
 from tests.outputs.support import contents, writer
 from tests.support import ROOT, processes, run

@@ -19,6 +19,7 @@ from keras import layers, ops
 from PIL import Image
 
 from official import api
+from official.engine.observers import input_watch
 from official.errors import RunError, Stopped, UserError
 from official.keras_fit import feeding, fused_norm
 from official.layers import keyed
@@ -273,13 +274,13 @@ def test_a_slow_pipeline_is_named_once(making, warnings, monkeypatch):
     monkeypatch.setattr(
         feeding, "time", mock.Mock(perf_counter=itertools.count(0, making).__next__)
     )
-    monkeypatch.setattr(feeding, "log", mock.Mock())
+    monkeypatch.setattr(input_watch, "log", mock.Mock())
     watch = feeding.Feeding()
     for _ in range(20):
         with watch.making_a_batch():
             pass
         watch.after_step(1)
-    assert [call.args[0].split()[5] for call in feeding.log.warning.mock_calls] == warnings
+    assert [call.args[0].split()[5] for call in input_watch.log.warning.mock_calls] == warnings
 
 
 def test_a_folder_of_images_trains_and_stock_callbacks_write_their_files(two, tmp_path):

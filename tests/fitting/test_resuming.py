@@ -13,7 +13,7 @@ from keras import layers
 from official import api
 from official.errors import Stopped, UserError
 from official.keras_fit import code_digest
-from official.outputs.checkpoints import Checkpoints
+from official.run.checkpoints import Checkpoints
 from tests.fitting.test_cases import counter
 from tests.support import snapshot
 

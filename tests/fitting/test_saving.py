@@ -10,7 +10,7 @@ import pytest
 
 from official import api
 from official.errors import RunError, Stopped, UserError
-from official.outputs.checkpoints import Checkpoints
+from official.run.checkpoints import Checkpoints
 from tests.fitting import script
 from tests.fitting.test_cases import line
 

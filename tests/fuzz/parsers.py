@@ -13,9 +13,9 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
+from official.engine.state import Progress, State
 from official.keras_fit.storage import Position
-from official.outputs import checkpoints
-from official.training.state import Progress, State
+from official.run import checkpoints
 from tests.datasets.writers import idx_bytes
 from tests.fuzz import containers, readers
 from tests.fuzz.containers import CHECKPOINT, IDX, NPZ, PICKLE, RECORDS, WORKBOOK
@@ -275,9 +275,7 @@ def config():
 def checkpoint_of_a_run(step=2):
     progress = Progress(step=step, position=8)
     progress.add_evaluation({"accuracy": 0.5, "by_class": [0.25, 0.75]}, 0.5, is_scheduled=True)
-    arrays = {
-        name: np.ones_like(a) for name, a in State(readers.tiny_model()).snapshot()[0].items()
-    }
+    arrays = {name: np.ones_like(a) for name, a in State(readers.tiny_model()).content()[0].items()}
     return checkpoints.Content(arrays, vars(progress))
 
 

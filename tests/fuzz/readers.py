@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from official import stored
 from official.command import resuming
 from official.datasets import folders
 from official.datasets.formats import (
@@ -26,11 +27,11 @@ from official.datasets.formats import (
 from official.datasets.formats.detection_source import DetectionSource
 from official.datasets.listing import Listing
 from official.distribute.cluster import find_cluster, split_address
+from official.engine.state import State
 from official.errors import UserError
 from official.keras_fit.storage import Storage
-from official.outputs import config, stored
-from official.outputs.checkpoints import Checkpoints
-from official.training.state import State
+from official.run import config
+from official.run.checkpoints import Checkpoints
 from tests.support import classes_of
 
 PICTURE_SIZE = (12, 16)  # The height and width of the samples' images.

@@ -13,7 +13,7 @@ from official.datasets.formats import array_pickles, detection_folders, idx
 from official.datasets.formats.objects import Thing
 from official.distribute.cluster import MAX_WORKERS, find_cluster
 from official.errors import UserError
-from official.outputs import checkpoints
+from official.run import checkpoints
 from tests.datasets.writers import idx_bytes
 from tests.fuzz import containers, harness, parsers, readers
 

@@ -13,9 +13,10 @@ import traceback
 from pathlib import Path
 from unittest.mock import patch
 
-from official.command import cli, flags, process
+from official.command import cli, process
 from official.distribute.layout import Layout
-from official.training.observer import Observer
+from official.engine.observers.observer import Observer
+from official.settings import flags
 from official.training.settings import Settings
 from tests.gpu import mock, plan
 from tests.support import classes_of, words
@@ -39,8 +40,8 @@ class Witness(Observer):
     def after_step(self, report):
         step = {
             "events": _take_events(),
-            "rows": [len(share["id"]) for share in report.shares],
-            "image_shape": report.shares[0]["image"].shape.as_list(),
+            "rows": [len(share["id"]) for share in report.local_batches],
+            "image_shape": report.local_batches[0]["image"].shape.as_list(),
             "examples": int(report.sums.examples),
             "losses": {term: float(total) for term, total in report.sums.losses.items()},
             "was_applied": report.was_applied,
@@ -67,7 +68,7 @@ class Counter(Witness):
 
     @contextlib.contextmanager
     def watching(self):
-        from official.training.feed import Feed
+        from official.engine.feed import Feed
 
         read_ahead = Feed.read_ahead
 
@@ -158,7 +159,7 @@ def run_in_cluster():
         run_job = worker.run_job
 
         def run_series(series, console, *_):
-            hardware = series.layout, series.team, series.parallel_micro_batches
+            hardware = series.layout, series.process_group, series.parallel_micro_batches
 
             def run(model, arguments, observers):
                 kind, task = classes_of(model)
@@ -168,7 +169,7 @@ def run_in_cluster():
 
             for job in JOBS:
                 seen = do(job, run)
-                if series.team.is_chief:
+                if series.process_group.is_chief:
                     write(job, seen)
             return {}
 

@@ -34,7 +34,7 @@ class Check:
 
 
 @dataclasses.dataclass(frozen=True)
-class Outcome:
+class StepResult:
     check: Check
     verdict: str
     seconds: float
@@ -90,7 +90,7 @@ def perform(check, env, seconds=_SECONDS_EACH):
     details = fenced("\n".join(process.output.splitlines()[-_LAST_LINES:]))
     if verdict == "passed" and check.table:
         details = check.table.read_text()
-    return Outcome(check, verdict, time.monotonic() - started, details)
+    return StepResult(check, verdict, time.monotonic() - started, details)
 
 
 def describe(gpus):
@@ -123,7 +123,7 @@ def output_of(command):
 
 def render(head, checks, outcomes):
     lines = [head, "", "| check | result | minutes |", "| --- | --- | --- |"]
-    lines += [f"| {o.check.title} | {o.verdict} | {o.seconds / 60:.1f} |" for o in outcomes]
+    lines += [f"| {o.check.title} | {o.status} | {o.seconds / 60:.1f} |" for o in outcomes]
     lines += [f"| {check.title} | not run yet | |" for check in checks[len(outcomes) :]]
     for outcome in outcomes:
         command = shlex.join(["python", *outcome.check.arguments])
@@ -153,11 +153,11 @@ def main():
         for check in checks:
             print(f"{check.title}: ", end="", flush=True)
             outcomes.append(perform(check, environment(gpus)))
-            print(outcomes[-1].verdict)
+            print(outcomes[-1].status)
             # After each, so that an interrupted run leaves what it has.
             files.write_bytes(arguments.out, render(head, checks, outcomes).encode())
     print(f"The report is in {arguments.out}.")
-    return int(any(outcome.verdict != "passed" for outcome in outcomes))
+    return int(any(outcome.status != "passed" for outcome in outcomes))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import tensorflow as tf
 from official.datasets import digits, order
 from official.layers import augment, context
 from official.mnist import model
-from official.outputs.checkpoints import Checkpoints, decode
+from official.run.checkpoints import Checkpoints, decode
 from tests.mnist.scenarios import FIFTY_STEPS
 from tests.support import layouts, run
 

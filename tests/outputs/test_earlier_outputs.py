@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 from official.errors import UserError
-from official.outputs.checkpoints import Checkpoints
+from official.run.checkpoints import Checkpoints
 from tests.outputs.support import contents, write_inputs, writer
 from tests.support import run
 

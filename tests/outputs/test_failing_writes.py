@@ -18,7 +18,7 @@ from tensorboard.backend.event_processing.event_file_loader import RawEventFileL
 
 from official import files
 from official.errors import UserError
-from official.outputs import checkpoints
+from official.run import checkpoints
 from tests.outputs.support import contents, write_inputs, writer
 from tests.support import processes, run
 

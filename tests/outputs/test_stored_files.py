@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from official.errors import UserError
-from official.outputs import checkpoints
+from official.run import checkpoints
 from tests.distribute.scenarios import squares
 from tests.support import ROOT, run
 

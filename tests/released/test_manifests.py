@@ -8,9 +8,8 @@ import pytest
 
 from official.command import resuming
 from official.errors import UserError
-from official.outputs import config
-from official.run import manifest
-from official.training.flag_fields import OnResume
+from official.run import config, manifest
+from official.settings.flag_fields import OnResume
 from tests.datasets.writers import noise, save
 from tests.support import classes_of, run, snapshot
 
@@ -21,7 +20,7 @@ RESNET = HERE / "0.3.0/resnet"
 @pytest.mark.parametrize("version", ["0.2.0", "0.3.0"])
 @pytest.mark.parametrize("model", ["mnist", "resnet", "unet", "detr"])
 def test_no_setting_of_a_stored_run_comes_from_the_defaults_of_today(model, version):
-    """A new flag needs an entry in `official.outputs.config_upgrade`."""
+    """A new flag needs an entry in `official.run.config_upgrade`."""
     abouts = classes_of(model)[0].about()
     remembered = {name for name in abouts if abouts[name].on_resume is not OnResume.FORGOTTEN}
     assert remembered <= config.read(HERE / version / model / "run", model).settings.keys()

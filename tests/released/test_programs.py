@@ -13,7 +13,7 @@ import tensorflow as tf
 import official.resnet.model
 import official.unet.model  # noqa: F401
 from official import api
-from official.outputs.checkpoints import Checkpoints, decode
+from official.run.checkpoints import Checkpoints, decode
 from tests.released import programs
 from tests.support import processes, run
 from tests.support.processes import PYTHON

@@ -8,8 +8,8 @@ import keras
 import numpy as np
 import pytest
 
-from official.command import flags
-from official.outputs.checkpoints import Checkpoints, decode, with_averages
+from official.run.checkpoints import Checkpoints, decode, with_averages
+from official.settings import flags
 from official.training.task import Data
 from tests.datasets.writers import noise, save
 from tests.released.store import examples_in

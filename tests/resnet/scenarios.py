@@ -24,12 +24,14 @@ def observe(series):
     seen = {}
     if series.has_models:
         folder = series.folder / "photos"
-        series.team.on_chief(lambda: write_class_folders(folder, train=13, val=3, bad=True))
+        series.process_group.on_chief(
+            lambda: write_class_folders(folder, train=13, val=3, bad=True)
+        )
         seen["resnet"] = series.job("resnet", "resnet", "--data_dir", folder, TWENTY_STEPS)
         try:
             series.job(reader_of(folder), "bad_file", "-bs 6")
         except UserError as error:
-            seen["bad_file"] = series.team.gather(str(error))
+            seen["bad_file"] = series.process_group.gather(str(error))
     if series.has_cases:
         seen["sync_bn"] = sync_bn(series)
     return seen

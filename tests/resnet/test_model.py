@@ -9,9 +9,9 @@ import pytest
 
 from official.datasets import images
 from official.errors import UserError
-from official.outputs.checkpoints import Checkpoints, decode
 from official.resnet import model
 from official.resnet.settings import ResNetSettings
+from official.run.checkpoints import Checkpoints, decode
 from official.unet import model as unet_model
 from tests.datasets.writers import write_class_folders
 from tests.support import ROOT, hub_model, records, run, serving, shared

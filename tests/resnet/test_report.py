@@ -10,7 +10,7 @@ from PIL import Image
 
 from official.errors import UserError
 from official.outputs import confusion_matrix
-from official.outputs.checkpoints import Checkpoints, decode
+from official.run.checkpoints import Checkpoints, decode
 from official.training import class_report, class_weights, classification
 from tests.datasets.writers import write_class_folders
 from tests.support import run

@@ -13,8 +13,8 @@ from official import api
 from official.datasets.order import epoch_order
 from official.datasets.source import Source
 from official.errors import UserError
-from official.outputs.checkpoints import Checkpoints
 from official.run import manifest
+from official.run.checkpoints import Checkpoints
 from official.training.task import Data
 from tests.datasets.writers import bands, idx_bytes, noise, save, write_text
 from tests.detr.support import coco_content, write_coco

@@ -4,10 +4,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from official.distribute.team import Team
+from official.distribute.process_group import ProcessGroup
 from official.internals import graph_hooks
 from official.splitting import compiler, importing
-from official.splitting.execution import Sharding, TeamRun
+from official.splitting.execution import DistributedRun, Sharding
 from official.splitting.graph import Tensor
 from official.splitting.layouts import ROWS
 from official.splitting.stages import Tuning
@@ -41,8 +41,8 @@ class Split:
             graph_hooks.add_function(graph_hooks.FunctionDef.FromString(content))
         self._sharding = Sharding(bounds, 1, ordered, is_serial=tuning.get("recomputes", False))
         pieces = [tf.TensorSpec([None, *each.shape[1:]], each.dtype) for each in specs]
-        team = Team(tf.distribute.get_strategy())
-        self._run = TeamRun(self.program, self._sharding, team, pieces, [captured])
+        process_group = ProcessGroup(tf.distribute.get_strategy())
+        self._run = DistributedRun(self.program, self._sharding, process_group, pieces, [captured])
 
     def __call__(self, arrays):
         rows = map(self._sharding.rows_of, self._sharding.shards_of(0))

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from official.command import cli, flags
+from official.command import cli
 from official.errors import UserError
+from official.settings import flags
 from official.training.pretrained import Pretrained
 from official.training.settings import Settings
 

@@ -1,6 +1,6 @@
 """A model command that runs many jobs in one launch, and writes down what it saw.
 
-It goes through the real command line, launcher and team. Only the job is replaced, by a series.
+It goes through the real command line and launcher. Only the job is replaced, by a series.
 While working on one model, SCENARIOS=resnet leaves out the others.
 """
 
@@ -9,7 +9,8 @@ import os
 import re
 
 from official import files
-from official.command import cli, flags
+from official.command import cli
+from official.settings import flags
 from official.training.settings import Settings
 from tests.support import classes_of, layouts, words
 
@@ -29,17 +30,19 @@ class ScenarioSettings(Settings):
 
 class Series:
     def __init__(self, job, console):
-        self.folder, self.name, self.team = job.folder, job.folder.name, job.team
+        self.folder, self.name, self.process_group = job.folder, job.folder.name, job.process_group
         self.has_cases = self.name in layouts.WITH_CASES
         self.has_models = self.name in layouts.WITH_MODELS
-        self._hardware = job.layout, job.team, job.parallel_micro_batches
+        self._hardware = job.layout, job.process_group, job.parallel_micro_batches
         self._console = console
 
     def run(self):
-        observed = {"num_replicas": self.team.num_replicas}
+        observed = {"num_replicas": self.process_group.num_replicas}
         for module in filter(re.compile(os.environ.get("SCENARIOS", "")).search, MODULES):
             observed |= importlib.import_module(module).observe(self)
-        self.team.on_chief(lambda: files.write_json(self.folder / "observed.json", observed))
+        self.process_group.on_chief(
+            lambda: files.write_json(self.folder / "observed.json", observed)
+        )
         return {}
 
     def job(self, model, folder, *arguments):

@@ -11,8 +11,9 @@ import sys
 import time
 from pathlib import Path
 
-from official.command import cli, flags
+from official.command import cli
 from official.distribute.cluster import find_cluster
+from official.settings import flags
 from official.training.settings import Settings
 
 FLAGS = "--deterministic --micro_batch_size 1 -bs 6 -lr 0.1 -te 4 --log_every_steps 1"
@@ -29,7 +30,7 @@ def load_task():
     import numpy as np
     import tensorflow as tf
 
-    from official.outputs.checkpoints import Checkpoints
+    from official.run.checkpoints import Checkpoints
     from tests.support.toy import regression, source, toy
 
     given = flags.parse(SlowSettings, sys.argv[1:] if __name__ == "__main__" else [])

@@ -5,9 +5,9 @@ import numpy as np
 import tensorflow as tf
 
 from official.datasets.source import ArraySource
+from official.engine.evaluation import ExactEvaluator
 from official.layers.keyed import Dropout
-from official.outputs.checkpoints import Checkpoints, decode
-from official.training.evaluation import ExactEvaluator
+from official.run.checkpoints import Checkpoints, decode
 from official.training.task import Outputs
 from tests.support import records
 from tests.support.toy import Scalar, given_loss, regression, slope, source, toy
@@ -24,7 +24,7 @@ def weight(classes):
 
 
 def logged(series, folder):
-    return series.team.on_chief(lambda: records(series.folder / folder, "train"))
+    return series.process_group.on_chief(lambda: records(series.folder / folder, "train"))
 
 
 def visits(series):
@@ -46,7 +46,7 @@ def visits(series):
         series.job(classes, f"visits{size}", f"-te {epochs} --log_every_steps 1")
         seen[size] = {
             "steps": [np.repeat(range(size), s["ids"]).tolist() for s in classes[1].sums],
-            "decoded": sorted(i for worker in series.team.gather(decoded) for i in worker),
+            "decoded": sorted(i for worker in series.process_group.gather(decoded) for i in worker),
         }
     return seen
 
@@ -68,10 +68,10 @@ def means(series):
         results = series.job(classes, f"means{micro}", "--micro_batch_size", micro)
         seen[micro] = [results["eval"], *logged(series, f"means{micro}")]
     seen["counts"] = [
-        ExactEvaluator(classes[1].last, source(x=range(size)), series.team, 6, 1).run()
+        ExactEvaluator(classes[1].last, source(x=range(size)), series.process_group, 6, 1).run()
         for size in (1, 5, 6, 7, 13)
     ]
-    if series.team.num_replicas == 2:
+    if series.process_group.num_replicas == 2:
         series.job(toy(given_loss, source(x=[1] * 1000)), "long", "-bs 2 --log_every_steps 500")
         seen["long"] = logged(series, "long")
     return seen
@@ -83,7 +83,9 @@ def dropout(series):
         return {"masks": tf.one_hot(batch["id"], 8, axis=0) @ kept}
 
     classes = toy(lambda model, _: 0 * model.w, source(x=np.ones((8, 64))), metrics=masks)
-    series.job(classes, "dropout", "-bs 8 --micro_batch_size", -(-8 // series.team.num_replicas))
+    series.job(
+        classes, "dropout", "-bs 8 --micro_batch_size", -(-8 // series.process_group.num_replicas)
+    )
     return classes[1].sums[0]["masks"].tolist()
 
 
@@ -125,23 +127,23 @@ def overflow(series):
     for step in (1, 2):
         series.job(classes, "overflow", "-te 2 --dtype fp16 --max_train_steps", step)
         read = Checkpoints(series.folder / "overflow").read
-        scale = series.team.on_chief(lambda read=read: decode(read())[1]["loss_scale"])
-        seen += series.team.gather([step, weight(classes), scale])
+        scale = series.process_group.on_chief(lambda read=read: decode(read())[1]["loss_scale"])
+        seen += series.process_group.gather([step, weight(classes), scale])
     return seen
 
 
 def unlike_starts(series):
     def model():
         scalar = Scalar()
-        scalar.w.assign(10.0 * series.team.index)
+        scalar.w.assign(10.0 * series.process_group.index)
         return scalar
 
     classes = toy(slope, source(x=[1] * 4), model=model)
-    folder = "starts" if series.team.is_chief else f"nowhere{series.team.index}"
+    folder = "starts" if series.process_group.is_chief else f"nowhere{series.process_group.index}"
     seen = []
     for step in (1, 2):
         results = series.job(classes, folder, "-te 2 --optimizer momentum --max_train_steps", step)
-        seen += series.team.gather([results["step"], weight(classes)])
+        seen += series.process_group.gather([results["step"], weight(classes)])
     return {"seen": seen, "strays": [path.name for path in series.folder.glob("nowhere*")]}
 
 

@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from official.command import flags
+from official.engine.observers import standard
+from official.engine.state import Progress
 from official.errors import UserError
 from official.mnist.settings import MnistSettings
-from official.observers import standard
-from official.training.state import Progress
+from official.settings import flags
 from tests.support import ROOT, processes, run
 from tests.support.processes import PYTHON
 from tests.support.toy import ToySettings, regression, source, toy

@@ -4,8 +4,8 @@ import typing
 
 import pytest
 
-from official.command import flags
 from official.errors import UserError
+from official.settings import flags
 from tests.support import classes_of
 
 

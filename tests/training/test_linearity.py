@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from official.training.linearity import Linearity
+from official.engine.tracing.linearity import Linearity
 
 FIGURES = {
     "sum": [

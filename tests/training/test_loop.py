@@ -10,10 +10,10 @@ import keras
 import numpy as np
 import pytest
 
+from official.engine.optimizer import learning_rate
 from official.errors import RunError, UserError
-from official.outputs import checkpoints, model_dir
-from official.outputs.checkpoints import Checkpoints
-from official.training.optimizer import learning_rate
+from official.run import checkpoints, model_dir
+from official.run.checkpoints import Checkpoints
 from official.training.task import Data
 from tests.distribute.scenarios import TWELVE_STEPS, squares
 from tests.support import records, run, snapshot

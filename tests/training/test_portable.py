@@ -12,8 +12,10 @@ import pytest
 import tensorflow as tf
 
 from official.command import hardware
+from official.engine.tracing import graphs
 from official.errors import UserError
-from official.training import graphs, portable_ops
+from official.internals import graph_hooks
+from official.portable import portable_ops
 from official.training.settings import Settings
 from official.verify import reference
 from tests.support import ROOT, processes, run
@@ -65,7 +67,7 @@ def test_other_bits_are_reported_with_the_versions_that_differ(monkeypatch, caps
     expected = reference.stored_outcome("official.mnist")
     versions = reference.read()["versions"] | {"numpy": "1.0"}
     monkeypatch.setattr(
-        reference, "reproduce", lambda _: reference.Outcome("0" * 64, expected.eval)
+        reference, "reproduce", lambda _: reference.StepResult("0" * 64, expected.eval)
     )
     monkeypatch.setattr(reference, "versions", lambda: versions)
     assert not reference.check("official.mnist")
@@ -87,7 +89,7 @@ def test_other_bits_are_reported_with_the_versions_that_differ(monkeypatch, caps
 )
 def test_unknown_ops_are_found(function, names):
     graph = graphs.trace(function, tf.TensorSpec([2, 2])).graph
-    assert portable_ops.unknown(graphs.all_nodes(graph)) == names
+    assert portable_ops.unknown(graph_hooks.all_nodes(graph)) == names
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from official.command import flags
+from official.settings import flag_help, flags
 from official.training.optional_flags import BatchNormFlags
 from official.training.settings import Settings, flag
 
@@ -53,7 +53,7 @@ class FromSecondBase(BatchNormFlags, NoAnnotation):
 )
 def test_the_default_counts_and_the_flag_still_works(settings_class):
     assert settings_class().learning_rate == settings_class.create({}).learning_rate == 0.5
-    assert "--learning_rate, -lr  (default: 0.5)" in flags.help_text(settings_class, "python")
+    assert "--learning_rate, -lr  (default: 0.5)" in flag_help.text(settings_class, "python")
     assert settings_class.create(flags.parse(settings_class, ["-lr", "2"])).learning_rate == 2
 
 

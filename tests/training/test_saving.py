@@ -10,16 +10,17 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
-from official.command import bad_examples, loading
+from official.command.data import bad_examples, loading
 from official.command.job import Job
-from official.distribute.team import Team
+from official.distribute.process_group import ProcessGroup
+from official.engine import state
+from official.engine.observers.recorder import Recorder
+from official.engine.tracing import memory
 from official.errors import RunError, UserError
 from official.layers.convolution import convolve
-from official.observers.recorder import Recorder
-from official.outputs import checkpoints
-from official.outputs.checkpoints import Checkpoints
 from official.outputs.config import RunConfig
-from official.training import memory, state
+from official.run import checkpoints
+from official.run.checkpoints import Checkpoints
 from tests.datasets.writers import bands, noise, save, write_class_folders, write_text
 from tests.distribute.scenarios import TWELVE_STEPS, squares
 from tests.outputs.support import CLASSIFIER
@@ -213,8 +214,8 @@ def test_the_data_of_any_model_stays_the_runs_when_a_file_is_emptied(model, writ
 
     def job(run_config, **flags):
         settings = settings_class.create({"data_dir": "data", **flags})
-        team = Team(tf.distribute.get_strategy())
-        return Job(task_class, settings, Path("run"), run_config, None, team, None, 1)
+        process_group = ProcessGroup(tf.distribute.get_strategy())
+        return Job(task_class, settings, Path("run"), run_config, None, process_group, None, 1)
 
     write()
     first = loading.load_data(job(None))
@@ -230,7 +231,7 @@ def test_the_data_of_any_model_stays_the_runs_when_a_file_is_emptied(model, writ
 
 def test_a_micro_batch_that_cannot_fit_the_host_is_refused_before_it_is_read(monkeypatch):
     """The convolution keeps 32 x 32 x 3 floats of each image."""
-    monkeypatch.setattr("official.training.feed.Feed._read", lambda _: pytest.fail("It was read."))
+    monkeypatch.setattr("official.engine.feed.Feed._read", lambda _: pytest.fail("It was read."))
     monkeypatch.setattr(memory, "host_limit", lambda: 100 * 32 * 32 * 3 * 4)
     flags = "--use_synthetic_data --max_train_steps 1 -bs 128 --micro_batch_size"
     with pytest.raises(UserError, match=r"micro-batch of 128\. Try --micro_batch_size 64"):

@@ -8,13 +8,14 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from official.command import cli, flags, tuning
-from official.datasets.pipeline import ShareReader
-from official.distribute.team import Team
+from official.command import cli, tuning
+from official.datasets.pipeline import LocalBatchReader
+from official.distribute.process_group import ProcessGroup
+from official.engine.observers.input_watch import InputWatch
+from official.engine.observers.observer import Observer, StepReport
+from official.engine.tracing import reductions
 from official.errors import RunError, UserError
-from official.observers.input_watch import InputWatch
-from official.training import reductions
-from official.training.observer import Observer, StepReport
+from official.settings import flags
 from tests.support import classes_of, run, words
 from tests.support.toy import Scalar, regression, slope, source, toy
 
@@ -78,7 +79,7 @@ def test_an_error_of_the_model_gets_no_advice():
 
 
 def test_an_all_reduce_that_loses_examples_ends_the_run(monkeypatch):
-    monkeypatch.setattr("official.training.summing.all_reduce", lambda tensor, _: tensor)
+    monkeypatch.setattr("official.engine.sums.fixed_point.all_reduce", lambda tensor, _: tensor)
     _, task = classes = toy(slope, source(x=[1, 2, 3, 4]))
     with pytest.raises(RunError, match="cover 2 examples, but the batch has 4"):
         run(classes, "-ng 2")
@@ -90,7 +91,7 @@ def test_a_step_runs_while_the_last_is_reported_and_the_next_is_read(monkeypatch
     meeting = threading.Barrier(3, timeout=60)
     reads = []
 
-    def read(reader, stock=ShareReader.read):
+    def read(reader, stock=LocalBatchReader.read):
         reads.append(1)
         if len(reads) == 3:
             meeting.wait()
@@ -112,7 +113,7 @@ def test_a_step_runs_while_the_last_is_reported_and_the_next_is_read(monkeypatch
 
         return batch["x"] * model.w + 0 * tf.numpy_function(meet, [model.w.value], tf.float32)
 
-    monkeypatch.setattr(ShareReader, "read", read)
+    monkeypatch.setattr(LocalBatchReader, "read", read)
     settings_class, task = toy(loss, source(x=[1, 1, 1]))
     given = flags.parse(settings_class, words("-bs 1"))
     cli.run(settings_class, lambda: task, given, ["toy"], observers=[Lagging()])
@@ -151,8 +152,8 @@ def test_a_gpu_takes_equal_pieces_of_its_share_that_fit(model, given, replicas, 
 @pytest.mark.parametrize(("input_seconds", "warnings"), [(0.05, 0), (0.25, 1)])
 def test_waiting_for_input_is_told_once(input_seconds, warnings, monkeypatch):
     told = []
-    monkeypatch.setattr("official.observers.input_watch.log.warning", told.append)
-    watch = InputWatch(Team(tf.distribute.OneDeviceStrategy("/CPU:0")), every_steps=10)
+    monkeypatch.setattr("official.engine.observers.input_watch.log.warning", told.append)
+    watch = InputWatch(ProcessGroup(tf.distribute.OneDeviceStrategy("/CPU:0")), every_steps=10)
     for number in range(1, 31):
         watch.after_step(StepReport(number, [], None, 0, True, 1, input_seconds, []))
     assert ["waited for input 25% of the time" in text for text in told] == [True] * warnings

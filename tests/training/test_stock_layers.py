@@ -53,7 +53,7 @@ def test_a_graph_with_many_variables_has_the_bits_of_one_device(monkeypatch):
         x = x * layers.Conv2D(8, 1, activation="sigmoid")(pooled)
         return keras.Model(inputs, layers.Dense(3)(layers.GlobalAveragePooling2D()(x)))
 
-    monkeypatch.setattr("official.training.step._FEW_VARIABLES", 0)
+    monkeypatch.setattr("official.engine.step._FEW_VARIABLES", 0)
     flags = "--deterministic -bs 6 --micro_batch_size 2 -te 1"
     one, three = (train(build, f"{flags} -ng {n}", y=X[:6]) for n in (1, 3))
     assert one["weights_sha256"] == three["weights_sha256"]

@@ -6,38 +6,38 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from official.training import summing
-from official.training.buffers import Buffers
+from official.engine.sums import fixed_point
+from official.engine.sums.buffers import Buffers
 
 
 @settings(max_examples=25)
 @given(st.lists(st.floats(-(2.0**40), 2.0**40, width=32), min_size=1, max_size=8))
 def test_a_ledger_sums_to_the_exact_total(values):
-    ledger = summing.Ledger()
-    total = sum(ledger.pack({"x": tf.constant(value)}) for value in values)
-    unpacked = float(ledger.unpack(total)["x"])
+    packer = fixed_point.SumPacker()
+    total = sum(packer.pack({"x": tf.constant(value)}) for value in values)
+    unpacked = float(packer.unpack(total)["x"])
     assert unpacked == pytest.approx(math.fsum(values), rel=1e-15, abs=1e-11)
 
 
 @pytest.mark.parametrize("values", [(2.0**70, 0.25, -(2.0**70)), (-(2.0**46), -(2.0**60), 2.0**45)])
 def test_a_ledger_takes_the_squared_errors_of_unscaled_targets(values):
-    ledger = summing.Ledger()
-    total = sum(ledger.pack({"x": tf.constant(value)}) for value in values)
-    assert float(ledger.unpack(total)["x"]) == math.fsum(values)
+    packer = fixed_point.SumPacker()
+    total = sum(packer.pack({"x": tf.constant(value)}) for value in values)
+    assert float(packer.unpack(total)["x"]) == math.fsum(values)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, 1e30])
 def test_a_value_that_does_not_fit_spoils_only_itself(bad):
-    ledger = summing.Ledger()
-    total = sum(ledger.pack({"x": tf.constant([x, 1.0])}) for x in (bad, 2.0))
-    assert np.array_equal(ledger.unpack(total)["x"], [np.nan, 2], equal_nan=True)
+    packer = fixed_point.SumPacker()
+    total = sum(packer.pack({"x": tf.constant([x, 1.0])}) for x in (bad, 2.0))
+    assert np.array_equal(packer.unpack(total)["x"], [np.nan, 2], equal_nan=True)
 
 
 @pytest.mark.parametrize("counts", [(16_777_216, 1), (1_500_000_000, 1_500_000_000)])
 def test_counts_stay_exact_past_float32_and_int32(counts):
-    ledger = summing.Ledger()
-    total = sum(ledger.pack({"x": tf.zeros([]), "n": tf.constant(n)}) for n in counts)
-    assert ledger.unpack(total)["n"] == sum(counts)
+    packer = fixed_point.SumPacker()
+    total = sum(packer.pack({"x": tf.zeros([]), "n": tf.constant(n)}) for n in counts)
+    assert packer.unpack(total)["n"] == sum(counts)
 
 
 def test_buffers_give_back_what_they_took():

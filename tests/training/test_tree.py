@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from official.command import tuning
 from official.datasets.order import Plan, epoch_order
-from official.training import tree
+from official.engine.sums import tree
 from tests.support import classes_of, run
 from tests.support.toy import regression, source, toy
 from tests.training.core_cases import sum_of_rows, tree_rows
@@ -30,7 +30,7 @@ def test_the_subtrees_of_any_layout_make_up_one_tree(batch_size, size, replicas)
     sums = {}
     for replica in range(replicas):
         nodes = tree.subtrees(plan, replica)
-        own = sorted({row // size for row in plan.share(replica)})
+        own = sorted({row // size for row in plan.local_rows(replica)})
         assert [index for node in nodes for index in node] == own
         sums |= {node: sum_by_halves(rows[node]) for node in nodes}
     np.testing.assert_array_equal(tree.total(range(len(rows)), sums), sum_by_halves(rows))

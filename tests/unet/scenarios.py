@@ -21,7 +21,7 @@ def write_pairs(folder, count=9, seed=0):
 def observe(series):
     if not series.has_models:
         return {}
-    series.team.on_chief(lambda: write_pairs(series.folder / "pairs"))
+    series.process_group.on_chief(lambda: write_pairs(series.folder / "pairs"))
     flags = "--deterministic -bs 5 --micro_batch_size 2 -te 4 --class_weights 0.3,1.7"
     flags += " --zoom 1.5 --rare_crops 0.5 --tta_flip"
     return {"unet": series.job("unet", "unet", "--data_dir", series.folder / "pairs", TINY, flags)}

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from official.errors import UserError
-from official.outputs.checkpoints import Checkpoints, decode
 from official.resnet import weights as resnet_weights
+from official.run.checkpoints import Checkpoints, decode
 from official.training.pretrained import Pretrained
 from official.unet import augment, model, resizing, tiles, weights
 from official.unet.settings import UNetSettings

@@ -10,7 +10,7 @@ import tensorflow as tf
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from official.command import flags
+from official.settings import flags
 from official.unet import augment, model, tiles
 from official.unet.settings import UNetSettings
 from tests.datasets.writers import save

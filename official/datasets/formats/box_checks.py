@@ -35,8 +35,9 @@ def check(annotations: Annotations) -> None:
     origin = annotations.origin
     if len(rows) and np.all((width <= 1) & (height <= 1) & (x <= 1) & (y <= 1)):
         raise UserError(
-            f"All boxes in {origin} are smaller than a pixel, so they seem to be fractions of "
-            "the image. Multiply them by its width and height."
+            f"All boxes in {origin} are smaller than a pixel, so they seem to be fractions of the "
+            "image.",
+            advice="Multiply them by its width and height.",
         )
     if len(rows) < _LEAST_BOXES:
         return
@@ -54,8 +55,8 @@ def check(annotations: Annotations) -> None:
     if have_that_area > 0.5 or (fit_as_corners and past_the_edge > 0.5):
         sign = "by their areas" if have_that_area > 0.5 else "as most would pass the image's edge"
         raise UserError(
-            f"The boxes in {origin} seem to be [left, top, right, bottom], {sign}. Make them "
-            "[left, top, width, height]."
+            f"The boxes in {origin} seem to be [left, top, right, bottom], {sign}.",
+            advice="Make them [left, top, width, height].",
         )
     if past_the_edge > _USUAL_PAST_THE_EDGE:
         log.warning(

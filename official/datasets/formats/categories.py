@@ -34,7 +34,8 @@ def merge(splits: Sequence[Annotations]) -> dict[str, int]:
             if abs(category_id) > MAX_ID:
                 raise UserError(
                     f"The id of the category {name[:80]!r} in {annotations.origin} does not fit "
-                    "64 bits. Number the categories anew."
+                    "64 bits.",
+                    advice="Number the categories anew.",
                 )
             ids_by_name.setdefault(name, category_id)
     ordered_names = sorted(ids_by_name, key=lambda name: (ids_by_name[name], name))
@@ -51,7 +52,8 @@ def check_spelling(splits: Sequence[Annotations]) -> None:
             if other != name and owner is not annotations and other not in own_names:
                 raise UserError(
                     f"{owner.origin} has the category {other!r}, and {annotations.origin} has "
-                    f"{name!r}. Spell them alike, or more unlike if they are two classes."
+                    f"{name!r}.",
+                    advice="Spell them alike, or more unlike if they are two classes.",
                 )
             if other != name and owner is annotations:
                 log.warning(f"{owner.origin} has both {other!r} and {name!r}, as two classes.")
@@ -85,8 +87,8 @@ def labels_by_id(annotations: Annotations, class_names: Sequence[str]) -> dict[i
     for category_id, name in _distinct_names(annotations).items():
         if name not in labels_by_name:
             raise UserError(
-                f"{annotations.origin} has the category {name!r}, which these weights do not "
-                "know. Train a new run on it, from them with --pretrained."
+                f"{annotations.origin} has the category {name!r}, which these weights do not know.",
+                advice="Train a new run on it, from them with --pretrained.",
             )
         labels[category_id] = labels_by_name[name]
     return labels

@@ -67,8 +67,8 @@ def read_splits(folder: Path) -> Cifar:
     for split in splits.values():
         if split.labels.min() < 0 or split.labels.max() >= label_limit:
             raise UserError(
-                f"{folder} has labels past its {len(class_names)} class names. "
-                "Fix the labels or the names."
+                f"{folder} has labels past its {len(class_names)} class names.",
+                advice="Fix the labels or the names.",
             )
     return Cifar(splits, class_names)
 
@@ -117,7 +117,9 @@ def _read_pickled_batch(path: Path) -> _Batch:
     if not (has_integer_labels and has_row_per_label and image_rows.dtype == np.uint8):
         raise UserError(f"{path} must have a label for each row of {_IMAGE_BYTES} bytes of data.")
     if labels.min() < 0 or labels.max() >= idx.MAX_CLASSES:
-        raise UserError(f"{path} has labels outside 0 to {idx.MAX_CLASSES - 1:,}. Fix them.")
+        raise UserError(
+            f"{path} has labels outside 0 to {idx.MAX_CLASSES - 1:,}.", advice="Fix them."
+        )
     return _Batch(image_rows, labels)
 
 
@@ -151,7 +153,9 @@ def _read_class_names(folder: Path) -> list[str]:
     names = content.get(names_key, [])
     is_list = isinstance(names, list | tuple) or (isinstance(names, np.ndarray) and names.ndim == 1)
     if not (is_list and all(map(_is_name, names))):
-        raise UserError(f"{names_key} in {path} must be a list of names. Download it again.")
+        raise UserError(
+            f"{names_key} in {path} must be a list of names.", advice="Download it again."
+        )
     return [folders.encodable(array_pickles.as_str(name)) for name in names]
 
 
@@ -165,4 +169,6 @@ def _unpickle(path: Path) -> dict[str, Any]:
     try:
         return array_pickles.read_dict(path)
     except Exception as error:  # A damaged pickle can raise nearly anything.
-        raise UserError(f"{path} is not a whole CIFAR file ({error}). Download it again.") from None
+        raise UserError(
+            f"{path} is not a whole CIFAR file ({error}).", advice="Download it again."
+        ) from None

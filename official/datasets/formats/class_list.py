@@ -97,8 +97,8 @@ def find(listing: Listing) -> ClassList:
         only_repeats_names = not other.colours and not other.values and other.names == best.names
         if other != best and not only_repeats_names:
             raise UserError(
-                f"{best.path} and {other.path} list the classes differently. Choose one with "
-                "--class_list."
+                f"{best.path} and {other.path} list the classes differently.",
+                advice="Choose one with --class_list.",
             )
     return best
 
@@ -144,7 +144,9 @@ def _line_records(path: Path) -> list[_Record]:
     lines = [_QUOTED.sub(r"\1", line) for line in lines]
     lines = [line for line in lines if not _NO_CLASS.fullmatch(line)]
     if any(len(line) > _MAX_LINE_LENGTH for line in lines):
-        raise UserError(f"{path} has a line too long for a name. Put each class on its own line.")
+        raise UserError(
+            f"{path} has a line too long for a name.", advice="Put each class on its own line."
+        )
     uncommented = [line for line in lines if not line.startswith("#")]
     for form in _LINE_FORMS:
         matches = [match for line in lines if (match := form.fullmatch(line))]
@@ -217,6 +219,6 @@ def _check_distinct(listed: ClassList, keys: list[Colour] | list[int], what: str
     for key, name in zip(keys, listed.names, strict=False):
         if name_by_key.setdefault(key, name) != name:
             raise UserError(
-                f"{name_by_key[key]!r} and {name!r} have the same {what}, {key}, in {listed.path}. "
-                "Remove one."
+                f"{name_by_key[key]!r} and {name!r} have the same {what}, {key}, in {listed.path}.",
+                advice="Remove one.",
             )

@@ -61,8 +61,8 @@ def read(path: Path, with_masks: bool = False) -> Annotations:
     things = [thing for picture in pictures for thing in picture.things]
     if things and all(thing.is_crowd for thing in things):
         raise UserError(
-            f"Every annotation in {path} has iscrowd 1, so nothing could be learned or scored. "
-            "Set it to 0 for single objects; some tools set it for every mask."
+            f"Every annotation in {path} has iscrowd 1, so nothing could be learned or scored.",
+            advice="Set it to 0 for single objects; some tools set it for every mask.",
         )
 
     used_ids = sorted({thing.category for thing in things})

@@ -55,8 +55,8 @@ def _choose_files(listing: Listing, named: Mapping[str, Path]) -> dict[str, Path
     for use, candidates in folders.by_use(by_split).items():
         if use not in named and len(candidates) > 1:
             raise UserError(
-                f"Both {candidates[0]} and {candidates[1]} could be meant. "
-                f"Name one with --{use}_annotations."
+                f"Both {candidates[0]} and {candidates[1]} could be meant.",
+                advice=f"Name one with --{use}_annotations.",
             )
         chosen.setdefault(use, candidates[0])
     return chosen

@@ -72,7 +72,7 @@ def open_splits(
     flags = {"train": train_annotations, "eval": eval_annotations}
     named = {use: folders.existing(p, f"--{use}_annotations") for use, p in flags.items() if p}
     if not (data_dir or named):
-        raise UserError("No data is named. Give --data_dir or --train_annotations.")
+        raise UserError("No data is named.", advice="Give --data_dir or --train_annotations.")
     root = folders.existing(data_dir) if data_dir else next(iter(named.values()))
     looks_for_more = root.is_dir() and not (eval_only and "eval" in named)
     if data_dir and root.is_file() and root not in named.values():
@@ -86,7 +86,9 @@ def open_splits(
         name = _choose_format(listing, data_format, named)
         splits = _read_and_check(name, listing, request)
     if not splits:
-        raise UserError(f"{listing.root} holds no {name.upper()} annotations. Check --data_dir.")
+        raise UserError(
+            f"{listing.root} holds no {name.upper()} annotations.", advice="Check --data_dir."
+        )
 
     for annotations in splits.values():
         objects.clean_boxes(annotations)
@@ -133,7 +135,8 @@ def _choose_format(listing: Listing, data_format: Format, named: Mapping[str, Pa
         if data_format not in ("auto", name) or (is_yaml and "eval" in named):
             raise UserError(
                 "--eval_annotations names a COCO file, and --train_annotations a COCO file or "
-                "YOLO's YAML file. Drop the flag, or --data_format."
+                "YOLO's YAML file.",
+                advice="Drop the flag, or --data_format.",
             )
         return name
     if data_format != "auto":
@@ -141,8 +144,8 @@ def _choose_format(listing: Listing, data_format: Format, named: Mapping[str, Pa
     present = [name for name, reader in _READERS.items() if reader.is_present(listing)]
     if not present:
         raise UserError(
-            f"{listing.root} holds no COCO .json file, YOLO .txt files or VOC .xml files. Check "
-            "--data_dir, or give --train_annotations."
+            f"{listing.root} holds no COCO .json file, YOLO .txt files or VOC .xml files.",
+            advice="Check --data_dir, or give --train_annotations.",
         )
     if len(present) > 1:
         log.warning(

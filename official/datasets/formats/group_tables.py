@@ -57,8 +57,8 @@ def read(account: Account, title: str | None) -> Groups | None:
                 return groups
     if title:
         raise UserError(
-            f"No table in {listing.root} has a column {title!r} beside the names of its images. "
-            "Check --group_by."
+            f"No table in {listing.root} has a column {title!r} beside the names of its images.",
+            advice="Check --group_by.",
         )
     return None
 
@@ -90,7 +90,8 @@ def _read_column(index: ImageIndex, paths: Sequence[Path], pattern: str) -> Grou
             if image and group and by_image.setdefault(image, group) != group:
                 raise UserError(
                     f"Line {row.line} of {path} gives {image} the {title} {group!r}, but it "
-                    f"already has {by_image[image]!r}. Keep one, or give --group_by none."
+                    f"already has {by_image[image]!r}.",
+                    advice="Keep one, or give --group_by none.",
                 )
     return Groups(title, by_image, used) if by_image else None
 

@@ -108,7 +108,7 @@ def read_idx(path: Path) -> np.ndarray:
             stream = gzip.GzipFile(fileobj=file) if is_gzipped else file
             return _read_array(stream, path)
     except (EOFError, struct.error, zlib.error, gzip.BadGzipFile):
-        raise UserError(f"{path} is cut off or damaged. Download it again.") from None
+        raise UserError(f"{path} is cut off or damaged.", advice="Download it again.") from None
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
 
@@ -116,7 +116,7 @@ def read_idx(path: Path) -> np.ndarray:
 def _read_array(stream: IO[bytes] | gzip.GzipFile, path: Path) -> np.ndarray:
     leading_zeros, type_code, rank = struct.unpack(">HBB", stream.read(4))
     if leading_zeros != 0 or type_code not in _DTYPE_BY_CODE or rank > _MAX_RANK:
-        raise UserError(f"{path} is not an IDX file of whole numbers. Download it again.")
+        raise UserError(f"{path} is not an IDX file of whole numbers.", advice="Download it again.")
     dtype = np.dtype(_DTYPE_BY_CODE[type_code])
     shape = struct.unpack(f">{rank}I", stream.read(4 * rank))
 
@@ -124,7 +124,9 @@ def _read_array(stream: IO[bytes] | gzip.GzipFile, path: Path) -> np.ndarray:
     if declared_bytes > MAX_BYTES:
         raise UserError(f"{path} declares {declared_bytes:,} bytes; the limit is {MAX_BYTES:,}.")
     if math.prod(filter(None, shape)) > MAX_BYTES:  # It holds nothing, and still overflows NumPy.
-        raise UserError(f"{path} declares the impossible shape {shape}. Download it again.")
+        raise UserError(
+            f"{path} declares the impossible shape {shape}.", advice="Download it again."
+        )
     content = _read_at_most(stream, declared_bytes + 1)  # The extra byte reveals a longer file.
     advice = f"its header says {declared_bytes:,}. Download it again."
     if len(content) < declared_bytes:
@@ -181,9 +183,9 @@ def _read_idx_files(idx_files: list[_IdxFile], data_dir: Path) -> dict[str, Labe
             pair = _checked_pair(images, labels, str(images_path), str(labels_path))
             splits[split] = dataclasses.replace(pair, files=[images_path, labels_path])
         elif images_path:
-            raise UserError(f"{images_path} has no file of labels beside it. Add it.")
+            raise UserError(f"{images_path} has no file of labels beside it.", advice="Add it.")
         elif labels_path:
-            raise UserError(f"{labels_path} has no file of images beside it. Add it.")
+            raise UserError(f"{labels_path} has no file of images beside it.", advice="Add it.")
     return splits
 
 
@@ -196,7 +198,8 @@ def _choose_file(idx_files: list[_IdxFile], split: str, kind: str, data_dir: Pat
     for other in candidates[1:]:
         if not _is_copy(other, chosen):
             raise UserError(
-                f"{data_dir} holds two data sets, {chosen.path} and {other.path}. Keep one there."
+                f"{data_dir} holds two data sets, {chosen.path} and {other.path}.",
+                advice="Keep one there.",
             )
     return chosen.path
 
@@ -237,8 +240,8 @@ def _read_npz(path: Path) -> dict[str, Labelled]:
             x_train, y_train, x_test, y_test = (_read_npy(archive, name) for name in _NPZ_ARRAYS)
     except (ValueError, *_ZIP_ERRORS) as error:
         raise UserError(
-            f"{path} must hold the arrays x_train, y_train, x_test and y_test, but: {error}. "
-            "Save or download it again."
+            f"{path} must hold the arrays x_train, y_train, x_test and y_test, but: {error}.",
+            advice="Save or download it again.",
         ) from None
     train = _checked_pair(x_train, y_train, f"x_train of {path}", f"y_train of {path}")
     test = _checked_pair(x_test, y_test, f"x_test of {path}", f"y_test of {path}")
@@ -286,10 +289,13 @@ def _checked_pair(
     if len(images) != len(labels) or len(labels) == 0:
         raise UserError(
             f"{images_name} has {len(images):,} images, but {labels_name} has {len(labels):,} "
-            "labels. Use the files of one data set."
+            "labels.",
+            advice="Use the files of one data set.",
         )
     if images.size == 0:
-        raise UserError(f"{images_name} has images of no pixels: {images.shape}. Write it again.")
+        raise UserError(
+            f"{images_name} has images of no pixels: {images.shape}.", advice="Write it again."
+        )
     if labels.min() < 0 or labels.max() >= MAX_CLASSES:
         raise UserError(f"{labels_name} has labels outside 0 to {MAX_CLASSES - 1:,}.")
     return Labelled(images, labels.astype(np.int32))

@@ -67,7 +67,9 @@ class ImageIndex:
         beside = [image for image in images if os.path.dirname(image) == os.path.dirname(path)]
         images = beside or images
         if len(images) > 1:
-            raise UserError(f"{path} could belong to {images[0]} or {images[1]}. Remove one.")
+            raise UserError(
+                f"{path} could belong to {images[0]} or {images[1]}.", advice="Remove one."
+            )
         return images[0] if images else None
 
     def find(self, names: Sequence[str], origin: str | Path) -> list[str | None]:
@@ -137,7 +139,9 @@ class ImageIndex:
 
         best, runner_up, *_ = sorted(candidates, key=nearness, reverse=True)
         if nearness(best) == nearness(runner_up):
-            raise UserError(f"{name} in {origin} could be {best} or {runner_up}. Rename one.")
+            raise UserError(
+                f"{name} in {origin} could be {best} or {runner_up}.", advice="Rename one."
+            )
         return _Match(best, parts, shared)
 
     def _candidates(self, name: str) -> tuple[Parts, list[str], int]:

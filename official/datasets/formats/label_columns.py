@@ -82,20 +82,24 @@ class Table(NamedTuple):
         if wanted is not None:
             keys = list(map(tables.column_key, self.titles))
             if tables.column_key(wanted) not in keys:
-                raise UserError(f"{self.path} has no column {wanted!r}. Check --label_column.")
+                raise UserError(
+                    f"{self.path} has no column {wanted!r}.", advice="Check --label_column."
+                )
             return keys.index(tables.column_key(wanted))
 
         columns = self.titled(_LABEL_TITLE) or self._other_columns()
         if not columns:
-            raise UserError(f"{self.path} has file names, but no column of labels. Add one.")
+            raise UserError(
+                f"{self.path} has file names, but no column of labels.", advice="Add one."
+            )
         # A class's number and its name say the same, and the name is of more use.
         labels = [[row.cells[column] for row in self.body] for column in columns]
         if all(are_alike(labels[0], other) for other in labels[1:]):
             return min(columns, key=self._is_numeric)
         named = " or ".join(self.titles[column] or f"number {column + 1}" for column in columns[:6])
         raise UserError(
-            f"The labels in {self.path} could be in the column {named}. Give --label_column "
-            "its title."
+            f"The labels in {self.path} could be in the column {named}.",
+            advice="Give --label_column its title.",
         )
 
     def _other_columns(self) -> list[int]:
@@ -153,14 +157,16 @@ class Table(NamedTuple):
             mark = tables.whole_number(cell or "0")
             if mark not in (0, 1):
                 raise UserError(
-                    f"Line {row.line} of {self.path} has {cell!r} for {title}. Make it 0 or 1."
+                    f"Line {row.line} of {self.path} has {cell!r} for {title}.",
+                    advice="Make it 0 or 1.",
                 )
             if mark:
                 marked.append(title)
         if len(marked) > 1:
             raise UserError(
                 f"Line {row.line} of {self.path} has both {marked[0]} and {marked[1]}, but an "
-                "image has one class here. Give --label_column one of them."
+                "image has one class here.",
+                advice="Give --label_column one of them.",
             )
         return marked[0] if marked else ""
 

@@ -100,7 +100,9 @@ class _Reader:
     def named_table(self, path: Path) -> Table:
         if table := label_columns.read(path, self._index.has):
             return table
-        raise UserError(f"{path} names no image in {self._listing.root}. Check --data_dir.")
+        raise UserError(
+            f"{path} names no image in {self._listing.root}.", advice="Check --data_dir."
+        )
 
     def found_tables(self, paths: Sequence[Path], only_if_plain: bool) -> Iterator[Table]:
         for path in paths:
@@ -140,7 +142,8 @@ class _Reader:
                 if owner is not table.path:
                     flag = "--eval_labels" if split in folders.EVAL_NAMES else "--labels"
                     raise UserError(
-                        f"Both {owner} and {table.path} give labels. Name one with {flag}."
+                        f"Both {owner} and {table.path} give labels.",
+                        advice=f"Name one with {flag}.",
                     )
                 by_split[split].append(row)
         return by_split
@@ -162,7 +165,7 @@ class _Reader:
                 f"folder ({paths.count(None):,} missing in all)."
             )
             if not self._skip_bad_files:
-                raise UserError(f"{fault} Add it, or give --skip_bad_files.")
+                raise UserError(fault, advice="Add it, or give --skip_bad_files.")
             log.warning(f"Skipped: {fault}")
         pairs = zip(paths, labelled, strict=True)
         return [_Labelled(path, entry, table.path) for path, entry in pairs if path]
@@ -174,8 +177,8 @@ class _Reader:
             if None in by_column:
                 row = rows[by_column.index(None)]
                 raise UserError(
-                    f"The split {row.entry.split!r} in {row.place} is unknown. Make it train, "
-                    "val or test."
+                    f"The split {row.entry.split!r} in {row.place} is unknown.",
+                    advice="Make it train, val or test.",
                 )
             return by_column
         if len({row.entry.split for row in rows}) > 1:
@@ -205,8 +208,9 @@ def _as_split(listing: Listing, rows: Sequence[_Labelled]) -> Split:
         earlier = first_of_label.setdefault(label.casefold(), row)
         if earlier.entry.label != label:
             raise UserError(
-                f"There is the class {earlier.entry.label!r} in {earlier.place}, and "
-                f"{label!r} in {row.place}. Spell them alike."
+                f"There is the class {earlier.entry.label!r} in {earlier.place}, and {label!r} in "
+                f"{row.place}.",
+                advice="Spell them alike.",
             )
 
     names = sorted((row.entry.label for row in first_of_label.values()), key=folders.natural_order)

@@ -82,7 +82,9 @@ def open_splits(
     if data_dir.is_file():
         if arrays := idx.read_splits(data_dir):
             return LabelledImages("IDX", class_splits.from_arrays(arrays))
-        raise UserError(f"{data_dir} is a file. Give --data_dir the folder that holds the data.")
+        raise UserError(
+            f"{data_dir} is a file.", advice="Give --data_dir the folder that holds the data."
+        )
     return _Folder(Listing(data_dir), choices, skip_bad_files).open()
 
 
@@ -144,13 +146,14 @@ class _Folder:
         if self._folders.splits:
             return UserError(
                 f"No table in {root} labels its images, and its folders are "
-                f"{self._folders.objection}. Name a table with --labels, or give --data_format "
-                "folders if they are classes."
+                f"{self._folders.objection}.",
+                advice="Name a table with --labels, or give --data_format folders if they are "
+                "classes.",
             )
         return UserError(
-            f"{root} holds no labelled images. Put them in a folder for each class, such as "
-            "train/cat/1.jpg, or give a table with --labels, or CIFAR, TFRecord or IDX files. "
-            "Unpack archives."
+            f"{root} holds no labelled images.",
+            advice="Put them in a folder for each class, such as train/cat/1.jpg, or give a "
+            "table with --labels, or CIFAR, TFRecord or IDX files. Unpack archives.",
         )
 
     def _first_nested(self, read: Callable[[Path], Splits], *helpers: str) -> Splits:
@@ -223,9 +226,8 @@ class _Folder:
             )
         except UserError as error:
             if has_a_rival and not named:
-                raise UserError(
-                    f"{error} Or read the folders, with --data_format folders."
-                ) from None
+                other_way = "Or read the folders, with --data_format folders."
+                error.advice = f"{error.advice} {other_way}".strip()
             raise
 
     def _table(self) -> Splits:
@@ -241,7 +243,8 @@ class _Folder:
         if not _agree(tables["train"], by_folder["train"]):
             raise UserError(
                 f"{tables['train'].files[1][0]} and the folders in {self._listing.root} give "
-                "different classes. Choose with --data_format table or --data_format folders."
+                "different classes.",
+                advice="Choose with --data_format table or --data_format folders.",
             )
         return tables if "eval" in tables and "eval" not in by_folder else {}
 

@@ -102,8 +102,8 @@ def _by_table(
         stray = int(in_masks[~is_known][0])
         page = next(page for page, summary in summaries.items() if stray in summary.mask.colours())
         raise UserError(
-            f"{page} has the colour {masks.show(stray)}, which {listed.path} lacks. Add it there, "
-            "or fix the mask."
+            f"{page} has the colour {masks.show(stray)}, which {listed.path} lacks.",
+            advice="Add it there, or fix the mask.",
         )
     return Classes(coding, list(name_by_colour.values()))
 
@@ -121,8 +121,8 @@ def _by_values(
 ) -> Classes:
     if len(values.distinct) == 1:
         raise UserError(
-            f"All masks hold only {masks.show(values.distinct[0])}, such as {values.richest()[0]}. "
-            "Save their labels as PNG, in the colours and not in the transparency."
+            f"All masks hold only {masks.show(values.distinct[0])}, such as {values.richest()[0]}.",
+            advice="Save their labels as PNG, in the colours and not in the transparency.",
         )
     has_minus_one = _IGNORE_NOTHING in values.distinct
     if ignore_label is None and has_minus_one and len(values.distinct) > 2:
@@ -207,6 +207,7 @@ def _told_apart(names: list[str], coding: Coding, listed: ClassList) -> list[str
 
 def _too_many_error(count: int) -> UserError:
     return UserError(
-        f"The masks have {count:,} classes, and the limit is {_MAX_CLASSES}. Merge some. If the "
-        "values number objects (instances), --num_classes 2 tells those from the background."
+        f"The masks have {count:,} classes, and the limit is {_MAX_CLASSES}.",
+        advice="Merge some. If the values number objects (instances), --num_classes 2 tells "
+        "those from the background.",
     )

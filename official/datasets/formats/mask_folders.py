@@ -101,8 +101,8 @@ class _Names:
     def check_flags(self, places: Iterable[_Place]) -> None:
         for role in self._chosen.keys() - {place.role for place in places}:
             raise UserError(
-                f"No folder in {self._root} is called {self._chosen[role]} and holds images. "
-                f"Check --{role}_dir."
+                f"No folder in {self._root} is called {self._chosen[role]} and holds images.",
+                advice=f"Check --{role}_dir.",
             )
 
     def _read_folder(self, folder: str) -> _Place:
@@ -166,7 +166,9 @@ def _the_one(matches: list[Match], role: str) -> Match | None:
     if len(matches) > 1:
         *others, last = rivals = [getattr(match, role).folder for match in matches[:4]]
         flags = " or ".join(f"--{role}_dir {os.path.basename(folder)}" for folder in rivals)
-        raise UserError(f"{', '.join(others)} and {last} could each be the {role}. Give {flags}.")
+        raise UserError(
+            f"{', '.join(others)} and {last} could each be the {role}.", advice=f"Give {flags}."
+        )
     return matches[0] if matches else None
 
 

@@ -161,13 +161,14 @@ def _check_one_white(values: Values, greys: list[int]) -> None:
     if any(np.count_nonzero(mask) > 1 for mask in values.by_page.values()):
         return
     raise UserError(
-        f"Some masks mark objects with {whites[0]}, and others with {whites[1]}. Make them alike, "
-        f"or give --ignore_label {whites[1]} if that is meant."
+        f"Some masks mark objects with {whites[0]}, and others with {whites[1]}.",
+        advice=f"Make them alike, or give --ignore_label {whites[1]} if that is meant.",
     )
 
 
 def _unnamed_zero_error(listed: ClassList) -> UserError:
     return UserError(
-        f"{listed.path} names the labels from 1, but the masks also hold 0. If that is void, give "
-        "--ignore_label 0. If it is a class, such as background, put it first in the list."
+        f"{listed.path} names the labels from 1, but the masks also hold 0.",
+        advice="If that is void, give --ignore_label 0. If it is a class, such as background, "
+        "put it first in the list.",
     )

@@ -115,9 +115,9 @@ def find(listing: Listing, images_dir: str | None, masks_dir: str | None) -> Fou
     )
     if not matches:
         raise UserError(
-            f"{listing.root} holds no images with masks. Put them in images/ and masks/ under the "
-            "same names, with or without train/ and val/ above. Or name their folders with "
-            "--images_dir and --masks_dir."
+            f"{listing.root} holds no images with masks.",
+            advice="Put them in images/ and masks/ under the same names, with or without train/ "
+            "and val/ above. Or name their folders with --images_dir and --masks_dir.",
         )
 
     def pairs_of(of_split: list[mask_folders.Match]) -> list[Pair]:
@@ -190,7 +190,7 @@ def _listed_pairs(list_file: Path, pairs: Sequence[Pair]) -> list[Pair]:
         named = pairs_by_name.get(name) or pairs_by_name.get(name.split()[0], [])
         if not named and not line.startswith("#"):
             raise UserError(
-                f"{list_file} names {line}, which has no mask. Add it, or drop the line."
+                f"{list_file} names {line}, which has no mask.", advice="Add it, or drop the line."
             )
         listed += sorted(named, key=lambda pair: len(pair.image))[:1]
     return listed

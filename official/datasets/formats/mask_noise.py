@@ -60,9 +60,9 @@ def snapping(coding: Coding, values: Values) -> Coding:
 def smoothed_error(values: Values) -> UserError:
     page, count = values.richest()
     return UserError(
-        f"{page} has {count:,} different values, as masks do that were smoothed or resized. "
-        "Export them without that, or list the classes' colours in class_dict.csv, or give "
-        f"--num_classes (at most {masks.IGNORED})."
+        f"{page} has {count:,} different values, as masks do that were smoothed or resized.",
+        advice="Export them without that, or list the classes' colours in class_dict.csv, or "
+        f"give --num_classes (at most {masks.IGNORED}).",
     )
 
 

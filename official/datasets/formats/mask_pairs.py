@@ -85,7 +85,8 @@ def pair(images: Files, masks: Files, *, spare_images: bool = False) -> list[Pai
         unpaired += [f"{path} has no mask" for path in lonely_images]
     if unpaired:
         raise UserError(
-            f"{unpaired[0]} of the same name ({len(unpaired):,} unpaired in all). Add or remove it."
+            f"{unpaired[0]} of the same name ({len(unpaired):,} unpaired in all).",
+            advice="Add or remove it.",
         )
     order = sorted(masks_by_key, key=folders.natural_order)
     return [Pair(images_by_key[key][0], tuple(masks_by_key[key])) for key in order]
@@ -144,5 +145,7 @@ def _by_key(keys: list[str], paths: Sequence[str], *, may_share: bool) -> dict[s
         paths_by_key[key].append(path)
         if len(paths_by_key[key]) > 1 and not may_share:
             first = paths_by_key[key][0]
-            raise UserError(f"{first} and {path} would pair with the same file. Rename one.")
+            raise UserError(
+                f"{first} and {path} would pair with the same file.", advice="Rename one."
+            )
     return paths_by_key

@@ -117,8 +117,8 @@ def survey(
     summaries = _summarize_pairs(all_pairs, brightness_pairs, skip_bad_files)
     if not summaries:
         raise UserError(
-            f"No image in {dataset.root} can be read with its mask. Drop --skip_bad_files to see "
-            "why."
+            f"No image in {dataset.root} can be read with its mask.",
+            advice="Drop --skip_bad_files to see why.",
         )
 
     mask_by_page = {pair.mask: summary.mask for pair, summary in summaries.items()}

@@ -93,7 +93,8 @@ class Coding:
             raise UserError(
                 f"{page} has the label {show(int(strays[~is_near][0]))}, but the "
                 f"{len(self.values)} classes are {show(self.values[0])} to "
-                f"{show(self.values[-1])}. Fix the mask, or set --num_classes or --ignore_label."
+                f"{show(self.values[-1])}.",
+                advice="Fix the mask, or set --num_classes or --ignore_label.",
             )
         nearest_labels = known_labels[distance.argmin(axis=1)].astype(int)
         labels[is_stray] = np.where(is_near, nearest_labels, self.others)[stray_of_pixel]
@@ -154,7 +155,9 @@ def merge(mask: Mask, other: Mask, page: Page) -> Mask:
         first, second, palette = mask.colours(), other.colours(), None
     is_first, is_second = (values % COLOUR != 0 for values in (first, second))
     if (is_first & is_second & (first != second)).any():
-        raise UserError(f"{page} contradicts another mask of the same image. Keep one, or fix it.")
+        raise UserError(
+            f"{page} contradicts another mask of the same image.", advice="Keep one, or fix it."
+        )
     return Mask(np.where(is_second, second, first), palette, mask.is_lossy or other.is_lossy)
 
 
@@ -163,8 +166,9 @@ def from_array(array: np.ndarray, page: Page) -> Mask:
     array = np.atleast_3d(array)
     if array.shape[2] != 1:
         raise UserError(
-            f"{page} has the shape {array.shape}, but a mask has one number a pixel. Save a volume "
-            "as a TIFF stack or a file for each slice, and one-hot masks as their argmax."
+            f"{page} has the shape {array.shape}, but a mask has one number a pixel.",
+            advice="Save a volume as a TIFF stack or a file for each slice, and one-hot masks as "
+            "their argmax.",
         )
     with np.errstate(invalid="ignore"):
         integers = array.astype(np.int32)

@@ -80,7 +80,9 @@ class Thing:
         runs = _expand_runs(segmentation["counts"]) if is_compressed else segmentation["counts"]
         # Where the runs end early, pycocotools leaves whatever was in its memory.
         if sum(runs) != height * width or min(runs) < 0:
-            raise UserError(f"The mask of annotation {self.id} is damaged. Export it again.")
+            raise UserError(
+                f"The mask of annotation {self.id} is damaged.", advice="Export it again."
+            )
         if not is_compressed:
             segmentation = rle.frPyObjects(segmentation, height, width)
         return rle.decode(segmentation)
@@ -207,13 +209,14 @@ def check_segmentations(annotations: Annotations) -> None:
         for thing in picture.things:
             if thing.segmentation is None and not thing.is_crowd:
                 raise UserError(
-                    f"Annotation {thing.id} in {annotations.origin} has no segmentation. "
-                    "Drop --masks."
+                    f"Annotation {thing.id} in {annotations.origin} has no segmentation.",
+                    advice="Drop --masks.",
                 )
             if isinstance(thing.segmentation, list) and any(map(_is_too_long, thing.segmentation)):
                 raise UserError(
                     f"Annotation {thing.id} in {annotations.origin} has an outline of more than "
-                    f"{_MAX_OUTLINE:,} pixels. Fix its polygon."
+                    f"{_MAX_OUTLINE:,} pixels.",
+                    advice="Fix its polygon.",
                 )
 
 

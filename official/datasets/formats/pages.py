@@ -10,7 +10,7 @@ from PIL import ImageOps
 
 from official.datasets import images
 from official.datasets.formats import tiff, tiff_directories
-from official.errors import UserError
+from official.errors import FIX_OR_REMOVE, UserError
 
 __all__ = ["Page", "convert", "list_pages", "read"]
 
@@ -122,7 +122,8 @@ def convert(pixels: np.ndarray, *, channels: int, dtype: str, page: Page) -> np.
     if pixels.min() < 0 or pixels.max() > np.iinfo(dtype).max or 0 < pixels.max() <= 1:
         raise UserError(
             f"{page} has values from {pixels.min():g} to {pixels.max():g}, but the model takes "
-            f"{dtype}. Save it as the training images were."
+            f"{dtype}.",
+            advice="Save it as the training images were.",
         )
     return np.rint(pixels).astype(dtype)
 
@@ -229,4 +230,4 @@ def reporting_read_errors(name: object) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
-        raise UserError(f"{name} cannot be read ({error}). Fix or remove it.") from None
+        raise UserError(f"{name} cannot be read ({error}).", advice=FIX_OR_REMOVE) from None

@@ -96,7 +96,9 @@ def find(
     if (search := searches.chosen()) and not (images_dir or masks_dir):
         return search.paired_files(data_dir, skip_bad_files)
     if data_dir.is_file():
-        raise UserError(f"{data_dir} is a file. Give --data_dir the folder that holds the data.")
+        raise UserError(
+            f"{data_dir} is a file.", advice="Give --data_dir the folder that holds the data."
+        )
     listing = Listing(data_dir)
     found = mask_layouts.find(listing, images_dir, masks_dir)
     if class_list_file:
@@ -285,8 +287,9 @@ def read_pair(pair: PagePair) -> tuple[np.ndarray, masks.Mask]:
         mask_height, mask_width = mask.values.shape
         if (height, width) != (mask_height, mask_width):
             raise UserError(
-                f"{pair.image} is {width} x {height}, but its mask {page} is "
-                f"{mask_width} x {mask_height}. Give them one size."
+                f"{pair.image} is {width} x {height}, but its mask {page} is {mask_width} x "
+                f"{mask_height}.",
+                advice="Give them one size.",
             )
         return mask
 

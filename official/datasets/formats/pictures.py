@@ -23,7 +23,8 @@ def place(annotations: Annotations, paths: Sequence[str | None], skip_bad_files:
         if path is None and not skip_bad_files:
             raise UserError(
                 f"{origin} names {picture.file_name}, which is not in the data folder "
-                f"({paths.count(None):,} missing in all). Add it, or give --skip_bad_files."
+                f"({paths.count(None):,} missing in all).",
+                advice="Add it, or give --skip_bad_files.",
             )
         # The name might lead out of the data folder. This path is sure not to exist, and still
         # says which image is missing.
@@ -36,8 +37,8 @@ def check_distinct(annotations: Annotations) -> None:
     for path, count in counts.most_common(1):
         if count > 1:
             raise UserError(
-                f"{annotations.origin} has {count} entries for {path}. Merge them, or give each "
-                "its own image."
+                f"{annotations.origin} has {count} entries for {path}.",
+                advice="Merge them, or give each its own image.",
             )
 
 

@@ -65,8 +65,8 @@ def read_splits(
     for paths in by_use.values():
         if other := next((path for path in paths if path.parent != paths[0].parent), None):
             raise UserError(
-                f"{paths[0]} and {other} are of one split, and may hold the same images. "
-                "Give --data_dir one of their folders, or move them into one."
+                f"{paths[0]} and {other} are of one split, and may hold the same images.",
+                advice="Give --data_dir one of their folders, or move them into one.",
             )
     splits = record_layouts.open_splits(by_use, keys, skip_bad_files)
     return class_splits.marking_test(splits, labelled)
@@ -100,7 +100,9 @@ def _choose_keys(
         raise UserError(f"{held}. Exactly one must be an encoded image, such as a JPEG.")
     labels = [label_feature] if label_feature else list(filter(_LABEL_NAME.fullmatch, numbers))
     if len(labels) != 1 or labels[0] not in numbers:
-        raise UserError(f"{held}. Give --label_column the one that is the label, a whole number.")
+        raise UserError(
+            f"{held}.", advice="Give --label_column the one that is the label, a whole number."
+        )
     return Keys(image=images[0], label=labels[0])
 
 

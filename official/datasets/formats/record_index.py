@@ -102,7 +102,7 @@ def _reporting_read_errors(shard: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, DecodeError) as error:
-        raise UserError(f"{shard} cannot be read ({error}). Copy it again.") from None
+        raise UserError(f"{shard} cannot be read ({error}).", advice="Copy it again.") from None
 
 
 def _cache_path(shard: Path, keys: Keys) -> Path:

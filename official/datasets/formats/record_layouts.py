@@ -80,14 +80,15 @@ def read_tensorflow_datasets(root: Path, skip_bad_files: bool = False) -> Splits
     }
     if not labelled_sources:
         raise UserError(
-            f"{root} has no labelled TFRecords. Prepare it with file_format='tfrecord'."
+            f"{root} has no labelled TFRecords.", advice="Prepare it with file_format='tfrecord'."
         )
 
     largest_label = max(int(source.labels.max()) for source in labelled_sources.values())
     if largest_label >= MAX_TFDS_CLASSES:
         raise UserError(
             f"The records in {root} have the label {largest_label:,}; the limit is "
-            f"{MAX_TFDS_CLASSES - 1:,}. Number the classes from 0."
+            f"{MAX_TFDS_CLASSES - 1:,}.",
+            advice="Number the classes from 0.",
         )
     name_by_label = {label: str(label) for label in range(largest_label + 1)}
     names_path = root / f"{keys.label}.labels.txt"
@@ -120,7 +121,9 @@ def _read_features(path: Path) -> dict[str, str]:
     for level in ("content", "featuresDict", "features"):
         if isinstance(features, dict):
             features = features.get(level, features)
-    fault = UserError(f"{path} does not describe features by name. Prepare the data set again.")
+    fault = UserError(
+        f"{path} does not describe features by name.", advice="Prepare the data set again."
+    )
     if not isinstance(features, dict):
         raise fault
     try:
@@ -158,5 +161,6 @@ def _check_complete(shards: Sequence[Path]) -> None:
     for (stem, total), count in collections.Counter(n.groups() for n in names if n).items():
         if count != int(total):
             raise UserError(
-                f"{shards[0].parent} has {count} of the {int(total)} {stem} shards. Copy the rest."
+                f"{shards[0].parent} has {count} of the {int(total)} {stem} shards.",
+                advice="Copy the rest.",
             )

@@ -48,13 +48,14 @@ class RecordSource(ImageSource):
         if is_damaged.any() and not skip_bad_files:
             raise UserError(
                 f"{self.name(int(is_damaged.argmax()))} fails its checksum ({is_damaged.sum():,} "
-                "in all). Copy the file again, or give --skip_bad_files."
+                "in all).",
+                advice="Copy the file again, or give --skip_bad_files.",
             )
         if (too_large := labels != labels.astype(np.int32)).any():
             first = int(too_large.argmax())
             raise UserError(
-                f"{self.name(first)} has the label {labels[first]}, which does not fit 32 bits. "
-                "Number the classes anew."
+                f"{self.name(first)} has the label {labels[first]}, which does not fit 32 bits.",
+                advice="Number the classes anew.",
             )
         self.labels = np.where(is_damaged, labels.max(initial=0), labels).astype(np.int32)
         shard_numbers = np.repeat(np.arange(len(shards)), shard_sizes)

@@ -79,7 +79,9 @@ def _lists(listing: Listing) -> dict[str | None, str]:
         stem = name.removesuffix(".txt")
         if folder.endswith(_LISTS) and stem in (*folders.TRAIN_NAMES, *folders.EVAL_NAMES):
             if (other := by_split.setdefault(folders.split_named(stem), path)) != path:
-                raise UserError(f"Both {other} and {path} could be meant. Give --data_dir one set.")
+                raise UserError(
+                    f"Both {other} and {path} could be meant.", advice="Give --data_dir one set."
+                )
         elif folder.endswith(_LISTS) and stem == "trainval":
             by_split[None] = path
     if "train" not in by_split and None in by_split:
@@ -162,7 +164,7 @@ def _parse(path: str) -> _Document | None:
         height, width = (round(_number(root, f"size/{side}", "0")) for side in ("height", "width"))
         found = [_parse_object(element) for element in root.findall("object")]
     except ValueError as error:
-        raise UserError(f"{path} cannot be used, as {error}. Fix it.") from None
+        raise UserError(f"{path} cannot be used, as {error}.", advice="Fix it.") from None
     file_name = (root.findtext("filename") or "").strip() or Path(path).stem
     return _Document(file_name, (height, width) if height and width else None, found)
 

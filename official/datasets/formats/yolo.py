@@ -79,7 +79,7 @@ def _label_files(listing: Listing, index: ImageIndex) -> dict[str, str]:
     for path in listing.with_suffix(".txt"):
         image = index.partner_of(path)
         if image and (other := files.setdefault(image, path)) != path:
-            raise UserError(f"Both {other} and {path} could label {image}. Remove one.")
+            raise UserError(f"Both {other} and {path} could label {image}.", advice="Remove one.")
     return files
 
 

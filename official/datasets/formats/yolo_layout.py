@@ -47,8 +47,8 @@ def find(
     candidates = [str(named)] if named else config_files(listing)
     if len(candidates) > 1:
         raise UserError(
-            f"Both {candidates[0]} and {candidates[1]} could be meant. Name one with "
-            "--train_annotations."
+            f"Both {candidates[0]} and {candidates[1]} could be meant.",
+            advice="Name one with --train_annotations.",
         )
     if not candidates:
         files = [p for p in listing.with_suffix(*_NAME_FILES) if folders.is_own(p, listing.root)]
@@ -60,7 +60,7 @@ def find(
     [path] = candidates
     config = text.read_yaml(Path(path))
     if not isinstance(config, dict):
-        raise UserError(f"{path} must have the keys train, val and names. Fix it.")
+        raise UserError(f"{path} must have the keys train, val and names.", advice="Fix it.")
     entries = {folders.split_named(key): config[key] for key in config if _is_split(key, config)}
     files = [path]
     images = {}
@@ -88,13 +88,17 @@ def _as_list(entry: Any) -> list[Any]:
 def _resolve(entry: Any, root: Any, config_file: str, listing: Listing) -> str:
     """The folder or the list inside the data folder that has the longest end of root/entry."""
     if not isinstance(entry, str):
-        raise UserError(f"A split in {config_file} must be a path or a list of paths. Fix it.")
+        raise UserError(
+            f"A split in {config_file} must be a path or a list of paths.", advice="Fix it."
+        )
     beside = Path(config_file).parent
     near = [beside, listing.root] if beside.is_relative_to(listing.root) else [listing.root]
     below = folders.folders_in(listing.root)  # The file may lie beside the data set's own folder.
     root_parts = _parts(root) if isinstance(root, str) else []
     if len(root_parts) + len(_parts(entry)) > _MAX_PATH_PARTS:
-        raise UserError(f"A path in {config_file} has more than {_MAX_PATH_PARTS} parts. Fix it.")
+        raise UserError(
+            f"A path in {config_file} has more than {_MAX_PATH_PARTS} parts.", advice="Fix it."
+        )
     for ending in _endings(root_parts, _parts(entry)):
         found_near, found_below = (
             [place for base in bases if os.path.exists(place := base.joinpath(*ending))]
@@ -102,12 +106,14 @@ def _resolve(entry: Any, root: Any, config_file: str, listing: Listing) -> str:
         )
         if len(found_below) > 1 and not found_near:
             raise UserError(
-                f"{entry} in {config_file} could be {found_below[0]} or {found_below[1]}. Give "
-                "the file a `path`."
+                f"{entry} in {config_file} could be {found_below[0]} or {found_below[1]}.",
+                advice="Give the file a `path`.",
             )
         if found := found_near + found_below:
             return str(found[0])
-    raise UserError(f"{config_file} names {entry}, which is not in the data folder. Fix the path.")
+    raise UserError(
+        f"{config_file} names {entry}, which is not in the data folder.", advice="Fix the path."
+    )
 
 
 def _parts(path: str) -> list[str]:
@@ -172,7 +178,9 @@ def _names_in_config(config: Mapping[str, Any], path: str) -> dict[int, str]:
         names[number] = folders.class_name(name) or str(number)
     count = config.get("nc")
     if isinstance(count, str) and tables.whole_number(count) not in (None, len(names)):
-        raise UserError(f"{path} has nc: {count}, but {len(names)} names. Make them agree.")
+        raise UserError(
+            f"{path} has nc: {count}, but {len(names)} names.", advice="Make them agree."
+        )
     return names
 
 
@@ -182,5 +190,7 @@ def _names_in_files(paths: Sequence[str]) -> dict[int, str]:
     longest = max(lists, key=len, default=())
     for names, path in lists.items():
         if names != longest[: len(names)]:
-            raise UserError(f"{path} and {lists[longest]} name the classes differently. Fix one.")
+            raise UserError(
+                f"{path} and {lists[longest]} name the classes differently.", advice="Fix one."
+            )
     return dict(enumerate(longest))

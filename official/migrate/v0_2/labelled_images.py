@@ -27,7 +27,7 @@ def recognise(data_dir: Path) -> tuple[str, Splits]:
         return "IDX", splits
     if nested and (splits := class_folders.read_splits(nested[-1])):
         return "class folders", splits
-    raise UserError(f"{data_dir} holds no labelled images. Check --data_dir.")
+    raise UserError(f"{data_dir} holds no labelled images.", advice="Check --data_dir.")
 
 
 def _imagenet_records(root: Path) -> Splits:

@@ -34,12 +34,14 @@ def annotation_files(root: Path, named: Mapping[str, Path]) -> dict[str, Path]:
         paths = next(filter(None, by_split), [])
         if len(paths) > 1:
             raise UserError(
-                f"Both {paths[0]} and {paths[1]} could be meant. Name one with --{use}_annotations."
+                f"Both {paths[0]} and {paths[1]} could be meant.",
+                advice=f"Name one with --{use}_annotations.",
             )
         chosen |= {use: paths[0]} if paths else {}
     if not chosen:
         raise UserError(
-            f"{root} holds no COCO .json file. Check --data_dir, or give --train_annotations."
+            f"{root} holds no COCO .json file.",
+            advice="Check --data_dir, or give --train_annotations.",
         )
     return dict(sorted(chosen.items(), reverse=True))
 
@@ -77,7 +79,7 @@ class ImageIndex:
         best, second = sorted(paths, key=likeness, reverse=True)[:2]
         if likeness(best) == likeness(second):
             raise UserError(
-                f"{file_name} in {annotations} could be {best} or {second}. Rename one."
+                f"{file_name} in {annotations} could be {best} or {second}.", advice="Rename one."
             )
         return best
 

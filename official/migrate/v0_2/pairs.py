@@ -41,8 +41,9 @@ def find(data_dir: Path) -> dict[str, list[Pair]]:
             break
         folder = inner[0]
     raise UserError(
-        f"{data_dir} holds no images with masks. Put them in images/ and masks/ under the same "
-        "names, with or without train/ and val/ above."
+        f"{data_dir} holds no images with masks.",
+        advice="Put them in images/ and masks/ under the same names, with or without train/ and "
+        "val/ above.",
     )
 
 
@@ -134,7 +135,8 @@ def _match(pictures: dict[str, str], masks: dict[str, str], spare_images: bool) 
         lonely += [f"{pictures[key]} has no mask" for key in sorted(pictures.keys() - masks.keys())]
     if lonely:
         raise UserError(
-            f"{lonely[0]} of the same name ({len(lonely)} unpaired in all). Add or remove it."
+            f"{lonely[0]} of the same name ({len(lonely)} unpaired in all).",
+            advice="Add or remove it.",
         )
     return [(pictures[key], masks[key]) for key in sorted(masks, key=_by_number)]
 
@@ -143,7 +145,9 @@ def _by_key(paths: Iterable[str], folder: Path, words: Sequence[str] = ()) -> di
     found: dict[str, str] = {}
     for path in paths:
         if (first := found.setdefault(_without(_key(path, folder), words), path)) != path:
-            raise UserError(f"{first} and {path} would pair with the same file. Rename one.")
+            raise UserError(
+                f"{first} and {path} would pair with the same file.", advice="Rename one."
+            )
     return found
 
 

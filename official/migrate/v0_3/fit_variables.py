@@ -37,8 +37,8 @@ def in_order(model: keras.Model) -> list[tf.Variable]:
                 finder.dump([part for name, part in vars(owner).items() if name not in left_out])
     except Exception as error:  # An object may raise anything when it is pickled.
         raise UserError(
-            f"The run is of 0.3.0, which cannot have trained this model: {error}. Use a new "
-            "model_dir."
+            f"The run is of 0.3.0, which cannot have trained this model: {error}.",
+            advice="Use a new model_dir.",
         ) from None
     return list(finder.variables.values())
 

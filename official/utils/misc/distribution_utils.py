@@ -62,7 +62,7 @@ def get_distribution_strategy(
     if name == "default":
         name = "auto"
     if tpu_address:
-        raise UserError("TPUs are not supported. Leave out tpu_address.")
+        raise UserError("TPUs are not supported.", advice="Leave out tpu_address.")
     if cluster is None:
         layout = choose_layout(name, num_gpus, 1, worker_hosts, task_index)
     else:
@@ -74,8 +74,8 @@ def get_distribution_strategy(
         )
     if layout.workers_to_start:
         raise UserError(
-            "A Horovod rank has one device, and this function starts no processes. "
-            "Start one rank for each GPU with `horovodrun -np N`."
+            "A Horovod rank has one device, and this function starts no processes.",
+            advice="Start one rank for each GPU with `horovodrun -np N`.",
         )
     return strategy_for(layout, all_reduce_alg, num_packs, cpu_fallback)
 
@@ -139,16 +139,18 @@ def strategy_for(
     devices = claim_devices(layout, cpu_fallback)
     on_gpu = "GPU" in devices[0]
     if all_reduce_alg in ("nccl", "hierarchical_copy") and not on_gpu:
-        raise UserError(f"--all_reduce_alg {all_reduce_alg} needs GPUs. Leave it out on the CPU.")
+        raise UserError(
+            f"--all_reduce_alg {all_reduce_alg} needs GPUs.", advice="Leave it out on the CPU."
+        )
     if num_packs != 1 and not on_gpu:
-        raise UserError("--num_packs needs GPUs. Leave it out on the CPU.")
+        raise UserError("--num_packs needs GPUs.", advice="Leave it out on the CPU.")
     if layout.strategy == "horovod":
         try:
             from official.distribute.horovod_strategy import HorovodStrategy
         except (ImportError, tf.errors.NotFoundError) as error:
             raise UserError(
-                f"Horovod is installed, but does not load with this TensorFlow ({error}). "
-                "Build it again with `python utils/install_horovod.py`."
+                f"Horovod is installed, but does not load with this TensorFlow ({error}).",
+                advice="Build it again with `python utils/install_horovod.py`.",
             ) from None
         return HorovodStrategy(devices[0])
     if layout.strategy == "multi_worker_mirrored":
@@ -160,7 +162,9 @@ def strategy_for(
         all_reduce.record(strategy, name)
         return strategy
     if len(devices) > 1:
-        raise UserError(f"{layout.strategy} runs on one device, not {len(devices)}. Use mirrored.")
+        raise UserError(
+            f"{layout.strategy} runs on one device, not {len(devices)}.", advice="Use mirrored."
+        )
     if layout.strategy == "off":
         return tf.distribute.get_strategy()
     return tf.distribute.OneDeviceStrategy(devices[0])

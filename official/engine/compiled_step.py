@@ -1,0 +1,53 @@
+"""Calls a `Step` from Python: numbers go in, one graph runs, and NumPy arrays come out."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import optree
+import tensorflow as tf
+
+from official.datasets.source import Batch
+from official.engine.observers.observer import Observer
+from official.engine.step import HOST, Controls, Step, StepResult
+from official.engine.tracing import graphs
+from official.portable import determinism
+
+
+class CompiledStep:
+    """What `tf.function(step.run)` would be, with less work for each call."""
+
+    def __init__(
+        self, step: Step, warns_of_races: bool, observers: Sequence[Observer] = ()
+    ) -> None:
+        self._step = step
+        self._warns_of_races = warns_of_races
+        self._observers = observers
+        self._structure: Any = None  # That of an `StepResult`, once the step is traced.
+
+    def trace(self) -> None:
+        """Does now what the first `run` would, and so shows a model's faults before any input."""
+        with tf.device(HOST):
+            _ = self._graph
+
+    def run(self, local_batches: Sequence[Batch], controls: Controls) -> StepResult:
+        with tf.device(HOST):  # The results stay there too.
+            control_vector = tf.constant(np.array(controls, np.float32))
+            tensors = self._graph(local_batches, control_vector)
+        return self._structure.unflatten(map(np.asarray, tensors))
+
+    @functools.cached_property
+    def _graph(self) -> graphs.Traced[list[tf.Tensor]]:
+        def step(*inputs: Any) -> list[tf.Tensor]:
+            # TensorFlow would rebuild a nested result in Python, while the devices stand idle.
+            result: Any = self._step.run(*inputs)
+            tensors, self._structure = optree.tree_flatten(result)
+            return tensors
+
+        traced = graphs.trace(step, *self._step.input_specs)
+        if self._warns_of_races:
+            determinism.warn_of_races(traced.graph)
+        for observer in self._observers:
+            observer.on_graph(traced.graph)
+        return traced

@@ -1,0 +1,1 @@
+"""How micro-batches and replicas add up to the global batch, whatever the layout."""

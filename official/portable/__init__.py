@@ -1,0 +1,1 @@
+"""What `--deterministic` and `--portable` change in TensorFlow, to get the same bits."""

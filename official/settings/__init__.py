@@ -1,0 +1,1 @@
+"""How a dataclass becomes a set of flags. The flags themselves are in `training.settings`."""
