@@ -12,11 +12,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from official.datasets import folders, text
-from official.datasets.source import ArraySource, Batch
-from official.layers.keyed import Dropout
-from official.training.settings import Settings, fixed_flag, flag
-from official.training.task import Data, Facts, Outputs, Task
+from official.datasets import ArraySource, folders, text
+from official.layers import Dropout
+from official.training import Batch, Data, Facts, Outputs, Settings, Task, fixed_flag, flag
 
 LENGTH = 80  # Longer lines are cut, and shorter ones padded with zeros.
 

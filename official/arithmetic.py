@@ -14,7 +14,8 @@ def ceil_div(dividend: T, divisor: Any) -> T:
         dividend: An integer, or a tensor of them.
         divisor: A positive one.
     """
-    return -(-dividend // divisor)
+    # Not `-(-dividend // divisor)`: an ONNX export would round that toward zero.
+    return (dividend + divisor - 1) // divisor
 
 
 def round_up(value: T, multiple: Any) -> T:

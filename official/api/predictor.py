@@ -23,6 +23,7 @@ from official.errors import UserError
 from official.outputs.config import RunConfig
 from official.run import config
 from official.run.checkpoints import Checkpoints
+from official.serving import tasks
 from official.serving.predicting import Predictions, Results
 from official.settings import flags
 from official.training.prediction import Input
@@ -50,7 +51,7 @@ class Predictor:
         self.model: keras.Model = task.model
         self.settings: Settings = task.settings
         self.class_names: list[str] | None = task.data.facts.get("class_names")
-        self._predictions = Predictions(task)
+        self._predictions = Predictions(tasks.to_predict(task))
 
     def __call__(self, inputs: Picture | Iterable[Picture]) -> Prediction:
         """Predicts for a path, an array or a Pillow image; or in batches, for a list of them."""

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,9 +17,10 @@ from official.datasets.source import Batch
 from official.errors import UserError
 from official.internals import keras_hooks
 from official.training.optional_flags import BatchNormFlags
-from official.training.prediction import Input, Stages
+from official.training.prediction import Input
+from official.training.serving import Serving
 from official.training.settings import Settings
-from official.training.task import Data, Endpoint, Facts, Outputs, SavePicture, Task
+from official.training.task import Data, Facts, Outputs, Task
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,26 @@ class _Sealed:
         if isinstance(self._content, bytes):
             self._content = _OwnCode(*pickle.loads(self._content))
         return self._content
+
+
+class _Serving(Serving):
+    """Takes arrays like those of training, or files for the user's `read`."""
+
+    def __init__(self, task: Task[Any], read: pairs.Reader | None, suffixes: tuple[str, ...]):
+        super().__init__(task)
+        self._read_file = read
+        self.input_suffixes = suffixes or self.input_suffixes
+        self.batch_size = self.settings.recipe_micro_batch_size
+
+    @property
+    def input(self) -> tf.TensorSpec:
+        return tf.TensorSpec([None, *self.facts["shape"]], self.facts["dtype"], name="inputs")
+
+    def read(self, source: Input) -> np.ndarray:
+        if not (self._read_file and isinstance(source, Path)):
+            return super().read(source)
+        row = tf.TensorSpec(self.facts["shape"], self.facts["dtype"])
+        return pairs.read_file(self._read_file, source, row)
 
 
 def supervised(
@@ -91,9 +112,10 @@ def supervised(
         type("SupervisedSettings", (base,), {"model": name, "__doc__": name})
     )
 
+    suffixes = tuple({Path(path).suffix.lower() for path in train[0]}) if read else ()
+
     class Supervised(Task[kind]):
         monitor = watched
-        input_suffixes = tuple({Path(path).suffix.lower() for path in train[0]}) if read else ()
 
         @classmethod
         def load_data(cls, settings: Settings, known: Facts | None) -> Data:
@@ -141,33 +163,8 @@ def supervised(
         def normalizers(self, batch: Batch) -> Mapping[str, tf.Tensor]:
             return {} if void is None else {"supervised": tf.cast(batch["y"], tf.float32) != void}
 
-        def predict(self, file: Path, save: SavePicture) -> Iterator[dict[str, Any]]:
-            if (read := own.open().read) is None:
-                raise UserError(
-                    "Prediction from files needs `read`.", advice="Give it to `supervised`."
-                )
-            facts = self.data.facts
-            x = pairs.read_file(read, file, tf.TensorSpec(facts["shape"], facts["dtype"]))
-            yield {"outputs": self.serve_graph(x[None]).numpy()[0].tolist()}
-
-        def prediction_stages(self) -> Stages:
-            facts = self.data.facts
-            spec = tf.TensorSpec(facts["shape"], facts["dtype"])
-
-            def read(x: Input) -> np.ndarray | None:
-                if isinstance(x, np.ndarray):
-                    return pairs.read_file(lambda _: x, Path("The array"), spec)
-                reader = own.open().read
-                return pairs.read_file(reader, x, spec) if reader else None
-
-            def report(x: np.ndarray, outputs: np.ndarray, save: SavePicture) -> dict[str, Any]:
-                return {"outputs": outputs.tolist()}
-
-            return Stages(read, self.serve_graph, report, self.settings.recipe_micro_batch_size)
-
-        def endpoints(self) -> Mapping[str, Endpoint]:
-            spec = tf.TensorSpec([None, *self.data.facts["shape"]], self.data.facts["dtype"])
-            return {"serve": (lambda inputs: self.model(inputs), [spec])}
+        def serving(self) -> Serving:
+            return _Serving(self, own.open().read, suffixes)
 
     return Supervised
 

@@ -29,7 +29,7 @@ from official.outputs.config import RunConfig
 from official.run import config, exports
 from official.run.checkpoints import Checkpoints
 from official.run.results import Results
-from official.serving import saved_model, single_file
+from official.serving import saved_model, single_file, tasks
 from official.serving.formats import FORMATS
 from official.serving.predicting import Predictions
 from official.training.task import Task
@@ -150,7 +150,8 @@ def _score(job: Job, task: Task[Any], split: str) -> dict[str, Any]:
 def predict(task: Task[Any], folder: Path) -> list[dict[str, Any]]:
     """Writes `predictions.json` for the files of --inputs into `folder`, with any pictures."""
     inputs = Path(task.settings.inputs)
-    paths = folders.input_files(inputs, task.input_suffixes)
+    serving = tasks.to_predict(task)
+    paths = folders.input_files(inputs, serving.input_suffixes)
     predictions = []
     with files.publishing(folder) as staged, console.progress_bar("Predicting", len(paths)) as bar:
 
@@ -158,7 +159,7 @@ def predict(task: Task[Any], folder: Path) -> list[dict[str, Any]]:
             name = path.relative_to(inputs) if inputs.is_dir() else Path(path.name)
             return _save_picture(staged, folder, name, picture, ending)
 
-        results_by_file = Predictions(task, task.settings.skips_bad_examples).of(paths, save)
+        results_by_file = Predictions(serving, task.settings.skips_bad_examples).of(paths, save)
         for path, results in zip(paths, results_by_file, strict=True):
             for result in results:
                 log.info(f"{path}: {result.pop('summary', 'done')}")

@@ -13,9 +13,40 @@ import filelock
 from official import files
 from official.errors import UserError
 
-__all__ = ["fetch"]
+__all__ = ["MNIST_MIRRORS", "fetch", "fetch_mnist", "mnist_folder"]
 
 log = logging.getLogger(__name__)
+
+# Where `fetch_mnist` looks by default.
+MNIST_MIRRORS = (
+    "https://storage.googleapis.com/cvdf-datasets/mnist",
+    "https://ossci-datasets.s3.amazonaws.com/mnist",
+)
+MNIST_SHA256 = {
+    "train-images-idx3-ubyte.gz": (
+        "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609"
+    ),
+    "train-labels-idx1-ubyte.gz": (
+        "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c"
+    ),
+    "t10k-images-idx3-ubyte.gz": (
+        "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6"
+    ),
+    "t10k-labels-idx1-ubyte.gz": (
+        "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6"
+    ),
+}
+
+
+def fetch_mnist(mirrors: Sequence[str], folder: Path) -> None:
+    """Fetches MNIST's four IDX files."""
+    for name, sha256 in MNIST_SHA256.items():
+        fetch(mirrors, name, sha256, folder)
+
+
+def mnist_folder() -> Path:
+    """Where MNIST is kept unless the user names a folder."""
+    return files.cache_folder() / "mnist"
 
 
 def fetch(mirrors: Sequence[str], name: str, sha256: str, folder: Path) -> None:

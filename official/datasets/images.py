@@ -4,14 +4,14 @@ import contextlib
 import io
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from official.datasets import jpeg, png
+from official.datasets import binary, exif, jpeg, png
 from official.errors import FIX_OR_REMOVE, UserError
 
 __all__ = ["decode_rgb", "decode_without_python", "load_rgb", "read", "read_rgb"]
@@ -19,6 +19,7 @@ __all__ = ["decode_rgb", "decode_without_python", "load_rgb", "read", "read_rgb"
 MAX_PIXELS = 100_000_000
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
 _ORIENTATION = 0x0112
+_BMP_SIDES, _BMP_DEPTH = 18, 28  # Their places in the file.
 File = str | bytes | Path
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # Ours is the limit.
@@ -154,27 +155,79 @@ def decode_other_than_plain_jpeg(
     return tf.ensure_shape(pixels, [None, None, 3])
 
 
-def decode_without_python(content: tf.Tensor) -> tf.Tensor:
-    """From a file's bytes to uint8 [height, width, 3], for a SavedModel.
+def decode_without_python(
+    content: tf.Tensor, pixel_range: Sequence[float] | None = None
+) -> tf.Tensor:
+    """From a file's bytes to the uint8 [height, width, 3] that prediction sees, for a SavedModel.
 
-    Usual JPEGs and PNGs come out as from `read_rgb`. Others get TensorFlow's own decoding, which
-    ignores orientation and transparency.
+    It takes usual JPEGs and PNGs, and BMPs of 24 bits. Any other file fails the graph, since
+    TensorFlow's decoders would ignore its orientation, transparency or size.
 
     Args:
         content: A string tensor [].
+        pixel_range: Black and white in PNGs of 16 bits. Without it, those fail too.
     """
 
     def other_than_plain_jpeg() -> tf.Tensor:
         header = png.read_header(content, MAX_PIXELS)
         return tf.cond(
-            header.is_plain & (header.bit_depth <= 8),
-            lambda: png.decode(content, header),
-            lambda: tf.io.decode_image(content, channels=3, expand_animations=False),
+            header.is_whole,
+            lambda: _decode_any_png(content, header, pixel_range),
+            lambda: _decode_bmp(content),
         )
 
     header = jpeg.read_header(content, MAX_PIXELS)
     pixels = tf.cond(header.is_plain, lambda: jpeg.decode(content, header), other_than_plain_jpeg)
     return tf.ensure_shape(pixels, [None, None, 3])
+
+
+def _decode_any_png(
+    content: tf.Tensor, header: png.Header, pixel_range: Sequence[float] | None
+) -> tf.Tensor:
+    orientation = tf.cond(header.is_plain, lambda: exif.UPRIGHT, lambda: png.orientation(content))
+    is_deep = header.bit_depth > 8
+    is_deep_grey_or_upright_rgb = (header.colour_type == png.GREY) | (
+        (header.colour_type == png.RGB) & header.is_plain
+    )
+    can_scale = is_deep_grey_or_upright_rgb & (pixel_range is not None)
+    content = _only_if((orientation != exif.UNREADABLE) & (~is_deep | can_scale), content)
+
+    def scaled() -> tf.Tensor:
+        black, white = pixel_range or (0, 1)
+        values = tf.cast(tf.io.decode_png(content, channels=3, dtype=tf.uint16), tf.float32)
+        fractions = tf.clip_by_value((values - black) / (white - black), 0, 1)
+        return tf.cast(tf.round(255 * fractions), tf.uint8)
+
+    def unscaled() -> tf.Tensor:
+        has_clear_colours = png.has_clear_colours(content)
+        # TensorFlow garbles grey of fewer than 8 bits when it adds an alpha channel.
+        would_be_garbled = has_clear_colours & header.is_grey() & (header.bit_depth < 8)
+        checked = _only_if(~would_be_garbled, content)
+        return tf.cond(
+            has_clear_colours,
+            lambda: png.decode_over_white(checked),
+            lambda: png.decode(checked, header),
+        )
+
+    pixels = tf.cond(is_deep, scaled, unscaled)
+    return exif.turn_upright(pixels, orientation)
+
+
+def _decode_bmp(content: tf.Tensor) -> tf.Tensor:
+    sides = tf.io.decode_raw(binary.part(content, _BMP_SIDES, 8), tf.int32, fixed_length=8)
+    fits = tf.abs(tf.reduce_prod(tf.cast(sides, tf.int64))) <= MAX_PIXELS
+    is_bmp = binary.part(content, 0, 2) == b"BM"
+    has_24_bits = binary.part(content, _BMP_DEPTH, 2) == b"\x18\0"
+    return tf.io.decode_bmp(_only_if(is_bmp & has_24_bits & fits, content), channels=3)
+
+
+def _only_if(is_readable: tf.Tensor, content: tf.Tensor) -> tf.Tensor:
+    refusal = (
+        f"This is no whole JPEG, PNG or BMP in grey or RGB, with at most {MAX_PIXELS:,} pixels "
+        "and the depth of the training images. Decode it yourself, and call `serve`."
+    )
+    with tf.control_dependencies([tf.debugging.Assert(is_readable, [refusal])]):
+        return tf.identity(content)
 
 
 @contextlib.contextmanager

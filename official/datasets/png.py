@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from official.datasets import binary
+from official.datasets import binary, exif
 
 # The colour types.
 GREY = 0
@@ -25,6 +25,8 @@ _END = b"\0\0\0\0IEND\xaeB`\x82"
 _EXIF = r"eXIf|Xtexif\x00|Raw profile type exif"  # Its own chunk, or one of text.
 _XMP = r"tiff:Orientation|XML:com\.adobe\.xmp\x00\x01"  # The second is compressed.
 _ORIENTATION = f"{_EXIF}|{_XMP}"
+_ORIENTATION_IN_TEXT = r"Xtexif\x00|Raw profile type exif|XML:com\.adobe\.xmp\x00\x01"
+_FROM_EXIF_CHUNK = r"\C*?eXIf((?:MM\x00\*|II\*\x00|Exif\x00\x00)\C*)"
 _TRANSPARENT_COLOUR = "tRNS"
 _PALETTE = b"PLTE"
 _PALETTE_SIZE = 256
@@ -33,7 +35,8 @@ _PALETTE_SIZE = 256
 class Header(NamedTuple):
     """What is known of a file before its pixels are decoded."""
 
-    is_plain: tf.Tensor  # bool []: a whole PNG, stored upright. If not, the rest means nothing.
+    is_whole: tf.Tensor  # bool []: a whole PNG within the limit. If not, the rest means nothing.
+    is_plain: tf.Tensor  # bool []: it is also stored upright.
     bit_depth: tf.Tensor  # int32 []: 1, 2, 4, 8 or 16.
     colour_type: tf.Tensor  # int32 []
 
@@ -62,7 +65,22 @@ def read_header(
         lambda: ~tf.strings.regex_full_match(content, rf"\C*({unusual})\C*"),
         lambda: tf.constant(False),
     )
-    return Header(is_plain, bit_depth, colour_type)
+    return Header(is_whole & fits, is_plain, bit_depth, colour_type)
+
+
+def orientation(content: tf.Tensor) -> tf.Tensor:
+    """Returns what `exif.orientation` does. One in compressed or hexadecimal text is unreadable."""
+    has_chunk = tf.strings.regex_full_match(content, _FROM_EXIF_CHUNK)
+    chunk = tf.strings.regex_replace(content, _FROM_EXIF_CHUNK, r"\1", replace_global=False)
+    found = exif.orientation(tf.where(has_chunk, chunk, b""), xmp=content)
+    is_in_text = tf.strings.regex_full_match(content, rf"\C*({_ORIENTATION_IN_TEXT})\C*")
+    return tf.where(is_in_text, exif.UNREADABLE, found)
+
+
+def has_clear_colours(content: tf.Tensor) -> tf.Tensor:
+    """Whether a chunk makes some colours transparent. It stands before the pixels."""
+    before_pixels = binary.split_once(content, b"IDAT")[0]
+    return tf.strings.regex_full_match(before_pixels, rf"\C*{_TRANSPARENT_COLOUR}\C*")
 
 
 def decode(content: tf.Tensor, header: Header, channels: int = 3) -> tf.Tensor:
@@ -73,20 +91,25 @@ def decode(content: tf.Tensor, header: Header, channels: int = 3) -> tf.Tensor:
         header: Its header.
         channels: 3, or 1 for a grey image.
     """
-
-    def over_white() -> tf.Tensor:
-        pixels = tf.io.decode_png(content, channels=4)
-        colours = pixels[..., :channels]
-        alpha = pixels[..., 3:]
-
-        def blend() -> tf.Tensor:
-            darkness = (255 - tf.cast(colours, tf.int32)) * tf.cast(alpha, tf.int32)
-            return tf.cast(255 - (darkness + 127) // 255, tf.uint8)
-
-        return tf.cond(tf.reduce_min(alpha) == 255, lambda: colours, blend)
-
     has_alpha = (header.colour_type == GREY_ALPHA) | (header.colour_type == RGB_ALPHA)
-    return tf.cond(has_alpha, over_white, lambda: tf.io.decode_png(content, channels))
+    return tf.cond(
+        has_alpha,
+        lambda: decode_over_white(content, channels),
+        lambda: tf.io.decode_png(content, channels),
+    )
+
+
+def decode_over_white(content: tf.Tensor, channels: int = 3) -> tf.Tensor:
+    """As `decode`, for a PNG that may have an alpha channel or transparent colours."""
+    pixels = tf.io.decode_png(content, channels=4)
+    colours = pixels[..., :channels]
+    alpha = pixels[..., 3:]
+
+    def blend() -> tf.Tensor:
+        darkness = (255 - tf.cast(colours, tf.int32)) * tf.cast(alpha, tf.int32)
+        return tf.cast(255 - (darkness + 127) // 255, tf.uint8)
+
+    return tf.cond(tf.reduce_min(alpha) == 255, lambda: colours, blend)
 
 
 def decode_indices(content: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

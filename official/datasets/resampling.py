@@ -32,14 +32,14 @@ class _Band(NamedTuple):
     first: tf.Tensor  # int32 []: the first old row that is needed.
     count: tf.Tensor  # int32 []: how many are needed, from that one on.
     rows: tf.Tensor  # int32 [blocks, taps]: the old rows of each block, counted from `first`.
-    weights: tf.Tensor  # int32 [blocks, _BLOCK, taps]
+    weights: tf.Tensor  # float64 [blocks, _BLOCK, taps]
 
 
 def resize(images: tf.Tensor, size: tf.Tensor, method: Method) -> tf.Tensor:
     """Resizes uint8 [..., height, width, channels], with antialiasing.
 
     Args:
-        images: One image, or a batch.
+        images: One image, or a batch. float32 is resized too, and is not rounded.
         size: The new height and width.
         method: "bilinear" or "bicubic".
     """
@@ -90,12 +90,17 @@ def _transposed(values: tf.Tensor, columns: tf.Tensor) -> tf.Tensor:
 
 
 def _resize_rows(values: tf.Tensor, band: _Band, count: tf.Tensor) -> tf.Tensor:
-    """From uint8 values that start with the axis of the old rows, to uint8 [count, the rest]."""
+    """From values that start with the axis of the old rows, to [count, the rest]."""
     old_rows = tf.reshape(values, [band.count, -1])
-    taps = tf.cast(tf.gather(old_rows, band.rows), tf.int32)  # [blocks, taps, the rest]
-    sums = tf.matmul(band.weights, taps) + 2 ** (_BITS - 1)  # [blocks, _BLOCK, the rest]
-    rounded = tf.saturate_cast(tf.bitwise.right_shift(sums, _BITS), tf.uint8)
-    return tf.reshape(rounded, [tf.shape(rounded)[0] * _BLOCK, -1])[:count]
+    taps = tf.gather(old_rows, band.rows)  # [blocks, taps, the rest]
+    if values.dtype.is_floating:
+        blocks = tf.matmul(tf.cast(band.weights, values.dtype), taps)  # [blocks, _BLOCK, the rest]
+    else:
+        weights = band.weights * 2**_BITS
+        fixed_point = tf.cast(weights + tf.sign(weights) / 2, tf.int32)
+        sums = tf.matmul(fixed_point, tf.cast(taps, tf.int32)) + 2 ** (_BITS - 1)
+        blocks = tf.saturate_cast(tf.bitwise.right_shift(sums, _BITS), tf.uint8)
+    return tf.reshape(blocks, [tf.shape(blocks)[0] * _BLOCK, -1])[:count]
 
 
 def _band(
@@ -118,8 +123,6 @@ def _band(
 
     distances = tf.abs(rows[:, None] - centres[..., None] + 0.5) / stretch
     weights = _filter(distances, method) * tf.cast(rows < stops, tf.float64)[:, None]
-    weights = weights / tf.reduce_sum(weights, axis=-1, keepdims=True) * 2**_BITS
-    fixed_point = tf.cast(weights + tf.sign(weights) / 2, tf.int32)
 
     first = starts[0, 0]
     stop = stops[-1, 0]
@@ -127,7 +130,7 @@ def _band(
         first=tf.cast(first, tf.int32),
         count=tf.cast(stop - first, tf.int32),
         rows=tf.cast(tf.minimum(rows, stop - 1) - first, tf.int32),
-        weights=fixed_point,
+        weights=weights / tf.reduce_sum(weights, axis=-1, keepdims=True),
     )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from official.datasets.formats.objects import Picture
+from official.datasets.formats import Picture
 
 _Entry = dict[str, Any]  # A true or a detected object, as an annotation in COCO's format.
 

@@ -6,14 +6,18 @@ import logging
 import numpy as np
 import tensorflow as tf
 
-from official.datasets import cropping
-from official.datasets.cropping import Croppable
-from official.datasets.formats import categories, detection_folders, pixel_range
-from official.datasets.formats.detection_source import DetectionSource
-from official.datasets.formats.objects import AnnotatedImages, Annotations, DetectionSplits
-from official.datasets.source import Example, Source
+from official.datasets import Croppable, Example, Source, cropping
+from official.datasets.formats import (
+    AnnotatedImages,
+    Annotations,
+    DetectionSource,
+    DetectionSplits,
+    categories,
+    detection_folders,
+    pixel_range,
+)
 from official.errors import UserError
-from official.training.task import Data, Facts, HoldOut
+from official.training import Data, Facts, HoldOut
 
 from . import generated, mask_overlaps, transforms, weights
 from .settings import DetrSettings

@@ -9,8 +9,7 @@ import tensorflow as tf
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 from pycocotools import mask as rle
 
-from official.training.drawing import PALETTE, Drawing
-from official.training.task import Facts, SavePicture
+from official.training import PALETTE, Drawing, Facts, SavePicture
 
 MASK_THRESHOLD = 0.5
 _MASK_OPACITY = 110  # Out of 255.

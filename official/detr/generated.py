@@ -3,15 +3,8 @@
 import numpy as np
 import tensorflow as tf
 
-from official.datasets import scenes
-from official.datasets.formats.objects import (
-    AnnotatedImages,
-    Annotations,
-    DetectionSplits,
-    Picture,
-    Thing,
-)
-from official.datasets.source import on_host
+from official.datasets import on_host, scenes
+from official.datasets.formats import AnnotatedImages, Annotations, DetectionSplits, Picture, Thing
 
 _OBJECTS_IN_NOISE = 7  # The mean for an image of COCO.
 

@@ -9,6 +9,12 @@ import tensorflow as tf
 from official.arithmetic import ceil_div
 
 
+def sizes_of(images: tf.Tensor) -> tf.Tensor:
+    """Returns the height and width of each image in a batch without padding, as [images, 2]."""
+    shape = tf.shape(images)
+    return tf.repeat(shape[None, 1:3], repeats=shape[0], axis=0)
+
+
 def unpadded_sizes(sizes: tf.Tensor, stride: int) -> tf.Tensor:
     """Counts the rows and columns of cells that each image fills.
 

@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 from keras import layers
 
-from official.layers.convolution import Conv2D
+from official.layers import Conv2D
 
 from . import grids
 from .model import Features, Size

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from official.datasets.formats.objects import Picture, Thing
-from official.datasets.source import Example
+from official.datasets import Example
+from official.datasets.formats import Picture, Thing
 from official.errors import UserError
 from official.layers import device_side
 

@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from official.arithmetic import ceil_div
-from official.training.task import Outputs
+from official.training import Outputs
 
 from . import criterion, grids, mask_head
 from .mask_head import MaskHead

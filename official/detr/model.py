@@ -15,7 +15,7 @@ import keras
 import tensorflow as tf
 from keras import layers
 
-from official.layers.convolution import Conv2D
+from official.layers import Conv2D
 
 from . import backbone, grids
 from .transformer import Block, Linear, layer_norm, sine_positions
@@ -207,8 +207,8 @@ class Detr(keras.Model):
         values = grids.gather_cells(grid, rows * padded_width + columns)
 
         # As in the original, positions count from one and are fractions of the unpadded image.
-        y = tf.cast((rows + 1) / heights, tf.float32)
-        x = tf.cast((columns + 1) / widths, tf.float32)
+        y = tf.cast(rows + 1, tf.float32) / tf.cast(heights, tf.float32)
+        x = tf.cast(columns + 1, tf.float32) / tf.cast(widths, tf.float32)
         positions = sine_positions(y, x, self.size.width)
         return _Tokens(values, tf.cast(positions, values.dtype), valid)
 

@@ -5,15 +5,18 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from official.errors import UserError
-from official.training.optional_flags import (
+from official.training import (
     AveragingFlags,
     ExportSizeFlags,
     ImageFileFlags,
     MirrorFlags,
+    OptimizerName,
+    Pretrained,
     PretrainedFlags,
+    Schedule,
+    fixed_flag,
+    flag,
 )
-from official.training.pretrained import Pretrained
-from official.training.settings import OptimizerName, Schedule, fixed_flag, flag
 
 # These replace the defaults on the embedded scenes, which a CPU learns in minutes.
 SCENES_RECIPE = {

@@ -1,33 +1,28 @@
-"""DETR in Keras's own layers, for images of one size. See `official.layers.stock`."""
-
-from collections.abc import Sequence
+"""DETR in Keras's own layers, for images without padding. See `official.layers.stock`."""
 
 import keras
 import numpy as np
-import tensorflow as tf
 from keras import KerasTensor, layers, ops
 
 from official.layers import stock
 from official.resnet import model as resnet
 
 from .model import Detr
-from .transformer import Attention, Block, sine_positions
+from .transformer import Attention, Block, wavelengths
 
 
-def copy_of(network: Detr, sides: Sequence[int]) -> keras.Model:
+def copy_of(network: Detr) -> keras.Model:
     """Returns a model from "images" to the last decoder layer's "logits" and "relative_boxes".
 
     Args:
         network: The trained one.
-        sides: The height and the width of the images.
     """
-    images = keras.Input([*sides, 3], name="images")
-    grid = network.projection.as_stock(_backbone(network, sides)(images))
-    _, height, width, channels = grid.shape
-    y, x = np.mgrid[1 : height + 1, 1 : width + 1].reshape(2, 1, -1).astype(np.float32)
-    positions = sine_positions(tf.constant(y / height), tf.constant(x / width), channels).numpy()
+    images = keras.Input([None, None, 3], name="images")
+    grid = network.projection.as_stock(_backbone(network)(images))
+    channels = grid.shape[-1]
+    positions = _positions(grid)
 
-    memory = layers.Reshape([height * width, channels])(grid)
+    memory = layers.Reshape([-1, channels])(grid)
     for block in network.encoder:
         memory = _block(block, memory, positions)
 
@@ -49,10 +44,23 @@ def copy_of(network: Detr, sides: Sequence[int]) -> keras.Model:
     return keras.Model(images, {"logits": logits, "relative_boxes": boxes}, name="detr")
 
 
-def _backbone(network: Detr, sides: Sequence[int]) -> keras.Model:
+def _positions(grid: KerasTensor) -> KerasTensor:
+    """As `transformer.sine_positions`, for each cell of the grid: [images, tokens, channels]."""
+    channels = grid.shape[-1]
+    ones = ops.ones_like(grid[..., :1])
+    frequencies = np.repeat(2 * np.pi / wavelengths(channels).numpy(), 2)
+    phases = np.resize(np.array([0, np.pi / 2], np.float32), len(frequencies))  # Sine, cosine.
+    waves = []
+    for axis in (1, 2):
+        fractions = ops.cumsum(ones, axis) / ops.sum(ones, axis, keepdims=True)
+        waves.append(ops.sin(fractions * frequencies + phases))
+    return layers.Reshape([-1, channels])(ops.concatenate(waves, axis=-1))
+
+
+def _backbone(network: Detr) -> keras.Model:
     """Images of one size have no padding, so this is a plain ResNet."""
     size = network.size
-    pixels = keras.Input([*sides, 3])
+    pixels = keras.Input([None, None, 3])
     stages = resnet.imagenet_stages(
         resnet.normalize(pixels), size.stages, size.bottleneck, size.stem_width
     )
@@ -69,7 +77,7 @@ def _backbone(network: Detr, sides: Sequence[int]) -> keras.Model:
 def _block(
     block: Block,
     x: KerasTensor,
-    positions: KerasTensor | np.ndarray,
+    positions: KerasTensor,
     memory: KerasTensor | None = None,
     memory_keys: KerasTensor | None = None,
 ) -> KerasTensor:

@@ -16,8 +16,7 @@ With --masks, evaluation also has the keys of `mask_overlaps.annotations`.
 
 import functools
 import logging
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -25,28 +24,30 @@ import numpy as np
 import tensorflow as tf
 
 from official.arithmetic import round_up
-from official.datasets.source import Batch
 from official.errors import UserError
-from official.training import export, prediction
-from official.training.drawing import Drawing
-from official.training.export import Export
-from official.training.prediction import Stages
-from official.training.task import Data, Endpoint, Facts, Outputs, SavePicture, Task
+from official.training import (
+    Batch,
+    Data,
+    Drawing,
+    Facts,
+    Outputs,
+    Task,
+)
 
 from . import (
     average_precision,
     criterion,
     data,
     detections,
-    exports,
+    grids,
     mask_head,
     mask_overlaps,
     masks,
     mirroring,
     model,
-    transforms,
     weights,
 )
+from .serving import DetrServing
 from .settings import DetrSettings
 
 log = logging.getLogger(__name__)
@@ -56,7 +57,6 @@ NEW_HEAD_RATE_FACTOR = 10  # In fine-tuning, the class and mask heads have the m
 _BOX_AND_CLASS_TERMS = ("class", "l1", "giou")
 _MASK_TERMS = ("mask_focal", "mask_dice")
 _NUM_SAMPLE_PICTURES = 3
-_PREDICTED_TOGETHER = 4  # Images, if they have one size.
 _PADDING_AT_800 = 128  # At an --image_size of 800, sides may be padded to a multiple of this.
 
 
@@ -65,7 +65,6 @@ class DetrTask(Task[DetrSettings]):
 
     monitor = "ap"
     facts_type = data.StoredFacts
-    output_meanings = exports.OUTPUT_MEANINGS
     eval_micro_batch_size = 1  # Padding would change no result, but would take time to compute.
     compiles_itself = True  # XLA cannot compile the matching, which SciPy does.
 
@@ -128,7 +127,7 @@ class DetrTask(Task[DetrSettings]):
         self, batch: Batch, predictions: model.Predictions, training: bool
     ) -> dict[str, tf.Tensor]:
         """AP is no sum over images, so `summarize` computes it from every image's detections."""
-        records = self._decode(batch["image"], predictions, batch["original_size"], training)
+        records = self.decode(batch["image"], predictions, batch["original_size"], training)
         records["picture"] = batch["picture"]  # Which image of the ground truth each row is.
         if "true_masks" in batch:  # An evaluation micro-batch is a single image.
             predicted = masks.of_all_queries(self.model.mask_head, predictions.features)[0]
@@ -141,7 +140,7 @@ class DetrTask(Task[DetrSettings]):
             records |= {"mask_ious": ious[None], "mask_areas": areas[None]}
         return records
 
-    def _decode(
+    def decode(
         self,
         images: tf.Tensor,
         predictions: model.Predictions,
@@ -152,7 +151,7 @@ class DetrTask(Task[DetrSettings]):
         logits, boxes = predictions.logits[-1], predictions.boxes[-1]
         if self.settings.tta_flip and not training:
             mirrored = tf.reverse(tf.cast(images, tf.float32), axis=[2])
-            mirror = self.model(mirrored, _sizes_of(images))
+            mirror = self.model(mirrored, grids.sizes_of(images))
             logits, boxes = mirroring.merge(logits, boxes, mirror.logits[-1], mirror.boxes[-1])
         return detections.decode(logits, boxes, original_sizes)
 
@@ -237,101 +236,18 @@ class DetrTask(Task[DetrSettings]):
                 "facebook/detr-resnet-50, or microsoft/resnet-50 for the paper's recipe."
             )
 
-    def serve(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
-        """Gives every query's detection, however low its score. This is the exported function.
-
-        Args:
-            images: uint8 [images, height, width, 3], of any size.
-
-        Returns:
-            "scores", "labels" and "category_ids": [images, queries].
-            "boxes": [images, queries, 4], as left, top, width and height in pixels of `images`.
-            "masks", only with --masks: probabilities as [images, queries, mask height, mask width].
-        """
-        resized = transforms.resize(images, self.settings.image_size)
-        return self._serve_resized(resized, _sizes_of(images))
-
-    def _serve_resized(
-        self, images: tf.Tensor, original_sizes: tf.Tensor, in_parts: bool = True
-    ) -> dict[str, tf.Tensor]:
-        predictions = self.model(tf.cast(images, tf.float32), _sizes_of(images))
-        outputs = self._decode(images, predictions, original_sizes, training=False)
-        category_ids = tf.constant(self.data.facts["category_ids"], tf.int64)
-        outputs["category_ids"] = tf.gather(category_ids, outputs["labels"])
-        if self.settings.masks:
-            head = self.model.mask_head
-            outputs["masks"] = masks.of_all_queries(head, predictions.features, in_parts)
-        return outputs
-
-    def _serve_one(self, image: tf.Tensor) -> dict[str, tf.Tensor]:
-        """Its outputs have one shape for all images, so masks are brought to a square."""
-        outputs = {name: rows[0] for name, rows in self.serve(image[None]).items()}
-        if self.settings.masks:
-            side = self.settings.image_size // mask_head.STRIDE
-            outputs["masks"] = tf.image.resize(outputs["masks"][..., None], [side, side])[..., 0]
-        return outputs
-
-    def detect(self, pixels: np.ndarray) -> list[dict[str, Any]]:
-        """Finds the objects in one image.
-
-        Args:
-            pixels: uint8 [height, width, 3].
-
-        Returns:
-            The detections that reach --score_threshold, from `detections.as_coco_results`.
-        """
-        outputs = self.serve_graph(pixels[None])
-        decoded = {name: values[0].numpy() for name, values in outputs.items()}
-        return self._confident(pixels, decoded)
-
-    def _confident(
-        self, pixels: np.ndarray, decoded: Mapping[str, np.ndarray]
-    ) -> list[dict[str, Any]]:
-        return detections.as_coco_results(
-            decoded,
-            image_sides=pixels.shape[:2],
-            facts=self.data.facts,
-            threshold=self.settings.score_threshold,
-        )
-
     def pictures(self) -> Mapping[str, np.ndarray]:
         drawings = {}
         for index, example in enumerate(self.data.samples(_NUM_SAMPLE_PICTURES)):
             pixels = example["image"].numpy()
-            drawing = detections.draw(pixels, self.detect(pixels))
+            drawing = detections.draw(pixels, self._serving.detect(pixels))
             drawings[f"samples/{index}"] = np.asarray(drawing)
         return drawings
 
-    def predict(self, file: Path, save: SavePicture) -> Iterator[dict[str, Any]]:
-        pixels = prediction.read_rgb(file, self.data.facts)
-        yield detections.report(pixels, self.detect(pixels), save)
+    def serving(self) -> DetrServing:
+        return DetrServing(self)
 
-    def prediction_stages(self) -> Stages:
-        def report(pixels: np.ndarray, decoded: Any, save: SavePicture) -> dict[str, Any]:
-            return detections.report(pixels, self._confident(pixels, decoded), save)
-
-        read = functools.partial(prediction.read_rgb, facts=self.data.facts)
-        return Stages(read, self.serve_graph, report, _PREDICTED_TOGETHER)
-
-    def endpoints(self) -> Mapping[str, Endpoint]:
-        signature = [tf.TensorSpec([None, None, None, 3], tf.uint8, name="images")]
-        return {"serve": (self.serve, signature)}
-
-    def bytes_endpoint(self) -> Endpoint:
-        return export.for_encoded_images(self._serve_one)
-
-    def fixed_size_export(self) -> Export:
-        def detect(images: tf.Tensor) -> dict[str, tf.Tensor]:
-            return self._serve_resized(images, _sizes_of(images), in_parts=False)
-
-        return exports.of_fixed_size(detect, self.settings)
-
-    def keras_export(self) -> Export:
-        return exports.for_keras(self.model, self.settings)
-
-
-def _sizes_of(images: tf.Tensor) -> tf.Tensor:
-    """Returns the height and width of each image in a batch without padding, as [images, 2]."""
-    shape = tf.shape(images)
-    height_and_width = shape[1:3]
-    return tf.repeat(height_and_width[None], repeats=shape[0], axis=0)
+    @functools.cached_property
+    def _serving(self) -> DetrServing:
+        """It is kept, so that its graph is traced only once."""
+        return self.serving()

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 from keras import layers
 
-from official.layers.keyed import Dropout
+from official.layers import Dropout
 
 _TEMPERATURE = 10000  # The longest wavelength of the positional encodings, in image sides.
 _MASKED_SCORE = -1e9  # After the softmax, a key with this score has a weight of exactly zero.
@@ -28,17 +28,19 @@ def sine_positions(y: tf.Tensor, x: tf.Tensor, width: int) -> tf.Tensor:
         [images, tokens, width]. The first half encodes y and the second x, each as a sine and a
         cosine for one wavelength after another.
     """
-    num_wavelengths = width // 4
-    exponents = tf.range(num_wavelengths, dtype=tf.float32) / num_wavelengths
-    wavelengths = _TEMPERATURE**exponents
-
     coordinates = tf.stack([y, x], axis=-1)[..., None]  # [images, tokens, 2, 1]
-    angles = 2 * math.pi * coordinates / wavelengths  # [images, tokens, 2, wavelengths]
+    angles = 2 * math.pi * coordinates / wavelengths(width)  # [images, tokens, 2, wavelengths]
     waves = tf.stack([tf.sin(angles), tf.cos(angles)], axis=-1)
 
     num_images = tf.shape(y)[0]
     num_tokens = tf.shape(y)[1]
     return tf.reshape(waves, [num_images, num_tokens, width])
+
+
+def wavelengths(width: int) -> tf.Tensor:
+    """Those of positional encodings with `width` channels, as float32 [width / 4]."""
+    count = width // 4
+    return _TEMPERATURE ** (tf.range(count, dtype=tf.float32) / count)
 
 
 class Linear(layers.Dense):

@@ -2,10 +2,7 @@
 
 import tensorflow as tf
 
-from official.datasets import resampling
-from official.datasets.cropping import Croppable, as_croppable
-from official.datasets.source import Example
-from official.datasets.windows import Window
+from official.datasets import Croppable, Example, Window, as_croppable, resampling
 
 from . import grids, mask_head
 from .settings import DetrSettings
@@ -89,6 +86,10 @@ def _resize_for_training(pixels: tf.Tensor, new_size: tf.Tensor) -> tf.Tensor:
     )
 
 
+def longest_side(image_size: int) -> int:
+    return round(_LONGER_SIDE_LIMIT * image_size)
+
+
 def size_for(sides: tf.Tensor, image_size: int, scale: tf.Tensor | float = 1.0) -> tf.Tensor:
     """Computes the size at which the model sees an image. The aspect ratio is kept.
 
@@ -102,7 +103,7 @@ def size_for(sides: tf.Tensor, image_size: int, scale: tf.Tensor | float = 1.0) 
     """
     shorter = tf.cast(tf.reduce_min(sides), tf.float64)
     longer = tf.cast(tf.reduce_max(sides), tf.float64)
-    max_longer = round(_LONGER_SIDE_LIMIT * image_size)
+    max_longer = longest_side(image_size)
 
     requested_shorter = tf.round(tf.cast(scale, tf.float64) * image_size)
     exact_shorter = tf.minimum(requested_shorter, max_longer * shorter / longer)

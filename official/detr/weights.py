@@ -6,8 +6,7 @@ import numpy as np
 
 from official.errors import UserError
 from official.resnet import weights as resnet_weights
-from official.training.pretrained import Pretrained
-from official.training.task import Facts
+from official.training import Facts, Pretrained
 
 from .model import Detr
 from .settings import DetrSettings

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import keras
 from keras import layers
 
-from official.layers.convolution import Conv2D
-from official.layers.keyed import Dropout
+from official.layers import Conv2D, Dropout
 
 
 def build(

@@ -4,15 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from official import files
+from official.datasets import MNIST_MIRRORS, mnist_folder
 from official.errors import UserError
-from official.training.optional_flags import AveragingFlags, MirrorFlags
-from official.training.settings import command_flag, flag
-
-MIRRORS = (
-    "https://storage.googleapis.com/cvdf-datasets/mnist",
-    "https://ossci-datasets.s3.amazonaws.com/mnist",
-)
+from official.training import AveragingFlags, MirrorFlags, command_flag, flag
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,7 +20,7 @@ class MnistSettings(AveragingFlags, MirrorFlags):
     augment: bool = flag(True, "Augments training images. --noaugment overrides --shift.")
     shift: int = flag(2, "Moves training images by up to this many pixels.", least=0, below=28)
     download: bool = command_flag(False, "Fetches MNIST into --data_dir, or else the cache folder.")
-    download_url: tuple[str, ...] = command_flag(MIRRORS, "The mirrors for --download.")
+    download_url: tuple[str, ...] = command_flag(MNIST_MIRRORS, "The mirrors for --download.")
 
     # These are new defaults for flags that every model has.
     train_epochs: int = 5
@@ -41,7 +35,7 @@ class MnistSettings(AveragingFlags, MirrorFlags):
             given: The flags on the command line, by name. They override these defaults.
         """
         if given.get("download"):
-            return {"data_dir": str(files.cache_folder() / "mnist")}
+            return {"data_dir": str(mnist_folder())}
         return {}
 
     @property

@@ -7,15 +7,20 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from official.datasets import cropping, digits, folders
-from official.datasets.cropping import Croppable
-from official.datasets.formats import class_splits, labelled_images, pixel_range
-from official.datasets.formats.class_splits import Split, Splits
-from official.datasets.listing import Account
-from official.datasets.source import ArraySource, Example, Source, on_host
+from official.datasets import (
+    Account,
+    ArraySource,
+    Croppable,
+    Example,
+    Source,
+    cropping,
+    digits,
+    folders,
+    on_host,
+)
+from official.datasets.formats import Split, Splits, class_splits, labelled_images, pixel_range
 from official.errors import UserError
-from official.training import class_weights
-from official.training.task import Data, Facts, HoldOut
+from official.training import Data, Facts, HoldOut, class_weights
 
 from . import preprocessing
 from .settings import IMAGENET_SIZES, ResNetSettings

@@ -13,9 +13,7 @@ import tensorflow as tf
 from keras import layers
 
 from official.arithmetic import ceil_div
-from official.layers import stock
-from official.layers.batch_norm import BatchNorm
-from official.layers.convolution import convolve
+from official.layers import BatchNorm, convolve, stock
 
 from . import wide
 from .settings import IMAGENET_SIZES, WIDE_SIZE

@@ -5,9 +5,7 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
-from official.datasets import resampling
-from official.datasets.cropping import Croppable, Decoded, as_croppable
-from official.datasets.windows import Window
+from official.datasets import Croppable, Decoded, Window, as_croppable, resampling
 
 from .settings import ResNetSettings
 
@@ -30,29 +28,41 @@ def prepare(pixels: tf.Tensor | Croppable, settings: ResNetSettings) -> tf.Tenso
     image = as_croppable(pixels)
     size = settings.image_size
     if settings.augmentation == "resized_crop":
-        resized = _resize_and_crop_centre(image, settings)
-        return _as_rgb(resized, size)
+        return resize_and_crop_centre(image, settings)
 
-    # Resizing is slow, so images that have the right size skip it. Arrays in memory show their
-    # size when the graph is traced, and files only when it runs.
+    # Resizing is slow, and changes nothing in an image that has the right size. Arrays in memory
+    # show their size when the graph is traced, and files only when it runs.
     if isinstance(image, Decoded) and image.whole().shape[-3:-1].as_list() == [size, size]:
         return _as_rgb(image.whole(), size)
-    resized = tf.cond(
+    return tf.cond(
         tf.reduce_all(image.size == size),
-        true_fn=image.whole,
-        false_fn=lambda: _resize_and_crop_centre(image, settings),
+        true_fn=lambda: _as_rgb(image.whole(), size),
+        false_fn=lambda: resize_and_crop_centre(image, settings),
     )
-    return _as_rgb(resized, size)
+
+
+def resize_and_crop_centre(pixels: tf.Tensor | Croppable, settings: ResNetSettings) -> tf.Tensor:
+    """As `prepare`, without its short cuts."""
+    image = as_croppable(pixels)
+    resized_size = image.size * _shorter_side(settings) // tf.reduce_min(image.size)
+    margins = resized_size - settings.image_size
+    if settings.resizing == "transformers":
+        corner = margins // 2
+    else:  # timm rounds a half to the even number.
+        corner = tf.cast(tf.round(tf.cast(margins, tf.float32) / 2), tf.int32)
+    centre = Window(corner, size=tf.constant([settings.image_size] * 2))
+    method = _interpolation(settings)
+    resized = resampling.resize_window(image.crop, image.size, resized_size, centre, method)
+    return _as_rgb(resized, settings.image_size)
 
 
 def describe(settings: ResNetSettings) -> dict[str, Any]:
-    """Says what `prepare` does, for those who must do it themselves. Pillow resizes alike."""
+    """The numbers with which `standalone.preprocess` does what `prepare` does."""
     return {
-        "channels": "RGB",
         "resize_shorter_side": _shorter_side(settings),
         "interpolation": _interpolation(settings),
         "centre_crop": [settings.image_size, settings.image_size],
-        "values": [0, 255],
+        "crop_rounding": "down" if settings.resizing == "transformers" else "half to even",
     }
 
 
@@ -124,18 +134,6 @@ def _shorter_side(settings: ResNetSettings) -> int:
 
 def _interpolation(settings: ResNetSettings) -> Literal["bilinear", "bicubic"]:
     return "bilinear" if settings.resizing == "timm_bilinear" else "bicubic"
-
-
-def _resize_and_crop_centre(image: Croppable, settings: ResNetSettings) -> tf.Tensor:
-    resized_size = image.size * _shorter_side(settings) // tf.reduce_min(image.size)
-    margins = resized_size - settings.image_size
-    if settings.resizing == "transformers":
-        corner = margins // 2
-    else:  # timm rounds a half to the even number.
-        corner = tf.cast(tf.round(tf.cast(margins, tf.float32) / 2), tf.int32)
-    centre = Window(corner, size=tf.constant([settings.image_size] * 2))
-    method = _interpolation(settings)
-    return resampling.resize_window(image.crop, image.size, resized_size, centre, method)
 
 
 def _as_rgb(pixels: tf.Tensor, size: int) -> tf.Tensor:

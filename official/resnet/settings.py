@@ -5,17 +5,20 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from official.errors import UserError
-from official.training import class_weights
-from official.training.class_weights import ClassWeights
-from official.training.optional_flags import (
+from official.training import (
     AveragingFlags,
     BatchNormFlags,
+    ClassWeights,
     ImageFileFlags,
     MirrorFlags,
+    OptimizerName,
+    Pretrained,
     PretrainedFlags,
+    Schedule,
+    class_weights,
+    fixed_flag,
+    flag,
 )
-from official.training.pretrained import Pretrained
-from official.training.settings import OptimizerName, Schedule, fixed_flag, flag
 
 __all__ = ["IMAGENET_SIZES", "ResNetSettings", "size_of"]
 
@@ -148,7 +151,6 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags, AveragingF
     monitor: Literal["accuracy", "balanced_accuracy", "loss"] | None = flag(
         None, "Picks the best checkpoint, and when to stop early. By default accuracy."
     )
-    always_top5: bool = flag(False, "Reports top-5 accuracy even of five classes or fewer.")
     label_smoothing: float = flag(
         0.0, "The part of each target that is spread evenly over all classes.", least=0, below=1
     )

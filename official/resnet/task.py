@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -12,18 +11,22 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
-from official.datasets.source import Batch
-from official.layers import augment, mixing
-from official.layers.rand_augment import rand_augment
+from official.layers import augment, mixing, rand_augment
 from official.outputs import confusion_matrix
-from official.training import class_report, classification, classifier_serving
-from official.training.drawing import Drawing
-from official.training.export import Export
-from official.training.prediction import Stages
-from official.training.pretrained import Pretrained
-from official.training.task import Data, Endpoint, Facts, Outputs, SavePicture, Task
+from official.training import (
+    Batch,
+    Data,
+    Drawing,
+    Facts,
+    Outputs,
+    Pretrained,
+    Task,
+    class_report,
+    classification,
+)
 
-from . import data, model, preprocessing, weights
+from . import data, model, weights
+from .serving import ResNetServing
 from .settings import WIDE_SIZE, ResNetSettings
 
 log = logging.getLogger(__name__)
@@ -36,7 +39,6 @@ class ResNetTask(Task[ResNetSettings]):
 
     monitor = "accuracy"  # This metric picks the best checkpoint, unless --monitor names another.
     facts_type = data.StoredFacts
-    output_meanings = classifier_serving.OUTPUT_MEANINGS
 
     def __init__(self, settings: ResNetSettings, data: Data) -> None:
         super().__init__(settings, data)
@@ -81,12 +83,12 @@ class ResNetTask(Task[ResNetSettings]):
             pixels, targets = self._augment(batch["image"], labels)
         else:
             pixels, targets = tf.cast(batch["image"], tf.float32), None
-        logits = self._logits(pixels, training)
+        logits = self.logits(pixels, training)
         outputs = classification.outputs(
             logits,
             labels,
             smoothing=self.settings.label_smoothing,
-            top5=logits.shape[-1] > classification.TOP or self.settings.always_top5,
+            top5=logits.shape[-1] > classification.TOP,
             targets=targets,
             weights=self._class_weights,
         )
@@ -101,13 +103,13 @@ class ResNetTask(Task[ResNetSettings]):
             images = augment.shift_and_flip(images, settings.largest_shift, flip=settings.flip)
         pixels = tf.cast(images, tf.float32)
         if settings.rand_augment:
-            pixels = rand_augment(pixels, magnitude=settings.rand_augment)
+            pixels = rand_augment.rand_augment(pixels, magnitude=settings.rand_augment)
         if not settings.mixes:
             return pixels, None
         targets = tf.one_hot(labels, len(self.data.facts["class_names"]))
         return mixing.mix(pixels, targets, mixup=settings.mixup, cutmix=settings.cutmix)
 
-    def _logits(self, pixels: tf.Tensor, training: bool = False) -> tf.Tensor:
+    def logits(self, pixels: tf.Tensor, training: bool = False) -> tf.Tensor:
         """From float32 [examples, image_size, image_size, 3] to [examples, classes]."""
         if self.settings.tta_flip and not training:
             return classification.with_mirror_image(self.model, pixels)
@@ -176,42 +178,8 @@ class ResNetTask(Task[ResNetSettings]):
             variables = [variable for variable in variables if not _is_head(variable)]
         pretrained.assign(variables, array_by_path)
 
-    def _prepare(self, images: tf.Tensor) -> tf.Tensor:
-        return preprocessing.prepare(images, self.settings)
-
-    def serve(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
-        """Classifies pictures. This is the SavedModel's function.
-
-        Args:
-            images: uint8 [examples, any height, any width, 1 or 3].
-
-        Returns:
-            "probabilities" [examples, classes], and the "index" [examples] and the name, as
-            "label" [examples], of the likeliest class.
-        """
-        logits = self._logits(tf.cast(self._prepare(images), tf.float32))
-        return classification.answer(logits, self.data.facts["class_names"])
-
-    def predict(self, file: Path, save: SavePicture) -> Iterator[dict[str, Any]]:
-        yield classification.predict(self, file)
-
-    def prediction_stages(self) -> Stages:
-        return classifier_serving.stages(self, self._prepare, self._logits)
-
-    def endpoints(self) -> Mapping[str, Endpoint]:
-        images = tf.TensorSpec([None, None, None, None], tf.uint8, name="images")
-        return {"serve": (self.serve, [images])}
-
-    def bytes_endpoint(self) -> Endpoint:
-        return classifier_serving.bytes_endpoint(self, self._prepare, self._logits)
-
-    def fixed_size_export(self) -> Export:
-        side = self.settings.image_size
-        steps = preprocessing.describe(self.settings)
-        return classifier_serving.fixed_size_export(self._logits, [side, side, 3], steps)
-
-    def keras_export(self) -> Export:
-        return classifier_serving.keras_export(self.model, preprocessing.describe(self.settings))
+    def serving(self) -> ResNetServing:
+        return ResNetServing(self)
 
 
 def _is_head(variable: keras.Variable) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from official.training.pretrained import Pretrained
+from official.training import Pretrained
 
 __all__ = ["arrays", "name_in_torchvision", "name_in_transformers"]
 

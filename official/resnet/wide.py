@@ -11,9 +11,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from official.layers import stock
-from official.layers.batch_norm import BatchNorm
-from official.layers.convolution import Conv2D, convolve
+from official.layers import BatchNorm, Conv2D, convolve, stock
 
 _STAGES = ((64, 1), (128, 1), (256, 2))  # The filters, and the residual layers, of each.
 _FEATURE_SCALE = 1 / 9  # It keeps the head's logits small enough for a high learning rate.

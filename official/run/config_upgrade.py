@@ -33,7 +33,6 @@ _ADDED_SETTINGS: dict[int, dict[str, dict[str, Any]]] = {
             "resizing": "transformers",
             "class_weights": [],
             "monitor": None,
-            "always_top5": True,
         },
         "base_filters": {
             "pretrained": None,

@@ -1,27 +1,21 @@
-"""Runs an export and the checkpoint on the same made-up input, and compares their outputs."""
+"""Compares an export's outputs with those of prediction."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 import tensorflow as tf
-from scipy import ndimage
 
 from official.errors import UserError
-from official.training.export import ENCODED_IMAGES
+from official.serving.predicting import Arrays
 
-Arrays = dict[str, np.ndarray]
-
-_EXAMPLES = 2
-_FREE_SIDE = 128  # Of any other axis whose size is not fixed. A U-Net can halve it seven times.
-_BLUR = 2  # In pixels.
 _MOST_UNEQUAL = 1e-3  # Of labels and the like, which rounding may tip.
+_IN_16_BITS = 30  # Rounding is this much coarser, and so are both limits.
 
 
 @dataclasses.dataclass(frozen=True)
 class Agreement:
-    """How near an export is to the checkpoint."""
+    """How near an export is to prediction."""
 
     float_error: float  # The largest, as a part of its output's largest value or of 1.
     unequal_part: float  # Of the values of any other output.
@@ -33,51 +27,40 @@ class Agreement:
         )
 
 
-def probe(spec: tf.TensorSpec, facts: Mapping[str, Any]) -> tf.Tensor:
-    """Returns an input that fits `spec`, and is the same every time."""
-    sizes = [None] if spec.shape.rank is None else spec.shape.as_list()
-    shape = [size or (_FREE_SIDE if axis else _EXAMPLES) for axis, size in enumerate(sizes)]
-    if spec.name == ENCODED_IMAGES:
-        images = _blots([*shape, _FREE_SIDE, _FREE_SIDE, 3]).astype(np.uint8)
-        return tf.io.encode_png(images)
-    if spec.name == "images" and len(shape) == 4:
-        pixels = _blots([*shape[:3], sizes[3] or 3])
-        if facts.get("dtype", "uint8") != "uint8" and "std" in facts:  # They have another scale.
-            pixels = facts["mean"] + (pixels / 255 - 0.5) * facts["std"]
-        return tf.saturate_cast(pixels, spec.dtype)
-    if spec.dtype == tf.string:
-        return tf.fill(shape, "")
-    fractions = np.random.default_rng(0).random(shape)
-    return tf.cast(fractions if spec.dtype.is_floating else fractions.round(), spec.dtype)
+def compare(
+    pairs: Iterable[tuple[Arrays, Arrays]], tolerance: float, what: str, dtype: str = "fp32"
+) -> Agreement:
+    """Raises a `UserError` unless the outputs agree.
 
-
-def by_name(outputs: Any) -> dict[str, Any]:
-    """Names the outputs as a SavedModel's signature does."""
-    if isinstance(outputs, Mapping):
-        return dict(outputs)
-    return {f"output_{index}": value for index, value in enumerate(tf.nest.flatten(outputs))}
-
-
-def as_arrays(outputs: Any) -> Arrays:
-    return {name: np.asarray(value) for name, value in by_name(outputs).items()}
-
-
-def compare(found: Arrays, expected: Arrays, tolerance: float | None, what: str) -> Agreement:
-    """Raises a `UserError` that names `what` unless they agree. With no tolerance, it measures."""
-    float_error = unequal_part = 0.0
-    for name, reference in expected.items():
-        if name not in found or found[name].shape != reference.shape:
-            raise _refusal(what, f"it has no {name} of the shape {list(reference.shape)}")
-        if reference.dtype.kind in "fV":  # NumPy takes bfloat16 for a void.
-            error = _float_error(found[name], reference)
-            if tolerance is not None and not error <= tolerance:
-                raise _refusal(what, f"its {name} is off by {error:.1e}, not {tolerance:.0e}")
+    Args:
+        pairs: For each input, what the export has found and what is expected.
+        tolerance: The largest `Agreement.float_error`.
+        what: What the message calls the export.
+        dtype: The type that both compute in.
+    """
+    scale = 1 if dtype == "fp32" else _IN_16_BITS
+    float_error = 0.0
+    is_unequal: dict[str, list[np.ndarray]] = {}
+    for found, expected in pairs:
+        for name, reference in expected.items():
+            if name not in found or found[name].shape != reference.shape:
+                raise _refusal(what, f"it has no {name} of the shape {list(reference.shape)}")
+            if reference.dtype.kind not in "fV":  # NumPy takes bfloat16 for a void.
+                unequal = _decoded(found[name]) != _decoded(reference)
+                is_unequal.setdefault(name, []).append(np.ravel(unequal))
+                continue
+            error, limit = _float_error(found[name], reference), scale * tolerance
+            if not error <= limit:
+                raise _refusal(what, f"its {name} is off by {error:.1e}, not {limit:.0e}")
             float_error = max(float_error, error)
-        else:
-            unequal = _unequal_part(found[name], reference)
-            if tolerance is not None and unequal > _MOST_UNEQUAL:
-                raise _refusal(what, f"{unequal:.1%} of its {name} differs")
-            unequal_part = max(unequal_part, unequal)
+
+    unequal_part = 0.0
+    for name, by_input in is_unequal.items():
+        values = np.concatenate(by_input)
+        part = np.count_nonzero(values) / max(values.size, 1)
+        if part > scale * _MOST_UNEQUAL:
+            raise _refusal(what, f"{part:.1%} of its {name} differs")
+        unequal_part = max(unequal_part, part)
     return Agreement(float_error, unequal_part)
 
 
@@ -88,28 +71,16 @@ def _float_error(found: np.ndarray, reference: np.ndarray) -> float:
     return float(np.abs(found[differs] - reference[differs]).max(initial=0) / scale)
 
 
-def _unequal_part(found: np.ndarray, reference: np.ndarray) -> float:
+def _decoded(values: np.ndarray) -> np.ndarray:
     """A mask that is sent as a PNG counts by its pixels."""
-    if reference.size and all(_is_png(value) for value in reference.flat):
-        found, reference = (
-            np.stack(list(map(tf.io.decode_png, a.flat))) for a in (found, reference)
-        )
-    return np.count_nonzero(found != reference) / max(reference.size, 1)
-
-
-def _is_png(value: Any) -> bool:
-    return isinstance(value, bytes) and value.startswith(b"\x89PNG")
-
-
-def _blots(shape: list[int]) -> np.ndarray:
-    """Images of smooth light and dark patches, from 0 to 255. Noise would look like flat grey."""
-    noise = np.random.default_rng(0).normal(size=shape)
-    smooth = ndimage.gaussian_filter(noise, _BLUR, axes=(-3, -2))
-    return np.clip(128 + 100 * smooth / smooth.std(), 0, 255)
+    content = values.item() if values.size == 1 else None
+    is_png = isinstance(content, bytes) and content.startswith(b"\x89PNG")
+    return tf.io.decode_png(content).numpy() if is_png else values
 
 
 def _refusal(what: str, fault: str) -> UserError:
     return UserError(
         f"{what} does not compute what the checkpoint does: {fault}. It was not kept.",
-        advice="Try another --export_format.",
+        advice="Check that `Serving.standalone` and `keras_model` follow any change to the task, "
+        "and that no output is random. Or try another --export_format.",
     )

@@ -7,11 +7,17 @@ from typing import Any
 import tensorflow as tf
 
 from official.engine.state import State
+from official.serving import examples, standalone
 from official.serving.checking import Agreement
+from official.training.serving import Serving, Standalone
 from official.training.task import Task
 from official.version import version
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # In version 1, "preprocessing" named no Python and left out the rounding.
+_READING = (
+    "Decode the file, turn it upright by its EXIF orientation, and put any transparency over "
+    "white. Give RGB, or for 1 input channel the mean of red, green and blue, rounded down."
+)
 
 
 def of_model(task: Task[Any], format_name: str) -> dict[str, Any]:
@@ -25,25 +31,36 @@ def of_model(task: Task[Any], format_name: str) -> dict[str, Any]:
     }
 
 
+def preprocessing(serving: Serving, steps: Standalone | None, python: str | None) -> dict[str, Any]:
+    """What is left to the caller: in words and numbers, and in any file named `python`."""
+    in_words = {"reading": _READING} if examples.takes_usual_images(serving) else {}
+    if steps:
+        in_words["before"] = _in_one_line(steps.module.preprocess.__doc__)
+        in_words["after"] = _in_one_line(steps.module.postprocess.__doc__)
+    return {"python": python, **in_words, **standalone.parameters(serving, steps)}
+
+
 def of_function(
-    task: Task[Any],
     inputs: Iterable[tf.TensorSpec],
     outputs: Mapping[str, tf.TensorSpec],
-    preprocessing: Mapping[str, Any],
-    agreement: Agreement | None,
+    meanings: Mapping[str, str],
+    left_to_caller: Mapping[str, Any],
+    agreement: Agreement,
 ) -> dict[str, Any]:
     """In a shape, null is any size."""
-    if scale := task.data.facts.get("pixel_range"):
-        preprocessing = {"black_and_white_of_deeper_images": scale, **preprocessing}
     return {
-        "preprocessing": dict(preprocessing),
+        "preprocessing": dict(left_to_caller),
         "inputs": {spec.name: _of_tensor(spec) for spec in inputs},
         "outputs": {
-            name: _of_tensor(spec) | {"meaning": task.output_meanings.get(name)}
+            name: _of_tensor(spec) | {"meaning": meanings.get(name)}
             for name, spec in outputs.items()
         },
-        "checked": dataclasses.asdict(agreement) if agreement else None,
+        "checked": dataclasses.asdict(agreement),
     }
+
+
+def _in_one_line(docstring: str | None) -> str:
+    return " ".join((docstring or "").split())
 
 
 def _of_tensor(spec: tf.TensorSpec) -> dict[str, Any]:

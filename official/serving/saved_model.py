@@ -3,19 +3,22 @@
 import logging
 import re
 import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from official import files
 from official.errors import UserError
 from official.layers import convolution
 from official.run.exports import writing_in_tensorflow
-from official.serving import checking, description, hooks
-from official.serving.checking import Agreement
+from official.serving import checking, description, examples, tasks
+from official.serving.predicting import Arrays, Predictions, as_arrays
+from official.training import export
+from official.training.serving import LONE_OUTPUT, ImageServing, Serving, Tensors
 from official.training.task import Endpoint, Task
 
 log = logging.getLogger(__name__)
@@ -24,26 +27,34 @@ _MARK = Path("assets.extra/samestep")  # TensorFlow leaves that folder to others
 _SAVED_MODEL_PART = re.compile(
     r"saved_model\.pb|fingerprint\.pb|assets|variables(/variables\.(index|data-\d+-of-\d+))?"
 )
-_TOLERANCE = 1e-3
+_TOLERANCE = 1e-3  # Of a task's own endpoints.
+
+
+class _Signature(NamedTuple):
+    """A function of the SavedModel."""
+
+    function: Callable[..., Any]
+    inputs: list[tf.TensorSpec]
+    cases: Callable[[], Iterator[tuple[Sequence[Any], Arrays]]]  # Inputs, and their outputs.
+    tolerance: float = _TOLERANCE
+    meanings: Mapping[str, str] = {}
+    left_to_caller: Mapping[str, Any] = {}
 
 
 def write(task: Task[Any], folder: Path) -> None:
-    """Writes the task's endpoints. It deletes only an earlier SavedModel of ours."""
+    """Writes `serve`, `serve_bytes` and any endpoints. It deletes only a SavedModel of ours."""
     with convolution.in_2d(), files.replacing_folder(folder) as staged:
-        endpoints = dict(task.endpoints())
-        if for_bytes := hooks.call(task, "bytes_endpoint"):
-            endpoints.setdefault("serve_bytes", for_bytes)
+        signatures = _signatures_of(task)
         archive = keras.export.ExportArchive()
         archive.track(task.model)
-        for name, (function, signature) in endpoints.items():
-            archive.add_endpoint(
-                name, tf.autograph.experimental.do_not_convert(function), signature
-            )
+        for name, signature in signatures.items():
+            function = tf.autograph.experimental.do_not_convert(signature.function)
+            archive.add_endpoint(name, function, signature.inputs)
         with writing_in_tensorflow(folder):
             archive.write_out(str(staged), verbose=False)
 
         loaded = tf.saved_model.load(str(staged))
-        described = {name: _describe(task, loaded, name, endpoints[name]) for name in endpoints}
+        described = {name: _check(task, loaded, name, each) for name, each in signatures.items()}
         default = next(iter(described.values()))
         content = description.of_model(task, "saved_model") | default | {"signatures": described}
         (staged / "saved_model.json").write_bytes(files.as_json(content))
@@ -56,38 +67,90 @@ def write(task: Task[Any], folder: Path) -> None:
     log.info(f"The SavedModel is in {folder}")
 
 
-def _describe(task: Task[Any], loaded: Any, name: str, endpoint: Endpoint) -> dict[str, Any]:
-    agreement = _check(task, getattr(loaded, name), name, endpoint)
-    signature = loaded.signatures[name]
-    _, inputs = signature.structured_input_signature
-    outputs = signature.structured_outputs
-    return description.of_function(task, inputs.values(), outputs, {}, agreement)
+def _signatures_of(task: Task[Any]) -> dict[str, _Signature]:
+    """The first is the default."""
+    signatures = {}
+    if serving := tasks.to_export(task):
+        predictions = Predictions(serving)
+        signatures["serve"] = _for_arrays(serving, predictions)
+        if isinstance(serving, ImageServing) and examples.takes_usual_images(serving):
+            signatures["serve_bytes"] = _for_bytes(serving, predictions)
+    for name, endpoint in task.endpoints().items():
+        signatures[name] = _for_endpoint(name, endpoint)
+    return signatures
 
 
-def _check(task: Task[Any], saved: Any, name: str, endpoint: Endpoint) -> Agreement | None:
-    function, signature = endpoint
-    try:
-        inputs = tf.nest.map_structure(
-            lambda spec: checking.probe(spec, task.data.facts), signature
-        )
-        expected = checking.as_arrays(function(*inputs))
-    except Exception as error:  # A model's own endpoint may refuse such inputs in any way.
-        log.warning(f"{name} is not checked, since it fails on made-up inputs: {error}")
-        return None
+def _for_arrays(serving: Serving, predictions: Predictions) -> _Signature:
+    def serve(inputs: tf.Tensor) -> Any:
+        outputs = serving.serve(inputs)
+        return outputs[LONE_OUTPUT] if list(outputs) == [LONE_OUTPUT] else outputs
 
-    found = checking.as_arrays(saved(*inputs))
-    try:
-        # In 16 bits, a graph that fuses ops rounds too differently for any limit to be safe.
-        tolerance = _TOLERANCE if task.settings.dtype == "fp32" else None
-        agreement = checking.compare(found, expected, tolerance, f"The SavedModel's {name}")
-    except UserError:
-        again = checking.as_arrays(function(*inputs))
-        if all(np.array_equal(again[key], expected[key]) for key in expected):
-            raise
-        log.warning(f"{name} is not checked, since its outputs are random.")
-        return None
-    log.info(f"Against the checkpoint, {name} has {agreement}.")
-    return agreement
+    def cases() -> Iterator[tuple[Sequence[Any], Arrays]]:
+        for row in examples.rows(serving):
+            outputs = predictions.outputs_of(row)
+            if list(outputs) == [LONE_OUTPUT]:
+                outputs = as_arrays(outputs[LONE_OUTPUT])
+            yield [row[None]], _as_batch(outputs)
+
+    reading = {}
+    if examples.takes_usual_images(serving):
+        reading = description.preprocessing(serving, steps=None, python=None)
+    meanings = serving.output_meanings
+    return _Signature(serve, [serving.input], cases, serving.tolerance, meanings, reading)
+
+
+def _for_bytes(serving: ImageServing, predictions: Predictions) -> _Signature:
+    def serve_one(rgb: tf.Tensor) -> Tensors:
+        image = rgb
+        if serving.input.shape[-1] == 1:  # The mean, rounded down.
+            image = tf.cast(tf.reduce_sum(tf.cast(rgb, tf.int32), -1, keepdims=True) // 3, tf.uint8)
+        outputs = serving.serve(image[None])
+        return serving.in_one_shape({name: rows[0] for name, rows in outputs.items()})
+
+    def cases() -> Iterator[tuple[Sequence[Any], Arrays]]:
+        with tempfile.TemporaryDirectory(prefix="samestep-") as folder:
+            for path in examples.write_files(serving, Path(folder)):
+                outputs = tf.nest.map_structure(tf.constant, predictions.outputs_of(path))
+                yield [[path.read_bytes()]], _as_batch(as_arrays(serving.in_one_shape(outputs)))
+
+    function, inputs = export.for_encoded_images(serve_one, serving.facts.get("pixel_range"))
+    return _Signature(function, inputs, cases, serving.tolerance, serving.output_meanings)
+
+
+def _for_endpoint(name: str, endpoint: Endpoint) -> _Signature:
+    function, specs, *given = endpoint
+
+    def cases() -> Iterator[tuple[Sequence[Any], Arrays]]:
+        try:
+            inputs = given[0] if given else tf.nest.map_structure(examples.made_up, specs)
+            outputs = as_arrays(function(*inputs))
+        except Exception as error:  # A model's own endpoint may refuse inputs in any way.
+            raise UserError(
+                f"The endpoint {name} cannot be checked, since it fails on its inputs: {error}.",
+                advice="Give it a list of tensors that it takes, as a third item.",
+            ) from None
+        yield inputs, outputs
+
+    return _Signature(function, specs, cases)
+
+
+def _as_batch(rows: Arrays) -> Arrays:
+    return {name: values[None] for name, values in rows.items()}
+
+
+def _check(task: Task[Any], loaded: Any, name: str, signature: _Signature) -> dict[str, Any]:
+    """Runs a function of the saved file, and returns its part of the JSON."""
+    saved = getattr(loaded, name)
+    pairs = ((as_arrays(saved(*inputs)), expected) for inputs, expected in signature.cases())
+    what = f"The SavedModel's {name}"
+    agreement = checking.compare(pairs, signature.tolerance, what, task.settings.dtype)
+    log.info(f"Against prediction, {name} has {agreement}.")
+
+    _, inputs = loaded.signatures[name].structured_input_signature
+    outputs = loaded.signatures[name].structured_outputs
+    return description.of_function(
+        inputs.values(), outputs, signature.meanings, signature.left_to_caller, agreement
+    )
 
 
 def _check_all_is_superseded(folder: Path, staged: Path) -> None:

@@ -1,18 +1,26 @@
-"""Exports that are one file: for ONNX Runtime, LiteRT or Keras."""
+"""Exports that are one file, for ONNX Runtime, LiteRT or Keras, with what their callers need."""
 
 import contextlib
+import copy
 import logging
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from official import files
 from official.errors import UserError
 from official.layers import convolution
-from official.serving import checking, description
-from official.serving.formats import Format
+from official.serving import checking, description, examples, standalone, tasks
+from official.serving.formats import Format, Keras, Runner, graph_of
+from official.serving.predicting import Arrays, Predictions, as_arrays
+from official.training.export import Export
+from official.training.optional_flags import ExportSizeFlags, MirrorFlags
+from official.training.serving import Serving, Standalone
 from official.training.task import Task
 
 log = logging.getLogger(__name__)
@@ -21,29 +29,119 @@ _MOST_LETTERS = 600  # Of a converter's message, which may hold the whole graph.
 
 
 def write(task: Task[Any], form: Format, folder: Path) -> None:
-    """Writes the file and its JSON beside what `folder` holds. An earlier export is kept."""
-    with files.publishing(folder) as staged:
-        path = staged / form.file_name
-        with _explaining_failure(task, form), convolution.in_2d():
-            export = form.export_of(task)
-            inputs = checking.probe(export.input, task.data.facts)
-            expected = checking.as_arrays(export.function(inputs))
-            content = form.convert(export)
-            with files.writing(folder / form.file_name):
-                path.write_bytes(content)
-            found = form.run(path, inputs.numpy())
-        if len(found) == len(expected) == 1:  # Keras does not name a lone output.
-            found = dict(zip(expected, found.values(), strict=True))
-        agreement = checking.compare(found, expected, export.tolerance, form.file_name)
+    """Writes the file, its JSON and any Python into `folder`. An earlier export is kept."""
+    with files.publishing(folder) as staged, _explaining_failure(task, form), convolution.in_2d():
+        serving = tasks.to_export(task)
+        if serving is None:
+            serving = Serving(task) if isinstance(form, Keras) else tasks.FirstEndpoint(task)
+        steps = None if form.can_resize else serving.standalone()
+        export = _export_of(serving, form, steps)
+        python = standalone.source(serving, steps)
+        python_name = f"{form.name}_steps.py"
 
-        outputs = {name: _spec_of(array, export.input) for name, array in found.items()}
+        content = form.convert(export)
+        with files.writing(folder / form.file_name):
+            (staged / form.file_name).write_bytes(content)
+            if python:
+                (staged / python_name).write_text(python)
+
+        outputs = _outputs_of(export)
+        run = _naming_a_lone_output(form.open(staged / form.file_name), list(outputs))
+        pairs = _found_and_expected(serving, export, run, standalone.load(python or ""))
+        agreement = checking.compare(pairs, serving.tolerance, form.file_name)
+
+        left_to_caller = description.preprocessing(serving, steps, python_name) if python else {}
         described = description.of_model(task, form.name) | description.of_function(
-            task, [export.input], outputs, export.preprocessing, agreement
+            [export.input], outputs, serving.output_meanings, left_to_caller, agreement
         )
         with files.writing(folder):
-            Path(f"{path}.json").write_bytes(files.as_json(described))
-    log.info(f"Against the checkpoint, it has {agreement}.")
+            (staged / f"{form.file_name}.json").write_bytes(files.as_json(described))
+    log.info(f"Against prediction, it has {agreement}.")
     log.info(f"The export is {folder / form.file_name}, and {form.file_name}.json describes it.")
+    if python:
+        log.info(f"{folder / python_name} does what is left to the caller.")
+
+
+def _export_of(serving: Serving, form: Format, steps: Standalone | None) -> Export:
+    """All of `serve`, or only the network if `steps` do the rest."""
+    serving = copy.copy(serving)
+    serving.may_loop = False
+    spec = serving.input
+    if size := _size_asked_for(serving):
+        spec = tf.TensorSpec([spec.shape[0], *size, spec.shape[-1]], spec.dtype, spec.name)
+    if steps:
+        spec = _prepared(serving, spec)
+    if spec.dtype == tf.uint16:  # Few runtimes have it.
+        spec = tf.TensorSpec(spec.shape, tf.float32, spec.name)
+    if not isinstance(form, Keras):
+        return Export(serving.infer if steps else serving.serve, spec)
+
+    if isinstance(serving.settings, MirrorFlags) and serving.settings.tta_flip:
+        raise UserError(
+            "A Keras model is the network alone, without mirroring.", advice="Give --notta_flip."
+        )
+    model = serving.keras_model()
+    spec = tf.TensorSpec(spec.shape, model.inputs[0].dtype, spec.name)
+    [name, *_] = ["logits"] if steps else _outputs_of(Export(serving.serve, serving.input))
+
+    def call(inputs: tf.Tensor) -> Any:
+        outputs = model(inputs)
+        return outputs if tf.nest.is_nested(outputs) else {name: outputs}
+
+    return Export(call, spec, model=model)
+
+
+def _outputs_of(export: Export) -> dict[str, tf.Tensor]:
+    return graph_of(export).get_concrete_function().structured_outputs
+
+
+def _prepared(serving: Serving, spec: tf.TensorSpec) -> tf.TensorSpec:
+    """What `preprocess` makes of inputs that fit `spec`."""
+    graph = tf.function(serving.preprocess, autograph=False).get_concrete_function(spec)
+    shape, dtype = graph.structured_outputs.shape, graph.structured_outputs.dtype
+    if size := _size_asked_for(serving):  # The graph may not show what follows from that.
+        [example, *_] = examples.rows(serving, size)
+        shape = [shape[0], *graph(example[None]).shape[1:]]
+    return tf.TensorSpec(shape, dtype, spec.name)
+
+
+def _size_asked_for(serving: Serving) -> Sequence[int] | None:
+    settings = serving.settings
+    is_given = isinstance(settings, ExportSizeFlags) and settings.export_size
+    return settings.export_sides(default=0) if is_given else None
+
+
+def _found_and_expected(
+    serving: Serving, export: Export, run: Runner, python: ModuleType
+) -> Iterator[tuple[Arrays, Arrays]]:
+    """Uses the export as its caller will, on arrays and on files, beside prediction."""
+    predictions = Predictions(serving)
+    in_tensorflow = graph_of(export)
+    size = _size_asked_for(serving)
+    has_steps = hasattr(python, "preprocess")
+    with tempfile.TemporaryDirectory(prefix="samestep-") as folder:
+        sources: list[Any] = list(examples.rows(serving, size))
+        if examples.takes_usual_images(serving):
+            sources += examples.write_files(serving, Path(folder), size)
+        for source in sources:
+            array = python.read_image(source) if isinstance(source, Path) else np.asarray(source)
+            prepared = python.preprocess(array) if has_steps else array
+            batch = prepared[None].astype(export.input.dtype.as_numpy_dtype)
+            outputs = run(batch)
+            yield outputs, as_arrays(in_tensorflow(batch))  # Also those that prediction lacks.
+
+            found = {name: values[0, ...] for name, values in outputs.items()}
+            if has_steps:
+                found = as_arrays(python.postprocess(found, array))
+            expected = predictions.outputs_of(source)
+            yield found, {name: rows for name, rows in expected.items() if rows.dtype != object}
+
+
+def _naming_a_lone_output(run: Runner, names: Sequence[str]) -> Runner:
+    """A Keras file does not keep its name."""
+    if len(names) > 1:
+        return run
+    return lambda batch: dict(zip(names, run(batch).values(), strict=True))
 
 
 @contextlib.contextmanager
@@ -53,17 +151,8 @@ def _explaining_failure(task: Task[Any], form: Format) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:  # Each converter and runtime has errors of its own.
-        reason = " ".join(str(error).split())[:_MOST_LETTERS]
+        reason = " ".join(str(error).split())[:_MOST_LETTERS].rstrip(".")
         raise UserError(
-            f"{task.settings.model} cannot be exported as {form.name}: {reason}\n"
-            "Try another --export_format."
+            f"{task.settings.model} cannot be exported as {form.name}: {reason}.",
+            advice="Try another --export_format.",
         ) from None
-
-
-def _spec_of(output: Any, input_spec: tf.TensorSpec) -> tf.TensorSpec:
-    """An axis that is free in the input is taken to be free in an output of as many axes."""
-    free = [size is None for size in input_spec.shape]
-    if output.ndim != len(free):
-        free = free[:1] + [False] * output.ndim
-    shape = [None if is_free else size for size, is_free in zip(output.shape, free, strict=False)]
-    return tf.TensorSpec(shape, tf.as_dtype(output.dtype))

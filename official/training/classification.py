@@ -1,15 +1,13 @@
 """What all image classifiers share: their labels, loss, metrics and predictions."""
 
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from official.training import prediction
 from official.training.drawing import Drawing, as_picture
-from official.training.task import Facts, Outputs, Task
+from official.training.task import Facts, Outputs
 
 __all__ = [
     "TOP",
@@ -17,7 +15,6 @@ __all__ = [
     "draw",
     "normalizers",
     "outputs",
-    "predict",
     "records",
     "with_mirror_image",
 ]
@@ -104,19 +101,15 @@ def with_mirror_image(model: Callable[[tf.Tensor], tf.Tensor], pixels: tf.Tensor
 
 
 def answer(logits: tf.Tensor, class_names: Sequence[str]) -> dict[str, tf.Tensor]:
-    """Returns a SavedModel's "probabilities", and the likeliest class as "index" and "label".
+    """Returns the "probabilities", and the likeliest class as "index" and "label".
 
     Args:
         logits: [examples, classes].
         class_names: The name of each class.
     """
-    numbers = numeric_answer(logits)
-    return {**numbers, "label": tf.gather(class_names, numbers["index"])}
-
-
-def numeric_answer(logits: tf.Tensor) -> dict[str, tf.Tensor]:
     probabilities = tf.nn.softmax(tf.cast(logits, tf.float32))
-    return {"probabilities": probabilities, "index": tf.argmax(probabilities, axis=1)}
+    index = tf.argmax(probabilities, axis=1)
+    return {"probabilities": probabilities, "index": index, "label": tf.gather(class_names, index)}
 
 
 def draw(example: Mapping[str, np.ndarray], facts: Facts) -> Drawing:
@@ -129,18 +122,6 @@ def draw(example: Mapping[str, np.ndarray], facts: Facts) -> Drawing:
     label = int(example["label"])
     name = facts["class_names"][label]
     return Drawing(as_picture(example["image"]), name if name == str(label) else f"{label}: {name}")
-
-
-def predict(task: Task[Any], file: Path) -> dict[str, Any]:
-    """Returns the likeliest classes of an image file as "top", with a "summary" to print.
-
-    Args:
-        task: Its default endpoint returns `answer`, and its facts have "class_names".
-        file: An image.
-    """
-    image = prediction.read_rgb(file, task.data.facts)
-    probabilities = task.serve_graph(image[None])["probabilities"].numpy()[0]
-    return report(probabilities, task.data.facts["class_names"])
 
 
 def report(probabilities: np.ndarray, names: Sequence[str]) -> dict[str, Any]:

@@ -120,8 +120,8 @@ class ExportSizeFlags(Settings):
 
     export_size: tuple[int, ...] = command_flag(
         (),
-        "The height and width of the images that an export takes, such as 480,640, if its format "
-        "needs one size. By default a square of the size that the model trained at.",
+        "Fixes the height and width of the images that an export takes, such as 480,640, for a "
+        "runtime that needs static shapes. By default it takes any size.",
         least=8,
         below=8193,
     )

@@ -1,4 +1,4 @@
-"""How a task predicts in batches, from files and from images in memory."""
+"""Reads the inputs of prediction: files, and arrays in memory."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
+import tensorflow as tf
 from PIL import Image
 
 from official.datasets import images
@@ -14,7 +15,7 @@ from official.errors import UserError
 
 __all__ = ["Input", "Stages", "read_as", "read_rgb"]
 
-Input: TypeAlias = Path | np.ndarray  # A file, or an image in memory.
+Input: TypeAlias = Path | pages.Page | np.ndarray  # A file, a page of one, or an array in memory.
 SavePicture = Callable[[Image.Image, str], Any]  # Under `api.load` it returns the pixels.
 
 _IN_MEMORY = "The image"  # What messages call one.
@@ -22,23 +23,22 @@ _IN_MEMORY = "The image"  # What messages call one.
 
 @dataclasses.dataclass(frozen=True)
 class Stages:
-    """Prediction in three stages, so that files are read on threads while the model runs.
+    """A `Serving` as prediction runs it, so that inputs are prepared while the model works.
 
     Args:
-        read: From an input to the array that `run` takes a row of. It returns None for a file that
-            `Task.predict` must take, such as a stack of images.
-        run: From arrays of one shape, stacked, to tensors with a row for each.
-        report: From an array, its rows of the outputs, and `save`, to what `Task.predict` yields.
+        prepare: From one input to the array that `run` takes a row of. It runs on threads.
+        run: From arrays of one shape, stacked, to tensors by name with a row for each.
+        finish: From an input and its rows of those, to its rows of what `Serving.serve` returns.
         batch_size: The most arrays to stack. Twice as many are held in memory.
     """
 
-    read: Callable[[Input], np.ndarray | None]
+    prepare: Callable[[np.ndarray], np.ndarray]
     run: Callable[[np.ndarray], Any]
-    report: Callable[[np.ndarray, Any, SavePicture], dict[str, Any]]
+    finish: Callable[[np.ndarray, dict[str, np.ndarray]], dict[str, np.ndarray]]
     batch_size: int
 
 
-def read_rgb(image: Input, facts: Mapping[str, Any]) -> np.ndarray:
+def read_rgb(image: Path | np.ndarray, facts: Mapping[str, Any]) -> np.ndarray:
     """Returns uint8 [height, width, 3].
 
     Args:
@@ -68,6 +68,19 @@ def read_as(image: pages.Page | np.ndarray, channels: int, dtype: str) -> np.nda
     if values.shape[-1] in (2, 4) and channels in (1, 3):
         values = _over_white(values)
     return pages.convert(values, channels=channels, dtype=dtype, page=pages.Page(_IN_MEMORY))
+
+
+def as_row_of(spec: tf.TensorSpec, array: np.ndarray, name: str) -> np.ndarray:
+    """Returns `array` in the type of `spec`, or refuses it if it is no row of such a batch."""
+    if not spec.shape[1:].is_compatible_with(array.shape):
+        raise UserError(
+            f"{name} has the shape {array.shape}, but the model takes {spec.shape[1:]}."
+        )
+    with pages.reporting_read_errors(name):
+        converted = array.astype(spec.dtype.as_numpy_dtype)
+    if spec.dtype.is_integer and not np.array_equal(array, converted):
+        raise UserError(f"{name} has values that do not fit the model's {spec.dtype.name}.")
+    return converted
 
 
 def _checked(array: np.ndarray, may_be_deep: bool) -> np.ndarray:

@@ -10,8 +10,8 @@ import math
 
 import tensorflow as tf
 
-from official.datasets.formats.masks import IGNORED
-from official.datasets.source import Example
+from official.datasets import Example
+from official.datasets.formats import IGNORED
 
 from .settings import UNetSettings
 

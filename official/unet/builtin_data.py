@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from official.datasets import scenes
+from official.datasets import ArraySource, scenes
 from official.datasets.formats import mask_survey, masks
-from official.datasets.source import ArraySource
-from official.training.task import Data, Facts
+from official.training import Data, Facts
 
 _TRAIN_SCENES = 2000
 _EVAL_SCENES = 200

@@ -19,13 +19,10 @@ import dataclasses
 
 import tensorflow as tf
 
-from official.datasets import folders, splits
-from official.datasets.formats import mask_survey, paired_files
-from official.datasets.formats.paired_files import PairedFiles
-from official.datasets.source import Example
+from official.datasets import Example, folders, splits
+from official.datasets.formats import PairedFiles, mask_survey, paired_files
 from official.errors import UserError
-from official.training import class_weights
-from official.training.task import Data, Facts, HoldOut
+from official.training import Data, Facts, HoldOut, class_weights
 
 from . import augment, builtin_data, resizing
 from .settings import UNetSettings

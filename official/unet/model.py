@@ -16,8 +16,7 @@ import tensorflow as tf
 from keras import layers
 
 from official.arithmetic import round_up
-from official.layers import stock
-from official.layers.convolution import Conv2D, convolve
+from official.layers import Conv2D, convolve, stock
 from official.resnet import model as resnet
 from official.resnet.settings import IMAGENET_SIZES
 

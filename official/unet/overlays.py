@@ -5,10 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from official.datasets.formats.masks import IGNORED
+from official.datasets.formats import IGNORED
 from official.outputs import contact_sheet
-from official.training import drawing
-from official.training.task import Facts
+from official.training import Facts, drawing
 
 _OPACITY = 110  # Of the colours over an image, out of 255.
 _COLOURS = np.concatenate([np.zeros([1, 3], np.uint8), drawing.PALETTE[:255]])  # Black is class 0.

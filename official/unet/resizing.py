@@ -2,14 +2,18 @@
 
 import tensorflow as tf
 
-from official.datasets.source import Example
+from official.datasets import Example
+
+
+def new_sides(sides: tf.Tensor, shorter_side: int) -> tf.Tensor:
+    """From an image's height and width to those that the network sees, both int32 [2]."""
+    sides = tf.cast(sides, tf.int64)
+    return tf.cast(sides * shorter_side // tf.reduce_min(sides), tf.int32)
 
 
 def resize_image(image: tf.Tensor, shorter_side: int) -> tf.Tensor:
     """Resizes [height, width, channels], and returns float32 in the same pixel values."""
-    sides = tf.cast(tf.shape(image)[:2], tf.int64)
-    new_sides = tf.cast(sides * shorter_side // tf.reduce_min(sides), tf.int32)
-    return tf.image.resize(image, new_sides, antialias=True)
+    return tf.image.resize(image, new_sides(tf.shape(image)[:2], shorter_side), antialias=True)
 
 
 def resize_example(example: Example, shorter_side: int) -> Example:
@@ -20,21 +24,21 @@ def resize_example(example: Example, shorter_side: int) -> Example:
 
 
 def resize_window(
-    logits: tf.Tensor, new_sides: tf.Tensor, corner: tf.Tensor, sides: tf.Tensor
+    logits: tf.Tensor, whole_sides: tf.Tensor, corner: tf.Tensor, sides: tf.Tensor
 ) -> tf.Tensor:
     """Computes only a window of what a bilinear `tf.image.resize` gives, which may be huge.
 
     Args:
         logits: [height, width, classes].
-        new_sides: The height and width of the whole result.
+        whole_sides: The height and width of the whole result.
         corner: The top left corner of the window in it.
         sides: The window's height and width. It ends at the result's edge.
     """
-    stops = tf.minimum(corner + sides, new_sides)
+    stops = tf.minimum(corner + sides, whole_sides)
     for axis in (0, 1):
         length = tf.shape(logits)[axis]
         centres = tf.cast(tf.range(corner[axis], stops[axis]), tf.float64) + 0.5
-        positions = tf.maximum(centres * (length / new_sides[axis]) - 0.5, 0)
+        positions = tf.maximum(centres * (length / whole_sides[axis]) - 0.5, 0)
         lower = tf.cast(positions, tf.int32)
         upper = tf.minimum(lower + 1, length - 1)
         fractions = tf.cast(positions - tf.floor(positions), tf.float32)

@@ -6,17 +6,18 @@ from typing import Any, Literal
 
 from official.errors import UserError
 from official.resnet import settings as resnet
-from official.training import class_weights
-from official.training.class_weights import ClassWeights
-from official.training.optional_flags import (
+from official.training import (
     AveragingFlags,
+    ClassWeights,
     ExportSizeFlags,
     ImageFileFlags,
     MirrorFlags,
+    Pretrained,
     PretrainedFlags,
+    class_weights,
+    fixed_flag,
+    flag,
 )
-from official.training.pretrained import Pretrained
-from official.training.settings import fixed_flag, flag
 
 # The defaults that differ for the embedded scenes, which are small and mostly background. Digits
 # must not be mirrored, and so short a run gains nothing from other augmentation.

@@ -6,8 +6,7 @@ import keras
 import numpy as np
 
 from official.resnet import weights as resnet_weights
-from official.training.pretrained import Pretrained
-from official.training.task import Facts
+from official.training import Facts, Pretrained
 
 from . import model
 from .settings import UNetSettings

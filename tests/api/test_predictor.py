@@ -5,14 +5,16 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from PIL import Image
 from pycocotools import mask as rle
 
 from official import api
 from official.errors import UserError
+from official.mnist.serving import MnistServing
 from official.mnist.task import MnistTask
-from official.training.prediction import Stages
-from tests.support import ROOT, classes_of, hub_model, run
+from official.training import Serving
+from tests.support import ROOT, hub_model, run
 from tests.support.toy import regression, source, toy
 
 STORED = ROOT / "tests/released/0.2.0"
@@ -49,16 +51,9 @@ def assert_alike(ours, theirs):
 def test_batches_of_paths_arrays_and_images_give_what_each_file_does_alone(model):
     paths, folder = write_pictures(), STORED / model / "run"
     options = {"score_threshold": 0} if model == "detr" else {}
-    settings, task = classes_of(model)
-    one_at_a_time = type("Subclass", (task,), {})  # It inherits no stages.
     flags = [f"--{name}={value}" for name, value in options.items()]
-    run(
-        (settings, one_at_a_time),
-        "--mode predict --inputs inputs --output_dir out",
-        *flags,
-        "--model_dir",
-        folder,
-    )
+    one_at_a_time = "--deterministic --mode predict --inputs inputs --output_dir out"
+    run(model, one_at_a_time, *flags, "--model_dir", folder)
     written = json.loads(Path("out/predictions.json").read_text())
 
     predictor = api.load(folder, deterministic=False, **options)
@@ -131,10 +126,14 @@ def test_a_model_of_ones_own_with_unnamed_layers():
     np.testing.assert_allclose(found, predictor.model(x), atol=1e-6)
 
 
-def test_a_task_without_stages_gets_an_array_as_a_file(digits):
-    class Rotated(MnistTask):
+def test_a_serving_that_overrides_serve_is_run_whole(digits):
+    class RotatedServing(MnistServing):
         def serve(self, images):
             return super().serve(images[:, ::-1, ::-1])
+
+    class Rotated(MnistTask):
+        def serving(self):
+            return RotatedServing(self)
 
     pixels = np.asarray(Image.open(write_pictures()[0]))
     assert_alike(api.load(STORED / "mnist/run", Rotated)(pixels), digits(pixels[::-1, ::-1]))
@@ -156,21 +155,23 @@ def test_what_holds_no_weights_is_refused():
 def test_the_command_runs_alike_shapes_together_in_order_and_skips_bad_files():
     batches = []
 
-    def stages(task):
-        def read(file):
+    def double(batch):
+        batches.append(batch.tolist())
+        return 2 * batch
+
+    class Doubling(Serving):
+        input = tf.TensorSpec([None, None], tf.float64)
+        input_suffixes = (".txt",)
+
+        def read(self, file):
             if not file.read_text():
                 raise UserError(f"{file} is empty.")
             return np.array(file.read_text().split(), float)
 
-        def double(batch):
-            batches.append(batch.tolist())
-            return 2 * batch
+        def infer(self, batch):
+            return {"doubled": tf.numpy_function(double, [batch], tf.float64)}
 
-        return Stages(read, double, lambda _, row, save: {"doubled": row.tolist()}, batch_size=4)
-
-    settings, task = toy(
-        regression, source(x=[1]), prediction_stages=stages, input_suffixes=(".txt",)
-    )
+    settings, task = toy(regression, source(x=[1]), serving=lambda task: Doubling(task))
     Path("inputs").mkdir()
     for index, content in enumerate(["1", "2 3", "", "4", "5"]):
         Path(f"inputs/{index}.txt").write_text(content)

@@ -1,55 +1,52 @@
-"""Runs exports as a user would who has only their runtime, NumPy, Pillow and the JSON.
+"""Runs exports as a user would who has only their runtime, NumPy and Pillow.
 
-`python elsewhere.py BLOCKED,MODULES [EXPORT IMAGE]...` writes each one's outputs to EXPORT.npz.
+`python elsewhere.py BLOCKED,MODULES FOLDER EXPORT...` runs each export on the images in FOLDER,
+with the Python that its JSON names, and writes the outputs to EXPORT.IMAGE.npz.
 """
 
 import json
+import runpy
 import sys
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
 
 
-def preprocess(file, steps):
-    image = Image.open(file).convert("L" if steps["channels"] == "grey" else "RGB")
-    method = Image.Resampling[steps.get("interpolation", "bilinear").upper()]
-    if side := steps.get("resize_shorter_side"):
-        image = image.resize([length * side // min(image.size) for length in image.size], method)
-    if sides := steps.get("resize"):
-        image = image.resize(sides[::-1], method)
-    if sides := steps.get("centre_crop"):
-        top, left = (image.height - sides[0]) // 2, (image.width - sides[1]) // 2
-        image = image.crop((left, top, left + sides[1], top + sides[0]))
-    if background := steps.get("background"):
-        is_light = np.asarray(image)[[0, 0, -1, -1], [0, -1, 0, -1]].mean() > 127.5
-        image = image if is_light == (background == "light") else ImageOps.invert(image)
-    return np.atleast_3d(image)[None]
-
-
-def run(path, feed):
+def load(path):
     if path.suffix == ".onnx":
         import onnxruntime
 
         session = onnxruntime.InferenceSession(path)
         names = [output.name for output in session.get_outputs()]
-        return dict(zip(names, session.run(None, feed), strict=True))
+        return lambda **feed: dict(zip(names, session.run(None, feed), strict=True))
     if path.suffix == ".tflite":
         from ai_edge_litert.interpreter import Interpreter
 
-        return Interpreter(str(path)).get_signature_runner()(**feed)
+        return Interpreter(str(path)).get_signature_runner()
     import keras
 
-    outputs = keras.saving.load_model(path)(*feed.values())
-    return outputs if isinstance(outputs, dict) else {"logits": outputs}
+    model = keras.saving.load_model(path)
+
+    def call(images):
+        outputs = keras.tree.map_structure(np.asarray, model(images))
+        return outputs if isinstance(outputs, dict) else {"logits": outputs}
+
+    return call
 
 
 if __name__ == "__main__":
     sys.modules.update(dict.fromkeys(sys.argv[1].split(",")))
-    for export, file in zip(sys.argv[2::2], sys.argv[3::2], strict=True):
+    for export in map(Path, sys.argv[3:]):
         described = json.loads(Path(f"{export}.json").read_text())
         [(name, spec)] = described["inputs"].items()
-        pixels = preprocess(file, described["preprocessing"]).astype(spec["dtype"])
-        outputs = run(Path(export), {name: pixels})
-        assert outputs.keys() == described["outputs"].keys()
-        np.savez(f"{export}.npz", **outputs)
+        steps = runpy.run_path(export.with_name(described["preprocessing"]["python"]))
+        model = load(export)
+        for file in Path(sys.argv[2]).iterdir():
+            image = steps["read_image"](file)
+            pixels = steps["preprocess"](image) if "preprocess" in steps else image
+            outputs = model(**{name: pixels[None].astype(spec["dtype"])})
+            assert outputs.keys() == described["outputs"].keys()
+            outputs = {key: rows[0] for key, rows in outputs.items()}
+            if "postprocess" in steps:
+                outputs = steps["postprocess"](outputs, image)
+            np.savez(f"{export}.{file.name}.npz", **outputs)

@@ -1,6 +1,7 @@
-"""Each export, run without Samestep and by its JSON alone, gives what the checkpoint predicts."""
+"""Each export, run without Samestep and with only what comes with it, gives what is predicted."""
 
 import importlib.util
+import itertools
 import json
 import zipfile
 from pathlib import Path
@@ -19,6 +20,7 @@ from official.detr import stock as stock_detr
 from official.errors import UserError
 from official.layers import stock
 from official.layers.batch_norm import BatchNorm
+from official.mnist.serving import MnistServing
 from official.mnist.settings import MnistSettings
 from official.mnist.task import MnistTask
 from official.resnet import model as resnet
@@ -29,9 +31,11 @@ from tests.support import ROOT, processes, run
 from tests.support.toy import regression, source, toy
 
 STORED = ROOT / "tests/released/0.2.0"
-SIZES = {"mnist": None, "resnet": (37, 50), "unet": (24, 40), "detr": (32, 48)}
+MODELS = ["mnist", "resnet", "unet", "detr"]
 FILES = {"onnx": "model.onnx", "litert": "model.tflite", "keras": "model.keras"}
-PAIRS = [(m, f) for m in SIZES for f in FILES if (m, f) != ("detr", "keras")]  # That run has masks.
+PAIRS = [
+    (m, f) for m in MODELS for f in FILES if (m, f) != ("detr", "keras")
+]  # That run has masks.
 
 
 def export(model, form, folder, *flags):
@@ -43,52 +47,98 @@ def picture(sides):
     return np.clip(128 + 600 * ndimage.gaussian_filter(noise, (2, 2, 0)), 0, 255).astype(np.uint8)
 
 
+def write_images(folder):
+    """Of other shapes than the product's own check has, and as people save them."""
+    folder.mkdir()
+    turned = Image.Exif()
+    turned[0x0112] = 8
+    Image.fromarray(picture((40, 57))).save(folder / "turned.jpg", exif=turned)
+    Image.fromarray(picture((19, 90))).save(folder / "turned.png", exif=turned)
+    translucent = np.dstack([picture((33, 33)), picture((33, 33))[..., 0]])
+    Image.fromarray(translucent).save(folder / "alpha.png")
+    Image.fromarray(picture((21, 30))).quantize(8).save(folder / "palette.png", transparency=2)
+    Image.fromarray(picture((20, 30))).save(folder / "plain.bmp")
+    return sorted(folder.iterdir())
+
+
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
-    """A folder for each model, with its exports, an input, and what they give for that."""
+    """A folder of images, and one for each model with its exports and what they give for those."""
     root, by_runtime = tmp_path_factory.mktemp("exports"), {}
+    write_images(root / "images")
     for model, form in PAIRS:
-        size = "--export_size {},{}".format(*SIZES[model]) if model in ("unet", "detr") else ""
-        export(model, form, root / model, "--model_dir", STORED / model / "run", size)
-        facts = json.loads((STORED / model / "run/config.json").read_text())["data"]["facts"]
-        pixels = picture(SIZES[model] or facts["image_shape"][:2])
-        is_grey = model == "mnist" or facts.get("channels") == 1
-        Image.fromarray(pixels[..., 0] if is_grey else pixels).save(root / model / "image.png")
+        export(model, form, root / model, "--model_dir", STORED / model / "run")
         blocked = "official" if form == "keras" else "official,tensorflow,keras"
-        files = [root / model / name for name in (FILES[form], "image.png")]
-        by_runtime.setdefault(blocked, []).extend(files)
+        by_runtime.setdefault(blocked, []).append(root / model / FILES[form])
     for blocked, files in by_runtime.items():
         script = Path(__file__).with_name("elsewhere.py")
-        done = processes.finish(processes.PYTHON, script, blocked, *files)
+        done = processes.finish(processes.PYTHON, script, blocked, root / "images", *files)
         assert done.status == 0, done.output
     return root
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("model", "form"), PAIRS)
-def test_an_export_gives_what_the_checkpoint_predicts(exported, model, form):
-    outputs = {k: v[0] for k, v in np.load(exported / model / f"{FILES[form]}.npz").items()}
-    described = json.loads((exported / model / f"{FILES[form]}.json").read_text())
+@pytest.mark.parametrize("model", MODELS)
+def test_an_export_gives_what_the_checkpoint_predicts(exported, model):
     options = {"score_threshold": 0} if model == "detr" else {}
     predictor = api.load(STORED / model / "run", **options)
-    expected = predictor(exported / model / "image.png")
-    assert described["class_names"] == predictor.class_names
-    assert all(output["meaning"] for output in described["outputs"].values())
+    images = sorted((exported / "images").iterdir())
+    predictions = predictor(images)
+    for file in (exported / model / FILES[form] for each, form in PAIRS if each == model):
+        described = json.loads(Path(f"{file}.json").read_text())
+        assert described["class_names"] == predictor.class_names
+        assert all(output["meaning"] for output in described["outputs"].values())
+        for image, expected in zip(images, predictions, strict=True):
+            assert_predicts(np.load(f"{file}.{image.name}.npz"), expected)
 
-    if model == "unet":
-        mask = outputs["logits"].argmax(-1) if form == "keras" else outputs["mask"]
+
+def assert_predicts(outputs, expected):
+    if "mask" in expected:
         assert len(np.unique(expected["mask"])) > 1
-        assert np.mean(mask == expected["mask"]) >= 0.999
-    elif model == "detr":
+        assert np.mean(outputs["mask"] == expected["mask"]) >= 0.999
+    elif "detections" in expected:
         best_first = np.argsort(-outputs["scores"], kind="stable")
         for query, detection in zip(best_first, expected["detections"], strict=True):
             assert outputs["scores"][query] == pytest.approx(detection["score"], abs=1e-3)
             assert outputs["boxes"][query] == pytest.approx(detection["bbox"], abs=1e-3)
             assert outputs["category_ids"][query] == detection["category_id"]
     else:
-        probabilities = softmax(outputs["logits"]) if form == "keras" else outputs["probabilities"]
         for entry in expected["top"]:
-            assert probabilities[entry["index"]] == pytest.approx(entry["probability"], abs=1e-4)
+            found = outputs["probabilities"][entry["index"]]
+            assert found == pytest.approx(entry["probability"], abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("resizing", ["transformers", "timm"])
+def test_the_json_alone_tells_how_a_crop_is_rounded(resizing):
+    """The margin of 7 pixels is cut as 3 and 4, or as 4 and 3."""
+    flags = f"--image_size 16 --resizing {resizing} --model_dir", STORED / "resnet/run"
+    export("resnet", "keras", "out", *flags)
+    steps = json.loads(Path("out/model.keras.json").read_text())["preprocessing"]
+    assert (steps["resize_shorter_side"], steps["centre_crop"]) == (16, [16, 16])
+    left = {"down": 3, "half to even": 4}[steps["crop_rounding"]]
+    pixels = picture((16, 23))
+    logits = keras.saving.load_model("out/model.keras")(pixels[None, :, left : left + 16])
+    expected = api.load(STORED / "resnet/run", image_size=16, resizing=resizing)(pixels)
+    assert_predicts({"probabilities": softmax(logits[0])}, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", FILES)
+def test_a_unet_that_resizes_exports_for_any_size_or_for_one(form):
+    size = "--export_size 30,45" if form == "litert" else ""
+    export("unet", form, "out", "--image_size 20", size, "--model_dir", STORED / "unet/run")
+    described = json.loads(Path(f"out/{FILES[form]}.json").read_text())
+    assert described["inputs"]["images"]["shape"][1:3] == ([20, 30] if size else [None, None])
+    assert described["checked"]["unequal_part"] < 1e-3
+
+
+@pytest.mark.slow
+def test_detr_without_masks_exports_for_keras():
+    flags = "--use_synthetic_data --detr_size small --image_size 32 --num_queries 4"
+    run("detr", flags, "-bs 2 --max_train_steps 0 --model_dir run")
+    export("detr", "keras", "out", "--model_dir run")
+    assert json.loads(Path("out/model.keras.json").read_text())["checked"]["float_error"] < 1e-4
 
 
 def with_random_norms(network):
@@ -125,7 +175,7 @@ def test_detr_in_stock_layers():
     network = with_random_norms(detr.Detr(detr.SIZES["small"], 3, 4, dropout=0.1))
     pixels = np.stack([picture((30, 50)), picture((30, 50))[::-1]]).astype(np.float32)
     logits, boxes, _ = network(pixels, tf.constant([[30, 50]] * 2))
-    outputs = assert_only_stock_layers(stock_detr.copy_of(network, (30, 50)))(pixels)
+    outputs = assert_only_stock_layers(stock_detr.copy_of(network))(pixels)
     np.testing.assert_allclose(outputs["logits"], logits[-1], atol=1e-4)
     np.testing.assert_allclose(outputs["relative_boxes"], boxes[-1], atol=1e-4)
 
@@ -157,7 +207,7 @@ def test_a_model_of_ones_own_exports_by_default_and_nothing_is_lost():
     x = np.float32([[1, 2, 3]])
     logits = classes[1].last.model(x)
     for form, name in FILES.items():
-        [found] = formats.FORMATS[form].run(Path("out", name), x).values()
+        [found] = formats.FORMATS[form].open(Path("out", name))(x).values()
         np.testing.assert_allclose(found, logits if form == "keras" else softmax(logits), 1e-5)
 
 
@@ -172,7 +222,8 @@ def test_an_op_that_the_runtime_lacks_is_named(form):
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["saved_model", "onnx"])
 def test_an_export_that_computes_something_else_is_not_kept(form):
-    classes = own_model(lambda x: x if tf.executing_eagerly() else x + 0.1)
+    offsets = itertools.count()
+    classes = own_model(lambda x: x + next(offsets))  # Each trace gives another function.
     with pytest.raises(
         UserError, match=r"does not compute what the checkpoint does: its .* is off"
     ):
@@ -180,35 +231,56 @@ def test_an_export_that_computes_something_else_is_not_kept(form):
     assert not contents("out")
 
 
-def test_an_endpoint_that_cannot_be_checked_is_still_saved(capsys):
-    def endpoints(task):
-        def parse(text):
-            return tf.strings.to_number(text) * task.model.w
-
-        def draw(x):
-            return x + tf.random.uniform([])
-
-        text, number = tf.TensorSpec([], tf.string), tf.TensorSpec([])
-        return {"serve": (parse, [text]), "draw": (draw, [number])}
-
-    classes = toy(regression, source(x=[1]), endpoints=endpoints)
+def with_endpoint(*endpoint):
+    classes = toy(regression, source(x=[1]), endpoints=lambda task: {"serve": endpoint})
     run(classes, "--model_dir run")
+    return classes
+
+
+def test_an_endpoint_is_checked_on_inputs_of_its_own_or_is_not_saved():
+    text = [tf.TensorSpec([], tf.string)]
+
+    def parse(text):
+        return tf.strings.to_number(text)
+
+    with pytest.raises(UserError, match=r"serve cannot be checked.*a third item"):
+        export(with_endpoint(parse, text), "saved_model", "out", "--model_dir run")
+    assert not contents("out")
+    classes = with_endpoint(parse, text, [tf.constant("2")])
     export(classes, "saved_model", "out", "--model_dir run")
     assert tf.saved_model.load("out").serve("3") == 3
-    assert json.loads(Path("out/saved_model.json").read_text())["checked"] is None
-    assert capsys.readouterr().err.count("is not checked") == 2
+
+
+def test_an_endpoint_that_draws_at_random_is_not_saved():
+    classes = with_endpoint(lambda x: x + tf.random.uniform([9]), [tf.TensorSpec([])])
+    with pytest.raises(UserError, match="no output is random"):
+        export(classes, "saved_model", "out", "--model_dir run")
+    assert not contents("out")
 
 
 @pytest.mark.slow
-def test_a_subclass_never_exports_what_only_its_parent_serves():
-    class Doubled(MnistTask):
-        def serve(self, images):
-            return {"doubled": 2 * tf.cast(images, tf.float32)}
+def test_a_change_to_the_preprocessing_reaches_an_export_or_stops_it():
+    class UpsideDown(MnistServing):
+        def preprocess(self, images):
+            return super().preprocess(tf.reverse(images, axis=[1]))
 
-    for form in ("saved_model", "onnx"):
-        export((MnistSettings, Doubled), form, form, "--model_dir", STORED / "mnist/run")
-    assert "serve_bytes" not in tf.saved_model.load("saved_model").signatures
-    assert list(json.loads(Path("onnx/model.onnx.json").read_text())["outputs"]) == ["doubled"]
+    classes = MnistSettings, type("Task", (MnistTask,), {"serving": lambda task: UpsideDown(task)})
+    with pytest.raises(UserError, match="does not compute what the checkpoint does"):
+        export(classes, "keras", "out", "--model_dir", STORED / "mnist/run")
+    assert not contents("out")
+
+    export(classes, "onnx", "out", "--model_dir", STORED / "mnist/run")
+    pixels = picture((40, 30))
+    outputs = formats.FORMATS["onnx"].open(Path("out/model.onnx"))(pixels[None])
+    expected = api.load(STORED / "mnist/run")(pixels[::-1])
+    assert_predicts({"probabilities": outputs["probabilities"][0]}, expected)
+
+
+@pytest.mark.parametrize("method", ["serve", "predict", "fixed_size_export"])
+def test_a_method_that_nothing_calls_is_not_passed_over(method):
+    classes = MnistSettings, type("Own", (MnistTask,), {method: lambda *_: None})
+    with pytest.raises(UserError, match=f'Own has `{method}`.*"Serving".*CHANGELOG'):
+        export(classes, "saved_model", "out", "--model_dir", STORED / "mnist/run")
 
 
 @pytest.mark.slow
@@ -221,17 +293,18 @@ def test_a_run_in_16_bits_exports(form):
 
 
 def test_the_comparison_counts_labels_and_scales_floats():
+    def compare(found, expected, tolerance):
+        return checking.compare([({"a": found}, {"a": expected})], tolerance, "It")
+
     labels = np.zeros(2000, int)
-    assert checking.compare({"a": labels + (np.arange(2000) < 2)}, {"a": labels}, 0, "It")
+    assert compare(labels + (np.arange(2000) < 2), labels, 0).unequal_part == 1e-3
     with pytest.raises(UserError, match=r"0\.1% of its a differs"):
-        checking.compare({"a": labels + (np.arange(2000) < 3)}, {"a": labels}, 0, "It")
+        compare(labels + (np.arange(2000) < 3), labels, 0)
     boxes = np.float64([0, 500])
-    assert checking.compare(
-        {"a": boxes + 0.05}, {"a": boxes}, 1e-3, "It"
-    ).float_error == pytest.approx(1e-4)
+    assert compare(boxes + 0.05, boxes, 1e-3).float_error == pytest.approx(1e-4)
     for wrong in (boxes + 1, boxes * np.nan, boxes[:1]):
         with pytest.raises(UserError):
-            checking.compare({"a": wrong}, {"a": boxes}, 1e-3, "It")
+            compare(wrong, boxes, 1e-3)
 
 
 @pytest.mark.parametrize(
@@ -255,16 +328,9 @@ def test_a_missing_extra_is_named(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "model", ["resnet", "unet", pytest.param("detr", marks=pytest.mark.thorough)]
-)
+@pytest.mark.parametrize("model", ["resnet", "unet", "detr"])
 def test_a_saved_model_takes_files_of_several_sizes_as_bytes(model):
-    turned = Image.Exif()
-    turned[0x0112] = 6
-    Image.fromarray(picture((40, 56))).save("turned.jpg", exif=turned)
-    Image.fromarray(np.dstack([picture((33, 33)), picture((33, 33))[..., 0]])).save("alpha.png")
-    Image.fromarray(picture((20, 30))).save("plain.bmp")
-    names = ["turned.jpg", "alpha.png", "plain.bmp"]
+    names = write_images(Path("images"))
     export(model, "saved_model", "out", "--model_dir", STORED / model / "run")
     signature = tf.saved_model.load("out").signatures["serve_bytes"]
     served = signature(image_bytes=tf.constant([Path(name).read_bytes() for name in names]))

@@ -9,7 +9,7 @@ from PIL import Image
 
 from official.resnet.settings import ResNetSettings
 from official.resnet.task import ResNetTask
-from official.training.drawing import Drawing
+from official.training import Drawing, Serving
 from tests.support.toy import regression, source, toy
 
 
@@ -17,13 +17,19 @@ def grey(value):
     return Image.new("RGB", (8, 8), (int(abs(value) * 20) % 256,) * 3)
 
 
-def predict(task, file, save):
-    w = float(task.model.w)
-    yield {"w": w, "picture": save(grey(w), "grey.png")}
+class TimesW(Serving):
+    input = tf.TensorSpec([None])
+    input_suffixes = (".txt",)
 
+    def read(self, file):
+        return np.ones([], np.float32)
 
-def endpoints(task):
-    return {"serve": (lambda x: x * task.model.w, [tf.TensorSpec([])])}
+    def infer(self, inputs):
+        return {"w": inputs * self.task.model.w}
+
+    def report(self, array, outputs, save):
+        w = float(outputs["w"])
+        return {"w": w, "picture": save(grey(w), "grey.png")}
 
 
 def writer(held_out=(1, 2)):
@@ -32,11 +38,9 @@ def writer(held_out=(1, 2)):
         regression,
         source(x=np.arange(8)),
         source(x=held_out),
-        predict=predict,
-        endpoints=endpoints,
+        serving=lambda task: TimesW(task),
         pictures=lambda task: {"w": np.asarray(grey(float(task.model.w)))},
         draw_example=classmethod(lambda _, example, facts: Drawing(grey(example["x"]), "x", {})),
-        input_suffixes=(".txt",),
     )
 
 

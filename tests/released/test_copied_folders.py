@@ -9,6 +9,7 @@ from unittest import mock
 import keras
 import pytest
 
+from official.errors import UserError
 from tests.released.store import examples_in
 from tests.support import classes_of, run
 
@@ -30,3 +31,7 @@ def test_it_resumes_its_run_and_starts_and_evaluates_a_new_one(model, release, m
 
         trained = run(classes, "--config run --model_dir new --max_train_steps 1")
         assert run(classes, "--mode eval --model_dir new")["eval"] == trained["eval"]
+
+        for mode in ("predict --inputs input.png", "export --export_dir saved"):
+            with pytest.raises(UserError, match=r'"Serving" under "Upgrading".*CHANGELOG'):
+                run(classes, "--model_dir new --mode", mode)

@@ -33,7 +33,7 @@ def test_a_default_that_changes_leaves_a_stored_run_alone():
         centre_crop: float = 0.9
 
     settings = resuming.resolve(Later, {}, config.read(HERE / "0.2.0/resnet/run", "resnet"))
-    assert (settings.mixup, settings.centre_crop, settings.always_top5) == (0, 0.875, True)
+    assert (settings.mixup, settings.centre_crop) == (0, 0.875)
 
 
 @pytest.mark.slow

@@ -4,7 +4,9 @@ import tensorflow as tf
 from sklearn import metrics
 
 from official.datasets.source import ArraySource
-from official.unet import scores
+from official.unet import metrics as scores
+from official.unet.criterion import Criterion
+from official.unet.settings import UNetSettings
 from tests.support import records, run
 from tests.support.toy import toy
 
@@ -15,17 +17,18 @@ def reports(masks, logits, weights=None):
     weights = weights or [1.0] * logits.shape[-1]
     data = ArraySource(mask=np.uint8(masks)[:, None], logits=logits)
 
+    criterion = Criterion(UNetSettings(), weights)
+
     def forward(task, batch, training):
-        return scores.outputs(
-            scores.tally(batch["logits"] + 0 * task.model.w, batch["mask"], weights)
-        )
+        logits = batch["logits"] + 0 * task.model.w
+        return criterion.outputs(criterion.sum_over_pixels(logits, batch["mask"]))
 
     classes = toy(
         None,
         data,
         data,
         forward=forward,
-        normalizers=lambda _, batch: scores.normalizers(batch["mask"], weights),
+        normalizers=lambda _, batch: criterion.normalizers(batch["mask"]),
         summarize=lambda _, sums, *__: scores.summarize(sums, "abcd"[: len(weights)]),
     )
     results = run(classes, "-ng 2 --model_dir run")
@@ -65,7 +68,7 @@ def test_an_absent_class_does_not_lower_the_mean(capsys):
 
 
 def test_a_cell_counts_past_what_float32_can():
-    values = tf.zeros([1, 2**24 + 1], tf.int64)
+    values = tf.zeros([1, 1, 2**24 + 1], tf.int64)
     assert scores._histograms(values, values == 0, 1).numpy().tolist() == [[16_777_217]]
 
 

@@ -1,0 +1,9 @@
+from . import augment as augment
+from . import device_side as device_side
+from . import mixing as mixing
+from . import rand_augment as rand_augment
+from . import stock as stock
+from .batch_norm import BatchNorm as BatchNorm
+from .convolution import Conv2D as Conv2D
+from .convolution import convolve as convolve
+from .keyed import Dropout as Dropout

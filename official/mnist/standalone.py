@@ -1,0 +1,38 @@
+"""Preprocessing and postprocessing for an export, in NumPy and Pillow alone.
+
+Give the model `preprocess(image)` as a batch of one, and give `postprocess` the first row of each
+output, by name. An export is kept only if that gives what prediction does.
+"""
+
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+PARAMETERS: dict[str, Any] = {}  # An export's copy of this file has those of its run.
+MID_GREY = 127.5  # A background that is brighter than this counts as light.
+
+
+def preprocess(image: np.ndarray) -> np.ndarray:
+    """For "grey" channels, take the mean of red, green and blue. Then invert the image unless the
+    mean of its four corners is on the side of 127.5 that "background" names. Resize it to the
+    height and width in "resize" with Pillow's bilinear filter, all in float32 without rounding.
+    """
+    pixels = image.astype(np.float32)
+    if PARAMETERS["channels"] == "grey":
+        pixels = pixels.mean(axis=-1, keepdims=True)
+        is_light = pixels[[0, 0, -1, -1], [0, -1, 0, -1]].mean() > MID_GREY
+        if is_light != (PARAMETERS["background"] == "light"):
+            pixels = 255 - pixels
+    height, width = PARAMETERS["resize"]
+    planes = map(Image.fromarray, np.moveaxis(pixels, -1, 0))
+    method = Image.Resampling.BILINEAR
+    return np.dstack([np.asarray(plane.resize((width, height), method)) for plane in planes])
+
+
+def postprocess(outputs: dict[str, Any], image: np.ndarray) -> dict[str, Any]:
+    """Where the outputs are logits, their softmax gives the probabilities."""
+    if "logits" not in outputs:
+        return outputs
+    odds = np.exp(outputs["logits"] - outputs["logits"].max())
+    return {"probabilities": odds / odds.sum(), "index": odds.argmax()}

@@ -1,0 +1,28 @@
+"""Reads a file as prediction does. This function is copied into the Python beside an export."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+PARAMETERS: dict[str, Any] = {}  # The copy has the run's.
+
+
+def read_image(path: str | Path) -> np.ndarray:
+    """Returns uint8 [height, width, channels]: upright, and with transparency over white."""
+    with Image.open(path) as stored:
+        has_16_bits = ";16" in str(stored.tile)
+        image = ImageOps.exif_transpose(stored)
+    is_deep_grey = image.mode.startswith(("I", "F"))
+    if is_deep_grey and "black_and_white_of_deeper_images" in PARAMETERS:
+        black, white = PARAMETERS["black_and_white_of_deeper_images"]
+        fractions = (np.asarray(image, np.float32) - black) / (white - black)
+        image = Image.fromarray(np.rint(255 * fractions.clip(0, 1)).astype(np.uint8))
+    elif is_deep_grey or has_16_bits:
+        raise ValueError(f"{path} has more than 8 bits. Scale it to uint8 yourself.")
+    background = Image.new("RGBA", image.size, "white")
+    pixels = np.asarray(Image.alpha_composite(background, image.convert("RGBA")))[..., :3]
+    if PARAMETERS["input_channels"] == 1:
+        return pixels.mean(axis=-1, keepdims=True).astype(np.uint8)
+    return pixels
