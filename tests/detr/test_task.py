@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,8 @@ from official.detr.settings import DetrSettings
 from official.layers import context
 from tests.detr.scenarios import TINY
 from tests.detr.support import coco_content, write_coco
-from tests.support import hub_model, layouts, records, run, serving, shared
+from tests.reference import photographs
+from tests.support import ROOT, hub_model, layouts, records, run, serving
 
 
 @pytest.mark.parametrize("layout", layouts.WITH_MODELS)
@@ -48,22 +50,24 @@ def test_padding_and_neighbours_change_nothing_even_with_dropout():
 
 
 @pytest.mark.slow
-def test_the_pretrained_model_finds_what_the_reference_finds():
-    expected = json.loads(shared("reference/detr_coco.json").read_text())["images"][0]
-    file = shared("data/coco-val2017/val2017") / expected["file_name"]
-    flags = (
-        "--mode predict --score_threshold 0.7 --pretrained",
-        hub_model("facebook/detr-resnet-50"),
-    )
-    [found] = run("detr", *flags, "--inputs", file)["predictions"]
-    assert len(found["detections"]) == len(expected["detections"])
-    for theirs in expected["detections"]:
-        ours = min(
-            found["detections"], key=lambda d: np.abs(np.subtract(d["bbox"], theirs["bbox"])).sum()
-        )
-        assert ours["category_id"] == theirs["category_id"]
-        assert ours["score"] == pytest.approx(theirs["score"], abs=5e-3)
-        assert ours["bbox"] == pytest.approx(theirs["bbox"], abs=0.5)
+def test_the_pretrained_model_finds_what_pytorch_finds():
+    reference = json.loads((ROOT / "tests/reference/detr.json").read_text())["detections"]
+    Path("in").mkdir()
+    for path in photographs.JPEGS:
+        if path.name in reference:
+            shutil.copy(path, "in")
+    flags = "--mode predict --inputs in --score_threshold 0.7 --pretrained"
+    found = run("detr", flags, hub_model("facebook/detr-resnet-50"))["predictions"]
+    found = {Path(entry["file"]).name: entry["detections"] for entry in found}
+    for file, expected in reference.items():
+        assert len(found[file]) == len(expected) > 0
+        for theirs in expected:
+            ours = min(
+                found[file], key=lambda d: np.abs(np.subtract(d["bbox"], theirs["bbox"])).sum()
+            )
+            assert ours["category_id"] == theirs["category_id"]
+            assert ours["score"] == pytest.approx(theirs["score"], abs=5e-3)
+            assert ours["bbox"] == pytest.approx(theirs["bbox"], abs=0.5)
 
 
 @pytest.mark.slow

@@ -14,7 +14,8 @@ from official.resnet.settings import ResNetSettings
 from official.run.checkpoints import Checkpoints, decode
 from official.unet import model as unet_model
 from tests.datasets.writers import write_class_folders
-from tests.support import ROOT, hub_model, records, run, serving, shared
+from tests.reference import photographs
+from tests.support import ROOT, hub_model, records, run, serving
 
 PUBLISHED = {20: 269_722, 32: 464_154, 44: 658_586, 56: 853_018, 110: 1_727_962}
 PUBLISHED |= {18: 11_689_512, 34: 21_797_672, 50: 25_557_032, 101: 44_549_160, 152: 60_192_808}
@@ -27,43 +28,20 @@ def test_parameter_counts(size, count):
     assert sum(np.prod(v.shape) for v in network.trainable_variables) == count
 
 
+@pytest.mark.parametrize(
+    "name", ["microsoft/resnet-50", "timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"]
+)
 @pytest.mark.slow
-def test_pretrained_resnet50_matches_the_reference(tmp_path):
-    reference = json.loads(shared("reference/resnet50_coco.json").read_text())["images"]
-    (tmp_path / "in").mkdir()
-    for image in reference:
-        (tmp_path / "in" / image["file"]).symlink_to(
-            shared("data/coco-val2017/val2017") / image["file"]
-        )
-    found = run(
-        "resnet", "--mode predict --inputs in --pretrained", hub_model("microsoft/resnet-50")
-    )
-    found = {Path(entry["file"]).name: entry["top"] for entry in found["predictions"]}
-    errors = []
-    for image in reference:
-        top = found[image["file"]]
-        assert top[0]["index"] == image["top5_indices"][0]
-        errors += [abs(t["probability"] - p) for t, p in zip(top, image["top5_probs"], strict=True)]
-    assert max(errors) < 1e-3
-    assert found["000000006818.jpg"][0]["label"].startswith("toilet")
-
-
-@pytest.mark.parametrize("size", [18, pytest.param(50, marks=pytest.mark.thorough)])
-@pytest.mark.slow
-def test_timms_resnets_give_pytorchs_probabilities(size, tmp_path):
-    name = f"timm/resnet{size}.a1_in1k"
-    reference = json.loads(Path(__file__).with_name("timm_reference.json").read_text())["models"][
-        name
-    ]
-    (tmp_path / "in").mkdir()
-    for file in reference:
-        (tmp_path / "in" / file).symlink_to(shared("data/coco-val2017/val2017") / file)
+def test_pretrained_resnets_give_pytorchs_probabilities(name, tmp_path):
+    reference = json.loads((ROOT / "tests/reference/resnet.json").read_text())[name]
+    photographs.write(tmp_path / "in")
     found = run("resnet", "--mode predict --inputs in --pretrained", hub_model(name))
     found = {Path(entry["file"]).name: entry["top"] for entry in found["predictions"]}
-    ours = [[(top["index"], top["probability"]) for top in found[file]] for file in reference]
-    error = np.abs(np.subtract(ours, list(reference.values()))).max()
-    assert error < 1e-3
-    assert found["000000006818.jpg"][0]["label"].startswith("toilet")
+    assert found.keys() == reference.keys()
+    for file, expected in reference.items():
+        ours = [(top["index"], top["probability"]) for top in found[file]]
+        np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-3, err_msg=file)
+    assert found["blood_cells.jpg"][0]["label"].startswith("measuring cup")  # Class 647.
 
 
 @pytest.mark.slow
