@@ -15,8 +15,9 @@ from official.datasets import cropping, images, pipeline, resampling, screening
 from official.datasets.formats import class_splits
 from official.datasets.windows import Window
 from official.errors import UserError
+from tests.datasets import image_kinds
 from tests.datasets.writers import python_calls
-from tests.support import shared
+from tests.reference import photographs
 
 NOISE = np.random.RandomState(0).randint(0, 256, (45, 70, 4), np.uint8)
 CONTENT = tf.TensorSpec([], tf.string)
@@ -174,13 +175,12 @@ def test_a_png_that_needs_pillow_gets_it(options):
     np.testing.assert_array_equal(decode(content), expected)
 
 
-def test_real_files_give_exactly_pillows_pixels():
-    paths = [path for path in shared("data/image-formats").rglob("*.*") if path.is_file()]
-    photos = sorted(shared("data/coco-val2017/val2017").iterdir())[:10]
+def test_photographs_and_every_kind_of_file_give_exactly_pillows_pixels(tmp_path):
+    paths, photos = image_kinds.write(tmp_path / "kinds"), photographs.JPEGS
     for path in paths + photos:
         with python_calls() as calls:
             pixels = decode(path.read_bytes())
-        assert not (calls and (path in photos or path.name.startswith("Landscape"))), path
+        assert not (calls and (path in photos or path.name.startswith("turned"))), path
         np.testing.assert_array_equal(pixels, images.read_rgb(path), err_msg=str(path))
 
 

@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gzip
 import hashlib
 import http.server
 import threading
@@ -10,7 +11,8 @@ import pytest
 from official.datasets import download
 from official.errors import UserError
 from official.mnist import data
-from tests.support import processes, run, shared
+from tests.datasets.writers import write_idx_set
+from tests.support import processes, run
 
 SHA256 = hashlib.sha256(b"digits").hexdigest()
 
@@ -65,8 +67,17 @@ def test_another_file_of_that_name_is_kept(tmp_path):
     assert (tmp_path / "file").read_bytes() == b"fashion"
 
 
-def test_the_flag_fetches_real_mnist():
-    with serving(shared("data/mnist")) as (url, requests):
-        results = run("mnist", "--download --data_dir new --max_train_steps 0 --download_url", url)
-    assert sorted(requests) == sorted(f"/{name}" for name in data.SHA256)
-    assert results["eval"]["examples"] == 10_000
+def test_the_flag_fetches_the_four_files_of_mnist_and_checks_them(tmp_path, monkeypatch):
+    mirror = tmp_path / "mirror"
+    write_idx_set(mirror, "{split}-{kind}-idx{rank}-ubyte.gz", pack=gzip.compress)
+    flags = "--download --data_dir new --max_train_steps 0 --download_url"
+    with serving(mirror) as (url, requests):
+        with pytest.raises(UserError, match="wrong checksum"):
+            run("mnist", flags, url)
+        requests.clear()
+        for name in data.SHA256:
+            checksum = hashlib.sha256((mirror / name).read_bytes()).hexdigest()
+            monkeypatch.setitem(data.SHA256, name, checksum)
+        results = run("mnist", flags, url)
+    assert sorted(requests) == sorted(f"/{path.name}" for path in mirror.iterdir())
+    assert results["eval"]["examples"] == 10

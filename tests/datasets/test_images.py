@@ -8,8 +8,8 @@ from PIL import Image, ImageOps
 
 from official.datasets import images, resampling
 from official.errors import UserError
+from tests.datasets import image_kinds
 from tests.datasets.writers import save
-from tests.support import shared
 
 RED = Image.new("RGB", (16, 8), "red")
 load = tf.function(images.load_rgb, input_signature=[tf.TensorSpec([], tf.string)], autograph=False)
@@ -76,8 +76,8 @@ def test_resizing_is_pillows(method, theirs, size):
     )
 
 
-def test_every_real_format_loads_as_a_viewer_shows_it():
-    paths = [p for p in shared("data/image-formats").rglob("*.*") if p.is_file()]
+def test_every_kind_of_file_loads_as_a_viewer_shows_it(tmp_path):
+    paths = image_kinds.write(tmp_path / "kinds")
     assert len(paths) > 40
     for path in paths:
         with Image.open(path) as stored:
@@ -88,5 +88,5 @@ def test_every_real_format_loads_as_a_viewer_shows_it():
             rgba = np.asarray(image.convert("RGBA")) / 255
             expected = 255 * (rgba[..., :3] * rgba[..., 3:] + 1 - rgba[..., 3:])  # On white.
         assert np.abs(load(str(path)).numpy() - expected).max() <= 1, path
-    upright = [load(str(p)).numpy().astype(int) for p in paths if p.name.startswith("Landscape")]
+    upright = [load(str(p)).numpy().astype(int) for p in paths if p.name.startswith("turned")]
     assert all(np.abs(picture - upright[0]).mean() < 8 for picture in upright)

@@ -12,10 +12,11 @@ from official.datasets.formats import detection_folders, pictures
 from official.datasets.formats.objects import Annotations, Picture
 from official.detr import average_precision
 from official.errors import UserError
+from tests.datasets import image_kinds
 from tests.datasets.reading import detr, sizes
 from tests.datasets.writers import noise, save, write_text
 from tests.detr.support import coco_content, write_coco
-from tests.support import shared
+from tests.reference import photographs
 
 
 def objects(folder=".", **options):
@@ -84,17 +85,6 @@ def test_generated_boxes_are_the_same_in_all_formats():
     convert(files, lambda split, name: Path("coco", split, name))
     for folder in ("yolo", "voc"):
         assert_same_objects(objects(folder), objects("coco"))
-
-
-def test_bccd_is_the_same_in_all_formats():
-    root = shared("data/bccd")
-    files = {split: root / f"annotations/{split}.json" for split in ("train", "val")}
-    images = {path.name: path for path in root.rglob("*.jpg")}
-    convert(files, lambda _, name: images[name])
-    expected = objects(root)
-    assert len(expected) == 205 + 87
-    for folder in ("yolo", "voc"):
-        assert_same_objects(objects(folder), expected)
 
 
 def write_yolo(lines="1 0.3 0.4 0.4 0.2\n", names="{0: ant, 1: bee}"):
@@ -239,11 +229,8 @@ def test_yaml_with_any_line_ends_and_pasted_spaces(line_end):
     assert name == "stop sign"
 
 
-def test_sizes_are_those_of_the_decoded_images():
-    photos = [
-        *shared("data/coco-val2017").rglob("*.jpg"),
-        *shared("data/image-formats").rglob("*.jpg"),
-    ]
+def test_sizes_are_those_of_the_decoded_images(tmp_path):
+    photos = photographs.JPEGS + image_kinds.write(tmp_path / "kinds")
     annotated = [Picture(str(path), None, []) for path in photos]
     pictures.measure(Annotations("photos", annotated, {}), skip_bad_files=False)
     assert [picture.size for picture in annotated] == [

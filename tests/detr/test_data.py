@@ -15,7 +15,7 @@ from official.errors import UserError
 from official.outputs.console import Console
 from tests.datasets.writers import save
 from tests.detr.support import coco_content, write_coco
-from tests.support import shared
+from tests.support import ROOT
 
 
 def load(folder=".", known=None, **flags):
@@ -197,44 +197,68 @@ def test_boxes_stay_on_their_object_in_a_photograph_that_is_decoded_smaller(orie
 
 
 def test_input_sizes_are_the_references():
-    reference = json.loads(shared("reference/detr_coco.json").read_text())["images"]
-    for size, resized in {
-        tuple(image["size_hw"]): image["input_hw"] for image in reference
-    }.items():
-        assert transforms.size_for(tf.constant(size), 800).numpy().tolist() == resized
+    reference = json.loads((ROOT / "tests/reference/detr.json").read_text())["input_sizes"]
+    for size, resized in reference.items():
+        sides = tf.constant([int(side) for side in size.split("x")])
+        assert transforms.size_for(sides, 800).numpy().tolist() == resized, size
+
+
+CVAT_IMAGE = {"license": 0, "flickr_url": "", "coco_url": "", "date_captured": 0}
+# What each tool adds to an image and to an annotation, and its first id.
+EXPORTS = {
+    "CVAT's boxes": (
+        CVAT_IMAGE,
+        {"segmentation": [], "attributes": {"lane": "1", "occluded": False, "rotation": 0.0}},
+        1,
+    ),
+    "CVAT's polygons": (
+        CVAT_IMAGE | {"date_captured": ""},
+        {"segmentation": [[1.25, 2.0000019, 10.75, 2.5, 10.75, 8.9999981]]},
+        1,
+    ),
+    "Label Studio": ({}, {"segmentation": [], "ignore": 0}, 0),
+    "Roboflow": ({"license": 1, "date_captured": "2024-01-02T03:04:05+00:00"}, {}, 0),
+}
+
+
+def exported_by(tool, counts):
+    image_fields, annotation_fields, first_id = EXPORTS[tool]
+    content = coco_content(counts, ids=[first_id, first_id + 1])
+    for image in content["images"]:
+        image |= image_fields | {"id": image["id"] + first_id}
+    for annotation in content["annotations"]:
+        annotation |= {"bbox": [1.25, 2, 9.5, 7.0], "area": 66.5, "iscrowd": 0} | annotation_fields
+        annotation["image_id"] += first_id
+    for category in content["categories"]:
+        category["supercategory"] = ""
+    return {"licenses": [{"id": 0, "name": "", "url": ""}], "info": {"year": ""}} | content
+
+
+@pytest.mark.parametrize("tool", EXPORTS)
+def test_what_annotation_tools_export(tool):
+    found = coco.read(write_coco(Path("data"), exported_by(tool, [2, 0, 3])), with_masks=True)
+    assert [len(picture.things) for picture in found.pictures] == [2, 0, 3]
+    assert len(found.categories) == 2
 
 
 @pytest.mark.parametrize(
-    ("path", "counts"),
+    ("image_folder", "file", "splits"),
     [
-        ("cvat-boxes/instances_default.json", (463, 6355, 4)),
-        ("cvat-polygons/instances_default.json", (6, 29, 10)),
-        ("label-studio/result.json", (1, 3, 3)),
-        ("roboflow/test/_annotations.coco.json", (1, 6, 2)),
+        ("{}", "{}/_annotations.coco.json", {"train": 3, "valid": 2, "test": 1}),  # Roboflow
+        ("images/{}", "annotations/instances_{}.json", {"train": 3, "val": 2}),  # Datumaro
+        ("{}", "annotations/{}.json", {"train": 3, "val": 2}),
+        ("{}", "annotations/instances_{}.json", {"val2017": 2}),  # COCO
     ],
 )
-def test_real_exports(path, counts):
-    found = coco.read(shared(f"data/coco-exports/{path}"), with_masks=True)
-    assert (
-        len(found.pictures),
-        sum(len(p.things) for p in found.pictures),
-        len(found.categories),
-    ) == counts
-
-
-@pytest.mark.parametrize(
-    ("name", "sizes", "description"),
-    [
-        ("coco-exports/roboflow", (7, 2), "54 boxes in 3 classes"),
-        ("coco-exports/datumaro", (1, 1), "3 boxes in 2 classes"),
-        ("bccd", (205, 87), "3,941 boxes in 3 classes"),
-        ("coco-val2017", (0, 66), "560 boxes"),
-    ],
-)
-def test_real_folders(name, sizes, description):
-    found = load(shared(f"data/{name}"))
-    assert (len(found.train or ()), len(found.eval)) == sizes
-    assert description in found.description
+def test_usual_folders(image_folder, file, splits):
+    for split, count in splits.items():
+        path = Path(file.format(split))
+        written = write_coco(Path(image_folder.format(split)), exported_by("Roboflow", [2] * count))
+        path.parent.mkdir(exist_ok=True)
+        written.rename(path)
+    found, num_train = load(), splits.get("train", 0)
+    assert (len(found.train or ()), len(found.eval)) == (num_train, 2)
+    assert f"{2 * (num_train + 2)} boxes in 2 classes" in found.description
     assert first(found)["count"] > 0
 
 

@@ -29,7 +29,7 @@ def test_a_run_stopped_mid_epoch_finishes_in_another_layout(observed):
 
 @pytest.mark.slow
 def test_another_seed_gives_another_hash(observed):
-    other = run("mnist", *FIFTY_STEPS, 50, "--seed 1")
+    other = run("mnist", FIFTY_STEPS, 50, "--seed 1")
     assert other["weights_sha256"] != observed("one_device")["mnist"]["weights_sha256"]
 
 

@@ -1,4 +1,4 @@
-"""What tests share: ways to run a model, and the real data where it is at hand."""
+"""What tests share: ways to run a model, and pretrained weights."""
 
 import importlib
 import json
@@ -15,13 +15,12 @@ from official.training.pretrained import Pretrained
 from official.training.settings import Settings
 
 ROOT = Path(__file__).parents[2]
-SHARED = Path(os.environ.get("SAMESTEP_TEST_DATA") or ROOT.parent / "shared").absolute()
 
 
-def shared(path):
-    if not (SHARED / path).exists():
-        pytest.skip(f"{path} is not in the test data; see docs/architecture.md")
-    return SHARED / path
+def require(condition, reason):
+    """Skips for want of a tool or a download, but never in CI, which has them all."""
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 def classes_of(model):
@@ -53,9 +52,9 @@ def snapshot(folder):
 
 
 def hub_model(name):
-    """Returns `name` once its weights are cached. Skips on a machine that cannot get them."""
+    """Returns `name` once its weights are cached. Outside CI, a machine may be unable to."""
     try:
         Pretrained.find(name, "detr", "resnet")
     except UserError as error:
-        pytest.skip(str(error))
+        require(False, str(error))
     return name

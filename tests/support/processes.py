@@ -14,9 +14,8 @@ import uuid
 from pathlib import Path
 
 import psutil
-import pytest
 
-from tests.support import ROOT, words
+from tests.support import ROOT, require, words
 
 PYTHON = Path(sys.executable)
 
@@ -89,12 +88,6 @@ def free_addresses(count):
     with contextlib.ExitStack() as stack:
         probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [f"127.0.0.1:{probe.getsockname()[1]}" for probe in probes]
-
-
-def require(condition, reason):
-    """Skips for want of a tool, but never in CI, which installs them all."""
-    if not condition:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 def require_horovod(mpi=False):

@@ -12,7 +12,6 @@ from official.errors import UserError
 from official.unet import data
 from official.unet.settings import UNetSettings
 from tests.datasets.writers import python_calls, read_in_graph, save
-from tests.support import shared
 
 IMAGE = np.arange(8, dtype=np.uint8).reshape(2, 4)
 MASK = np.uint8([[0, 1, 1, 0], [0, 0, 1, 1]])
@@ -151,13 +150,12 @@ def test_faults_are_named(path, pixels, message):
         load(num_classes=2)
 
 
-@pytest.mark.parametrize(
-    ("name", "expected"),
-    [("isbi2012", (24, 6, 2)), ("camvid", (92, 26, 11)), ("voc2012-sample", (3, 1, 21))],
-)
-def test_real_data(name, expected):
-    found = load(shared(f"data/{name}"))
-    assert (len(found.train), len(found.eval), len(found.facts["class_names"])) == expected
+def test_vocs_folders_without_its_lists_hold_a_part_out():
+    for name in "abcd":
+        save(f"JPEGImages/{name}.jpg", IMAGE)
+        save(f"SegmentationClass/{name}.png", with_palette([[0, 1, 20, 255]] * 2))
+    found = load()
+    assert (len(found.train), len(found.eval), len(found.facts["class_names"])) == (3, 1, 21)
 
 
 @pytest.mark.parametrize(
