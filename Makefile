@@ -10,7 +10,7 @@ COMMA := ,
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 SIDE_BY_SIDE := --numprocesses logical --maxprocesses 4 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: mnist setup horovod test test-failures test-keras test-hub test-released test-mock test-all test-gpu lint check
+.PHONY: mnist setup horovod test test-failures test-keras test-hub test-released test-mock test-gpu lint check
 
 mnist: setup
 	$(BIN)/python -m official.mnist --num_gpus $(REPLICAS) $(FLAGS)
@@ -40,9 +40,6 @@ test-released: $(VENV)/.dev $(VENV)/.horovod
 
 test-mock: $(VENV)/.dev $(VENV)/.horovod
 	$(BIN)/python -m pytest tests/gpu $(FLAGS)
-
-test-all: $(VENV)/.dev $(VENV)/.horovod
-	THOROUGH=1 $(MAKE) test test-failures test-mock test-keras test-hub test-released
 
 test-gpu: $(if $(GPU),$(VENV)/.dev $(VENV)/.horovod)
 	$(if $(GPU),,$(error This machine has no NVIDIA card. `make test-mock` checks on mock GPUs instead))

@@ -50,16 +50,8 @@ def clean_slate(tmp_path, monkeypatch):
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects, and before xdist reads the groups.
-def pytest_collection_modifyitems(config, items):
+def pytest_collection_modifyitems(items):
     """Tests that share the layouts' launches, or a module, stay in one of xdist's processes."""
-
-    def is_thorough(item):
-        return item.get_closest_marker("thorough")
-
-    if not os.environ.get("THOROUGH"):
-        config.hook.pytest_deselected(items=list(filter(is_thorough, items)))
-        items[:] = [item for item in items if not is_thorough(item)]
-
     launching = [item for item in items if "observed" in item.fixturenames]
     quiet = [item for item in items if item.get_closest_marker("quiet")]
     for item in launching + quiet:

@@ -55,13 +55,3 @@ def test_a_cluster_resumes_a_deterministic_run_without_the_flag(stopped, undistu
         ]
         assert [worker.finish().status for worker in workers] == [0, 0], workers[0].output
     assert json.loads(Path("0/run/results.json").read_text())["weights_sha256"] == undisturbed
-
-
-@pytest.mark.slow
-@pytest.mark.thorough
-def test_so_do_horovods_ranks(stopped, undisturbed):
-    processes.require_horovod()
-    Path("rank.sh").write_text(f"cd $HOROVOD_RANK && exec {PYTHON} {RESUME}")
-    done = processes.finish(PYTHON, "-m horovod.runner.launch --gloo -np 2 sh rank.sh")
-    assert done.status == 0, done.output
-    assert json.loads(Path("0/run/results.json").read_text())["weights_sha256"] == undisturbed

@@ -97,9 +97,7 @@ def started(hosts, strategy, more):
         yield workers
 
 
-@pytest.mark.parametrize(
-    "strategy", ["multi_worker_mirrored", pytest.param("horovod", marks=pytest.mark.thorough)]
-)
+@pytest.mark.parametrize("strategy", ["multi_worker_mirrored", "horovod"])
 def test_a_cut_link_ends_both_workers_and_the_job_resumes(hosts, strategy, undisturbed):
     if strategy == "horovod":
         processes.require_horovod()

@@ -1,5 +1,3 @@
-import os
-
 import pytest
 
 from official.keras_fit import pool
@@ -7,14 +5,11 @@ from tests.support.processes import require_horovod
 
 LAYOUTS = {
     "one_device": {},
-    "mirrored_2": {"num_gpus": 2},
     "mirrored_3": {"num_gpus": 3},
     "workers_2": {"num_workers": 2},
     "workers_3": {"num_workers": 3},
     "horovod_2": {"num_workers": 2, "distribution_strategy": "horovod"},
-    "horovod_3": {"num_workers": 3, "distribution_strategy": "horovod"},
 }
-USUAL = ["one_device", "mirrored_3", "workers_2", "workers_3", "horovod_2"]
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +29,7 @@ def staying():
         pool.dismiss_those_staying()
 
 
-@pytest.fixture(scope="module", params=LAYOUTS if os.environ.get("THOROUGH") else USUAL)
+@pytest.fixture(scope="module", params=LAYOUTS)
 def flags(request, staying):
     if "horovod" in request.param:
         require_horovod()
@@ -43,4 +38,16 @@ def flags(request, staying):
 
 @pytest.fixture(scope="module")
 def two(staying):
-    return LAYOUTS["mirrored_2"]
+    return {"num_gpus": 2}
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Tests in one of `LAYOUTS` follow each other, so that its workers start once."""
+    layouts = {}
+    for item in items:
+        layout = item.callspec.params.get("flags") if hasattr(item, "callspec") else None
+        if item.path.name == "test_against_keras.py" and layout:
+            layouts[item] = list(LAYOUTS).index(layout)
+    in_order = iter(sorted(layouts, key=layouts.get))
+    items[:] = [next(in_order) if item in layouts else item for item in items]

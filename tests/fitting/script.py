@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 import tensorflow as tf
 from keras import layers
+from keras.src.applications import efficientnet
 
 from official import api
 from official.distribute.cluster import find_cluster
@@ -23,19 +24,10 @@ def small():
     return keras.Sequential([*hidden, layers.GlobalAveragePooling2D(), layers.Dense(3, "softmax")])
 
 
-def application(name):
-    options = {"alpha": 0.75} if "Mobile" in name else {}
-    return getattr(keras.applications, name)(
-        weights=None, input_shape=(32, 32, 3), classes=3, **options
-    )
-
-
-def classifier(network):
+def classifier():
     x = np.random.randint(256, size=[22, 32, 32, 3], dtype=np.uint8)
     augment = [layers.RandomFlip(), layers.RandomRotation(0.1), layers.RandomContrast(0.2)]
-    is_small = network == "small"
-    body = [layers.Lambda(lambda x: x * SCALE), small()] if is_small else [application(network)]
-    model = keras.Sequential([*augment, *body])
+    model = keras.Sequential([*augment, layers.Lambda(lambda x: x * SCALE), small()])
     model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
     return model, x, np.arange(22) % 3
 
@@ -53,6 +45,16 @@ def text():
     return model, np.random.randint(9, size=[22, 5]), np.random.rand(22)
 
 
+def efficient_net():
+    """Keras's own, cut to two blocks: depthwise kernels, excitation, and a path that is dropped."""
+    block = efficientnet.DEFAULT_BLOCKS_ARGS[1] | {"filters_in": 32, "filters_out": 32}
+    model = efficientnet.EfficientNet(
+        0.25, 1.0, 32, blocks_args=[block], weights=None, input_shape=(32, 32, 3), classes=3
+    )
+    model.compile("adam", "sparse_categorical_crossentropy")
+    return model, np.random.randint(256, size=[22, 32, 32, 3], dtype=np.uint8), np.arange(22) % 3
+
+
 def kill_a_worker_at(step):
     def kill(batch, logs):
         if batch + 1 == step:
@@ -61,18 +63,17 @@ def kill_a_worker_at(step):
     return keras.callbacks.LambdaCallback(on_train_batch_end=kill)
 
 
-def main(network="small", kill_at=0, also_infers=False, **flags):
+def main(kill_at=0, also_infers=False, **flags):
     # Only the chief's first weights and data may count.
     cluster = find_cluster()
     is_chief = not (cluster and cluster.index)
     keras.utils.set_random_seed(0 if is_chief else 1)
-    model, x, y = {"gan": gan, "text": text}.get(network, lambda: classifier(network))()
+    model, x, y = classifier()
     calls = []
     callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: calls.append(epoch))]
     callbacks += [kill_a_worker_at(kill_at)] if kill_at else []
     flags |= {"deterministic": True, "verbose": 0, "batch_size": 6}
-    if network == "small":
-        flags.setdefault("micro_batch_size", 2)
+    flags.setdefault("micro_batch_size", 2)
     history = api.fit(model, x, y, epochs=2, callbacks=callbacks, **flags)
     weights = b"".join(weight.tobytes() for weight in model.get_weights())
     seen = {"hash": hashlib.sha256(weights).hexdigest(), "history": history.history}

@@ -1,7 +1,6 @@
 """`api.fit` in each layout gives what Keras's `fit` gives on one device."""
 
 import functools
-import os
 
 import keras
 import numpy as np
@@ -37,20 +36,23 @@ def assert_close(ours, theirs):
         np.testing.assert_allclose(mine, reference, 1e-4, 1e-5)
 
 
-# These run on each strategy. The others take turns on two and three workers, unless THOROUGH=1.
+# These run on each strategy. The others take turns on two and three workers.
 SOME = [
     "text_classifier",
     "gan",
     "python_that_reads_what_a_callback_changes",
     "callbacks_that_decide",
 ]
+PAIRS = [
+    (layout, name)
+    for layout in LAYOUTS
+    for index, name in enumerate(programs.ALL)
+    if name in SOME or layout == f"workers_{2 + index % 2}"
+]
 
 
-@pytest.mark.parametrize("name", programs.ALL)
+@pytest.mark.parametrize(("flags", "name"), PAIRS, indirect=["flags"])
 def test_weights_optimizers_and_history_are_those_of_keras(name, flags):
-    has_its_turn = flags == LAYOUTS[f"workers_{2 + list(programs.ALL).index(name) % 2}"]
-    if not (has_its_turn or name in SOME or os.environ.get("THOROUGH")):
-        pytest.skip("needs THOROUGH=1")
     model, arguments = programs.ALL[name]()
     history = api.fit(model, **arguments, **flags)
     assert history is model.history

@@ -68,7 +68,7 @@ def test_a_hang_up_saves_and_the_workers_leave_quietly(capfd):
     assert fit(model_dir="run") == fit()
 
 
-def test_a_gan_and_a_text_model_resume_to_the_bits_of_another_layout():
+def test_a_gan_a_text_model_and_an_application_resume_to_the_bits_of_another_layout():
     def trained(make, **options):
         keras.utils.set_random_seed(0)
         model, x, y = make()
@@ -76,7 +76,7 @@ def test_a_gan_and_a_text_model_resume_to_the_bits_of_another_layout():
         history = api.fit(model, x, y, **options).history
         return history, [weight.tobytes() for weight in model.get_weights()]
 
-    makers = script.gan, script.text
+    makers = script.gan, script.text, script.efficient_net
     wholes = [trained(make) for make in makers]
     for make in makers:
         trained(make, model_dir=make.__name__, max_train_steps=1)

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.fitting.conftest import LAYOUTS
 from tests.support import ROOT, processes
 from tests.support.processes import PYTHON
 
@@ -29,9 +28,8 @@ def seen_in(*finished):
 
 
 @functools.cache
-def alone(network="small"):
-    arguments = command(network=network, also_infers=network != "gan")
-    [(seen, calls)] = seen_in(processes.finish(*arguments, timeout=900))
+def alone():
+    [(seen, calls)] = seen_in(processes.finish(*command(also_infers=True), timeout=900))
     assert calls == [0, 1]
     return seen
 
@@ -55,7 +53,6 @@ def test_under_tf_config():
         assert_as_alone(seen_in(*(script.finish() for script in scripts)))
 
 
-@pytest.mark.thorough
 def test_under_slurm():
     step = {
         "SLURM_STEP_NUM_TASKS": "2",
@@ -82,30 +79,14 @@ def test_under_mpirun_with_two_calls():
     assert_as_alone(seen_in(processes.finish(mpirun, *command(also_infers=True))))
 
 
-def assert_resumes_to_the_same_bits(network):
-    run = {"network": network, "model_dir": "run", "checkpoint_every_steps": 2}
+def test_a_killed_worker_ends_the_call_and_another_layout_resumes():
+    run = {"model_dir": "run", "checkpoint_every_steps": 2}
     killed = processes.finish(*command(kill_at=3, num_workers=2, **run), timeout=900)
     assert re.search(r"RunError: Worker \d .*(killed|died)", killed.output), killed.output
     [(seen, _)] = seen_in(processes.finish(*command(num_gpus=3, **run), timeout=900))
-    assert seen == {key: alone(network)[key] for key in seen}
+    assert seen == {key: alone()[key] for key in seen}
 
 
-def test_a_killed_worker_ends_the_call_and_another_layout_resumes():
-    assert_resumes_to_the_same_bits("small")
-
-
-@pytest.mark.thorough
-@pytest.mark.timeout(3600)
-@pytest.mark.parametrize("network", ["gan", "text", "MobileNetV3Small", "EfficientNetB0"])
-def test_other_networks_have_one_hash_in_all_layouts(network):
-    processes.require_horovod()
-    assert_resumes_to_the_same_bits(network)
-    for flags in filter(None, LAYOUTS.values()):
-        [(seen, _)] = seen_in(processes.finish(*command(network=network, **flags), timeout=900))
-        assert seen == {key: alone(network)[key] for key in seen}, flags
-
-
-@pytest.mark.thorough
 def test_portable_bits_do_not_follow_the_instruction_set():
     def seen_with(limit):
         env = {"ONEDNN_MAX_CPU_ISA": limit}

@@ -13,10 +13,10 @@ from tests.datasets.writers import save, write_class_folders, write_idx_set
 from tests.detr.support import coco_content, write_coco
 from tests.gpu import mock, plan
 from tests.gpu.mock import compiler
+from tests.gpu.plan import ON_CARDS
 from tests.support import ROOT, processes
 from tests.unet.scenarios import write_pairs
 
-ON_CARDS = bool(os.environ.get("SAMESTEP_TEST_CARDS"))
 mock_only = pytest.mark.skipif(ON_CARDS, reason="Only the mock GPU can count this.")
 _SECONDS = 1500
 

@@ -1,15 +1,18 @@
 """Which jobs run on which GPUs. Starting TensorFlow is slow, so each launch runs many jobs.
 
 The selection covers, and is not the full product: each model runs on 1, 2 and 3 GPUs, and each
-strategy, dtype and all-reduce option meets at least one model. `THOROUGH=1` adds to it.
+strategy, dtype and all-reduce option meets at least one model. Real cards, which are
+faster than the mock, get more.
 """
 
 import os
 from typing import NamedTuple
 
+ON_CARDS = bool(os.environ.get("SAMESTEP_TEST_CARDS"))
+
 
 def _more(*choices):
-    return list(choices) if os.environ.get("THOROUGH") else []
+    return list(choices) if ON_CARDS else []
 
 
 # Each data set has 20 examples. So a first step has nine micro-batches, which keep eight GPUs busy

@@ -72,7 +72,6 @@ def environment(gpus):
     own = {k: v for k, v in os.environ.items() if k.startswith(("TF_", "HOROVOD_"))}
     return own | {
         "SAMESTEP_TEST_CARDS": "1",
-        "THOROUGH": "1",
         "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")
         or ",".join(map(str, range(gpus))),
         "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])),

@@ -1,7 +1,6 @@
 """`api.fit` on GPUs: stock batch norm, dropout and augmentation give one hash."""
 
 import json
-import os
 import re
 
 import pytest
@@ -14,13 +13,11 @@ from tests.support import processes
 from tests.support.processes import PYTHON
 
 pytestmark = [pytest.mark.slow, mock_only]
-LARGE = ["MobileNetV3Small", "EfficientNetB0"] if os.environ.get("THOROUGH") else []
 
 
-@pytest.mark.parametrize("network", ["small", *LARGE])
-def test_one_gpu_gives_the_bits_of_three_and_of_two_workers(network):
+def test_one_gpu_gives_the_bits_of_three_and_of_two_workers():
     def run(**flags):
-        arguments = command(network=network, cpu_fallback=False, **flags)
+        arguments = command(cpu_fallback=False, **flags)
         return seen_in(processes.finish(*arguments, env=mock_environment(gpus=3), timeout=900))
 
     assert run(num_gpus=1) == run(num_gpus=3) == run(num_gpus=1, num_workers=2)

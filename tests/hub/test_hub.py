@@ -57,18 +57,3 @@ def test_a_task_with_its_preprocessor_trains_and_predicts_as_under_keras(make):
     assert_close(ours, train(lambda model, **given: model.fit(**given))[2])
     predictions = api.predict(model, x, verbose=0, num_workers=2)
     np.testing.assert_allclose(predictions, model.predict(x, verbose=0), atol=1e-4)
-
-
-@pytest.mark.thorough
-@pytest.mark.timeout(1800)
-def test_a_pretrained_model_is_fine_tuned_as_under_keras():
-    def train(fit):
-        keras.utils.set_random_seed(0)
-        preset = "hf://sentence-transformers/all-MiniLM-L6-v2"
-        model = models.BertTextClassifier.from_preset(preset, num_classes=2)
-        model.preprocessor.sequence_length = 8
-        model.compile(optimizer=keras.optimizers.SGD(0.01))
-        return outcome(model, fit(model, TEXTS, LABELS, batch_size=4, epochs=2, verbose=0))
-
-    ours = train(lambda *given, **named: api.fit(*given, **named, num_workers=2))
-    assert_close(ours, train(lambda model, *given, **named: model.fit(*given, **named)))

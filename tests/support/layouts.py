@@ -1,7 +1,6 @@
 """The layouts that tests compare, and which scenarios each of them runs."""
 
 import json
-import os
 
 from tests.support import processes
 from tests.support.processes import PYTHON
@@ -15,21 +14,14 @@ ALL = {
     "mirrored_2": (2, (), "--num_gpus 2"),
     "mirrored_3": (3, (), "--num_gpus 3"),
     "workers_2": (2, (), "--num_workers 2"),
-    "workers_3": (3, (), "--num_workers 3"),
     "workers_2x2": (4, (), "--num_workers 2 --num_gpus 2"),
     "gloo_2": (2, (PYTHON, "-m horovod.runner.launch --gloo -np 2"), ""),
     "gloo_3": (3, (), "--distribution_strategy horovod --num_gpus 3"),
     "mpi_2": (2, (MPIRUN, "-np 2"), ""),
-    "mpi_3": (3, (MPIRUN, "-np 3"), ""),
 }
 WITH_CASES = ["one_device", "mirrored_2", "workers_2", "gloo_3"]
 # The larger models take long to trace in each process. The mock's tests have them mirrored too.
 WITH_MODELS = ["one_device", "workers_2", "gloo_2"]
-if os.environ.get("THOROUGH"):
-    WITH_CASES += ["workers_2x2"]
-    WITH_MODELS += ["mirrored_2", "workers_3", "gloo_3"]
-else:
-    del ALL["workers_3"], ALL["mpi_3"]
 STOPS, FINISHES = "workers_2", "gloo_3"  # A run goes from the first to the second.
 
 

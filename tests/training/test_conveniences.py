@@ -98,13 +98,31 @@ def documented_commands():
     return sorted({*modules, "examples.keras_gan", "examples.keras_unet", "utils.install_horovod"})
 
 
-@pytest.mark.parametrize(
-    "module",
-    [
-        pytest.param(module, marks=[] if module.startswith("official") else pytest.mark.thorough)
-        for module in documented_commands()
-    ],
-)
+COMMANDS = [module for module in documented_commands() if module.startswith("official")]
+TOOLS = [module for module in documented_commands() if module not in COMMANDS]
+ASK_EACH_FOR_HELP = """
+import contextlib, io, runpy, sys
+for module in sys.argv[1:]:
+    sys.argv[1:], status = ["--help"], 0
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        try:
+            runpy.run_module(module, run_name="__main__", alter_sys=True)
+        except SystemExit as end:
+            status = end.code
+    assert not status and "usage:" in output.getvalue(), (module, status, output.getvalue())
+"""
+
+
+@pytest.mark.slow
+def test_every_example_and_tool_answers_help():
+    """In one process, because most of them import TensorFlow first."""
+    Path("ask.py").write_text(ASK_EACH_FOR_HELP)
+    done = processes.finish(PYTHON, "ask.py", *TOOLS, timeout=120)
+    assert done.status == 0, done.output
+    assert list(Path().iterdir()) == [Path("ask.py")]
+
+
+@pytest.mark.parametrize("module", COMMANDS)
 def test_every_command_answers_help(module):
     done = processes.finish(PYTHON, "-m", module, "--help", timeout=120)
     assert done.status == 0 and "usage:" in done.output, done.output

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
             "--rand_augment 0.3 --cutmix 1",
         ),
         ("unet", "--crop_size 16 --depth 1 --base_filters 2 -bs 2"),
-        pytest.param("detr", f"{TINY} -bs 2 --masks --noaugment", marks=pytest.mark.thorough),
+        ("detr", f"{TINY} -bs 2 --masks --noaugment"),
     ],
 )
 def test_xla_changes_only_the_rounding(model, flags):

@@ -25,9 +25,7 @@ def weights_of(folder):
     return decode(Checkpoints(Path(folder)).read())[0]
 
 
-@pytest.mark.parametrize(
-    "size", [18, *(pytest.param(n, marks=pytest.mark.thorough) for n in (34, 50))]
-)
+@pytest.mark.parametrize("size", [18, 34, 50])
 @pytest.mark.slow
 def test_a_resnet_reaches_no_further_than_the_tiles_margin(size):
     network, reach = model.build_on_resnet(1, 2, size), model.resnet_reach(size)

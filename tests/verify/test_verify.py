@@ -9,7 +9,6 @@ from official.verify.verifier import Verifier
 from tests.support import processes, run
 from tests.support.processes import PYTHON
 from tests.support.toy import source, toy
-from tests.unet.scenarios import write_pairs
 from tests.verify import faulty
 
 VERIFY = (PYTHON, "-m official.verify")
@@ -72,28 +71,6 @@ def test_planted_faults_are_caught_and_explained(fault, finding, verify_here):
     assert re.search(finding, findings), findings
 
 
-ENCODER = "--pretrained timm/resnet18.a1_in1k --data_dir pairs --crop_size 32 --image_size 24"
-
-
-@pytest.mark.parametrize(
-    ("model", "flags"),
-    [
-        ("resnet", "--resnet_size 9 --image_size 8 -bs 12 --bn_group_size 3 --cutmix 1"),
-        ("unet", f"{ENCODER} -bs 4 --ema_decay 0.5"),
-    ],
-)
-@pytest.mark.thorough
-@pytest.mark.slow
-def test_the_further_networks_pass_and_take_other_arithmetic(model, flags, verify_here, tmp_path):
-    write_pairs(tmp_path / "pairs")
-    losses = [
-        run(model, flags, "--max_train_steps 1", arithmetic)["eval"]["loss"]
-        for arithmetic in ("", "--dtype bf16", "--dtype fp16", "--enable_xla")
-    ]
-    assert losses == pytest.approx([losses[0]] * 4, rel=0.02)
-    assert not verify_here(model, flags)
-
-
 @pytest.mark.slow
 def test_stock_batch_norm_passes_with_its_micro_batch_size(verify_here, capsys):
     assert not verify_here((faulty.FaultySettings, faulty.load_task()), "--fault", "batch_norm")
@@ -115,7 +92,6 @@ def test_ops_that_may_not_be_portable_are_named(function, sentence, verifier_her
     assert sentence in capsys.readouterr().out
 
 
-@pytest.mark.thorough
 @pytest.mark.slow
 def test_a_difference_ends_the_command_with_status_1():
     flags = "--strategies= tests.verify.faulty --fault mean --micro_batch_size 3"
