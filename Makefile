@@ -22,7 +22,8 @@ horovod: setup
 
 test: $(VENV)/.dev $(VENV)/.horovod
 	$(BIN)/python -m pytest $(SIDE_BY_SIDE) -m "not quiet" \
-		--ignore tests/gpu --ignore tests/fitting --ignore tests/hub --ignore tests/released $(FLAGS)
+		--ignore tests/gpu --ignore tests/fitting --ignore tests/hub --ignore tests/released \
+		--ignore tests/garden $(FLAGS)
 
 test-failures: $(VENV)/.dev $(VENV)/.horovod
 	$(BIN)/python -m pytest -m quiet $(FLAGS)
