@@ -19,7 +19,8 @@ class NotFinite(RunError):
 
     def __init__(self, step: int, culprit: str) -> None:
         super().__init__(
-            f"At step {step}, {culprit} is not finite. The step was not applied.",
+            f"At step {step}, {culprit} is not finite, or too large to sum. The step was not "
+            "applied.",
             advice="Lower the learning rate, or check the data.",
         )
 

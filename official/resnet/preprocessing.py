@@ -34,26 +34,17 @@ def prepare(pixels: tf.Tensor | Croppable, settings: ResNetSettings) -> tf.Tenso
     # show their size when the graph is traced, and files only when it runs.
     if isinstance(image, Decoded) and image.whole().shape[-3:-1].as_list() == [size, size]:
         return _as_rgb(image.whole(), size)
-    return tf.cond(
+    resized = tf.cond(
         tf.reduce_all(image.size == size),
-        true_fn=lambda: _as_rgb(image.whole(), size),
-        false_fn=lambda: resize_and_crop_centre(image, settings),
+        true_fn=image.whole,
+        false_fn=lambda: _resized_centre(image, settings),
     )
+    return _as_rgb(resized, size)
 
 
 def resize_and_crop_centre(pixels: tf.Tensor | Croppable, settings: ResNetSettings) -> tf.Tensor:
     """As `prepare`, without its short cuts."""
-    image = as_croppable(pixels)
-    resized_size = image.size * _shorter_side(settings) // tf.reduce_min(image.size)
-    margins = resized_size - settings.image_size
-    if settings.resizing == "transformers":
-        corner = margins // 2
-    else:  # timm rounds a half to the even number.
-        corner = tf.cast(tf.round(tf.cast(margins, tf.float32) / 2), tf.int32)
-    centre = Window(corner, size=tf.constant([settings.image_size] * 2))
-    method = _interpolation(settings)
-    resized = resampling.resize_window(image.crop, image.size, resized_size, centre, method)
-    return _as_rgb(resized, settings.image_size)
+    return _as_rgb(_resized_centre(as_croppable(pixels), settings), settings.image_size)
 
 
 def describe(settings: ResNetSettings) -> dict[str, Any]:
@@ -134,6 +125,18 @@ def _shorter_side(settings: ResNetSettings) -> int:
 
 def _interpolation(settings: ResNetSettings) -> Literal["bilinear", "bicubic"]:
     return "bilinear" if settings.resizing == "timm_bilinear" else "bicubic"
+
+
+def _resized_centre(image: Croppable, settings: ResNetSettings) -> tf.Tensor:
+    resized_size = image.size * _shorter_side(settings) // tf.reduce_min(image.size)
+    margins = resized_size - settings.image_size
+    if settings.resizing == "transformers":
+        corner = margins // 2
+    else:  # timm rounds a half to the even number.
+        corner = tf.cast(tf.round(tf.cast(margins, tf.float32) / 2), tf.int32)
+    centre = Window(corner, size=tf.constant([settings.image_size] * 2))
+    method = _interpolation(settings)
+    return resampling.resize_window(image.crop, image.size, resized_size, centre, method)
 
 
 def _as_rgb(pixels: tf.Tensor, size: int) -> tf.Tensor:

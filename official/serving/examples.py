@@ -12,8 +12,7 @@ from official.training.serving import ImageServing, Serving
 
 _ROWS = 2
 _FREE_SIZE = 128  # Of an axis whose size is not fixed.
-# Heights and widths: wide, tall and tiny. No model's stride divides them.
-_IMAGE_SIZES = ((301, 467), (151, 83), (23, 29))
+_USUAL_SIDE = 32  # For a model without an --image_size.
 _BLUR = 2  # In pixels.
 _QUARTER_TURN = 6  # As an EXIF orientation.
 
@@ -70,10 +69,11 @@ def write_files(serving: Serving, folder: Path, size: Sequence[int] | None = Non
 
 
 def _sizes(serving: Serving, size: Sequence[int] | None) -> list[tuple[int, int]]:
-    _, height, width, _ = serving.input.shape
-    if size:
-        height, width = size
-    return [(height or rows, width or columns) for rows, columns in _IMAGE_SIZES]
+    """A wide image that is shrunk, a tall one that is enlarged, and a tiny one. Sides are odd."""
+    side = getattr(serving.settings, "image_size", None) or _USUAL_SIDE
+    free_sizes = [(side * 4 // 3, 2 * side), (side * 3 // 2, side * 3 // 4), (13, 18)]
+    height, width = size or serving.input.shape[1:3]
+    return [(height or rows | 1, width or columns | 1) for rows, columns in free_sizes]
 
 
 def _patches(height: int, width: int, channels: int) -> np.ndarray:

@@ -10,7 +10,6 @@ import pytest
 
 from official.datasets import download
 from official.errors import UserError
-from official.mnist import data
 from tests.datasets.writers import write_idx_set
 from tests.support import processes, run
 
@@ -75,9 +74,9 @@ def test_the_flag_fetches_the_four_files_of_mnist_and_checks_them(tmp_path, monk
         with pytest.raises(UserError, match="wrong checksum"):
             run("mnist", flags, url)
         requests.clear()
-        for name in data.SHA256:
+        for name in download.MNIST_SHA256:
             checksum = hashlib.sha256((mirror / name).read_bytes()).hexdigest()
-            monkeypatch.setitem(data.SHA256, name, checksum)
+            monkeypatch.setitem(download.MNIST_SHA256, name, checksum)
         results = run("mnist", flags, url)
     assert sorted(requests) == sorted(f"/{path.name}" for path in mirror.iterdir())
     assert results["eval"]["examples"] == 10

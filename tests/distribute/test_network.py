@@ -22,7 +22,9 @@ ADDRESSES = ("10.99.0.1", "10.99.0.2")
 PEER_TIMEOUT = 8
 RENDEZVOUS = """
 from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
-RendezvousHTTPServer(("10.99.0.1", 7000), RendezvousHandler, False).serve_forever()
+server = RendezvousHTTPServer(("10.99.0.1", 7000), RendezvousHandler, False)
+print("Listening", flush=True)
+server.serve_forever()
 """
 KNOCK = """
 import socket, sys
@@ -56,7 +58,8 @@ def started(hosts, strategy, more):
     with contextlib.ExitStack() as stack:
         if strategy == "horovod":  # What horovodrun would do over ssh.
             Path("rendezvous.py").write_text(RENDEZVOUS)
-            stack.enter_context(Process("ip netns exec", hosts[0], PYTHON, "rendezvous.py"))
+            server = Process("ip netns exec", hosts[0], PYTHON, "rendezvous.py")
+            stack.enter_context(server).wait_for("Listening")
         workers = []
         for index, host in enumerate(hosts):
             flags = f"--task_index {index} --worker_hosts " + ",".join(
@@ -118,7 +121,8 @@ def test_a_cut_link_ends_both_workers_and_the_job_resumes(hosts, strategy, undis
     ip(f"-n {hosts[1]} link set wire up")
     Path("1/hold-train").unlink()
     with started(hosts, strategy, "--checkpoint_every_steps 99 --log_every_steps 99") as workers:
-        assert [worker.finish().status for worker in workers] == [0, 0], workers[0].output
+        for worker in reversed(workers):
+            assert worker.finish(90).status == 0, [each.output for each in workers]
     assert "Resuming at step" in workers[0].output
     assert final_hash(Path("0")) == undisturbed
 

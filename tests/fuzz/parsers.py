@@ -288,11 +288,8 @@ def checkpoint_of_a_fit():
             variable.assign(tf.ones_like(variable))
         storage.note_start()
         history.history = {"loss": [0.75, np.float32(0.5)]}
-        storage.save(position)
-        storage.finish()
-        return checkpoints.Content(
-            *checkpoints.decode(checkpoints.Checkpoints(Path(folder)).read())
-        )
+        content = storage.snapshot(position, keeps_epoch_start=False).content
+        return checkpoints.Content(*checkpoints.decode(checkpoints.encode(*content)))
 
 
 def checkpoint():

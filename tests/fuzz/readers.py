@@ -145,7 +145,7 @@ def variables_of_a_fit():
 
 def storage_of(folder, callback):
     variables = {f"other/{place}": each for place, each in enumerate(variables_of_a_fit())}
-    return Storage(folder, 2, tiny_model(), variables, [callback])
+    return Storage(Checkpoints(folder), tiny_model(), variables, [callback])
 
 
 def fit_checkpoint(folder):

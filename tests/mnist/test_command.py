@@ -125,7 +125,9 @@ def test_a_run_from_before_the_augment_flag_still_augments():
 def test_help_is_grouped_and_needs_no_tensorflow():
     done = processes.finish(PYTHON, "-X importtime -m official.mnist --help")
     assert done.status == 0
-    assert done.output.index("--dropout") < done.output.index("--num_gpus, -ng")
+    in_order = ["Everyday flags", "--data_dir", "--num_gpus, -ng", "--dropout", "--peer_timeout"]
+    places = [done.output.index(text) for text in in_order]
+    assert places == sorted(places)
     assert "| tensorflow" not in done.output
 
 

@@ -176,7 +176,7 @@ def test_a_record_with_a_flipped_bit_is_named(tmp_path):
     # The first source was indexed before the damage.
     first, second, third = (pipeline.find_fault(source, index) for index in range(3))
     assert (first, third) == (None, None)
-    assert second.startswith(f"Record 1 of {shard} cannot be read: corrupted record")
+    assert second.cause.startswith(f"Record 1 of {shard} cannot be read: corrupted record")
 
 
 def test_photographs_need_no_python_and_evaluate_as_they_are_served(tmp_path):
