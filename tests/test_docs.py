@@ -4,6 +4,7 @@ import argparse
 import ast
 import importlib
 import inspect
+import json
 import pkgutil
 import re
 from pathlib import Path
@@ -12,7 +13,8 @@ import pytest
 
 from official.settings import flag_help, flags
 from official.training.settings import Settings
-from tests.support import ROOT, processes, run
+from tests.support import ROOT, hub_model, processes
+from tests.support.pages import examples, run_examples
 from tests.support.processes import PYTHON
 
 HEAD = """# Flags
@@ -25,8 +27,12 @@ command.
 REFERENCE_HEAD = """# Reference
 
 These are the names to build on, and later releases keep them working. They are each module's
-`__all__`. Follow a link, or call `help`, for the arguments and shapes.
-[The task contract](task.md) shows how they fit together.
+`__all__`, and the [changelog](../CHANGELOG.md) has the upgrade step for any exception. Follow a
+link, or call `help`, for the arguments and shapes. [Write a task](task.md) shows how they fit
+together.
+
+The names that the templates use can also be imported straight from `official.training`,
+`official.datasets`, `official.datasets.formats` and `official.layers`.
 """
 SECTIONS = {
     "Running": r"api|command|errors|utils",
@@ -36,6 +42,7 @@ SECTIONS = {
     "File formats": r"datasets\.formats",
     "Others": r"",
 }
+TUTORIAL = ROOT / "docs/tutorial.md"
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("official/*/README.md")]
 
 
@@ -149,25 +156,28 @@ def test_a_template_uses_only_public_names(template):
     ]
 
 
-def examples(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if examples(page, "python")], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if examples(page, "python") and page != TUTORIAL],
+    ids=lambda page: page.name,
 )
-@pytest.mark.slow
 def test_the_python_examples_run(page):
-    """They may use what the page's commands have made before them."""
-    before_them = page.read_text().partition("```python")[0]
-    for model, arguments in re.findall(
-        r"^python -m official\.(\w+) (.*)", before_them, re.MULTILINE
-    ):
-        run(model, arguments)
-    Path("example.py").write_text("\n".join(examples(page, "python")))
-    done = processes.finish(PYTHON, "example.py")
-    assert done.status == 0, done.output
+    run_examples(page)
+
+
+@pytest.mark.slow
+def test_the_tutorial_ends_in_an_export_that_knows_grass():
+    hub_model("timm/resnet18.a1_in1k")
+    commands = [line for block in examples(TUTORIAL, "sh") for line in block.splitlines()]
+    for command in (line for line in commands if not line.startswith("pip ")):
+        done = processes.finish(PYTHON, command.removeprefix("python "))
+        assert done.status == 0, done.output
+    Path("example.py").write_text("\n".join(examples(TUTORIAL, "python")))
+    assert processes.finish(PYTHON, "example.py").output.splitlines()[-1] == "grass"
+    assert json.loads(Path("runs/surfaces/results.json").read_text())["eval"]["accuracy"] == 1
+    for picture in ("look/contact_sheet.png", "surfaces/confusion_matrix.png"):
+        assert Path("runs", picture).exists()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -10,11 +10,15 @@ from pathlib import Path
 from unittest import mock
 
 import keras
+import numpy as np
 import pytest
+from scipy.special import softmax
 
+from official import api
 from official.errors import UserError
 from official.training.settings import Settings
 from tests.support import ROOT, classes_of, processes, run
+from tests.support.pages import examples
 from tests.support.processes import PYTHON
 
 MODELS = ["mnist", "resnet", "unet", "detr"]
@@ -114,3 +118,26 @@ def test_a_copy_logs_as_the_models_do(tmp_path):
 def test_version(command):
     done = processes.finish(PYTHON, f"-m official.{command} --version")
     assert (done.status, done.output) == (0, f"Samestep {importlib.metadata.version('samestep')}\n")
+
+
+@pytest.mark.slow
+def test_the_manuals_loss_term_is_one_edit_to_a_copy_of_the_unet(monkeypatch):
+    """Its value is checked against NumPy, over tiles and over micro-batches of unlike counts."""
+    [term] = examples(ROOT / "docs/own-model.md", "py")
+    with (shutil.copytree(ROOT / "official/unet", Path("missing")) / "losses.py").open("a") as file:
+        file.write(term)
+    monkeypatch.syspath_prepend(Path.cwd())
+    with mock.patch.dict(keras.saving.get_custom_objects()):
+        main = importlib.import_module("missing.__main__")
+        flags = "--use_synthetic_data --crop_size 16 --tile_size 8 --depth 1 --max_train_steps 1"
+        scores = run((main.UNetSettings, main.load_task()), flags, "-ng 2 --model_dir run")["eval"]
+        model = api.load("run", main.load_task()).model
+
+    data = importlib.import_module("missing.builtin_data").noise(side=16)
+    found = list(data.samples(4))
+    images, masks = (np.stack([example[name] for example in found]) for name in ("image", "mask"))
+    normalized = (images - np.array(data.facts["mean"])) / data.facts["std"]
+    background = softmax(model(normalized), axis=-1)[..., 0]
+    assert scores["loss_missed"] == pytest.approx(background[masks > 0].mean(), rel=1e-5)
+    others = scores["loss_cross_entropy"] + scores["loss_dice"]
+    assert scores["loss"] == pytest.approx(others + 0.5 * scores["loss_missed"])

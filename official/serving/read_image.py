@@ -1,4 +1,4 @@
-"""Reads a file as prediction does. This function is copied into the Python beside an export."""
+"""Reads an image file for an export, as Samestep's own prediction does."""
 
 from pathlib import Path
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-PARAMETERS: dict[str, Any] = {}  # The copy has the run's.
+PARAMETERS: dict[str, Any] = {}  # An export's copy of this file has those of its run.
 
 
 def read_image(path: str | Path) -> np.ndarray:

@@ -10,9 +10,9 @@ COMMITS = {"0.2.0": "305f1cea", "0.3.0": "942b197"}
 
 
 def extract(release, folder):
-    """Puts the package `official` into `folder`, as it was released."""
+    """Puts the package `official`, the manual and the examples into `folder`, as released."""
     commit = COMMITS[release]
-    command = ["git", "-C", ROOT, "archive", commit, "official"]
+    command = ["git", "-C", ROOT, "archive", commit, "official", "docs", "examples"]
     archive = subprocess.run(command, capture_output=True, timeout=60)
     processes.require(not archive.returncode, f"this checkout lacks the commit {commit}")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
