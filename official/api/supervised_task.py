@@ -188,7 +188,9 @@ def _unreduced(loss: str | keras.Loss | Score) -> Score:
     except ValueError:
         raise UserError(f"Keras has no loss {loss!r}.", advice="See keras.losses.") from None
     if isinstance(found, keras.Loss) and found.reduction == "sum":
-        raise UserError('The loss is averaged over the global batch. Drop its reduction="sum".')
+        raise UserError(
+            "The loss is averaged over the global batch.", advice='Drop its reduction="sum".'
+        )
     return found.call if isinstance(found, keras.Loss) else found
 
 

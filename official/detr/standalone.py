@@ -1,7 +1,8 @@
 """Preprocessing and postprocessing for an export, in NumPy and Pillow alone.
 
-Give the model `preprocess(image)` as a batch of one, and give `postprocess` the first row of each
-output, by name. An export is kept only if that gives what prediction does.
+An image is an array of [height, width, channels]. Give the model `preprocess(image)` as a batch of
+one, and give `postprocess` the first row of each output, by name. An export is kept only if that
+gives what prediction does.
 """
 
 from typing import Any

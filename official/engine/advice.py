@@ -26,14 +26,15 @@ def explaining(settings: Settings, micro_batch_size: int) -> Iterator[None]:
         if _OUT_OF_MEMORY.search(message):
             size = min(micro_batch_size, settings.batch_size)
             raise UserError(
-                f"The device ran out of memory on a micro-batch of {size}. "
-                + _how_to_use_less_memory(settings, size)
+                f"The device ran out of memory on a micro-batch of {size}.",
+                advice=_how_to_use_less_memory(settings, size),
             ) from None
         if settings.deterministic and (refusal := _NOT_DETERMINISTIC.search(message)):
             flags = "--enable_xla or --deterministic" if settings.enable_xla else "--deterministic"
             raise UserError(
-                "This model cannot run with these flags.",
-                advice=f"Drop {flags}. TensorFlow says: {refusal[0].strip()}",
+                "This model cannot run with these flags. TensorFlow says: "
+                f"{refusal[0].strip().rstrip('.')}.",
+                advice=f"Drop {flags}.",
             ) from None
         raise
 

@@ -258,7 +258,7 @@ class TrainingLoop:
         self._saver.finish()
 
     def _start_saving(self, pauses: bool = True) -> None:
-        """A pause ends a record of the training metrics, which must not depend on the clock."""
+        """`pauses` also logs the training metrics so far. A save by the clock must not do that."""
         if pauses:
             self._pause()
         self._report()

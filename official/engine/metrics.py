@@ -8,6 +8,8 @@ import tensorflow as tf
 
 from official.datasets.source import Batch
 from official.engine.tracing import keras_layers
+from official.engine.tracing.linearity import Linearity
+from official.errors import UserError
 from official.layers import device_side
 from official.training.task import Outputs, Task
 
@@ -27,13 +29,31 @@ def sums_of(task: Task[Any], batch: Batch, outputs: Outputs) -> Sums[tf.Tensor]:
     """Returns what one micro-batch adds to each global sum."""
     normalizers = task.normalizers(batch)
     if unknown := set(normalizers) - set(outputs.losses):
-        raise ValueError(f"The normalizers {sorted(unknown)} belong to no loss term.")
+        raise UserError(
+            f"The normalizers {sorted(unknown)} belong to no loss term.",
+            advice=f"The terms that `forward` returns are {sorted(outputs.losses)}.",
+        )
     return Sums(
         examples=device_side.size(batch["id"], 0, tf.int64),
         losses=_totals(outputs.losses, tf.float32),
         normalizers=_totals(normalizers, tf.float64),
         metrics={name: tf.convert_to_tensor(total) for name, total in outputs.metrics.items()},
     )
+
+
+def refuse_means(batch: Batch, outputs: Outputs) -> None:
+    """Means of micro-batches do not add up to anything. This sees plain ones in the graph."""
+    if batch["id"].shape.is_fully_defined():  # Such a graph does not show the examples' axis.
+        return
+    linearity = Linearity()
+    for kind, figures in (("loss term", outputs.losses), ("metric", outputs.metrics)):
+        for name, figure in figures.items():
+            if tf.is_symbolic_tensor(figure) and linearity.is_mean(figure):
+                raise UserError(
+                    f"The {kind} {name!r} is a mean over a micro-batch, so it would change with "
+                    "the hardware.",
+                    advice="Return the sum from `forward`. It is divided once for the whole batch.",
+                )
 
 
 def loss_weight(task: Task[Any], term: str) -> float:

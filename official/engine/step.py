@@ -159,7 +159,9 @@ class Step:
 
         # Count over the global batch.
         normalizers = self._total_normalizers(local_batch)
-        scaling = Scaling(normalizers, controls.batch_size, controls.loss_scale, weight=tf.ones([]))
+        scaling = Scaling(
+            normalizers, controls.batch_size, controls.loss_scale, is_real=tf.ones([])
+        )
 
         # Add up this replica's micro-batches.
         if self._settings.couples_whole_batch:
@@ -183,7 +185,7 @@ class Step:
         size = self._plan.micro_batch_size
         group_size = self._settings.group_size or size
         if self._process_group.device_type == "CPU" and size > _MANY_GROUPS * group_size:
-            # Each group of batch norm is traced. If the memory is too small, one shows it sooner.
+            # Tracing many groups of batch norm is slow. If even one is too large, say so first.
             one_group = functools.partial(self._micro_batch, group_size)
             tf.function(one_group, autograph=False).get_concrete_function(local_batch, scaling)
         micro_batches = MicroBatches(
@@ -193,16 +195,17 @@ class Step:
 
     def _micro_batch(self, max_examples: int, batch: Batch, scaling: Scaling) -> PartialSums:
         """Runs the forward and the backward pass."""
-        layer_context = self._layer_context(batch, scaling.weight, max_examples)
+        layer_context = self._layer_context(batch, scaling.is_real, max_examples)
         with context.using(layer_context), tf.GradientTape() as tape, tf.name_scope(_PASS):
             outputs = keras_layers.forward(self._task, batch, True, scaling.batch_size)
+            metrics.refuse_means(batch, outputs)
             sums = metrics.sums_of(self._task, batch, outputs)
             loss = 0.0
             for term, total in sums.losses.items():
                 normalizer = scaling.normalizers.get(term, scaling.batch_size)
                 weight = metrics.loss_weight(self._task, term)
                 loss += weight * tf.math.divide_no_nan(total, normalizer)
-            scaled_loss = (scaling.weight * scaling.loss_scale) * loss
+            scaled_loss = (scaling.is_real * scaling.loss_scale) * loss
         with reductions.lean_gradients():
             gradients = tape.gradient(scaled_loss, self._variables)
         if self._process_group.device_type == "CPU":
@@ -248,9 +251,8 @@ class Step:
         with tf.device(self._process_group.devices[0]), tf.control_dependencies(totals.gradients):
             sum_is_finite = tf.cast([is_finite(totals.gradients)], tf.int64)
             flags = tf.concat([totals.signals, sum_is_finite], axis=0)
-            message = tf.concat(
-                [flags, totals.packed_sums], axis=0
-            )  # It takes one copy to the host.
+            # Joined, they take one copy to the host.
+            message = tf.concat([flags, totals.packed_sums], axis=0)
         with tf.device(HOST):
             flags, packed_sums = tf.split(message, [flags.shape[0], -1])
             stop_requested, input_failed, gradient_is_finite = tf.unstack(flags > 0)

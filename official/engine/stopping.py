@@ -17,12 +17,12 @@ log = logging.getLogger(__name__)
 class NotFinite(RunError):
     """A loss or a gradient is not finite. The weights are those of the step before."""
 
-    def __init__(self, step: int, culprit: str) -> None:
-        super().__init__(
-            f"At step {step}, {culprit} is not finite, or too large to sum. The step was not "
-            "applied.",
-            advice="Lower the learning rate, or check the data.",
-        )
+
+def not_finite(step: int, culprit: str) -> NotFinite:
+    return NotFinite(
+        f"At step {step}, {culprit} is not finite, or too large to sum. The step was not applied.",
+        advice="Lower the learning rate, or check the data.",
+    )
 
 
 def check_step(result: StepResult, step: int, batch_size: int, can_lower_scale: bool) -> None:
@@ -37,9 +37,9 @@ def check_step(result: StepResult, step: int, batch_size: int, can_lower_scale: 
         raise agreed(fault)
     for term, total in result.sums.losses.items():
         if np.isnan(total):  # So is a sum that is too large for fixed point.
-            raise agreed(NotFinite(step, f"the loss term {term!r}"))
+            raise agreed(not_finite(step, f"the loss term {term!r}"))
     if not (result.status.gradient_is_finite or can_lower_scale):
-        raise agreed(NotFinite(step, "the gradient"))
+        raise agreed(not_finite(step, "the gradient"))
 
 
 def score(task: Task[Any], value: float) -> float:

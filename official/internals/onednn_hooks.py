@@ -69,8 +69,7 @@ def _function(name: str) -> "ctypes._NamedFuncPointer":
 
 def _unsupported() -> UserError:
     return UserError(
-        "--portable cannot fix oneDNN's block sizes in this build of TensorFlow "
-        f"{tf.__version__}. It takes Linux on x86-64, and the tested versions: `pip install "
-        "--constraint constraints.txt .` in a Samestep checkout.",
-        advice="Or give --noportable.",
+        f"--portable cannot fix oneDNN's block sizes in this build of TensorFlow {tf.__version__}.",
+        advice="It takes Linux on x86-64, and the tested versions: `pip install --constraint "
+        "constraints.txt .` in a Samestep checkout. Or give --noportable.",
     )

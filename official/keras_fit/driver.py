@@ -14,7 +14,7 @@ from official.command import reporting
 from official.distribute.layout import Layout
 from official.distribute.process_group import ProcessGroup
 from official.distribute.watchdog import Watchdog
-from official.engine.stopping import NotFinite
+from official.engine.stopping import not_finite
 from official.internals import keras_hooks
 from official.keras_fit import guard
 from official.keras_fit.batches import Epochs, GlobalBatch
@@ -219,7 +219,7 @@ class Driver:
         result, seconds = self.executor.answer()
         if not result.is_sound:
             self.drop_answers()
-            raise NotFinite(item.step, "the loss or a gradient")
+            raise not_finite(item.step, "the loss or a gradient")
         if purpose == "predict":
             return {"outputs": result.returned}, result
         if purpose == "train":

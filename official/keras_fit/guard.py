@@ -85,9 +85,9 @@ class Guard:
             for handle, value in before.items():
                 tf.raw_ops.AssignVariableOp(resource=handle.deref(), value=value)
 
-        tf.cond(self.verdict(), lambda: None, undo)
+        tf.cond(self.applies(), lambda: None, undo)
 
-    def verdict(self) -> tf.Tensor:
+    def applies(self) -> tf.Tensor:
         """Whether all is sound so far. It is reused, since each takes a copy from a GPU."""
         return is_sound().read_value() if self._latest is None else self._latest
 

@@ -1,7 +1,8 @@
 """Preprocessing and postprocessing for an export, in NumPy and Pillow alone.
 
-Give the model `preprocess(image)` as a batch of one, and give `postprocess` the first row of each
-output, by name. An export is kept only if that gives what prediction does.
+An image is an array of [height, width, channels]. Give the model `preprocess(image)` as a batch of
+one, and give `postprocess` the first row of each output, by name. An export is kept only if that
+gives what prediction does.
 """
 
 from typing import Any
@@ -14,10 +15,12 @@ MID_GREY = 127.5  # A background that is brighter than this counts as light.
 
 
 def preprocess(image: np.ndarray) -> np.ndarray:
-    """For "grey" channels, take the mean of red, green and blue. Then invert the image unless the
-    mean of its four corners is on the side of 127.5 that "background" names. Resize it to the
-    height and width in "resize" with Pillow's bilinear filter, all in float32 without rounding.
+    """For "grey" channels, take the mean of red, green and blue. The image's background is light
+    if the mean of its four corners is above 127.5; invert it if "background" says otherwise. Resize
+    it to the height and width in "resize" with Pillow's bilinear filter, all in float32.
     """
+    if image.ndim != 3 or image.shape[-1] not in (1, 3):
+        raise ValueError(f"An image is [height, width, 1 or 3], but this is {image.shape}.")
     pixels = image.astype(np.float32)
     if PARAMETERS["channels"] == "grey":
         pixels = pixels.mean(axis=-1, keepdims=True)
@@ -31,7 +34,7 @@ def preprocess(image: np.ndarray) -> np.ndarray:
 
 
 def postprocess(outputs: dict[str, Any], image: np.ndarray) -> dict[str, Any]:
-    """Where the outputs are logits, their softmax gives the probabilities."""
+    """Only a Keras file gives logits. Their softmax gives the probabilities."""
     if "logits" not in outputs:
         return outputs
     odds = np.exp(outputs["logits"] - outputs["logits"].max())

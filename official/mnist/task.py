@@ -53,7 +53,9 @@ class MnistTask(Task[MnistSettings]):
         if training and settings.augment and settings.shift > 0:
             images = augment.shift_and_flip(images, shift=settings.shift, flip=False)
         logits = self.logits(tf.cast(images, tf.float32), training)
-        return classification.outputs(logits, batch["label"])
+        scores = classification.outputs(logits, batch["label"])
+        losses = {"cross_entropy": scores.losses["cross_entropy"]}  # Each term is [examples].
+        return Outputs(losses, scores.metrics)
 
     def logits(self, pixels: tf.Tensor, training: bool = False) -> tf.Tensor:
         """From float32 [examples, height, width, channels] to [examples, classes]."""

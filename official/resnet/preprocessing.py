@@ -9,7 +9,6 @@ from official.datasets import Croppable, Decoded, Window, as_croppable, resampli
 
 from .settings import ResNetSettings
 
-CENTRE = ResNetSettings.centre_crop  # The default: ImageNet's usual 224 pixels of 256.
 _CROP_ATTEMPTS = 10
 _MAX_ASPECT_RATIO = 4 / 3
 

@@ -1,7 +1,8 @@
 """Preprocessing and postprocessing for an export, in NumPy and Pillow alone.
 
-Give the model `preprocess(image)` as a batch of one, and give `postprocess` the first row of each
-output, by name. An export is kept only if that gives what prediction does.
+An image is an array of [height, width, channels]. Give the model `preprocess(image)` as a batch of
+one, and give `postprocess` the first row of each output, by name. An export is kept only if that
+gives what prediction does.
 """
 
 from typing import Any
@@ -31,7 +32,7 @@ def preprocess(image: np.ndarray) -> np.ndarray:
 
 
 def postprocess(outputs: dict[str, Any], image: np.ndarray) -> dict[str, Any]:
-    """Where the outputs are logits, their softmax gives the probabilities."""
+    """Only a Keras file gives logits. Their softmax gives the probabilities."""
     if "logits" not in outputs:
         return outputs
     odds = np.exp(outputs["logits"] - outputs["logits"].max())

@@ -22,8 +22,8 @@ class Agreement:
 
     def __str__(self) -> str:
         return (
-            f"floats within {self.float_error:.1e}, and {1 - self.unequal_part:.2%} of other "
-            "values equal"
+            f"floats differ by at most {self.float_error:.1e}, and {1 - self.unequal_part:.2%} of "
+            "the labels are equal"
         )
 
 

@@ -9,15 +9,17 @@ import tensorflow as tf
 from official.engine.state import State
 from official.serving import examples, standalone
 from official.serving.checking import Agreement
-from official.training.serving import Serving, Standalone
+from official.training.serving import ImageServing, Serving, Standalone
 from official.training.task import Task
 from official.version import version
 
 FORMAT_VERSION = 2  # In version 1, "preprocessing" named no Python and left out the rounding.
 _READING = (
     "Decode the file, turn it upright by its EXIF orientation, and put any transparency over "
-    "white. Give RGB, or for 1 input channel the mean of red, green and blue, rounded down."
+    'white. Take RGB. If "decoded_channels" is 1, take its mean, rounded down. This does not hold '
+    "for a TIFF with several pages, further bands or missing data."
 )
+_READING_AS_STORED = "Take all channels of the file, with their stored values. Do not scale them."
 
 
 def of_model(task: Task[Any], format_name: str) -> dict[str, Any]:
@@ -33,10 +35,15 @@ def of_model(task: Task[Any], format_name: str) -> dict[str, Any]:
 
 def preprocessing(serving: Serving, steps: Standalone | None, python: str | None) -> dict[str, Any]:
     """What is left to the caller: in words and numbers, and in any file named `python`."""
-    in_words = {"reading": _READING} if examples.takes_usual_images(serving) else {}
+    in_words = {}
+    if isinstance(serving, ImageServing):
+        is_usual = examples.takes_usual_images(serving)
+        in_words["reading"] = _READING if is_usual else _READING_AS_STORED
     if steps:
         in_words["before"] = _in_one_line(steps.module.preprocess.__doc__)
         in_words["after"] = _in_one_line(steps.module.postprocess.__doc__)
+    if not in_words:
+        return {}
     return {"python": python, **in_words, **standalone.parameters(serving, steps)}
 
 

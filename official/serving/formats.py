@@ -12,8 +12,9 @@ import tensorflow as tf
 
 from official import internals
 from official.internals import keras_hooks
-from official.serving.predicting import Arrays, as_arrays, by_name
+from official.serving.predicting import Arrays, as_arrays
 from official.training.export import Export
+from official.training.serving import by_name
 
 log = logging.getLogger(__name__)
 

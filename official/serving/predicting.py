@@ -19,7 +19,7 @@ from official.distribute.devices import allowed_cores
 from official.errors import UserError
 from official.layers import convolution
 from official.training.prediction import Input, Stages
-from official.training.serving import Serving
+from official.training.serving import Serving, by_name
 
 log = logging.getLogger(__name__)
 
@@ -137,13 +137,6 @@ class Predictions:
 
 def as_arrays(outputs: Any) -> Arrays:
     return {name: np.asarray(value) for name, value in by_name(outputs).items()}
-
-
-def by_name(outputs: Any) -> dict[str, Any]:
-    """Names the outputs as a SavedModel's signature does."""
-    if isinstance(outputs, dict):
-        return dict(outputs)
-    return {f"output_{index}": value for index, value in enumerate(tf.nest.flatten(outputs))}
 
 
 def _stages_of(serving: Serving) -> Stages:

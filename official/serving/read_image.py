@@ -12,6 +12,11 @@ PARAMETERS: dict[str, Any] = {}  # An export's copy of this file has those of it
 def read_image(path: str | Path) -> np.ndarray:
     """Returns uint8 [height, width, channels]: upright, and with transparency over white."""
     with Image.open(path) as stored:
+        if stored.format == "TIFF":
+            marks_missing_data = 42113 in stored.getexif()  # GDAL's tag.
+            has_pages = getattr(stored, "n_frames", 1) > 1
+            if has_pages or marks_missing_data or len(stored.getbands()) not in (1, 3):
+                raise ValueError(f"{path} is no plain grey or RGB image. Read it yourself.")
         has_16_bits = ";16" in str(stored.tile)
         image = ImageOps.exif_transpose(stored)
     is_deep_grey = image.mode.startswith(("I", "F"))
@@ -23,6 +28,6 @@ def read_image(path: str | Path) -> np.ndarray:
         raise ValueError(f"{path} has more than 8 bits. Scale it to uint8 yourself.")
     background = Image.new("RGBA", image.size, "white")
     pixels = np.asarray(Image.alpha_composite(background, image.convert("RGBA")))[..., :3]
-    if PARAMETERS["input_channels"] == 1:
+    if PARAMETERS["decoded_channels"] == 1:
         return pixels.mean(axis=-1, keepdims=True).astype(np.uint8)
     return pixels

@@ -87,14 +87,9 @@ def _for_arrays(serving: Serving, predictions: Predictions) -> _Signature:
 
     def cases() -> Iterator[tuple[Sequence[Any], Arrays]]:
         for row in examples.rows(serving):
-            outputs = predictions.outputs_of(row)
-            if list(outputs) == [LONE_OUTPUT]:
-                outputs = as_arrays(outputs[LONE_OUTPUT])
-            yield [row[None]], _as_batch(outputs)
+            yield [row[None]], _as_batch(predictions.outputs_of(row))
 
-    reading = {}
-    if examples.takes_usual_images(serving):
-        reading = description.preprocessing(serving, steps=None, python=None)
+    reading = description.preprocessing(serving, steps=None, python=None)
     meanings = serving.output_meanings
     return _Signature(serve, [serving.input], cases, serving.tolerance, meanings, reading)
 
@@ -144,7 +139,7 @@ def _check(task: Task[Any], loaded: Any, name: str, signature: _Signature) -> di
     pairs = ((as_arrays(saved(*inputs)), expected) for inputs, expected in signature.cases())
     what = f"The SavedModel's {name}"
     agreement = checking.compare(pairs, signature.tolerance, what, task.settings.dtype)
-    log.info(f"Against prediction, {name} has {agreement}.")
+    log.info(f"Its {name} agrees with prediction: {agreement}.")
 
     _, inputs = loaded.signatures[name].structured_input_signature
     outputs = loaded.signatures[name].structured_outputs

@@ -20,7 +20,7 @@ from official.serving.formats import Format, Keras, Runner, graph_of
 from official.serving.predicting import Arrays, Predictions, as_arrays
 from official.training.export import Export
 from official.training.optional_flags import ExportSizeFlags, MirrorFlags
-from official.training.serving import Serving, Standalone
+from official.training.serving import Serving
 from official.training.task import Task
 
 log = logging.getLogger(__name__)
@@ -35,34 +35,38 @@ def write(task: Task[Any], form: Format, folder: Path) -> None:
         if serving is None:
             serving = Serving(task) if isinstance(form, Keras) else tasks.FirstEndpoint(task)
         steps = None if form.can_resize else serving.standalone()
-        export = _export_of(serving, form, steps)
         python = standalone.source(serving, steps)
-        python_name = f"{form.name}_steps.py"
+        python_name = f"{form.name}_steps.py" if python else None
+        shipped = standalone.load(python or "")
+        export = _export_of(serving, form, shipped if steps else None)
 
         content = form.convert(export)
         with files.writing(folder / form.file_name):
             (staged / form.file_name).write_bytes(content)
-            if python:
+            if python and python_name:
                 (staged / python_name).write_text(python)
 
         outputs = _outputs_of(export)
         run = _naming_a_lone_output(form.open(staged / form.file_name), list(outputs))
-        pairs = _found_and_expected(serving, export, run, standalone.load(python or ""))
+        if tasks.has_serving(task):
+            pairs = _beside_prediction(serving, export, run, shipped)
+        else:
+            pairs = _beside_the_function(serving, run)
         agreement = checking.compare(pairs, serving.tolerance, form.file_name)
 
-        left_to_caller = description.preprocessing(serving, steps, python_name) if python else {}
+        left_to_caller = description.preprocessing(serving, steps, python_name)
         described = description.of_model(task, form.name) | description.of_function(
             [export.input], outputs, serving.output_meanings, left_to_caller, agreement
         )
         with files.writing(folder):
             (staged / f"{form.file_name}.json").write_bytes(files.as_json(described))
-    log.info(f"Against prediction, it has {agreement}.")
+    log.info(f"The export agrees with prediction: {agreement}.")
     log.info(f"The export is {folder / form.file_name}, and {form.file_name}.json describes it.")
-    if python:
+    if python_name:
         log.info(f"{folder / python_name} does what is left to the caller.")
 
 
-def _export_of(serving: Serving, form: Format, steps: Standalone | None) -> Export:
+def _export_of(serving: Serving, form: Format, steps: ModuleType | None) -> Export:
     """All of `serve`, or only the network if `steps` do the rest."""
     serving = copy.copy(serving)
     serving.may_loop = False
@@ -70,7 +74,7 @@ def _export_of(serving: Serving, form: Format, steps: Standalone | None) -> Expo
     if size := _size_asked_for(serving):
         spec = tf.TensorSpec([spec.shape[0], *size, spec.shape[-1]], spec.dtype, spec.name)
     if steps:
-        spec = _prepared(serving, spec)
+        spec = _prepared(serving, spec, steps)
     if spec.dtype == tf.uint16:  # Few runtimes have it.
         spec = tf.TensorSpec(spec.shape, tf.float32, spec.name)
     if not isinstance(form, Keras):
@@ -95,29 +99,30 @@ def _outputs_of(export: Export) -> dict[str, tf.Tensor]:
     return graph_of(export).get_concrete_function().structured_outputs
 
 
-def _prepared(serving: Serving, spec: tf.TensorSpec) -> tf.TensorSpec:
+def _prepared(serving: Serving, spec: tf.TensorSpec, steps: ModuleType) -> tf.TensorSpec:
     """What `preprocess` makes of inputs that fit `spec`."""
     graph = tf.function(serving.preprocess, autograph=False).get_concrete_function(spec)
     shape, dtype = graph.structured_outputs.shape, graph.structured_outputs.dtype
     if size := _size_asked_for(serving):  # The graph may not show what follows from that.
         [example, *_] = examples.rows(serving, size)
-        shape = [shape[0], *graph(example[None]).shape[1:]]
+        shape = [shape[0], *steps.preprocess(example).shape]
     return tf.TensorSpec(shape, dtype, spec.name)
 
 
 def _size_asked_for(serving: Serving) -> Sequence[int] | None:
     settings = serving.settings
-    is_given = isinstance(settings, ExportSizeFlags) and settings.export_size
-    return settings.export_sides(default=0) if is_given else None
+    sides = settings.export_size if isinstance(settings, ExportSizeFlags) else ()
+    return [sides[0], sides[-1]] if sides else None  # One number stands for a square.
 
 
-def _found_and_expected(
+def _beside_prediction(
     serving: Serving, export: Export, run: Runner, python: ModuleType
 ) -> Iterator[tuple[Arrays, Arrays]]:
     """Uses the export as its caller will, on arrays and on files, beside prediction."""
     predictions = Predictions(serving)
     in_tensorflow = graph_of(export)
     size = _size_asked_for(serving)
+    input_type = export.input.dtype.as_numpy_dtype
     has_steps = hasattr(python, "preprocess")
     with tempfile.TemporaryDirectory(prefix="samestep-") as folder:
         sources: list[Any] = list(examples.rows(serving, size))
@@ -125,16 +130,25 @@ def _found_and_expected(
             sources += examples.write_files(serving, Path(folder), size)
         for source in sources:
             array = python.read_image(source) if isinstance(source, Path) else np.asarray(source)
-            prepared = python.preprocess(array) if has_steps else array
-            batch = prepared[None].astype(export.input.dtype.as_numpy_dtype)
-            outputs = run(batch)
-            yield outputs, as_arrays(in_tensorflow(batch))  # Also those that prediction lacks.
+            row = python.preprocess(array) if has_steps else array.astype(input_type)
+            outputs = run(row[None])
+            # This also covers the outputs that prediction lacks.
+            yield outputs, as_arrays(in_tensorflow(row[None].astype(input_type)))
 
             found = {name: values[0, ...] for name, values in outputs.items()}
             if has_steps:
                 found = as_arrays(python.postprocess(found, array))
-            expected = predictions.outputs_of(source)
-            yield found, {name: rows for name, rows in expected.items() if rows.dtype != object}
+            yield found, _without_strings(predictions.outputs_of(source))
+
+
+def _beside_the_function(serving: Serving, run: Runner) -> Iterator[tuple[Arrays, Arrays]]:
+    """For a task that does not predict. Its function may take and give any shapes."""
+    batch = np.stack(examples.rows(serving))
+    yield run(batch), _without_strings(as_arrays(serving.serve(tf.constant(batch))))
+
+
+def _without_strings(outputs: Arrays) -> Arrays:
+    return {name: values for name, values in outputs.items() if values.dtype.kind not in "OS"}
 
 
 def _naming_a_lone_output(run: Runner, names: Sequence[str]) -> Runner:

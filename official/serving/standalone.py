@@ -16,7 +16,7 @@ def parameters(serving: Serving, steps: Standalone | None) -> dict[str, Any]:
     """What the file gets as `PARAMETERS`. `steps` is None if the export holds them itself."""
     for_reading: dict[str, Any] = {}
     if examples.takes_usual_images(serving):
-        for_reading["input_channels"] = serving.input.shape[-1] or 3
+        for_reading["decoded_channels"] = serving.input.shape[-1] or 3
         if scale := serving.facts.get("pixel_range"):
             for_reading["black_and_white_of_deeper_images"] = list(scale)
     return for_reading | dict(steps.parameters if steps else {})
@@ -35,8 +35,8 @@ def source(serving: Serving, steps: Standalone | None) -> str | None:
     values = pprint.pformat(parameters(serving, steps), sort_dicts=False)
     lines[places[0]] = f"PARAMETERS = {values}"
     if steps and reads_files:
-        imports = ["from pathlib import Path", "import numpy as np"]
-        imports.append("from PIL import Image, ImageOps")
+        imports = ["from pathlib import Path", "import numpy as np", "from PIL import Image"]
+        imports.append("from PIL import ImageOps")
         missing = [line for line in imports if line not in lines]
         lines[places[0] : places[0]] = [*missing, ""] if missing else []
         lines += ["", "", *inspect.getsource(read_image.read_image).splitlines()]

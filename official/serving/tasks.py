@@ -7,8 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from official.errors import UserError
-from official.serving.predicting import by_name
-from official.training.serving import Serving
+from official.training.serving import Serving, by_name
 from official.training.task import Task
 
 # `Serving` has taken the place of these methods of a task. Nothing calls them.
@@ -34,12 +33,14 @@ def to_export(task: Task[Any]) -> Serving | None:
 
 
 def _refuse_methods(task: Task[Any], names: tuple[str, ...]) -> None:
-    found = [name for name in names if hasattr(task, name)]
-    if has_serving(task) and (hasattr(task, "serve") or "serve" in task.endpoints()):
-        found.append("serve")
+    found = [f"`{name}`" for name in names if hasattr(task, name)]
+    if has_serving(task) and hasattr(task, "serve"):
+        found.append("`serve`")
+    if has_serving(task) and "serve" in task.endpoints():
+        found.append('an endpoint named "serve"')
     if found:
         raise UserError(
-            f"{type(task).__name__} has `{found[0]}`, but predictions and exports now come from a "
+            f"{type(task).__name__} has {found[0]}, but predictions and exports now come from a "
             "task's `serving()`. The run itself is fine.",
             advice='Follow the step "Serving" under "Upgrading" in Samestep\'s CHANGELOG.md.',
         )

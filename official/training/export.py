@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from official.datasets import images
 
-__all__ = ["Export", "for_encoded_images"]
+__all__ = ["for_encoded_images"]
 
 
 @dataclasses.dataclass(frozen=True)

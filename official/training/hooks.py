@@ -1,6 +1,5 @@
 """The optional members of a `Task`. Each has a default, and most tasks override none."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
 
@@ -94,9 +93,3 @@ class Hooks:
         and is also what ONNX and LiteRT get.
         """
         return {}
-
-    @functools.cached_property
-    def serve_graph(self) -> Callable[..., Any]:
-        """The first of the `endpoints` as a graph, for the task's own use."""
-        function, signature, *_ = next(iter(self.endpoints().values()))
-        return tf.function(function, input_signature=signature, autograph=False)

@@ -126,11 +126,6 @@ class ExportSizeFlags(Settings):
         below=8193,
     )
 
-    def export_sides(self, default: int) -> list[int]:
-        """The height and the width."""
-        sides = self.export_size or (default,)
-        return [sides[0], sides[-1]]
-
     def check(self) -> None:
         super().check()
         if len(self.export_size) > 2:

@@ -13,7 +13,7 @@ from official.datasets import images
 from official.datasets.formats import pages, pixel_range
 from official.errors import UserError
 
-__all__ = ["Input", "Stages", "read_as", "read_rgb"]
+__all__ = ["Input", "read_as", "read_rgb"]
 
 Input: TypeAlias = Path | pages.Page | np.ndarray  # A file, a page of one, or an array in memory.
 SavePicture = Callable[[Image.Image, str], Any]  # Under `api.load` it returns the pixels.

@@ -95,7 +95,7 @@ class Serving:
 
     def infer(self, prepared: tf.Tensor) -> Tensors:
         """Runs the model."""
-        return {LONE_OUTPUT: self.task.model(prepared)}
+        return by_name(self.task.model(prepared))
 
     def postprocess(self, outputs: Tensors, inputs: tf.Tensor) -> Tensors:
         """Relates the outputs of `infer` to the `inputs`, as by scaling boxes to their size."""
@@ -115,8 +115,9 @@ class Serving:
             outputs: Its rows of what `serve` returns.
             save: Stores a picture, as in `save(image, "mask.png")`, and returns its path.
         """
-        names = {LONE_OUTPUT: "outputs"}
-        return {names.get(name, name): values.tolist() for name, values in outputs.items()}
+        if list(outputs) == [LONE_OUTPUT]:
+            return {"outputs": _as_json(outputs[LONE_OUTPUT])}
+        return {name: _as_json(values) for name, values in outputs.items()}
 
     def keras_model(self) -> keras.Model:
         """Returns the network for `model.keras`. It takes what `preprocess` returns."""
@@ -147,3 +148,16 @@ class ImageServing(Serving):
     def in_one_shape(self, outputs: Tensors) -> Tensors:
         """For `serve_bytes`: gives one image's outputs shapes that do not depend on its size."""
         return outputs
+
+
+def by_name(outputs: Any) -> dict[str, Any]:
+    """Names the outputs as a SavedModel's signature does."""
+    if isinstance(outputs, dict):
+        return dict(outputs)
+    return {f"output_{index}": value for index, value in enumerate(tf.nest.flatten(outputs))}
+
+
+def _as_json(values: np.ndarray) -> Any:
+    if values.dtype.kind in "OS":  # TensorFlow's strings are bytes.
+        values = np.char.decode(values.astype(bytes), "utf-8", "backslashreplace")
+    return values.tolist()

@@ -2,7 +2,8 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import keras
@@ -122,3 +123,13 @@ class Task(hooks.Hooks, abc.ABC, Generic[S]):
             f"{self.settings.model} has no --mode predict or export.",
             advice="Give its task a `serving()`; docs/task.md shows how.",
         )
+
+    @functools.cached_property
+    def serve_graph(self) -> Callable[..., Any]:
+        """The first of the `endpoints`, or else `Serving.serve`, as a graph for your own use."""
+        if endpoints := self.endpoints():
+            function, signature, *_ = next(iter(endpoints.values()))
+        else:
+            serving = self.serving()
+            function, signature = serving.serve, [serving.input]
+        return tf.function(function, input_signature=signature, autograph=False)

@@ -34,13 +34,17 @@ class Term(abc.ABC):
 
     @abc.abstractmethod
     def sum_over_pixels(self, pixels: Pixels) -> Any:
-        """Returns a tensor [images, ...], or a tuple of them. An image's tiles are added up."""
+        """Returns a tensor [images, ...], or a tuple of them.
+
+        Evaluation calls this for each tile of a large image, and adds up the results. So what a
+        pixel adds must not depend on its neighbours, which may be in another tile.
+        """
 
     def loss(self, sums: Any, class_pixels: tf.Tensor) -> tf.Tensor:
         """Returns each image's value, [images].
 
         Args:
-            sums: From `sum_over_pixels`, for whole images. Any ratio must wait for these.
+            sums: From `sum_over_pixels`, added up for whole images. So divide here, not there.
             class_pixels: float32 [images, classes], how many true pixels each class has.
         """
         return sums
@@ -50,7 +54,7 @@ class Term(abc.ABC):
         """Returns each image's part of what the term is divided by, [images].
 
         Args:
-            masks: uint8 [images, height, width], each pixel's class or `IGNORED`.
+            masks: uint8 [images, height, width], each pixel's class, or 255 if it is ignored.
             class_pixels: As for `loss`, but float64.
         """
 

@@ -28,7 +28,7 @@ class UNetServing(ImageServing):
     input_suffixes = mask_pairs.SUFFIXES
     shared_pictures = ("legend.png",)
     output_meanings: ClassVar = {
-        "mask": "Each pixel's likeliest of class_names.",
+        "mask": "For each pixel, the index of its likeliest class in class_names.",
         "mask_bytes": "The same, as a grey PNG file.",
         "probabilities": "At each pixel, for each of class_names.",
         "logits": "At each pixel, for each of class_names. Their softmax gives probabilities.",

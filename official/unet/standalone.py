@@ -1,7 +1,8 @@
 """Preprocessing and postprocessing for an export, in NumPy and Pillow alone.
 
-Give the model `preprocess(image)` as a batch of one, and give `postprocess` the first row of each
-output, by name. An export is kept only if that gives what prediction does.
+An image is an array of [height, width, channels]. Give the model `preprocess(image)` as a batch of
+one, and give `postprocess` the first row of each output, by name. An export is kept only if that
+gives what prediction does.
 """
 
 from typing import Any
@@ -15,7 +16,8 @@ PARAMETERS: dict[str, Any] = {}  # An export's copy of this file has those of it
 def preprocess(image: np.ndarray) -> np.ndarray:
     """If "resize_shorter_side" is set, resize to that and round the longer side down, with
     Pillow's bilinear filter in float32. If "pad_to_multiple_of" is set, then add pixels of the
-    value "padding" at the bottom and on the right, until that number divides both sides.
+    value "padding" at the bottom and on the right, until that number divides both sides. Pixels
+    beyond 8 bits become float32, with the same values.
     """
     if PARAMETERS["resize_shorter_side"]:
         height, width = _resized_sides(image)
@@ -28,7 +30,7 @@ def preprocess(image: np.ndarray) -> np.ndarray:
         padded = np.tile(np.float32(PARAMETERS["padding"]), (*sides, 1))
         padded[:height, :width] = image
         image = padded
-    return image
+    return image if image.dtype == np.uint8 else image.astype(np.float32)
 
 
 def postprocess(outputs: dict[str, Any], image: np.ndarray) -> dict[str, Any]:

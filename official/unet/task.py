@@ -134,7 +134,7 @@ class UNetTask(Task[UNetSettings]):
         return self.logits(images, with_mirror_image=self.settings.tta_flip)
 
     def forward(self, batch: Batch, training: bool) -> Outputs:
-        """Scores crops in training, and one whole image in evaluation.
+        """Scores crops in training, and one whole image in evaluation. losses.py has the terms.
 
         Args:
             batch: "image" [images, height, width, channels] and "mask" [images, height, width].

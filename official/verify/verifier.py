@@ -38,7 +38,7 @@ class Verifier:
             raise UserError(
                 "A batch is one micro-batch, so none is shared.", advice="Raise --batch_size."
             )
-        self._hazards = self._reference.facts["hazards"]
+        self._unsupported_layers = self._reference.facts["hazards"]
 
     def verify(self, layouts: Mapping[str, Sequence[str]]) -> None:
         reference, facts = self._reference, self._reference.facts
@@ -110,13 +110,17 @@ class Verifier:
         if differences:
             first = differences[0]
             causes = (
-                self._hazards if self._hazards and first.column != "examples" else [first.cause]
+                self._unsupported_layers
+                if self._unsupported_layers and first.column != "examples"
+                else [first.cause]
             )
             variable = [d.where for d in differences[1:] if d.column == "weights"]
             where = "; then at ".join([first.where, *variable])
             self._note(f"{name}: differs first at {where}.", causes)
         elif run.status:
-            self._note(f"{name}: failed with status {run.status}.\n{run.error}", self._hazards)
+            self._note(
+                f"{name}: failed with status {run.status}.\n{run.error}", self._unsupported_layers
+            )
         return ["DIFFERS" if c in columns else "FAILED" if run.status else "same" for c in COLUMNS]
 
     def _note(self, finding: str, causes: Sequence[str]) -> None:

@@ -88,7 +88,7 @@ def test_a_stored_run_predicts_exports_and_inspects_alike(model):
 @pytest.mark.parametrize("version", ["0.2.0"])
 @pytest.mark.slow
 def test_a_run_of_the_first_release_predicts(model):
-    """tests/exporting checks the exports of these runs against their predictions."""
+    """tests/serving checks the exports of these runs against their predictions."""
     save("input.png", noise())
     [prediction] = run(model, "--mode predict --model_dir run --inputs input.png")["predictions"]
     assert prediction.keys() & {"top", "mask", "detections"}

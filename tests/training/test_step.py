@@ -1,7 +1,9 @@
 """The step as one graph: traced once, judged inside, and overlapped with the loop's own work."""
 
+import pickle
 import threading
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -11,6 +13,7 @@ from hypothesis import strategies as st
 from official.command import cli, tuning
 from official.datasets.pipeline import LocalBatchReader
 from official.distribute.process_group import ProcessGroup
+from official.engine import stopping
 from official.engine.observers.input_watch import InputWatch
 from official.engine.observers.observer import Observer, StepReport
 from official.engine.tracing import reductions
@@ -177,3 +180,47 @@ def test_lean_gradients_have_the_bits_of_tensorflows(axes, reduce, keepdims):
         lean = tf.function(gradient).get_concrete_function(tf.TensorSpec([None, None, 5]))
     assert np.array_equal(lean(x), gradient(x))
     assert "DynamicStitch" not in {op.type for op in lean.graph.get_operations()}
+
+
+@pytest.mark.parametrize(
+    "mean",
+    [
+        tf.reduce_mean,
+        lambda values: 2 * tf.reduce_mean(values) + 1,
+        lambda values: keras.losses.MeanSquaredError()(values[:, None], 0 * values[:, None]),
+    ],
+    ids=["plain", "scaled", "keras"],
+)
+def test_a_mean_in_the_loss_is_refused(mean):
+    classes = toy(lambda model, batch: mean(slope(model, batch)), source(x=[1, 2, 3, 4]))
+    with pytest.raises(UserError, match="loss term 'toy' is a mean"):
+        run(classes, "--micro_batch_size 2")
+
+
+def test_a_mean_as_a_metric_is_refused():
+    def metrics(model, batch):
+        return {"size": tf.reduce_mean(batch["x"])}
+
+    with pytest.raises(UserError, match="metric 'size' is a mean"):
+        run(toy(slope, source(x=[1, 2, 3, 4]), metrics=metrics), "--micro_batch_size 2")
+
+
+def test_a_mean_times_its_count_is_a_sum():
+    def total(model, batch):
+        return tf.reduce_mean(slope(model, batch)) * tf.cast(tf.size(batch["x"]), tf.float32)
+
+    classes = toy(total, source(x=[1, 2, 3, 4]))
+    run(classes, "--micro_batch_size 3")
+    assert float(classes[1].last.model.w) == pytest.approx(-2.5)
+
+
+def test_a_normalizer_without_a_term_is_named_beside_the_terms():
+    classes = toy(slope, source(x=[1]), normalizers=lambda task, batch: {"tyo": batch["x"]})
+    with pytest.raises(UserError, match=r"\['tyo'\] belong to no loss term.*\['toy'\]"):
+        run(classes)
+
+
+def test_a_divergence_can_leave_a_process_pool():
+    error = pickle.loads(pickle.dumps(stopping.not_finite(3, "the loss")))
+    assert isinstance(error, stopping.NotFinite)
+    assert str(error).startswith("At step 3, the loss") and "learning rate" in error.advice

@@ -47,12 +47,11 @@ def load_task():
             fault, total = self.settings.fault, tf.reduce_sum(errors)
             if fault == "threads":  # It stands in for a race, which would not show every time.
                 total *= float(os.environ.get("TF_NUM_INTEROP_THREADS", 1))
-                errors = total
             averages = fault == "mean" or (fault == "eval_mean" and not training)
-            metric = tf.reduce_mean(errors) if fault == "metric_mean" else total
-            return Outputs(
-                {"l2": tf.reduce_mean(errors) if averages else total}, {"m": metric / 99}
-            )
+            # A mean over the labelled examples. Unlike a plain mean, the graph does not betray it.
+            mean = total / tf.math.count_nonzero(tf.math.is_finite(batch["y"]), dtype=tf.float32)
+            metric = mean if fault == "metric_mean" else total
+            return Outputs({"l2": mean if averages else total}, {"m": metric / 99})
 
     return Faulty
 

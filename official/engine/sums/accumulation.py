@@ -16,7 +16,7 @@ class Scaling(NamedTuple):
     normalizers: dict[str, tf.Tensor]  # Totals over the global batch, by loss term.
     batch_size: tf.Tensor  # The normalizer of every other term.
     loss_scale: tf.Tensor  # 1, except under fp16.
-    weight: tf.Tensor  # 0 for a row that only stands in; see `in_one_pass`.
+    is_real: tf.Tensor  # 1, or 0 for a row that only stands in; see `in_one_pass`.
 
 
 class PartialSums(NamedTuple):
@@ -136,11 +136,11 @@ def in_one_pass(
     """For a forward pass that holds collectives, which every replica must run exactly once.
 
     Kernels mishandle empty batches, so a replica with no examples runs a row of zeros instead,
-    with a weight of 0.
+    with `is_real` 0.
     """
     has_rows = tf.minimum(tf.shape(local_batch["id"])[0], 1)
     batch = add_rows(local_batch, 1 - has_rows)
-    terms = run_micro_batch(batch, scaling._replace(weight=tf.cast(has_rows, tf.float32)))
+    terms = run_micro_batch(batch, scaling._replace(is_real=tf.cast(has_rows, tf.float32)))
     factor = tf.cast(has_rows, tf.int64)
     return PartialSums(terms.gradients, terms.packed_sums * factor, terms.moving_averages * factor)
 

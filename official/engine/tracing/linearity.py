@@ -1,6 +1,6 @@
 """Reads from a traced graph how a figure of a batch follows from the same figure of its parts.
 
-A task's `add_loss` may be a sum over the examples, a mean, or neither, as Dice over a flattened
+A task's loss may be a sum over the examples, a mean, or neither, as Dice over a flattened
 batch is. This follows the ops from the last reduction on, and takes whatever it does not know for
 coupled.
 
@@ -49,6 +49,10 @@ class Linearity:
         return {Kind.FIXED: Kind.MEAN, Kind.COUNT: Kind.SUM, Kind.ROWS: Kind.COUPLED}.get(
             kind, kind
         )
+
+    def is_mean(self, figure: tf.Tensor) -> bool:
+        """Whether it is certain to be a mean over the examples."""
+        return self._of(figure) is Kind.MEAN
 
     def _of(self, tensor: tf.Tensor) -> Kind:
         if tensor.ref() not in self._kinds:

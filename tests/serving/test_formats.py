@@ -3,6 +3,7 @@
 import importlib.util
 import itertools
 import json
+import runpy
 import zipfile
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+import tifffile
 from PIL import Image
 from scipy import ndimage
 from scipy.special import softmax
@@ -20,11 +22,13 @@ from official.detr import stock as stock_detr
 from official.errors import UserError
 from official.layers import stock
 from official.layers.batch_norm import BatchNorm
+from official.mnist import standalone as mnist_steps
 from official.mnist.serving import MnistServing
 from official.mnist.settings import MnistSettings
 from official.mnist.task import MnistTask
 from official.resnet import model as resnet
-from official.serving import checking, formats
+from official.serving import checking, formats, read_image
+from official.training import Serving
 from official.unet import model as unet
 from tests.outputs.support import contents, writer
 from tests.support import ROOT, processes, run
@@ -126,10 +130,11 @@ def test_the_json_alone_tells_how_a_crop_is_rounded(resizing):
 @pytest.mark.slow
 @pytest.mark.parametrize("form", FILES)
 def test_a_unet_that_resizes_exports_for_any_size_or_for_one(form):
-    size = "--export_size 30,45" if form == "litert" else ""
+    size = "" if form == "onnx" else "--export_size 30,47"
     export("unet", form, "out", "--image_size 20", size, "--model_dir", STORED / "unet/run")
     described = json.loads(Path(f"out/{FILES[form]}.json").read_text())
-    assert described["inputs"]["images"]["shape"][1:3] == ([20, 30] if size else [None, None])
+    sides = {"onnx": [None, None], "litert": [20, 31], "keras": [20, 32]}  # Keras's are padded.
+    assert described["inputs"]["images"]["shape"][1:3] == sides[form]
     assert described["checked"]["unequal_part"] < 1e-3
 
 
@@ -229,6 +234,85 @@ def test_an_export_that_computes_something_else_is_not_kept(form):
     ):
         export(classes, form, "out", "--model_dir run")
     assert not contents("out")
+
+
+def two_outputs():
+    inputs = keras.Input([3])
+    return keras.Model(inputs, [keras.layers.Dense(2)(inputs), keras.layers.Dense(1)(inputs)])
+
+
+def with_two_outputs(**members):
+    def loss(model, batch):
+        return model(batch["x"])[0]
+
+    classes = toy(loss, source(x=np.ones([4, 3])), model=two_outputs, **members)
+    run(classes, "--model_dir run --max_train_steps 0")
+    return classes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["onnx", "keras"])
+def test_an_endpoint_may_fix_its_batch_and_give_any_shapes(form):
+    def endpoints(task):
+        return {"total": (lambda x: tf.reduce_sum(task.model(x)[0]), [tf.TensorSpec([4, 3])])}
+
+    classes = with_two_outputs(endpoints=endpoints)
+    export(classes, form, "out", "--model_dir run")
+    x = np.ones([4, 3], np.float32)
+    first, *_ = formats.FORMATS[form].open(Path("out", FILES[form]))(x).values()
+    assert first.sum() == pytest.approx(np.sum(classes[1].last.model(x)[0]), abs=1e-5)
+
+
+def test_several_outputs_and_strings_are_predicted_and_saved():
+    class Named(Serving):
+        def postprocess(self, outputs, inputs):
+            return outputs | {"name": tf.fill([tf.shape(inputs)[0]], "größe")}
+
+    classes = with_two_outputs(serving=lambda task: Named(task))
+    np.save("x.npy", np.float32([1, 2, 3]))
+    run(classes, "--model_dir run --mode predict --inputs x.npy")
+    export(classes, "saved_model", "out", "--model_dir run")
+
+    x, task = np.float32([[1, 2, 3]]), classes[1].last
+    text = Path("run/predictions.json").read_text()
+    [predicted] = json.loads(text)
+    assert predicted["name"] == "größe"
+    for index, expected in enumerate(task.model(x)):
+        name = f"output_{index}"
+        for found in ([predicted[name]], tf.saved_model.load("out").serve(x)[name]):
+            np.testing.assert_allclose(found, expected, atol=1e-6)
+        np.testing.assert_allclose(task.serve_graph(x)[name], expected, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_unet_for_16_bits_takes_what_its_shipped_python_gives():
+    pixels = picture((24, 24))[..., 0].astype(np.uint16) * 16
+    for kind, values in (("images", pixels), ("masks", (pixels > 2000).astype(np.uint8))):
+        Path("data", kind).mkdir(parents=True)
+        for shift in range(4):
+            Image.fromarray(np.roll(values, 5 * shift, 0)).save(f"data/{kind}/{shift}.png")
+    flags = "--data_dir data --depth 1 --base_filters 4 --crop_size 16 -bs 2 --max_train_steps 0"
+    run("unet", flags, "--model_dir run")
+    export("unet", "litert", "out", "--model_dir run")
+
+    steps = runpy.run_path("out/litert_steps.py")
+    model = formats.FORMATS["litert"].open(Path("out/model.tflite"))
+    mask = model(steps["preprocess"](pixels[..., None])[None])["mask"][0]
+    assert np.array_equal(mask, api.load("run")(pixels)["mask"])
+
+
+@pytest.mark.parametrize("shape", [(9, 8, 4), (3, 9, 8)], ids=["fourth band", "pages"])
+def test_the_shipped_reader_refuses_a_tiff_that_prediction_may_read_otherwise(shape):
+    is_rgb = shape[-1] == 4
+    tifffile.imwrite("a.tif", np.ones(shape, np.uint8), photometric="rgb" if is_rgb else 1)
+    with pytest.raises(ValueError, match="no plain grey or RGB image"):
+        read_image.read_image("a.tif")
+
+
+@pytest.mark.parametrize("shape", [(9, 8), (9, 8, 4)])
+def test_the_shipped_python_for_digits_refuses_other_shapes(shape):
+    with pytest.raises(ValueError, match="1 or 3"):
+        mnist_steps.preprocess(np.zeros(shape, np.uint8))
 
 
 def with_endpoint(*endpoint):
