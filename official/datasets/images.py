@@ -190,7 +190,8 @@ def _decode_any_png(
         (header.colour_type == png.RGB) & header.is_plain
     )
     can_scale = is_deep_grey_or_upright_rgb & (pixel_range is not None)
-    content = _only_if((orientation != exif.UNREADABLE) & (~is_deep | can_scale), content)
+    orientation = _only_if(orientation != exif.UNREADABLE, orientation)
+    content = _only_if(~is_deep | can_scale, content)
 
     def scaled() -> tf.Tensor:
         black, white = pixel_range or (0, 1)
@@ -221,13 +222,13 @@ def _decode_bmp(content: tf.Tensor) -> tf.Tensor:
     return tf.io.decode_bmp(_only_if(is_bmp & has_24_bits & fits, content), channels=3)
 
 
-def _only_if(is_readable: tf.Tensor, content: tf.Tensor) -> tf.Tensor:
+def _only_if(is_readable: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
     refusal = (
         f"This is no whole JPEG, PNG or BMP in grey or RGB, with at most {MAX_PIXELS:,} pixels "
         "and the depth of the training images. Decode it yourself, and call `serve`."
     )
     with tf.control_dependencies([tf.debugging.Assert(is_readable, [refusal])]):
-        return tf.identity(content)
+        return tf.identity(value)
 
 
 @contextlib.contextmanager

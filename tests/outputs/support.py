@@ -21,8 +21,8 @@ class TimesW(Serving):
     input = tf.TensorSpec([None])
     input_suffixes = (".txt",)
 
-    def read(self, file):
-        return np.ones([], np.float32)
+    def read(self, source):
+        return np.ones([], np.float32) if isinstance(source, Path) else source
 
     def infer(self, inputs):
         return {"w": inputs * self.task.model.w}

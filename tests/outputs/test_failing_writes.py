@@ -141,7 +141,8 @@ def test_an_export_replaces_the_earlier_one():
         classes = writer()
         run(classes, "--model_dir run -lr 0.5 --max_train_steps", step)
         run(writer(), "--model_dir run --mode export --export_dir saved")
-        assert tf.saved_model.load("saved").serve([1.0])["w"] == classes[1].last.model.w
+        saved = tf.saved_model.load("saved")
+        assert saved.serve([1.0])["w"] == classes[1].last.model.w
     assert sorted(os.listdir()) == ["run", "saved"]
 
 

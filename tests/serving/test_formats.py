@@ -274,12 +274,12 @@ def test_several_outputs_and_strings_are_predicted_and_saved():
     export(classes, "saved_model", "out", "--model_dir run")
 
     x, task = np.float32([[1, 2, 3]]), classes[1].last
-    text = Path("run/predictions.json").read_text()
-    [predicted] = json.loads(text)
+    saved = tf.saved_model.load("out")
+    [predicted] = json.loads(Path("run/predictions.json").read_text())
     assert predicted["name"] == "größe"
     for index, expected in enumerate(task.model(x)):
         name = f"output_{index}"
-        for found in ([predicted[name]], tf.saved_model.load("out").serve(x)[name]):
+        for found in ([predicted[name]], saved.serve(x)[name]):
             np.testing.assert_allclose(found, expected, atol=1e-6)
         np.testing.assert_allclose(task.serve_graph(x)[name], expected, atol=1e-6)
 

@@ -57,7 +57,7 @@ def test_the_worked_example_passes(verify_here, capsys):
     ("fault", "finding"),
     [
         ("dropout", r"differs first at step 1: loss.*\n.*without the example's key"),
-        ("own_norm", r"step 1: .* of net/first/kernel.*\n.*over a replica's share"),
+        ("own_norm", r"step 1: .* of net/first/kernel.*\n.*over a replica's local batch"),
         ("mean", r"step 1: .*\n.*loss_l2 is averaged per replica"),
         ("augmentation", r"2: differs first at step 1: 'x' of .*\n.*Unkeyed augmentation"),
         ("metric_mean", r"step 1: m is .*\n.*m is averaged per replica"),
