@@ -12,6 +12,7 @@ from official import stored
 from official.command import agreement, hardware, resuming, tuning
 from official.command.process import NeedsRestart
 from official.datasets.order import Plan
+from official.distribute import self_check
 from official.distribute.layout import Layout
 from official.distribute.process_group import ProcessGroup
 from official.errors import UserError, agreed
@@ -75,6 +76,8 @@ def agree_on_job(
     _check_set_up(process_group, local_settings, settings, layout)
     if settings.deterministic:
         hardware.check_same(process_group, settings)
+    if settings.mode in ("train", "eval"):
+        self_check.check_step(process_group, settings.deterministic, settings.fp16_compression)
 
     plan = tuning.make_plan(
         settings, process_group.num_replicas, on_gpu=process_group.device_type == "GPU"

@@ -128,12 +128,17 @@ def environment(settings: Settings, layout: Layout) -> dict[str, str]:
         **READ_AT_IMPORT,
         # Each GPU gets threads of its own to launch kernels, which decoding cannot hold up.
         "TF_GPU_THREAD_MODE": "gpu_private",
-        # In 16 bits, cuDNN's batch norm would otherwise transpose its input and its output.
-        "TF_USE_CUDNN_BATCHNORM_SPATIAL_PERSISTENT": "1",
         "HOROVOD_CYCLE_TIME": "1",
         "HOROVOD_GLOO_TIMEOUT_SECONDS": str(int(gloo_timeout)),
         "HOROVOD_STALL_CHECK_DISABLE": "1",
     }
+    if settings.dtype != "fp32":
+        # cuDNN's batch norm would otherwise transpose its input and its output. It may overflow
+        # in this mode, which in 32 bits would spare it nothing.
+        defaults["TF_USE_CUDNN_BATCHNORM_SPATIAL_PERSISTENT"] = "1"
+    if layout.cluster.local_size == layout.cluster.size and not layout.cluster.is_elastic:
+        # NCCL would listen on an outward interface, and for its diagnostics on a further port.
+        defaults |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_RAS_ENABLE": "0"}
     if settings.mode == "export" and settings.dtype == "fp32":
         # The check runs 2-D convolutions on single images. See `official.layers.convolution`.
         defaults["TF_ENABLE_ONEDNN_OPTS"] = "0"

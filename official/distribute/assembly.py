@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import tensorflow as tf
 
-from official.distribute import network
+from official.distribute import network, self_check
 from official.distribute.cluster import LAUNCHER_VARIABLE, Cluster, split_address
 from official.distribute.process_group import ProcessGroup
 from official.distribute.watchdog import Watchdog
@@ -34,6 +34,7 @@ def assemble(
                 advice="Start them with horovodrun, or install MPI's headers and build Horovod "
                 "again.",
             )
+        self_check.check_sharing(process_group)
         _start_heartbeats(process_group, cluster, heartbeat_port)
     return process_group
 

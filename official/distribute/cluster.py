@@ -29,6 +29,8 @@ _RANK_VARIABLES = [
     tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
 ]
+# Variables of PMIx, of HPE's PALS and of torchrun, with the value that a lone process has.
+_SIGNS_OF_OTHER_RANKS = {"PMIX_RANK": "0", "PALS_RANKID": "0", "WORLD_SIZE": "1"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,6 +121,14 @@ def _refuse_unknown_launcher(env: Mapping[str, str]) -> None:
                 advice="Start the ranks with horovodrun, mpirun or srun, or give --worker_hosts "
                 f"and --task_index. For a run of its own, unset {rank}.",
             )
+    for name, when_alone in _SIGNS_OF_OTHER_RANKS.items():
+        if env.get(name, when_alone) != when_alone:
+            raise UserError(
+                f"{name} is {_quoted(env[name])}, so this is one of several ranks, but their "
+                "launcher does not say where the others are.",
+                advice="Start the ranks with horovodrun, mpirun or srun, or give --worker_hosts "
+                f"and --task_index. For a run of its own, unset {name}.",
+            )
 
 
 def _number(env: Mapping[str, str], name: str, least: int = 0, below: int = 2**31) -> int:
@@ -191,7 +201,9 @@ def _from_tf_config(text: str) -> Cluster:
     for field in ("cluster", "task"):
         if not isinstance(config, dict) or not isinstance(config.get(field), dict):
             raise UserError(f'TF_CONFIG needs an object under "{field}".')
-    jobs, task = config["cluster"], config["task"]
+    # Kubeflow writes an empty list for a kind of task that has no replicas.
+    jobs = {job: addresses for job, addresses in config["cluster"].items() if addresses != []}
+    task = config["task"]
     for job, addresses in jobs.items():
         if job not in ("chief", "master", "worker"):
             raise UserError(

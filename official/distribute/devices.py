@@ -51,7 +51,7 @@ def choose_gpus(layout: Layout, visible: int) -> list[int]:
         "CUDA_VISIBLE_DEVICES" in os.environ and not cluster.is_horovod
     )
     wanted = layout.num_gpus or 1
-    if wanted == -1 and "SLURM_GPUS_PER_TASK" in os.environ:
+    if wanted == -1 and _has_own_gpus_from_slurm():
         return list(range(visible))
     each = max(visible // cluster.local_size, 1) if wanted == -1 else wanted
     if each * cluster.local_size <= visible:
@@ -64,6 +64,12 @@ def choose_gpus(layout: Layout, visible: int) -> list[int]:
         advice="Lower --num_gpus or the worker count, check CUDA_VISIBLE_DEVICES, or use the CPU "
         "with --num_gpus 0.",
     )
+
+
+def _has_own_gpus_from_slurm() -> bool:
+    """Slurm 23.11 moved --gpus-per-task from the first variable to the second."""
+    per_task = os.environ.get("SLURM_TRES_PER_TASK", "")
+    return "SLURM_GPUS_PER_TASK" in os.environ or bool(re.search(r"\bgres[/:]gpu\b", per_task))
 
 
 def claimed_gpus() -> list[int]:

@@ -13,6 +13,7 @@ import horovod.tensorflow as hvd
 import tensorflow as tf
 from horovod.common import elastic
 
+from official.distribute import self_check
 from official.distribute.cluster import bypass_proxies
 from official.distribute.process_group import ProcessGroup
 from official.distribute.watchdog import Watchdog
@@ -44,6 +45,7 @@ def run(
         membership.process_group = process_group = ProcessGroup(strategy, watchdog)
         process_group.between_steps = membership.check_host_updates
         try:
+            self_check.check_sharing(process_group)
             return job(process_group)
         except tf.errors.OpError as error:
             if "Horovod" in error.message:  # A peer is lost.

@@ -24,17 +24,9 @@ def all_reduce_with(
     Returns:
         For each buffer, [size].
     """
-    replica = tf.distribute.get_replica_context()
-    count = replica.num_replicas_in_sync
-
-    # TensorFlow may rank GPUs by their links, so each row's sender says who it is.
-    own_name = tf.cast(tf.range(count) == replica.replica_id_in_sync_group, tf.float32)
-    senders = _all_to_all(tf.tile(own_name[None], [count, 1]))  # [rows, replicas]
-    row_of_replica = tf.argmax(senders, axis=0)
-
-    received = [_all_to_all(_slices(buffer, count)) for buffer in buffers]
-    results = [reduce(tf.gather(rows, row_of_replica)) for rows in received]
-    wholes = [_all_to_all(tf.tile(result[None], [count, 1])) for result in results]
+    count = tf.distribute.get_replica_context().num_replicas_in_sync
+    results = [reduce(all_to_all(_slices(buffer, count))) for buffer in buffers]
+    wholes = [all_to_all(tf.tile(result[None], [count, 1])) for result in results]
     return [
         tf.reshape(whole, [-1])[: buffer.shape[1]]
         for whole, buffer in zip(wholes, buffers, strict=True)
@@ -49,18 +41,31 @@ def _slices(buffer: tf.Tensor, count: int) -> tf.Tensor:
     return tf.transpose(tf.reshape(padded, [terms, count, width]), [1, 0, 2])
 
 
-def _all_to_all(rows: tf.Tensor) -> tf.Tensor:
-    """Row i goes to the replica of rank i, and row i of the result comes from it."""
+def all_to_all(rows: tf.Tensor) -> tf.Tensor:
+    """Row i goes to replica i, and row i of the result comes from it.
+
+    A worker's devices first hand each other the rows for their counterparts on all workers. Then
+    those counterparts exchange them. So each collective has one device in each process, which
+    TensorFlow's needs: with 12 or more there, it confuses ranks such as 1, 10 and 11, 0.
+    """
     replica = tf.distribute.get_replica_context()
-    if strategy_hooks.has_collectives(replica.strategy):
-        return tf.ensure_shape(strategy_hooks.all_to_all(replica, rows), rows.shape)
-    return replica.merge_call(_copy_between_devices, args=(tf.unstack(rows),))
+    devices = len(replica.strategy.extended.worker_devices)
+    workers = replica.num_replicas_in_sync // devices
+
+    blocks = tf.reshape(rows, [workers, devices, *rows.shape[1:]])  # [to worker, to device, ...]
+    if devices > 1:  # It gives [to worker, from device, ...].
+        blocks = replica.merge_call(_copy_between_devices, args=(tf.unstack(blocks, axis=1),))
+    if workers > 1:  # It gives [from worker, from device, ...].
+        blocks = strategy_hooks.all_to_all_between_workers(replica, blocks)
+    return tf.reshape(blocks, rows.shape)
 
 
 def _copy_between_devices(strategy: tf.distribute.Strategy, rows: Sequence[tf.Tensor]) -> tf.Tensor:
+    devices = strategy.extended.worker_devices
+
     def receive(context: tf.distribute.experimental.ValueContext) -> tf.Tensor:
-        index = context.replica_id_in_sync_group
-        with tf.device(strategy.extended.worker_devices[index]):
-            return tf.stack(strategy.experimental_local_results(rows[index]))
+        index = context.replica_id_in_sync_group % len(devices)
+        with tf.device(devices[index]):
+            return tf.stack(strategy.experimental_local_results(rows[index]), axis=1)
 
     return strategy.experimental_distribute_values_from_function(receive)

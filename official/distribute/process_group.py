@@ -25,9 +25,8 @@ class ProcessGroup:
     def __init__(self, strategy: tf.distribute.Strategy, watchdog: Watchdog | None = None) -> None:
         self.strategy = strategy
         self.watchdog = watchdog or Watchdog()
-        self.between_steps: Callable[[], None] = lambda: (
-            None
-        )  # Where an elastic process group may change.
+        # Where an elastic process group may change.
+        self.between_steps: Callable[[], None] = lambda: None
         self.num_replicas: int = strategy.num_replicas_in_sync
         self.replica_ids: list[int] = []  # Of this worker's replicas.
         strategy.experimental_distribute_values_from_function(
@@ -58,7 +57,7 @@ class ProcessGroup:
         """Returns every worker's `content`, in the order of the workers."""
         if self.size == 1:
             return [content]
-        sizes = self._sum(np.eye(1, self.size, self.index, np.int64)[0] * len(content))
+        sizes = self.sum(np.eye(1, self.size, self.index, np.int64)[0] * len(content))
         starts = np.concatenate([[0], np.cumsum(sizes)])
         # Each worker fills its own stretch of a buffer of zeros, so the sum holds them all.
         words = np.zeros(starts[-1] // 8 + 1, np.int64)
@@ -66,7 +65,7 @@ class ProcessGroup:
         octets[starts[self.index] : starts[self.index + 1]] = np.frombuffer(content, np.uint8)
         for start in range(0, len(words), _WORDS_AT_ONCE):
             part = words[start : start + _WORDS_AT_ONCE]
-            part[:] = self._sum(part)
+            part[:] = self.sum(part)
         return [octets[starts[i] : starts[i + 1]].tobytes() for i in range(self.size)]
 
     def gather(self, value: Any) -> list[Any]:
@@ -100,15 +99,16 @@ class ProcessGroup:
                     first.cause = f"Worker {index}: {first.cause}"
                 raise agreed(first)
 
-    def _per_replica(self, each: Sequence[Any]) -> Any:
-        return self.strategy.experimental_distribute_values_from_function(
-            lambda context: each[context.replica_id_in_sync_group - self.replica_ids[0]]
-        )
-
-    def _sum(self, words: np.ndarray) -> np.ndarray:
+    def sum(self, words: np.ndarray) -> np.ndarray:
+        """Adds up an int64 array over the workers."""
         each = []
         for position, device in enumerate(self.devices):
             with tf.device(device):
                 each.append(tf.identity(np.zeros_like(words) if position else words))
         with self.watchdog.waiting():
             return np.asarray(self.strategy.reduce("SUM", self._per_replica(each), axis=None))
+
+    def _per_replica(self, each: Sequence[Any]) -> Any:
+        return self.strategy.experimental_distribute_values_from_function(
+            lambda context: each[context.replica_id_in_sync_group - self.replica_ids[0]]
+        )

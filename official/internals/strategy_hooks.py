@@ -47,6 +47,7 @@ internals.check(HOOKS)
 
 
 KERAS_TRAINER_MODULE = "keras.src.backend.tensorflow.trainer"
+_FIRST_COUNTERPARTS_KEY = 1 << 29  # Far from TensorFlow's own group keys, which count up from 1.
 
 
 def disable_coordination_service() -> None:
@@ -54,23 +55,18 @@ def disable_coordination_service() -> None:
     context.context().configure_coordination_service(service_type="")
 
 
-def has_collectives(strategy: tf.distribute.Strategy) -> bool:
-    """Whether its replicas may be in several processes."""
-    return isinstance(strategy.extended, collective_all_reduce_strategy.CollectiveAllReduceExtended)
-
-
-def all_to_all(replica: tf.distribute.ReplicaContext, rows: tf.Tensor) -> tf.Tensor:
-    """The collective that such a strategy does not offer, launched as its all-reduce is."""
+def all_to_all_between_workers(replica: tf.distribute.ReplicaContext, rows: tf.Tensor) -> tf.Tensor:
+    """Exchanges [workers, ...] among the replicas that have the same place on each worker."""
     extended = replica.strategy.extended
     if isinstance(extended, ExtendedOnCollectives):
         return extended._collectives.all_to_all(rows)
     launcher = extended._cross_device_ops._launchers[replica._replica_id]
     return collective_ops.all_to_all_v2(
         rows,
-        launcher._group_size,
-        launcher._group_key,
-        launcher._next_instance_key(),
-        communication_hint=extended._communication_options.implementation.value,
+        group_size=rows.shape[0],
+        group_key=_FIRST_COUNTERPARTS_KEY + replica._replica_id,
+        instance_key=launcher._next_instance_key(),
+        communication_hint="ring",  # With "nccl", TensorFlow sends nothing to another process.
         ordering_token=launcher._get_ordering_token(),
     )
 
@@ -84,9 +80,11 @@ class ExtendedOnDevices(collective_all_reduce_strategy.CollectiveAllReduceExtend
         self._chosen_devices = devices
         super().__init__(*arguments)
 
-    def _initialize_local_devices(self, _: object, worker: str) -> tuple[tuple[str, ...], str]:
+    def _initialize_local_devices(
+        self, _: object, worker_device: str
+    ) -> tuple[tuple[str, ...], str]:
         device_type = tf.DeviceSpec.from_string(self._chosen_devices[0]).device_type
-        return tuple(worker + device for device in self._chosen_devices), device_type
+        return tuple(worker_device + device for device in self._chosen_devices), device_type
 
 
 class Collectives(Protocol):

@@ -5,6 +5,7 @@ machine the two are the same. In a cluster, each other parent only gets the resu
 """
 
 import dataclasses
+import functools
 import os
 import socket
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any
 from official.command import agreement, hardware, tuning
 from official.command.reporting import Hardware
 from official.command.worker import in_process_group
+from official.distribute import self_check
 from official.distribute.layout import Layout, choose_layout
 from official.distribute.process_group import ProcessGroup
 from official.errors import UserError
@@ -21,6 +23,8 @@ from official.keras_fit.connection import Connection
 from official.keras_fit.settings import FitSettings
 from official.keras_fit.worker_loop import WorkerLoop
 from official.outputs.console import Console
+
+_check_step_once = functools.cache(self_check.check_step)  # The workers serve many calls.
 
 
 def serve(address: Path, layout: Layout) -> None:
@@ -64,10 +68,12 @@ def _work(parent: Connection, setup: dict[str, Any], process_group: ProcessGroup
         "the call": setup["call"],
         "deterministic": own.deterministic,
         "portable": own.portable,
+        "fp16_compression": own.fp16_compression,
     }
     agreement.check_same(process_group, shared, "Run the same script on every worker.")
     if own.deterministic:
         hardware.check_same(process_group, own)
+    _check_step_once(process_group, own.deterministic, own.fp16_compression)
 
     # Meet the driver.
     invitation = process_group.gather(setup["invitation"])[0]

@@ -74,6 +74,12 @@ class BatchNorm(keras.layers.Layer):
         outputs, mean, variance = tf.compat.v1.nn.fused_batch_norm(
             images, self.gamma, self.beta, epsilon=self.epsilon
         )
+        if images.shape[1:3].num_elements() in (None, 1):
+            # cuDNN divides by one less than the number of values, and so gives NaN for one.
+            values = device_side.size(images, 0, tf.float32)
+            for axis in (1, 2):
+                values *= device_side.size(images, axis, tf.float32)
+            variance = tf.where(values > 1, variance, 0.0)
         self._add_to_averages(inputs, mean, variance)
         return outputs if is_image else tf.reshape(outputs, tf.shape(inputs))
 

@@ -112,11 +112,20 @@ def test_the_shell_of_srun_pty_is_no_cluster_but_an_srun_from_it_is():
         ({"PMI_RANK": "0"}, "PMI_RANK is set, but not PMI_SIZE"),
         ({"PMI_RANK": "1", "PMI_SIZE": "4"}, "PMI_RANK is set, but not MPI_LOCALRANKID"),
         ({"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "2"}, "LOCAL_RANK"),
+        ({"PMIX_RANK": "1"}, "PMIX_RANK is '1', so this is one of several"),
+        ({"PALS_RANKID": "3"}, "PALS_RANKID"),
+        ({"RANK": "0", "WORLD_SIZE": "2"}, "WORLD_SIZE"),
     ],
 )
 def test_ranks_that_cannot_find_each_other_do_not_train_apart(env, message):
     with pytest.raises(UserError, match=message):
         find_cluster(env=env)
+
+
+def test_a_kind_of_task_without_replicas_is_passed_over():
+    cluster = {"ps": [], "worker": ["a:1", "b:1"]}
+    config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": 1}})
+    assert find_cluster(env={"TF_CONFIG": config}).size == 2
 
 
 def test_a_lone_rank_runs_and_so_do_ranks_with_addresses():

@@ -3,11 +3,13 @@ import json
 import pytest
 import tensorflow as tf
 
+from official.command import process
 from official.distribute import devices
 from official.distribute.cluster import Cluster
 from official.distribute.layout import Layout, choose_layout
 from official.errors import UserError
 from official.utils.misc.distribution_utils import get_distribution_strategy
+from tests.support.toy import ToySettings
 
 TF_CONFIG = {
     "TF_CONFIG": json.dumps(
@@ -86,6 +88,29 @@ def test_missing_horovod_names_the_installer(monkeypatch):
 def test_local_workers_get_separate_gpus(num_gpus, local, visible, chosen):
     layout = Layout("any", num_gpus, Cluster(local_index=local[0], local_size=local[1]))
     assert devices.choose_gpus(layout, visible) == chosen
+
+
+@pytest.mark.parametrize("resources", ["gres/gpu:4", "cpu=8,gres/gpu=4", "gres:gpu:a100:4"])
+def test_a_slurm_task_takes_all_the_gpus_that_are_its_own(resources, monkeypatch):
+    monkeypatch.setenv("SLURM_TRES_PER_TASK", resources)
+    layout = Layout("any", -1, Cluster(size=2, local_index=1, local_size=2))
+    assert devices.choose_gpus(layout, 4) == [0, 1, 2, 3]
+
+
+def test_nccl_stays_on_loopback_only_on_one_machine():
+    def interface(**cluster):
+        layout = Layout("any", 2, Cluster(**cluster))
+        return process.environment(ToySettings(), layout).get("NCCL_SOCKET_IFNAME")
+
+    assert interface() == interface(size=2, local_size=2) == "lo"
+    assert interface(size=2) is interface(is_elastic=True) is None
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("fp32", None), ("fp16", "1"), ("bf16", "1")])
+def test_persistent_batch_norm_is_for_16_bits(dtype, value, monkeypatch):
+    name = "TF_USE_CUDNN_BATCHNORM_SPATIAL_PERSISTENT"
+    monkeypatch.delenv(name, raising=False)
+    assert process.environment(ToySettings(dtype=dtype), Layout("any", 1)).get(name) == value
 
 
 def test_too_few_gpus_and_an_unusable_card_are_errors(monkeypatch):

@@ -29,3 +29,18 @@ def test_each_group_has_its_own_statistics_and_gradient(rows):
     total = seen.totals[id(layer.moving_mean)]
     np.testing.assert_allclose(total[1:] / total[0], tf.reduce_mean(x, [0, 1, 2]), rtol=1e-5)
     assert not layer.moving_mean.numpy().any()  # The step moves it, not the layer.
+
+
+@pytest.mark.parametrize("shape", [(1, 3), (1, 1, 1, 3)])
+def test_a_group_of_one_value_has_no_variance_on_cudnn_either(shape, monkeypatch):
+    fused_batch_norm = tf.compat.v1.nn.fused_batch_norm
+
+    def as_cudnn(*args, **kwargs):
+        outputs, mean, variance = fused_batch_norm(*args, **kwargs)
+        return outputs, mean, variance / 0
+
+    monkeypatch.setattr(tf.compat.v1.nn, "fused_batch_norm", as_cudnn)
+    layer = BatchNorm()
+    with context.using(context.Context(None, group_size=1, max_examples=1)) as seen:
+        layer(tf.ones(shape), training=True)
+    assert seen.totals[id(layer.moving_variance)].numpy().tolist() == [1, 0, 0, 0]

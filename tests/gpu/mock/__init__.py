@@ -88,12 +88,12 @@ def _library():
 
 
 def _carry_collectives_by_ring():
-    """NCCL needs a card. The collective ops stay the same, and only their hint is changed."""
+    """NCCL needs a card, so the ring carries those of its collectives that give the same result."""
     from tensorflow.python.ops import gen_collective_ops
 
     def by_ring(make_op, name):
         def make_ring_op(*args, communication_hint="auto", **kwargs):
-            if name in ("reduce", "all_to_all"):
+            if name == "reduce":
                 _library().mock_count_collective(communication_hint.lower().encode())
             return make_op(*args, communication_hint="ring", **kwargs)
 
@@ -104,4 +104,10 @@ def _carry_collectives_by_ring():
             make_op = getattr(gen_collective_ops, function)
             setattr(gen_collective_ops, function, by_ring(make_op, name))
     all_to_all = gen_collective_ops.collective_all_to_all_v2
-    gen_collective_ops.collective_all_to_all_v2 = by_ring(all_to_all, "all_to_all")
+
+    def strict_all_to_all(*args, communication_hint="auto", **kwargs):
+        if communication_hint.lower() == "nccl":
+            raise NotImplementedError("TensorFlow's NCCL all-to-all never leaves its process.")
+        return all_to_all(*args, communication_hint=communication_hint, **kwargs)
+
+    gen_collective_ops.collective_all_to_all_v2 = strict_all_to_all
