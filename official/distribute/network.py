@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import socket
 import threading
 from collections.abc import Iterator
@@ -10,23 +11,32 @@ from typing import Any
 
 import psutil
 
-from official.distribute.cluster import is_loopback
+from official.distribute.cluster import MAX_WORKERS, is_loopback
 
 
 def listen_as(host: str, port: int) -> socket.socket:
-    """Listens for peers that know this machine as `host`: on loopback alone, if that will do."""
+    """Listens for peers that know this machine as `host`: on loopback alone, if that will do.
+
+    All workers connect at once, so the queue is as long as the kernel allows. The limit of open
+    files is raised for them too, since the usual one is 1,024.
+    """
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):  # macOS reports a limit that it does not grant.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     if not is_loopback(host):
         return listen_everywhere(port)
     families = {family for family, *_ in socket.getaddrinfo(host, port)}
     family = socket.AF_INET if socket.AF_INET in families else socket.AF_INET6
-    return socket.create_server((host, port), family=family)
+    return socket.create_server((host, port), family=family, backlog=MAX_WORKERS)
 
 
 def listen_everywhere(port: int) -> socket.socket:
     """Takes both families, since a name may resolve to either, and not alike on every host."""
     if socket.has_dualstack_ipv6():
-        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
-    return socket.create_server(("", port))
+        return socket.create_server(
+            ("", port), family=socket.AF_INET6, backlog=MAX_WORKERS, dualstack_ipv6=True
+        )
+    return socket.create_server(("", port), backlog=MAX_WORKERS)
 
 
 @contextlib.contextmanager

@@ -6,7 +6,6 @@ chief ends the job when a worker falls silent or when nobody advances.
 """
 
 import contextlib
-import json
 import signal
 import socket
 import threading
@@ -17,31 +16,12 @@ from typing import Any, NoReturn
 
 from official import errors
 from official.distribute import exits
+from official.distribute.heartbeats import Message, Peers
 from official.errors import RunError
 
-BEAT_SECONDS = 0.2
+_BEAT_SECONDS = 0.2
+_BEATS_A_SECOND = 500  # The most that the chief is to hear. In a large cluster, each worker slows.
 PATIENCE = 10  # Work that cannot show its progress may take this many time-outs.
-
-
-class _Line:
-    """A connection that carries one JSON object a line."""
-
-    def __init__(self, connection: socket.socket, timeout: float) -> None:
-        connection.settimeout(timeout)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._connection = connection
-        self._reader = connection.makefile("rb")
-        self._lock = threading.Lock()
-
-    def send(self, **message: Any) -> None:
-        with self._lock, contextlib.suppress(OSError):  # `receive` reports a broken line.
-            self._connection.sendall(json.dumps(message).encode() + b"\n")
-
-    def receive(self) -> dict[str, Any]:
-        line = self._reader.readline(1 << 20)
-        if not line.endswith(b"\n"):
-            raise ConnectionError
-        return dict(json.loads(line))
 
 
 class Watchdog:
@@ -54,8 +34,8 @@ class Watchdog:
         self._patient_until = 0.0
         self._is_waiting = False
         self._names: Sequence[str] = ()
-        self._lines: dict[int, _Line] = {}
-        self._beats: dict[int, dict[str, Any]] = {}
+        self._peers: Peers | None = None
+        self._beats: dict[int, Message] = {}  # The last from each peer.
         self._done = False
         self._all_done = threading.Event()
         self._ending = threading.Lock()
@@ -117,16 +97,16 @@ class Watchdog:
     def serve(self, server: socket.socket, token: str, names: Sequence[str]) -> None:
         """Starts the chief's side. `names` say how messages call each worker."""
         self._names = names
-        _in_background(self._accept, server, token)
-        _in_background(self._judge)
+        self._peers = Peers(token, self.timeout)
+        self._peers.accept_from(server)
+        _in_background(self._judge, self._peers)
 
     def join(self, connection: socket.socket, token: str, names: Sequence[str], index: int) -> None:
         """Starts the side of any other worker."""
         self._names = names
-        chief = self._lines[0] = _Line(connection, self.timeout)
-        chief.send(token=token, index=index)
-        _in_background(self._listen, 0, chief)
-        _in_background(self._beat)
+        self._peers = Peers(token, self.timeout)
+        self._peers.add_chief(connection, index)
+        _in_background(self._beat, self._peers)
 
     def watch_self(self) -> None:
         """For an elastic job: a stuck worker ends itself, and the rest go on."""
@@ -150,64 +130,59 @@ class Watchdog:
     def abort(self, error: RunError) -> NoReturn:
         """Ends this worker and, with the same message, all others."""
         self._ending.acquire()
-        for line in list(self._lines.values()):
-            line.send(error=errors.to_json(error))
+        if self._peers:
+            self._peers.send(error=errors.to_json(error))
         exits.abandon(error)
 
-    def _state(self) -> dict[str, Any]:
+    def _state(self) -> Message:
         if self._after(0) < self._patient_until:
             self.tick()
         return {"ticks": self._ticks, "waiting": self._is_waiting, "done": self._done}
 
-    def _accept(self, server: socket.socket, token: str) -> None:
-        def greet(line: _Line) -> None:
-            try:
-                hello = line.receive()
-            except (OSError, ValueError, TypeError):
-                return
-            if hello.get("token") == token:
-                self._lines[hello["index"]] = line
-                self._listen(hello["index"], line)
+    @property
+    def _beat_seconds(self) -> float:
+        for_the_chief = min(len(self._names) / _BEATS_A_SECOND, self.timeout / 10)
+        return max(_BEAT_SECONDS, for_the_chief)
 
-        while True:
-            _in_background(greet, _Line(server.accept()[0], self.timeout))
+    def _listen(self, peers: Peers) -> None:
+        """Hears the peers for the time of one beat."""
+        for peer, message in peers.listen(self._beat_seconds):
+            if isinstance(message, OSError):
+                self._lose(peer, message)
+                continue
+            if "error" in message:
+                self.abort(errors.from_json(message["error"]))
+            if message.get("stop"):
+                self.stop_requested = True
+            if message.get("all_done"):
+                return self._all_done.set()
+            self._beats[peer] = message
 
-    def _listen(self, peer: int, line: _Line) -> None:
-        try:
-            while not self._all_done.is_set():
-                message = line.receive()
-                if "error" in message:
-                    self.abort(errors.from_json(message["error"]))
-                if message.get("stop"):
-                    self.stop_requested = True
-                if message.get("all_done"):
-                    return self._all_done.set()
-                self._beats[peer] = message
-        except TimeoutError:
+    def _lose(self, peer: int, error: OSError) -> None:
+        fault = "has died"
+        if isinstance(error, TimeoutError):
             fault = f"has been silent for {self.timeout:g} s: it is frozen, or the link is cut"
-        except OSError:
-            fault = "has died"
         if not (self._done and self._beats.get(peer, {}).get("done")):
             self.abort(RunError(f"{self._names[peer]} {fault}."))
         if peer == 0:
             self._all_done.set()
 
-    def _beat(self) -> None:
-        while not self._all_done.wait(BEAT_SECONDS):
-            self._lines[0].send(**self._state(), stop=self.stop_requested)
+    def _beat(self, peers: Peers) -> None:
+        while not self._all_done.is_set():
+            peers.send(**self._state(), stop=self.stop_requested)
+            self._listen(peers)
 
-    def _judge(self) -> None:
+    def _judge(self, peers: Peers) -> None:
         ticks, stalls_at = None, 0.0
         while True:
             beats = [self._state()] + [self._beats.get(i, {}) for i in range(1, len(self._names))]
             all_done = all(beat.get("done") for beat in beats)
-            for line in list(self._lines.values()):
-                line.send(stop=self.stop_requested, all_done=all_done, done=self._done)
+            peers.send(stop=self.stop_requested, all_done=all_done, done=self._done)
             if all_done:
                 return self._all_done.set()
             if ticks != (ticks := [beat.get("ticks") for beat in beats]):
                 # A little later than silence is noticed, which says more about the cause.
-                stalls_at = self._after(self.timeout + 5 * BEAT_SECONDS)
+                stalls_at = self._after(self.timeout + 5 * self._beat_seconds)
             if self._after(0) > stalls_at:
                 stuck = [n for n, b in zip(self._names, beats, strict=True) if not b.get("waiting")]
                 who = f"{' and '.join(stuck)} is stuck" if stuck else "The training step is stuck"
@@ -217,7 +192,7 @@ class Watchdog:
                         advice="If it is only slow, raise --peer_timeout.",
                     )
                 )
-            time.sleep(BEAT_SECONDS)
+            self._listen(peers)
 
     @staticmethod
     def _after(seconds: float) -> float:
