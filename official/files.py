@@ -6,7 +6,6 @@ Everything is first written into a hidden folder beside its place, and renamed o
 import contextlib
 import ctypes
 import errno
-import fcntl
 import filecmp
 import json
 import os
@@ -17,6 +16,11 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+try:
+    import fcntl
+except ImportError:
+    raise SystemExit("Samestep needs Linux. On Windows, use WSL 2.") from None
 
 from official.errors import UserError
 

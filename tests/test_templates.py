@@ -114,6 +114,13 @@ def test_a_copy_logs_as_the_models_do(tmp_path):
     assert re.findall(".*(?:Noted|Mind).*", done.output) == ["Noted.", "Warning: Mind!"]
 
 
+def test_windows_is_told_of_wsl():
+    program = "import sys; sys.modules['fcntl'] = None; import official.mnist.__main__"
+    Path("on_windows.py").write_text(program)
+    done = processes.finish(PYTHON, "on_windows.py")
+    assert (done.status, done.output) == (1, "Samestep needs Linux. On Windows, use WSL 2.\n")
+
+
 @pytest.mark.parametrize("command", [*MODELS, "verify", "compare"])
 def test_version(command):
     done = processes.finish(PYTHON, f"-m official.{command} --version")
@@ -123,7 +130,7 @@ def test_version(command):
 @pytest.mark.slow
 def test_the_manuals_loss_term_is_one_edit_to_a_copy_of_the_unet(monkeypatch):
     """Its value is checked against NumPy, over tiles and over micro-batches of unlike counts."""
-    [term] = examples(ROOT / "docs/own-model.md", "py")
+    term, _ = examples(ROOT / "docs/own-model.md", "py")
     with (shutil.copytree(ROOT / "official/unet", Path("missing")) / "losses.py").open("a") as file:
         file.write(term)
     monkeypatch.syspath_prepend(Path.cwd())

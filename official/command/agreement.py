@@ -17,7 +17,7 @@ from official.version import version
 # Like paths, these may differ from host to host. The data itself is compared.
 _PER_HOST = ("task_index", "model_dir", "output_dir", "pretrained", "verbose")
 # Raise it when the workers' messages change, so that two checkouts of one version cannot mix.
-_PROTOCOL = 7
+_PROTOCOL = 8
 
 
 def versions() -> dict[str, str]:

@@ -106,8 +106,11 @@ def _refusal(process_group: ProcessGroup, collective: str, who: str) -> UserErro
         advice = "Only --deterministic needs it. Drop that, or try another --distribution_strategy."
     elif collective == _sum_of(tf.float16):
         advice = "Only --fp16_compression needs it, so drop that."
-    else:
-        advice = "Try another --all_reduce_alg or --distribution_strategy."
+    else:  # A worker of an earlier release takes part with other numbers.
+        advice = (
+            "Check that all workers have one version of Samestep, or try another "
+            "--all_reduce_alg or --distribution_strategy."
+        )
     return UserError(
         f"The {collective} gave {who} a wrong answer in its test, so nothing was run. Sums go by: "
         f"{all_reduce.name_of(process_group.strategy)}.",

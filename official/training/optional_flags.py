@@ -78,7 +78,7 @@ class PretrainedFlags(Settings):
     """Pretrained weights"""
 
     pretrained: str | None = fixed_flag(
-        None, "A Hugging Face name, a folder, or another run.", everyday=True
+        None, "A Hugging Face name with any @revision, a folder, or another run.", everyday=True
     )
     freeze_backbone: bool = fixed_flag(False, "Keeps the backbone as it was pretrained.")
 

@@ -47,7 +47,7 @@ class Pretrained:
         """Finds weights, and downloads them if need be.
 
         Args:
-            name: A Hugging Face name, a folder of that format, or a run's folder.
+            name: A Hugging Face name with any @revision, a folder of that format, or a run.
             *models: The models whose weights will do. A renamed copy of one of our models takes
                 the weights of the original, and the other way round.
         """
@@ -67,7 +67,8 @@ class Pretrained:
             held = stored_model or "another model"
             raise UserError(f"{name} holds {held}, not {models[0]}.", advice="Check --pretrained.")
         if not is_local:  # Only now, so that a model which we cannot read is not fetched.
-            folder = _download(name, "model.safetensors")
+            commit = folder.name  # The weights must be those of the config that was read.
+            folder = _download(f"{name.partition('@')[0]}@{commit}", "model.safetensors")
         if "format_version" in config and not run_config.read(folder, str(stored_model)):
             raise UserError(
                 f"{name} has no checkpoint.", advice="Give --pretrained a run that has trained."
@@ -184,7 +185,8 @@ def _architectures_of_models(models: Container[object]) -> Iterator[str]:
 
 def _download(name: str, file: str) -> Path:
     """Returns the folder of Hugging Face's cache that then has this file."""
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or Path(name).parent.exists():
+    name, _, revision = name.partition("@")
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
         raise UserError(
             f"{name} does not exist, and is no Hugging Face name.", advice="Check --pretrained."
         )
@@ -193,7 +195,7 @@ def _download(name: str, file: str) -> Path:
 
     huggingface_hub.logging.set_verbosity_error()
     try:
-        return Path(huggingface_hub.hf_hub_download(name, file)).parent
+        return Path(huggingface_hub.hf_hub_download(name, file, revision=revision or None)).parent
     except errors.RemoteEntryNotFoundError:
         raise UserError(
             f"{name} is on Hugging Face, but has no {file}. Only the safetensors of transformers "
@@ -201,9 +203,13 @@ def _download(name: str, file: str) -> Path:
         ) from None
     except errors.GatedRepoError:
         raise UserError(f"{name} is gated.", advice="Accept its terms, and set HF_TOKEN.") from None
+    except errors.RevisionNotFoundError:
+        raise UserError(
+            f"{name} has no revision {revision}.", advice="Check --pretrained."
+        ) from None
     except errors.RepositoryNotFoundError:
         raise UserError(
-            f"Hugging Face has no model {name}.",
+            f"There is no such folder here, and Hugging Face has no model {name}.",
             advice="Check the name; a private one needs HF_TOKEN.",
         ) from None
     except Exception as error:  # The client lets through the errors of its own HTTP library.

@@ -408,7 +408,7 @@ def test_a_resume_goes_on_at_the_same_element_with_the_callbacks_as_they_were(tw
         fit(stop_at=10, model_dir="run")
     for _ in range(2):  # The second time, the run is finished.
         np.testing.assert_equal(fit(model_dir="run"), whole)
-    with pytest.raises(UserError, match="holds a run of another model"):
+    with pytest.raises(UserError, match="The checkpoint is of another model"):
         api.fit(line(), X, X, model_dir="run", deterministic=True, **two)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from official import api
+from official.engine.saving import Saver
 from official.errors import RunError, Stopped, UserError
 from official.run.checkpoints import Checkpoints
 from tests.fitting import script
@@ -44,7 +45,15 @@ def test_the_steps_before_a_loss_that_is_not_finite_are_saved_and_prune_nothing(
     assert fit(model_dir="run", assume_same=["data"]) == fit()
 
 
-def test_saves_by_the_clock_resume_to_the_same_bits():
+def test_saves_by_the_clock_resume_to_the_same_bits(monkeypatch):
+    start = Saver.start
+
+    def save_at_once(saver, *arguments, **options):
+        """The clock starts no save while another is being written."""
+        start(saver, *arguments, **options)
+        saver.finish()
+
+    monkeypatch.setattr(Saver, "start", save_at_once)
     whole = fit(model_dir="run", checkpoint_every_seconds=1e-9, keep_checkpoints=12)
     assert RUN.steps() == list(range(1, 13))
     for step in range(9, 13):

@@ -23,9 +23,8 @@ def test_the_task_with_an_endpoint_trains_and_exports(release):
     [folder] = Path("runs").iterdir()
     done = processes.finish(PYTHON, "example.py --mode export --export_dir out --model_dir", folder)
     assert done.status == 0, done.output
-    assert float(tf.saved_model.load("out").serve([[1.0, 2.0, 3.0]])[0, 0]) == pytest.approx(
-        6, 0.01
-    )
+    saved = tf.saved_model.load("out")
+    assert float(saved.serve([[1.0, 2.0, 3.0]])[0, 0]) == pytest.approx(6, 0.01)
 
 
 def test_the_worked_example_trains(release):

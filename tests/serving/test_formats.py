@@ -416,7 +416,8 @@ def test_a_missing_extra_is_named(monkeypatch):
 def test_a_saved_model_takes_files_of_several_sizes_as_bytes(model):
     names = write_images(Path("images"))
     export(model, "saved_model", "out", "--model_dir", STORED / model / "run")
-    signature = tf.saved_model.load("out").signatures["serve_bytes"]
+    saved = tf.saved_model.load("out")
+    signature = saved.signatures["serve_bytes"]
     served = signature(image_bytes=tf.constant([Path(name).read_bytes() for name in names]))
     described = json.loads(Path("out/saved_model.json").read_text())["signatures"]["serve_bytes"]
     assert described["outputs"].keys() == served.keys()

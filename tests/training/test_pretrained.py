@@ -3,6 +3,7 @@
 import http.server
 import json
 import threading
+from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
@@ -15,11 +16,14 @@ CONFIGS = {
     "a/vit": {"architecture": "vit_tiny_patch16_224"},
     "a/pickled": {"architecture": "resnet18"},
 }
+ASKED = []
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
-        name, _, file = self.path.strip("/").partition("/resolve/main/")
+        name, _, revision_and_file = self.path.strip("/").partition("/resolve/")
+        revision, _, file = revision_and_file.partition("/")
+        ASKED.append((revision, file))
         content = json.dumps(CONFIGS.get(name)).encode()
         is_there = name in CONFIGS and file == "config.json"
         self.send_response(200 if is_there else 403 if name == "a/blocked" else 404)
@@ -78,3 +82,12 @@ def test_timms_other_networks_are_refused(config, message, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(UserError, match=message):
         ResNetSettings.create({"pretrained": str(tmp_path)})
+
+
+def test_a_revision_is_asked_for_and_the_weights_are_of_the_configs_commit(hub):
+    Path("a").mkdir()  # It must not hide the hub's owner of that name.
+    ASKED.clear()
+    with pytest.raises(UserError, match=r"has no model\.safetensors"):
+        Pretrained.find("a/pickled@v1", "resnet")
+    assert ASKED[0] == ("v1", "config.json")
+    assert ASKED[-1] == ("0" * 40, "model.safetensors")
