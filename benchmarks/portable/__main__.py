@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from official.verify import reference
-from official.verify.reference import StepResult
+from official.verify.reference import Outcome
 
 from .series import RUNS
 
@@ -94,7 +94,7 @@ def report(names: Sequence[str], processors: Sequence[str], out: Path) -> bool:
             print(f"{len(tables[0])} cases of single ops, of which differ: {unlike or 'none'}")
             all_same &= not unlike
             continue
-        outcomes = [StepResult.of_run(out / each / name) for each in processors]
+        outcomes = [Outcome.of_run(out / each / name) for each in processors]
         module = f"official.{name}"
         expected = reference.stored_outcome(module) if module in reference.RUNS else outcomes[0]
         is_same = all(outcome == expected for outcome in outcomes)
@@ -131,7 +131,7 @@ def run_mixed_cluster(flag: str, folder: Path) -> list[int]:
 
 def check_mixed_cluster(out: Path) -> bool:
     statuses = run_mixed_cluster("--portable", out / "mixed")
-    outcome = None if any(statuses) else StepResult.of_run(out / "mixed/run")
+    outcome = None if any(statuses) else Outcome.of_run(out / "mixed/run")
     is_same = outcome == reference.stored_outcome("official.mnist")
     print(f"{' and '.join(_MIXED)}, with --portable: {outcome}: {'same' if is_same else 'DIFFERS'}")
 

@@ -32,7 +32,7 @@ _LIBRARIES = ("tensorflow", "keras", "numpy", "scipy", "pillow")
 
 
 @dataclasses.dataclass(frozen=True)
-class StepResult:
+class Outcome:
     weights_sha256: str
     eval: dict[str, float]  # The loss and the metrics, to the last digit.
 
@@ -53,12 +53,12 @@ def read() -> dict[str, Any]:
     return json.loads(PATH.read_text())
 
 
-def stored_outcome(module: str) -> StepResult:
+def stored_outcome(module: str) -> Outcome:
     entry = read()["runs"][module]
-    return StepResult(entry["weights_sha256"], entry["eval"])
+    return Outcome(entry["weights_sha256"], entry["eval"])
 
 
-def write(outcomes: Mapping[str, StepResult]) -> None:
+def write(outcomes: Mapping[str, Outcome]) -> None:
     entries = {
         module: {"flags": f"{SHARED_FLAGS} {RUNS[module]}", **vars(outcome)}
         for module, outcome in outcomes.items()
@@ -67,14 +67,14 @@ def write(outcomes: Mapping[str, StepResult]) -> None:
     files.write_json(PATH, content)
 
 
-def reproduce(module: str) -> StepResult:
+def reproduce(module: str) -> Outcome:
     """Does the reference run of `module` on this machine."""
     with tempfile.TemporaryDirectory(prefix="samestep-verify-") as folder:
         flags = [*SHARED_FLAGS.split(), *RUNS[module].split(), f"--model_dir={folder}"]
         status, errors = runs.launch(module, flags)
         if status:
             raise UserError(f"{module} fails:\n{runs.error_message(errors)}")
-        return StepResult.of_run(Path(folder))
+        return Outcome.of_run(Path(folder))
 
 
 def check(only_module: str | None = None) -> bool:

@@ -34,7 +34,7 @@ class Check:
 
 
 @dataclasses.dataclass(frozen=True)
-class StepResult:
+class Outcome:
     check: Check
     verdict: str
     seconds: float
@@ -89,7 +89,7 @@ def perform(check, env, seconds=_SECONDS_EACH):
     details = fenced("\n".join(process.output.splitlines()[-_LAST_LINES:]))
     if verdict == "passed" and check.table:
         details = check.table.read_text()
-    return StepResult(check, verdict, time.monotonic() - started, details)
+    return Outcome(check, verdict, time.monotonic() - started, details)
 
 
 def describe(gpus):
@@ -122,7 +122,7 @@ def output_of(command):
 
 def render(head, checks, outcomes):
     lines = [head, "", "| check | result | minutes |", "| --- | --- | --- |"]
-    lines += [f"| {o.check.title} | {o.status} | {o.seconds / 60:.1f} |" for o in outcomes]
+    lines += [f"| {o.check.title} | {o.verdict} | {o.seconds / 60:.1f} |" for o in outcomes]
     lines += [f"| {check.title} | not run yet | |" for check in checks[len(outcomes) :]]
     for outcome in outcomes:
         command = shlex.join(["python", *outcome.check.arguments])
@@ -152,11 +152,11 @@ def main():
         for check in checks:
             print(f"{check.title}: ", end="", flush=True)
             outcomes.append(perform(check, environment(gpus)))
-            print(outcomes[-1].status)
+            print(outcomes[-1].verdict)
             # After each, so that an interrupted run leaves what it has.
             files.write_bytes(arguments.out, render(head, checks, outcomes).encode())
     print(f"The report is in {arguments.out}.")
-    return int(any(outcome.status != "passed" for outcome in outcomes))
+    return int(any(outcome.verdict != "passed" for outcome in outcomes))
 
 
 if __name__ == "__main__":

@@ -27,10 +27,12 @@ def test_a_split_step_makes_few_copies_however_many_batch_norms_it_has():
     script = PYTHON, "-m tests.gpu.counted_fit"
     done = processes.finish(*script, env=mock_environment(gpus=2), timeout=900)
     assert done.status == 0, done.output
-    events = [Event(*each) for each in json.loads(re.findall("EVENTS (.*)", done.output)[-2])]
+    _, *lines = re.findall("EVENTS (.*)", done.output)  # The first step also makes the weights.
+    steps = [[Event(*each) for each in json.loads(line)] for line in lines]
+    events = steps[-2]
     for gpu in range(2):
-        copies, count, _ = total(events, "to_gpu", gpu)
-        assert 0 < count <= 20, copies
+        # A batch is sent ahead, so its copies may be counted with another step's.
+        assert 0 < max(total(step, "to_gpu", gpu)[1] for step in steps) <= 20
         copies, count, size = total(events, "from_gpu", gpu)
         # A task's two, and one that tells the optimizer whether the gradient is finite.
         assert count <= 2 + 1 and size <= 64_000, copies

@@ -67,7 +67,7 @@ def test_other_bits_are_reported_with_the_versions_that_differ(monkeypatch, caps
     expected = reference.stored_outcome("official.mnist")
     versions = reference.read()["versions"] | {"numpy": "1.0"}
     monkeypatch.setattr(
-        reference, "reproduce", lambda _: reference.StepResult("0" * 64, expected.eval)
+        reference, "reproduce", lambda _: reference.Outcome("0" * 64, expected.eval)
     )
     monkeypatch.setattr(reference, "versions", lambda: versions)
     assert not reference.check("official.mnist")
