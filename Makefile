@@ -9,8 +9,9 @@ REPLICAS = $(if $(and $(GPU),$(filter 1,$(COUNT_GPUS))),1,2)
 COMMA := ,
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 SIDE_BY_SIDE := --numprocesses logical --maxprocesses 4 --dist loadgroup --no-loadscope-reorder
+OF_USAGE := tests/serving tests/test_docs.py tests/test_templates.py
 
-.PHONY: mnist setup horovod test test-failures test-keras test-hub test-released test-mock test-gpu lint check
+.PHONY: mnist setup horovod test test-usage test-failures test-keras test-hub test-released test-mock test-gpu lint check
 
 mnist: setup
 	$(BIN)/python -m official.mnist --num_gpus $(REPLICAS) $(FLAGS)
@@ -23,7 +24,10 @@ horovod: setup
 test: $(VENV)/.dev $(VENV)/.horovod
 	$(BIN)/python -m pytest $(SIDE_BY_SIDE) -m "not quiet" \
 		--ignore tests/gpu --ignore tests/fitting --ignore tests/hub --ignore tests/released \
-		--ignore tests/garden $(FLAGS)
+		--ignore tests/garden $(addprefix --ignore ,$(OF_USAGE)) $(FLAGS)
+
+test-usage: $(VENV)/.dev $(VENV)/.horovod
+	$(BIN)/python -m pytest $(OF_USAGE) $(FLAGS)
 
 test-failures: $(VENV)/.dev $(VENV)/.horovod
 	$(BIN)/python -m pytest -m quiet $(FLAGS)

@@ -37,7 +37,7 @@ def test_with_deterministic_xla_gives_one_hash_or_is_refused_before_any_step():
     flags = "--deterministic --enable_xla"
     classes = toy(regression, source(x=[0.1, 0.2, 0.7, 1.3]))
     assert run(classes, flags)["weights_sha256"] == run(classes, flags, "-ng 3")["weights_sha256"]
-    with pytest.raises(UserError, match=r"Drop --enable_xla or --deterministic.*MaxPool"):
+    with pytest.raises(UserError, match=r"MaxPool.*Drop --enable_xla or --deterministic"):
         run("mnist", flags, "--use_synthetic_data --max_train_steps 1")
 
 
