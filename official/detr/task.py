@@ -25,14 +25,7 @@ import tensorflow as tf
 
 from official.arithmetic import round_up
 from official.errors import UserError
-from official.training import (
-    Batch,
-    Data,
-    Drawing,
-    Facts,
-    Outputs,
-    Task,
-)
+from official.training import Batch, Data, Drawing, Facts, Outputs, Task
 
 from . import (
     average_precision,

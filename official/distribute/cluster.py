@@ -22,6 +22,10 @@ _MAX_HOST_LENGTH = 255
 _SLURM_TASKS = re.compile(r"(\d{1,9})(?:\(x(\d{1,9})\))?")  # "2(x3)" is 2 on each of 3 nodes.
 _SLURM_RANGE = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?")
 _SLURM_ADVICE = "Start with srun, and leave its variables as they are."
+_LAUNCHER_ADVICE = (
+    "Start the ranks with horovodrun, mpirun or srun, or give --worker_hosts and --task_index. "
+    "For a run of its own, unset {}."
+)
 
 # For each launcher of Horovod ranks, the variables that hold: rank, size, local rank, local size.
 _RANK_VARIABLES = [
@@ -118,16 +122,14 @@ def _refuse_unknown_launcher(env: Mapping[str, str]) -> None:
             missing = " and ".join(name for name in (size, *local) if name not in env)
             raise UserError(
                 f"{rank} is set, but not {missing}, so this rank cannot find its place.",
-                advice="Start the ranks with horovodrun, mpirun or srun, or give --worker_hosts "
-                f"and --task_index. For a run of its own, unset {rank}.",
+                advice=_LAUNCHER_ADVICE.format(rank),
             )
     for name, when_alone in _SIGNS_OF_OTHER_RANKS.items():
         if env.get(name, when_alone) != when_alone:
             raise UserError(
                 f"{name} is {_quoted(env[name])}, so this is one of several ranks, but their "
                 "launcher does not say where the others are.",
-                advice="Start the ranks with horovodrun, mpirun or srun, or give --worker_hosts "
-                f"and --task_index. For a run of its own, unset {name}.",
+                advice=_LAUNCHER_ADVICE.format(name),
             )
 
 

@@ -24,7 +24,7 @@ class CompiledStep:
         self._step = step
         self._warns_of_races = warns_of_races
         self._observers = observers
-        self._structure: Any = None  # That of an `StepResult`, once the step is traced.
+        self._structure: Any = None  # That of a `StepResult`, once the step is traced.
 
     def trace(self) -> None:
         """Does now what the first `run` would, and so shows a model's faults before any input."""

@@ -20,9 +20,8 @@ class Context:
     group_size: int | None = None  # Examples that batch norm takes together; None is all here.
     max_examples: int | None = None  # The most that this micro-batch can hold.
     sync: bool = False  # Batch norm takes the whole global batch instead.
-    weight: tf.Tensor | float = (
-        1.0  # With `sync`: 0 if the rows only stand in for an empty local batch.
-    )
+    # With `sync`: 0 if the rows only stand in for an empty local batch.
+    weight: tf.Tensor | float = 1.0
     draws: int = 0  # Counts random draws, so that no two are alike.
     # For each moving average, by the id of its variable: that and its momentum, and what it gets.
     averages: dict[int, tuple[keras.Variable, float]] = dataclasses.field(default_factory=dict)

@@ -36,25 +36,26 @@ def write(task: Task[Any], form: Format, folder: Path) -> None:
             serving = Serving(task) if isinstance(form, Keras) else tasks.FirstEndpoint(task)
         steps = None if form.can_resize else serving.standalone()
         python = standalone.source(serving, steps)
-        python_name = f"{form.name}_steps.py" if python else None
+        python_name = f"{form.name}_steps.py"
         shipped = standalone.load(python or "")
         export = _export_of(serving, form, shipped if steps else None)
 
         content = form.convert(export)
         with files.writing(folder / form.file_name):
             (staged / form.file_name).write_bytes(content)
-            if python and python_name:
+            if python:
                 (staged / python_name).write_text(python)
 
-        outputs = _outputs_of(export)
+        graph = graph_of(export).get_concrete_function()
+        outputs = graph.structured_outputs
         run = _naming_a_lone_output(form.open(staged / form.file_name), list(outputs))
         if tasks.has_serving(task):
-            pairs = _beside_prediction(serving, export, run, shipped)
+            pairs = _beside_prediction(serving, graph, run, shipped)
         else:
             pairs = _beside_the_function(serving, run)
         agreement = checking.compare(pairs, serving.tolerance, form.file_name)
 
-        left_to_caller = description.preprocessing(serving, steps, python_name)
+        left_to_caller = description.preprocessing(serving, steps, python_name if python else None)
         described = description.of_model(task, form.name) | description.of_function(
             [export.input], outputs, serving.output_meanings, left_to_caller, agreement
         )
@@ -62,7 +63,7 @@ def write(task: Task[Any], form: Format, folder: Path) -> None:
             (staged / f"{form.file_name}.json").write_bytes(files.as_json(described))
     log.info(f"The export agrees with prediction: {agreement}.")
     log.info(f"The export is {folder / form.file_name}, and {form.file_name}.json describes it.")
-    if python_name:
+    if python:
         log.info(f"{folder / python_name} does what is left to the caller.")
 
 
@@ -86,7 +87,7 @@ def _export_of(serving: Serving, form: Format, steps: ModuleType | None) -> Expo
         )
     model = serving.keras_model()
     spec = tf.TensorSpec(spec.shape, model.inputs[0].dtype, spec.name)
-    [name, *_] = ["logits"] if steps else _outputs_of(Export(serving.serve, serving.input))
+    name = "logits" if steps else _name_of_first_output(serving)
 
     def call(inputs: tf.Tensor) -> Any:
         outputs = model(inputs)
@@ -95,8 +96,9 @@ def _export_of(serving: Serving, form: Format, steps: ModuleType | None) -> Expo
     return Export(call, spec, model=model)
 
 
-def _outputs_of(export: Export) -> dict[str, tf.Tensor]:
-    return graph_of(export).get_concrete_function().structured_outputs
+def _name_of_first_output(serving: Serving) -> str:
+    graph = graph_of(Export(serving.serve, serving.input)).get_concrete_function()
+    return next(iter(graph.structured_outputs))
 
 
 def _prepared(serving: Serving, spec: tf.TensorSpec, steps: ModuleType) -> tf.TensorSpec:
@@ -116,13 +118,15 @@ def _size_asked_for(serving: Serving) -> Sequence[int] | None:
 
 
 def _beside_prediction(
-    serving: Serving, export: Export, run: Runner, python: ModuleType
+    serving: Serving, graph: Any, run: Runner, python: ModuleType
 ) -> Iterator[tuple[Arrays, Arrays]]:
-    """Uses the export as its caller will, on arrays and on files, beside prediction."""
+    """Uses the export as its caller will, on arrays and on files, beside prediction.
+
+    `graph` is the export's concrete function in TensorFlow.
+    """
     predictions = Predictions(serving)
-    in_tensorflow = graph_of(export)
     size = _size_asked_for(serving)
-    input_type = export.input.dtype.as_numpy_dtype
+    input_type = graph.inputs[0].dtype.as_numpy_dtype
     has_steps = hasattr(python, "preprocess")
     with tempfile.TemporaryDirectory(prefix="samestep-") as folder:
         sources: list[Any] = list(examples.rows(serving, size))
@@ -133,7 +137,7 @@ def _beside_prediction(
             row = python.preprocess(array) if has_steps else array.astype(input_type)
             outputs = run(row[None])
             # This also covers the outputs that prediction lacks.
-            yield outputs, as_arrays(in_tensorflow(row[None].astype(input_type)))
+            yield outputs, as_arrays(graph(tf.constant(row[None].astype(input_type))))
 
             found = {name: values[0, ...] for name, values in outputs.items()}
             if has_steps:

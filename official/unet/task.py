@@ -11,14 +11,7 @@ import tensorflow as tf
 from official.arithmetic import round_up
 from official.datasets.formats import mask_survey
 from official.errors import UserError
-from official.training import (
-    Batch,
-    Data,
-    Drawing,
-    Facts,
-    Outputs,
-    Task,
-)
+from official.training import Batch, Data, Drawing, Facts, Outputs, Task
 
 from . import data, model, overlays, tiles, weights
 from .criterion import Criterion, PixelSums

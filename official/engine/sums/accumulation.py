@@ -40,7 +40,7 @@ class MicroBatches:
     ) -> None:
         function = tf.function(run, jit_compile=use_xla, autograph=False)
         self._run = function.get_concrete_function(local_batch, scaling)
-        self._share = local_batch
+        self._local_batch = local_batch
         self._scaling = scaling
         self._size = size
         self.specs: PartialSums = _each(tf.TensorSpec.from_tensor, self._run.structured_outputs)
@@ -49,14 +49,16 @@ class MicroBatches:
 
     def terms(self, index: tf.Tensor) -> PartialSums:
         start = index * self._size
-        return self._run(take_rows(self._share, start, start + self._size), self._scaling)
+        return self._run(take_rows(self._local_batch, start, start + self._size), self._scaling)
 
     def zeros(self) -> PartialSums:
         return _each(lambda spec: tf.zeros(spec.shape, spec.dtype), self.specs)
 
     def only_one(self) -> PartialSums:
         """The terms of a local batch that has at most one micro-batch, without a loop."""
-        return tf.cond(self.count > 0, lambda: self._run(self._share, self._scaling), self.zeros)
+        return tf.cond(
+            self.count > 0, lambda: self._run(self._local_batch, self._scaling), self.zeros
+        )
 
 
 def one_by_one(micro_batches: MicroBatches, at_once: int) -> PartialSums:

@@ -1,7 +1,7 @@
 """Graphs that are cheap to call, and that are traced once for all replicas."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 import tensorflow as tf
@@ -115,8 +115,3 @@ def placed(device: str, nest: T) -> T:
     """Copies `nest` to `device`, in a graph. Else a `while_loop` over it spans both devices."""
     with tf.device(device):
         return tf.nest.map_structure(tf.identity, nest)
-
-
-def conform(values: Mapping[str, Any], specs: Mapping[str, tf.TensorSpec]) -> dict[str, tf.Tensor]:
-    """Returns just the fields of `specs`, as tensors. A traced graph does not check its inputs."""
-    return {name: tf.convert_to_tensor(values[name], spec.dtype) for name, spec in specs.items()}

@@ -51,10 +51,6 @@ class Scope(keras.StatelessScope):
         self._streams = keras_hooks.given_seeds(model)
         self._draws = collections.Counter[int]()
 
-    @property
-    def has_drawn(self) -> bool:
-        return bool(self._draws)
-
     def get_current_value(self, variable: keras.Variable) -> Any:
         if self._replaces_seed(variable):
             return self._next_seed(variable)
