@@ -1,4 +1,4 @@
-# Two workers as an indexed Job. This file is checked against Kubernetes' schema, but has NOT been
+# Two workers as an indexed Job. A real API server accepts this file, but its pods have NOT been
 # run on a cluster. Set the image (any that has Samestep installed) and the two volume claims.
 # Both pods mount the claims, so on two nodes `samestep-runs` must be ReadWriteMany.
 apiVersion: v1

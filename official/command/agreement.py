@@ -1,5 +1,6 @@
 """Checks at the start that all workers are about to do the same thing."""
 
+import json
 import platform
 from collections.abc import Mapping
 from typing import Any
@@ -17,7 +18,7 @@ from official.version import version
 # Like paths, these may differ from host to host. The data itself is compared.
 _PER_HOST = ("task_index", "model_dir", "output_dir", "pretrained", "verbose")
 # Raise it when the workers' messages change, so that two checkouts of one version cannot mix.
-_PROTOCOL = 8
+_PROTOCOL = 9
 
 
 def versions() -> dict[str, str]:
@@ -50,9 +51,12 @@ def check_versions(process_group: ProcessGroup) -> None:
 
 def check_same(process_group: ProcessGroup, local: Mapping[str, Any], advice: str) -> None:
     """Names the first entry in which a worker differs from the chief, on every worker."""
-    chief, *others = process_group.gather(dict(local))
-    for index, other in enumerate(others, start=1):
-        for name in chief | other:
-            if chief.get(name) != other.get(name):
-                values = f"worker 0 has {chief.get(name)}, and worker {index} has {other.get(name)}"
-                raise agreed(UserError(f"The workers differ in {name}: {values}.", advice=advice))
+    chief = process_group.value_of(0, dict(local))
+    own = json.loads(json.dumps(dict(local)))  # As the chief's has come.
+    fault = None
+    if differing := [name for name in chief | own if chief.get(name) != own.get(name)]:
+        name, index = differing[0], process_group.index
+        values = f"worker 0 has {chief.get(name)}, and worker {index} has {own.get(name)}"
+        fault = f"The workers differ in {name}: {values}."
+    if faults := list(filter(None, process_group.gather(fault))):
+        raise agreed(UserError(faults[0], advice=advice))

@@ -12,6 +12,7 @@ from official.command import extras, process, resuming
 from official.distribute import exits, launcher
 from official.distribute.cluster import LAUNCHER_VARIABLE, Cluster, find_cluster
 from official.distribute.layout import Layout
+from official.distribute.ports import protection
 from official.engine.observers.observer import Observer
 from official.errors import UserError
 from official.outputs.console import Console
@@ -151,7 +152,10 @@ def _launch(settings: Settings, layout: Layout, command: list[str]) -> None:
     if not settings.model_dir:  # Every start must find the same run.
         command = [*command, "--model_dir", str(model_dir.new_name(settings.model))]
     environment = process.environment(settings, layout)
-    launcher.launch(command, layout, settings.peer_timeout, settings.max_restarts, environment)
+    # A tracker may speak any protocol, such as that of MLflow's database.
+    ways = protection.ways_to_try(settings.port_protection, bool(settings.tracker))
+    timeout, max_restarts = settings.peer_timeout, settings.max_restarts
+    launcher.launch(command, layout, timeout, max_restarts, environment, ways)
 
 
 def _with_absolute_paths(

@@ -32,6 +32,7 @@ from official.run.results import Results
 from official.serving import saved_model, single_file, tasks
 from official.serving.formats import FORMATS
 from official.serving.predicting import Predictions
+from official.training import pretrained
 from official.training.task import Task
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ def train(job: Job, prepared: Prepared, observers: Sequence[Observer] = ()) -> R
         prepared.state,
         prepared.loaded,
     )
+    process_group.together(lambda: unsupported_layers.refuse(task.model))
     _announce_training(job, prepared)
     scored_data = state.progress.scored_data
     is_same_eval = loaded.choice.is_same_eval and scored_data in (None, loaded.choice.eval_digest)
@@ -189,9 +191,18 @@ def _run_config(job: Job, loaded: LoadedData) -> RunConfig:
         job.settings.model,
         dataclasses.asdict(job.settings),
         dataclasses.replace(loaded.identity, listed_by=listed_by),
-        agreement.versions(),
+        agreement.versions() | _version_of_pretrained(job),
         hardware=hardware.describe(job.settings, job.process_group.device_type),
     )
+
+
+def _version_of_pretrained(job: Job) -> dict[str, str]:
+    """A name on Hugging Face may later stand for other weights, so a run notes their commit."""
+    if job.config:
+        commit = job.config.versions.get("pretrained")
+    else:
+        commit = pretrained.downloaded_commit(getattr(job.settings, "pretrained", None))
+    return {"pretrained": commit} if commit else {}
 
 
 def _store(job: Job, loaded: LoadedData, run_config: RunConfig) -> None:
@@ -243,8 +254,6 @@ def _announce_training(job: Job, prepared: Prepared) -> None:
     if tuning.fixed_micro_batch_size(settings, model):
         log.info(tuning.PART_OF_THE_RECIPE.format(micro_batch_size))
     tuning.warn_of_idle_replicas(job.plan, settings.group_size)
-    for fault in unsupported_layers.find(model):
-        log.warning(f"Layouts will not agree. {fault}")
     if prepared.state.progress.step:
         log.info(f"Resuming at step {prepared.state.progress.step}.")
     if job.config:

@@ -128,6 +128,8 @@ def environment(settings: Settings, layout: Layout) -> dict[str, str]:
         **READ_AT_IMPORT,
         # Each GPU gets threads of its own to launch kernels, which decoding cannot hold up.
         "TF_GPU_THREAD_MODE": "gpu_private",
+        # The driver's largest, so that kernels which it compiles for a new card are kept.
+        "CUDA_CACHE_MAXSIZE": str(2**32),
         "HOROVOD_CYCLE_TIME": "1",
         "HOROVOD_GLOO_TIMEOUT_SECONDS": str(int(gloo_timeout)),
         "HOROVOD_STALL_CHECK_DISABLE": "1",

@@ -1,6 +1,7 @@
 """The life of a worker: join the process group, do the job, and leave without keeping anyone."""
 
 import dataclasses
+import logging
 import shlex
 import time
 import traceback
@@ -14,7 +15,7 @@ from official.command import modes, preparation, tuning
 from official.command.data import bad_examples, inspection, loading
 from official.command.job import Job, agree_on_job
 from official.command.process import QUIET_START, NeedsRestart
-from official.distribute import exits
+from official.distribute import devices, exits, last_save
 from official.distribute.assembly import assemble
 from official.distribute.layout import Layout
 from official.distribute.process_group import ProcessGroup
@@ -27,7 +28,9 @@ from official.training.settings import Settings
 from official.training.task import Task
 from official.utils.misc.distribution_utils import get_distribution_strategy
 
-_SECONDS_TO_NAME_A_LOST_PEER = 2
+log = logging.getLogger(__name__)
+
+_SECONDS_TO_COMPILE_KERNELS = 3600
 
 
 @dataclasses.dataclass
@@ -110,7 +113,7 @@ def in_process_group(
     do_job: Callable[[ProcessGroup], dict[str, Any]], settings: Settings, layout: Layout
 ) -> dict[str, Any]:
     """Calls `do_job` with the process group of `layout`, or with each of an elastic job."""
-    watchdog = Watchdog(settings.peer_timeout)
+    watchdog = Watchdog(settings.peer_timeout, _slow_start(layout))
 
     def make_strategy() -> tf.distribute.Strategy:
         return get_distribution_strategy(
@@ -150,6 +153,17 @@ def in_process_group(
     return results
 
 
+def _slow_start(layout: Layout) -> float:
+    """The seconds that this worker's cards may need before they can work at all."""
+    if not (devices.uses_gpu(layout) and devices.must_compile_kernels()):
+        return 0
+    log.warning(
+        "This TensorFlow has no kernels for so new a card. The driver compiles them once, which "
+        "may take 30 minutes or more. For the first hour, no worker is given up as stuck."
+    )
+    return _SECONDS_TO_COMPILE_KERNELS
+
+
 def _explain(error: BaseException, layout: Layout) -> RunError:
     if isinstance(error, RunError):
         return error
@@ -157,6 +171,6 @@ def _explain(error: BaseException, layout: Layout) -> RunError:
         return errors.stopped_without_saving()
     if isinstance(error, tf.errors.OpError):
         # If a peer is lost, a collective fails first, but the watchdog knows which peer it was.
-        time.sleep(_SECONDS_TO_NAME_A_LOST_PEER)
+        time.sleep(last_save.SECONDS_TO_NAME_A_LOST_PEER)
     trace = "".join(traceback.format_exception(error))
     return RunError(f"Worker {layout.cluster.index} failed:\n{trace}")

@@ -9,10 +9,12 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
+from official import seeded_random
 from official.datasets import order
 from official.datasets.source import Batch, Example, Rows, Source
 from official.distribute.devices import allowed_cores
 from official.errors import UserError
+from official.internals import graph_hooks
 
 _MOST_PARALLEL_READS = 32
 
@@ -108,13 +110,27 @@ class LocalBatchReader:
 
     @tf.autograph.experimental.do_not_convert
     def _load(self, index: tf.Tensor, key: tf.Tensor) -> Example:
-        example = self._source.example(index, key)
+        with seeded_random.SeededRandom(key).replacing_tf_random():
+            example = self._source.example(index, key)
+        _refuse_state(tf.compat.v1.get_default_graph())
         shapes = {
             f"{name}_shape": tf.shape(value)
             for name, value in example.items()
             if not value.shape.is_fully_defined()
         }
         return example | shapes | {"id": index, "key": key}
+
+
+def _refuse_state(graph: tf.Graph) -> None:
+    """An example must not depend on which others this replica has read before."""
+    nodes = graph_hooks.all_nodes(graph)
+    seeded_random.refuse_other_draws(nodes, "The data's source")
+    if any(node.op.startswith("Assign") for node in nodes):
+        raise UserError(
+            "The data's source changes a variable, as Keras's random layers do, so each layout "
+            "would get other examples.",
+            advice="Put such layers into the model, or use tf.random.",
+        )
 
 
 def to_tensors(rows: Rows) -> Batch:

@@ -100,6 +100,8 @@ def _true_entries(
         for index, thing in enumerate(pictures[image_id].things):
             entry = _entry(image_id, labels[thing.category], thing.box, area=thing.area)
             entry["iscrowd"] = int(thing.is_crowd)
+            if thing.is_difficult:  # pycocotools ignores what is in none of its ranges of size.
+                entry["area"] = -1
             entry["index_in_image"] = index
             entries.append(entry)
     return entries

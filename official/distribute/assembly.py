@@ -5,15 +5,19 @@ import secrets
 import socket
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import psutil
 import tensorflow as tf
 
 from official.distribute import network, self_check
 from official.distribute.cluster import LAUNCHER_VARIABLE, Cluster, split_address
+from official.distribute.heartbeats import Peers
 from official.distribute.process_group import ProcessGroup
 from official.distribute.watchdog import Watchdog
 from official.errors import RunError, UserError
+
+_ASKED_AT_ONCE = 64
 
 
 def assemble(
@@ -24,8 +28,11 @@ def assemble(
 ) -> ProcessGroup:
     """Returns the process group once every worker has come. Ends the process if one never does."""
     if cluster.size == 1:
-        return ProcessGroup(make_strategy(), watchdog)
-    with watchdog.deadline(lambda: _explain_absence(cluster, watchdog.timeout)):
+        process_group = ProcessGroup(make_strategy(), watchdog)
+        if process_group.device_type == "GPU" and process_group.num_replicas > 1:
+            watchdog.watch_devices()
+        return process_group
+    with watchdog.deadline(lambda: _explain_absence(cluster, watchdog.seconds_to_join)):
         process_group = ProcessGroup(make_strategy(), watchdog)
         if cluster.is_horovod and process_group.size != cluster.size:
             raise UserError(
@@ -34,25 +41,29 @@ def assemble(
                 advice="Start them with horovodrun, or install MPI's headers and build Horovod "
                 "again.",
             )
-        self_check.check_sharing(process_group)
-        _start_heartbeats(process_group, cluster, heartbeat_port)
+        join(process_group, cluster, heartbeat_port)
     return process_group
 
 
-def _start_heartbeats(process_group: ProcessGroup, cluster: Cluster, port: int) -> None:
-    host = own_host(cluster)
+def join(process_group: ProcessGroup, cluster: Cluster, heartbeat_port: int) -> None:
+    """Checks that the workers hear each other rightly, and starts their heartbeats."""
+    self_check.check_sharing(process_group)
+    host, port = own_host(cluster), heartbeat_port
     server = process_group.together(lambda: _listen(host, port) if process_group.is_chief else None)
-    invitation = server and [host, server.getsockname()[1], secrets.token_hex(16)]
-    host, port, token = process_group.gather(invitation)[0]
+    invitation: Any = server and [host, server.getsockname()[1], secrets.token_hex(16)]
+    host, port, token = process_group.value_of(0, invitation)
     place = cluster.addresses[cluster.index] if cluster.addresses else socket.gethostname()
     names = process_group.gather(f"Worker {process_group.index} ({place}, process {os.getpid()})")
-    connection = process_group.together(
-        lambda: None if server else _connect(host, port, process_group)
-    )
+    watchdog = process_group.watchdog
+    peers = Peers(token, watchdog.timeout)
     if server:
-        process_group.watchdog.serve(server, token, names)
-    elif connection:
-        process_group.watchdog.join(connection, token, names, process_group.index)
+        with peers.accepting(server):
+            process_group.share_error(None)  # That of a worker which cannot connect.
+        watchdog.serve(peers, names)
+    else:
+        connection = process_group.together(lambda: _connect(host, port, process_group))
+        peers.add_chief(connection, process_group.index)
+        watchdog.join(peers, names)
 
 
 def own_host(cluster: Cluster) -> str:
@@ -97,8 +108,10 @@ def _explain_absence(cluster: Cluster, timeout: float) -> RunError:
             return False
         return True
 
-    with ThreadPoolExecutor(64) as pool:
-        found = list(pool.map(answers, cluster.addresses))
+    # If each of many workers asked all others, they would flood the network.
+    asked = cluster.addresses if cluster.index == 0 else cluster.addresses[:_ASKED_AT_ONCE]
+    with ThreadPoolExecutor(_ASKED_AT_ONCE) as pool:
+        found = list(pool.map(answers, asked))
     absent = [f"Worker {i} ({cluster.addresses[i]})" for i, ok in enumerate(found) if not ok]
     who = ", ".join(absent) or f"One of the {cluster.size} workers"
     # Where a launcher or scheduler starts the workers, nobody forgot one, and a retry may work.

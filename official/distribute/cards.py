@@ -9,6 +9,8 @@ import socket
 import sys
 from pathlib import Path
 
+OWN_SLICE_VARIABLE = "SAMESTEP_OWN_MIG_SLICE"  # Set by the launcher for a worker that has one.
+
 _BUS_ID_BYTES = 32
 _WSL_DRIVERS = ("usr/lib/wsl/lib/libcuda.so*", "usr/lib/*-linux-gnu/libcuda.so.1")
 
@@ -20,6 +22,20 @@ def has_nvidia_card(root: Path = Path("/")) -> bool:
     # WSL 2 has one device for the cards of all makers, so the driver must tell.
     has_driver = any(any(root.glob(pattern)) for pattern in _WSL_DRIVERS)
     return has_driver and (root / "dev/dxg").exists()
+
+
+def mig_slices() -> list[str]:
+    """Those that CUDA_VISIBLE_DEVICES lists. A process can use only the first."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    return [entry.strip() for entry in listed if entry.strip().startswith("MIG-")]
+
+
+def own_slice(index: int, workers: int) -> dict[str, str]:
+    """The variables that give a local worker a MIG slice of its own, if there is one for each."""
+    slices = mig_slices()
+    if len(slices) < workers:
+        return {}
+    return {"CUDA_VISIBLE_DEVICES": slices[index], OWN_SLICE_VARIABLE: "1"}
 
 
 def bus_ids() -> list[str]:

@@ -89,11 +89,10 @@ def split_address(address: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-def bypass_proxies(hosts: Sequence[str]) -> None:
-    """gRPC and Horovod send even cluster traffic to `http_proxy`, unless the host is listed."""
-    for name in ("no_grpc_proxy", "no_proxy"):
-        listed = os.environ.get(name) or os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-        os.environ[name] = ",".join(filter(None, [listed, *dict.fromkeys(hosts)]))
+def bypass_proxies(variable: str, hosts: Sequence[str]) -> None:
+    """gRPC and Horovod send even cluster traffic to a proxy, unless `variable` lists the host."""
+    listed = os.environ.get(variable) or os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    os.environ[variable] = ",".join(filter(None, [listed, *dict.fromkeys(hosts)]))
 
 
 def is_loopback(host: str) -> bool:

@@ -1,6 +1,7 @@
 """Chooses this worker's devices and threads. All of it must happen before TensorFlow runs an op."""
 
 import logging
+import math
 import os
 import platform
 import re
@@ -51,6 +52,8 @@ def choose_gpus(layout: Layout, visible: int) -> list[int]:
         "CUDA_VISIBLE_DEVICES" in os.environ and not cluster.is_horovod
     )
     wanted = layout.num_gpus or 1
+    if wanted in (1, -1) and cards.OWN_SLICE_VARIABLE in os.environ:
+        return [0]
     if wanted == -1 and _has_own_gpus_from_slurm():
         return list(range(visible))
     each = max(visible // cluster.local_size, 1) if wanted == -1 else wanted
@@ -70,6 +73,14 @@ def _has_own_gpus_from_slurm() -> bool:
     """Slurm 23.11 moved --gpus-per-task from the first variable to the second."""
     per_task = os.environ.get("SLURM_TRES_PER_TASK", "")
     return "SLURM_GPUS_PER_TASK" in os.environ or bool(re.search(r"\bgres[/:]gpu\b", per_task))
+
+
+def must_compile_kernels() -> bool:
+    """Whether a card is newer than all that this TensorFlow has kernels for, as Blackwell is."""
+    built_for = tf.sysconfig.get_build_info().get("cuda_compute_capabilities", ())  # As "sm_89".
+    newest = max((int(re.sub(r"\D", "", name)) // 10 for name in built_for), default=math.inf)
+    details = map(tf.config.experimental.get_device_details, tf.config.list_physical_devices("GPU"))
+    return any(about.get("compute_capability", (0, 0))[0] > newest for about in details)
 
 
 def claimed_gpus() -> list[int]:

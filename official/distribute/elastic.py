@@ -57,6 +57,6 @@ def run(
             hvd.shutdown()
             hvd.init()
 
-    bypass_proxies([os.environ["HOROVOD_GLOO_RENDEZVOUS_ADDR"]])
+    bypass_proxies("no_proxy", [os.environ["HOROVOD_GLOO_RENDEZVOUS_ADDR"]])
     watchdog.watch_self()
     return elastic.run_fn(attempt, regroup)(_Membership())

@@ -34,7 +34,8 @@ def run_main(main: Callable[[], int | None]) -> NoReturn:
 
 def abandon(error: RunError) -> NoReturn:
     """Ends the process now, from any thread. A normal exit would wait for the lost peers."""
-    announce(error)
+    if not error.already_shown:
+        announce(error)
     with contextlib.suppress(OSError, RuntimeError):
         futures.wait(saves_under_way, _SECONDS_TO_FINISH_SAVING)
         sys.stdout.flush()
@@ -63,6 +64,18 @@ def first_announced(folder: str) -> RunError | None:
         return errors.from_json(json.loads(_error_file(folder).read_text()))
     except (FileNotFoundError, ValueError):
         return None
+
+
+def ask_launcher_to_wait() -> None:
+    """The local launcher would else end this worker soon after another one has failed."""
+    if folder := os.environ.get(LAUNCHER_VARIABLE):
+        with contextlib.suppress(OSError):
+            Path(folder, f"{os.getpid()}.saving").touch()
+
+
+def saving_workers(folder: str) -> list[int]:
+    """For the local launcher: the process ids of the workers that have asked it to wait."""
+    return [int(path.stem) for path in Path(folder).glob("*.saving")]
 
 
 def stop_signals() -> list[signal.Signals]:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 Message = dict[str, Any]
+_SECONDS_BETWEEN_LOOKS = 0.02
 _MOST_BYTES = 1 << 20  # Of one message.
 
 
@@ -56,8 +57,24 @@ class Peers:
         self._selector = selectors.DefaultSelector()
         self._connections: set[_Connection] = set()
 
-    def accept_from(self, server: socket.socket) -> None:
-        self._selector.register(server, selectors.EVENT_READ)
+    @contextlib.contextmanager
+    def accepting(self, server: socket.socket) -> Iterator[None]:
+        """The workers connect during the block. They may be more than the kernel would queue."""
+        has_ended = threading.Event()
+
+        def accept() -> None:
+            while not has_ended.is_set():
+                self._accept(server)
+
+        server.settimeout(_SECONDS_BETWEEN_LOOKS)
+        thread = threading.Thread(target=accept, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            has_ended.set()
+            thread.join()
+        self._selector.register(server, selectors.EVENT_READ)  # For the last of them.
 
     def add_chief(self, stream: socket.socket, own_index: int) -> None:
         self._add(stream, peer=0).send({"token": self._token, "index": own_index})
@@ -80,7 +97,7 @@ class Peers:
                     yield from self._read(key.data)
                 else:
                     assert isinstance(key.fileobj, socket.socket)
-                    self._add(key.fileobj.accept()[0], peer=None)
+                    self._accept(key.fileobj)
         for connection in list(self._connections):
             if connection.heard_at < started - self._timeout:
                 yield from self._drop(connection, TimeoutError())
@@ -99,6 +116,10 @@ class Peers:
             else:
                 yield from self._drop(connection, ConnectionError())
                 return
+
+    def _accept(self, server: socket.socket) -> None:
+        with contextlib.suppress(TimeoutError, ConnectionError):
+            self._add(server.accept()[0], peer=None)
 
     def _add(self, stream: socket.socket, peer: int | None) -> _Connection:
         connection = _Connection(stream, peer)

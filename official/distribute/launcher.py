@@ -1,23 +1,24 @@
 """Starts workers on this machine, over loopback, and sees to it that none outlives the job."""
 
 import contextlib
-import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from types import FrameType
 
 import psutil
 
-from official.distribute import exits, pinning
+from official.distribute import cards, exits, pinning, rendezvous
 from official.distribute.cluster import LAUNCHER_VARIABLE
 from official.distribute.layout import Layout
+from official.distribute.ports import protection
+from official.distribute.ports.worker_network import Worker, WorkerNetwork
+from official.distribute.watchdog import PATIENCE
 from official.errors import RunError, Stopped, UserError, printable
 
 _GRACE_SECONDS = 3  # Once a worker has failed, the others get this long to leave by themselves.
@@ -30,48 +31,64 @@ def launch(
     timeout: float,
     max_restarts: int = 0,
     env: Mapping[str, str] | None = None,
+    protections: Sequence[str] = protection.ways_to_try("auto"),
 ) -> None:
-    """Runs `command` once for each worker. Raises the first worker's error, if there is one."""
+    """Runs `command` once for each worker. Raises the first worker's error, if there is one.
+
+    Args:
+        command: What a worker runs.
+        layout: How many workers there are, and how they find each other.
+        timeout: As --peer_timeout.
+        max_restarts: As --max_restarts.
+        env: The workers get these variables besides those of this process.
+        protections: The ways to protect the workers' ports. The first that works is taken.
+    """
     signals: list[int] = []  # Those that this process got. They end the job for good.
     env = {**os.environ, **(env or {})}
+    ways = protections if layout.workers_to_start else ["off"]  # A lone worker serves nobody.
+
+    def launch_once() -> None:
+        with protection.network_for_workers(ways) as network:
+            _launch_once(command, env, layout, network, timeout, signals)
+
     for restart in range(1, max_restarts + 1):
         try:
-            return _launch_once(command, env, layout, timeout, signals)
+            return launch_once()
         except RunError as error:
             if signals or isinstance(error, UserError):
                 raise
             notice = f"{error.cause} Restart {restart} of {max_restarts}."
             print(printable(notice), file=sys.stderr, flush=True)
-    return _launch_once(command, env, layout, timeout, signals)
+    return launch_once()
 
 
 def _launch_once(
-    command: Sequence[str], env: dict[str, str], layout: Layout, timeout: float, signals: list[int]
+    command: Sequence[str],
+    env: dict[str, str],
+    layout: Layout,
+    network: WorkerNetwork,
+    timeout: float,
+    signals: list[int],
 ) -> None:
-    count = max(count_gpus() if layout.workers_to_start < 0 else layout.workers_to_start, 1)
+    count = max(layout.workers_to_start, 1)
+    if layout.workers_to_start < 0:
+        count = max(len(cards.mig_slices()) or count_gpus(), 1)
     cpus = pinning.plan(count, layout.num_gpus)
-    rendezvous = {"horovod": _horovod_ranks, "multi_worker_mirrored": _tf_configs}.get(
-        layout.strategy, _no_cluster
-    )
     with (
         tempfile.TemporaryDirectory(prefix="samestep-") as folder,
-        rendezvous(count) as environments,
+        rendezvous.for_workers(layout.strategy, count, network) as environments,
         contextlib.ExitStack() as cleanup,
     ):
         workers = []
         for index, environment in enumerate(environments):
-            worker = subprocess.Popen(
-                command,
-                env=env | environment | {LAUNCHER_VARIABLE: folder},
-                stdin=subprocess.PIPE,  # Closes when this process dies; see `follow_launcher`.
-                start_new_session=True,  # Ctrl-C reaches this process alone, which passes it on.
-            )
+            own = environment | cards.own_slice(index, count) | {LAUNCHER_VARIABLE: folder}
+            worker = network.start(command, env | own)
             cleanup.enter_context(worker)
             cleanup.callback(worker.kill)
             if cpus:
                 os.sched_setaffinity(worker.pid, cpus[index])
             workers.append(worker)
-        ending = _wait(workers, timeout, signals)
+        ending = _wait(workers, folder, timeout, signals)
         failure = exits.first_announced(folder) or ending
     if failure:
         raise failure
@@ -90,7 +107,7 @@ def follow_launcher() -> None:
 
 
 def _wait(
-    workers: Sequence[subprocess.Popen[bytes]], timeout: float, signals: list[int]
+    workers: Sequence[Worker], folder: str, timeout: float, signals: list[int]
 ) -> RunError | None:
     """Waits for the workers, but not for long once one has ended or all are frozen."""
 
@@ -107,6 +124,8 @@ def _wait(
     try:
         while True:
             statuses, now = [worker.poll() for worker in workers], time.monotonic()
+            if savers := exits.saving_workers(folder):
+                return _wait_for_last_save(workers, savers, PATIENCE * timeout)
             for index, status in enumerate(statuses):
                 if status and not failure:
                     failure, gives_up_at = _describe(index, status), now + _GRACE_SECONDS
@@ -123,6 +142,19 @@ def _wait(
             signal.signal(number, handler)
 
 
+def _wait_for_last_save(
+    workers: Sequence[Worker], savers: Collection[int], seconds: float
+) -> RunError:
+    """Ends the others first. A saver may be waiting for one, in a collective of Horovod's."""
+    for worker in workers:
+        if worker.pid not in savers:
+            worker.kill()
+    for worker in workers:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            worker.wait(seconds)
+    return RunError("A worker was lost.")
+
+
 def _describe(index: int, status: int) -> RunError:
     if status in (-signal.SIGTERM, Stopped.status):
         return Stopped("Stopped before training began.")
@@ -132,7 +164,7 @@ def _describe(index: int, status: int) -> RunError:
     return kind(f"Worker {index} ended with status {status}.")
 
 
-def _is_frozen(worker: subprocess.Popen[bytes]) -> bool:
+def _is_frozen(worker: Worker) -> bool:
     return worker.returncode is None and psutil.Process(worker.pid).status() == "stopped"
 
 
@@ -140,38 +172,3 @@ def count_gpus() -> int:
     """Asks another process, so that this one need not load TensorFlow."""
     output = subprocess.check_output([sys.executable, "-c", _COUNT_GPUS], stderr=subprocess.DEVNULL)
     return int(output.split()[-1])
-
-
-@contextlib.contextmanager
-def _no_cluster(count: int) -> Iterator[list[dict[str, str]]]:
-    yield [{}]
-
-
-@contextlib.contextmanager
-def _tf_configs(count: int) -> Iterator[list[dict[str, str]]]:
-    with contextlib.ExitStack() as stack:
-        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        cluster = {"worker": [f"127.0.0.1:{probe.getsockname()[1]}" for probe in probes]}
-    yield [
-        {"TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})}
-        for index in range(count)
-    ]
-
-
-@contextlib.contextmanager
-def _horovod_ranks(count: int) -> Iterator[list[dict[str, str]]]:
-    """Does what `horovodrun --gloo` does, but listens on loopback alone."""
-    from horovod.runner import gloo_run
-    from horovod.runner.common.util import hosts
-    from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
-
-    slots = hosts.get_host_assignments(hosts.parse_hosts(f"localhost:{count}"), count)
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    with RendezvousHTTPServer(("127.0.0.1", 0), RendezvousHandler, verbose=False) as server:
-        server.init(slots)
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        shared = gloo_run.create_run_env_vars("127.0.0.1", [loopback], str(server.server_port))
-        try:
-            yield [shared | gloo_run.create_slot_env_vars(slot) for slot in slots]
-        finally:
-            server.shutdown()

@@ -19,6 +19,7 @@ import tensorflow as tf
 
 from official.distribute import all_reduce, network
 from official.distribute.cluster import Cluster, bypass_proxies, is_loopback, split_address
+from official.distribute.ports.worker_network import PROTECTED_VARIABLE
 from official.errors import UserError, agreed
 from official.internals import strategy_hooks
 
@@ -35,7 +36,8 @@ class MultiWorkerStrategy(tf.distribute.MultiWorkerMirroredStrategy):
     def __init__(self, cluster: Cluster, devices: list[str], all_reduce_alg: str | None) -> None:
         if cluster.addresses:
             _check_port_is_free(cluster.addresses[cluster.index])
-            bypass_proxies([split_address(address)[0] for address in cluster.addresses])
+            hosts = [split_address(address)[0] for address in cluster.addresses]
+            bypass_proxies("no_grpc_proxy", hosts)
             strategy_hooks.disable_coordination_service()
         options = tf.distribute.experimental.CommunicationOptions(
             implementation=_Implementation.RING
@@ -56,7 +58,8 @@ class MultiWorkerStrategy(tf.distribute.MultiWorkerMirroredStrategy):
 def _private_if_local(cluster: Cluster) -> Iterator[None]:
     """Anyone who reaches the port that the block opens can run code."""
     addresses = list(map(split_address, cluster.addresses))
-    if not addresses or not all(is_loopback(host) for host, _ in addresses):
+    is_local = addresses and all(is_loopback(host) for host, _ in addresses)
+    if not is_local or PROTECTED_VARIABLE in os.environ:
         yield
         return
     _, port = addresses[cluster.index]

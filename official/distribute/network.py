@@ -15,19 +15,20 @@ from official.distribute.cluster import MAX_WORKERS, is_loopback
 
 
 def listen_as(host: str, port: int) -> socket.socket:
-    """Listens for peers that know this machine as `host`: on loopback alone, if that will do.
-
-    All workers connect at once, so the queue is as long as the kernel allows. The limit of open
-    files is raised for them too, since the usual one is 1,024.
-    """
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError):  # macOS reports a limit that it does not grant.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    """Listens for peers that know this machine as `host`: on loopback alone, if that will do."""
+    allow_many_files()
     if not is_loopback(host):
         return listen_everywhere(port)
     families = {family for family, *_ in socket.getaddrinfo(host, port)}
     family = socket.AF_INET if socket.AF_INET in families else socket.AF_INET6
     return socket.create_server((host, port), family=family, backlog=MAX_WORKERS)
+
+
+def allow_many_files() -> None:
+    """The chief has a connection to each worker, and the usual limit of open files is 1,024."""
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):  # macOS reports a limit that it does not grant.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
 
 def listen_everywhere(port: int) -> socket.socket:

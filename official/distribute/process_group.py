@@ -58,6 +58,8 @@ class ProcessGroup:
         if self.size == 1:
             return [content]
         sizes = self.sum(np.eye(1, self.size, self.index, np.int64)[0] * len(content))
+        if not sizes.any():
+            return [b""] * self.size
         starts = np.concatenate([[0], np.cumsum(sizes)])
         # Each worker fills its own stretch of a buffer of zeros, so the sum holds them all.
         words = np.zeros(starts[-1] // 8 + 1, np.int64)
@@ -70,7 +72,13 @@ class ProcessGroup:
 
     def gather(self, value: Any) -> list[Any]:
         """Returns every worker's `value`, which must be JSON."""
-        return [json.loads(content) for content in self.gather_bytes(json.dumps(value).encode())]
+        own = b"" if value is None else json.dumps(value).encode()  # Most often, all have None.
+        return [json.loads(content) if content else None for content in self.gather_bytes(own)]
+
+    def value_of(self, worker: int, value: T) -> T:
+        """Returns that worker's `value`, which must be JSON. The others' are not sent."""
+        shared: T = self.gather(value if self.index == worker else None)[worker]
+        return shared
 
     def together(self, work: Callable[[], T], patient: bool = True) -> T:
         """Does slow `work` on every worker. If it fails on one, it raises that error on all."""
@@ -85,19 +93,19 @@ class ProcessGroup:
 
     def on_chief(self, work: Callable[[], T]) -> T:
         """Does slow `work` on the chief. All get its result, which must be JSON, or its error."""
-        result = self.together(work if self.is_chief else lambda: None)
-        shared: T = self.gather(result)[0]
+        result: Any = self.together(work if self.is_chief else lambda: None)
+        shared: T = self.value_of(0, result)
         return shared
 
     def share_error(self, error: RunError | None) -> None:
         """Raises on every worker the first error that any of them has."""
-        reports = self.gather(error and errors.to_json(error))
-        for index, report in enumerate(reports):
-            if report:
-                first = errors.from_json(report)
-                if index:
-                    first.cause = f"Worker {index}: {first.cause}"
-                raise agreed(first)
+        has_failed = self.gather(True if error else None)
+        if any(has_failed):
+            index = has_failed.index(True)
+            first = errors.from_json(self.value_of(index, errors.to_json(error) if error else {}))
+            if index:
+                first.cause = f"Worker {index}: {first.cause}"
+            raise agreed(first)
 
     def sum(self, words: np.ndarray) -> np.ndarray:
         """Adds up an int64 array over the workers."""

@@ -7,7 +7,6 @@ chief ends the job when a worker falls silent or when nobody advances.
 
 import contextlib
 import signal
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +16,8 @@ from typing import Any, NoReturn
 from official import errors
 from official.distribute import exits
 from official.distribute.heartbeats import Message, Peers
-from official.errors import RunError
+from official.distribute.last_save import LastSave
+from official.errors import RunError, Stopped
 
 _BEAT_SECONDS = 0.2
 _BEATS_A_SECOND = 500  # The most that the chief is to hear. In a large cluster, each worker slows.
@@ -25,13 +25,22 @@ PATIENCE = 10  # Work that cannot show its progress may take this many time-outs
 
 
 class Watchdog:
-    """One worker's part in the watch. Until `serve` or `join` is called it only keeps flags."""
+    """One worker's part in the watch. Until `serve` or `join` is called it only keeps flags.
 
-    def __init__(self, timeout: float = 300) -> None:
+    Args:
+        timeout: As --peer_timeout.
+        slow_start: For this many seconds from now, no worker is taken to be absent or stuck.
+    """
+
+    def __init__(self, timeout: float = 300, slow_start: float = 0) -> None:
         self.timeout = timeout
+        self.seconds_to_join = max(timeout, slow_start)
+        self.last_save: LastSave | None = None  # The chief's, for when another worker is lost.
+        self.save_for_chief: LastSave | None = None  # One other worker's, for when the chief is.
         self.stop_requested = False  # Set it on one worker, and it spreads to all.
         self._ticks = 0
         self._patient_until = 0.0
+        self._starting_until = self._after(slow_start)
         self._is_waiting = False
         self._names: Sequence[str] = ()
         self._peers: Peers | None = None
@@ -67,8 +76,8 @@ class Watchdog:
 
     @contextlib.contextmanager
     def deadline(self, explain: Callable[[], RunError]) -> Iterator[None]:
-        """Ends the process if the block outlasts the time-out."""
-        timer = threading.Timer(self.timeout, lambda: exits.abandon(explain()))
+        """Ends the process if the block outlasts the time to join."""
+        timer = threading.Timer(self.seconds_to_join, lambda: exits.abandon(explain()))
         timer.daemon = True
         timer.start()
         try:
@@ -94,19 +103,15 @@ class Watchdog:
             for number, handler in handlers.items():
                 signal.signal(number, handler)
 
-    def serve(self, server: socket.socket, token: str, names: Sequence[str]) -> None:
+    def serve(self, peers: Peers, names: Sequence[str]) -> None:
         """Starts the chief's side. `names` say how messages call each worker."""
-        self._names = names
-        self._peers = Peers(token, self.timeout)
-        self._peers.accept_from(server)
-        _in_background(self._judge, self._peers)
+        self._peers, self._names = peers, names
+        _in_background(self._judge, peers)
 
-    def join(self, connection: socket.socket, token: str, names: Sequence[str], index: int) -> None:
+    def join(self, chief: Peers, names: Sequence[str]) -> None:
         """Starts the side of any other worker."""
-        self._names = names
-        self._peers = Peers(token, self.timeout)
-        self._peers.add_chief(connection, index)
-        _in_background(self._beat, self._peers)
+        self._peers, self._names = chief, names
+        _in_background(self._beat, chief)
 
     def watch_self(self) -> None:
         """For an elastic job: a stuck worker ends itself, and the rest go on."""
@@ -121,6 +126,20 @@ class Watchdog:
 
         _in_background(watch)
 
+    def watch_devices(self) -> None:
+        """For the only worker: its GPUs wait for each other in NCCL, which has no time-out."""
+
+        def watch() -> None:
+            ticks, seconds = None, 0
+            while not self._done:
+                time.sleep(1)  # These are counted, so that a pause by Ctrl-Z is not.
+                has_advanced = ticks != (ticks := self._state()["ticks"])
+                seconds = seconds + 1 if self._is_waiting and not has_advanced else 0
+                if seconds >= self.timeout:
+                    exits.abandon(self._stall("The training step"))
+
+        _in_background(watch)
+
     def finish(self) -> None:
         """Waits until no worker needs this one any more."""
         self._done = self._is_waiting = True
@@ -129,13 +148,24 @@ class Watchdog:
 
     def abort(self, error: RunError) -> NoReturn:
         """Ends this worker and, with the same message, all others."""
+        self._end(error, last_save=None)
+
+    def _end(self, error: RunError, last_save: LastSave | None) -> NoReturn:
         self._ending.acquire()
         if self._peers:
             self._peers.send(error=errors.to_json(error))
+        if last_save and not isinstance(error, Stopped):  # That is a second Ctrl-C.
+            last_save.offer(error, self.timeout, seconds_to_write=PATIENCE * self.timeout)
         exits.abandon(error)
 
+    def _stall(self, who: str) -> RunError:
+        return RunError(
+            f"{who} is stuck: nothing has advanced for {self.timeout:g} s.",
+            advice="If it is only slow, raise --peer_timeout.",
+        )
+
     def _state(self) -> Message:
-        if self._after(0) < self._patient_until:
+        if self._after(0) < max(self._patient_until, self._starting_until):
             self.tick()
         return {"ticks": self._ticks, "waiting": self._is_waiting, "done": self._done}
 
@@ -151,7 +181,7 @@ class Watchdog:
                 self._lose(peer, message)
                 continue
             if "error" in message:
-                self.abort(errors.from_json(message["error"]))
+                self._end(errors.from_json(message["error"]), self.last_save)
             if message.get("stop"):
                 self.stop_requested = True
             if message.get("all_done"):
@@ -163,7 +193,8 @@ class Watchdog:
         if isinstance(error, TimeoutError):
             fault = f"has been silent for {self.timeout:g} s: it is frozen, or the link is cut"
         if not (self._done and self._beats.get(peer, {}).get("done")):
-            self.abort(RunError(f"{self._names[peer]} {fault}."))
+            last_save = self.last_save if peer else self.save_for_chief
+            self._end(RunError(f"{self._names[peer]} {fault}."), last_save)
         if peer == 0:
             self._all_done.set()
 
@@ -185,13 +216,7 @@ class Watchdog:
                 stalls_at = self._after(self.timeout + 5 * self._beat_seconds)
             if self._after(0) > stalls_at:
                 stuck = [n for n, b in zip(self._names, beats, strict=True) if not b.get("waiting")]
-                who = f"{' and '.join(stuck)} is stuck" if stuck else "The training step is stuck"
-                self.abort(
-                    RunError(
-                        f"{who}: nothing has advanced for {self.timeout:g} s.",
-                        advice="If it is only slow, raise --peer_timeout.",
-                    )
-                )
+                self._end(self._stall(" and ".join(stuck) or "The training step"), self.last_save)
             self._listen(peers)
 
     @staticmethod

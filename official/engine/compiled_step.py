@@ -8,10 +8,12 @@ import numpy as np
 import optree
 import tensorflow as tf
 
+from official import seeded_random
 from official.datasets.source import Batch
 from official.engine.observers.observer import Observer
 from official.engine.step import HOST, Controls, Step, StepResult
 from official.engine.tracing import graphs
+from official.internals import graph_hooks
 from official.portable import determinism
 
 
@@ -19,10 +21,10 @@ class CompiledStep:
     """What `tf.function(step.run)` would be, with less work for each call."""
 
     def __init__(
-        self, step: Step, warns_of_races: bool, observers: Sequence[Observer] = ()
+        self, step: Step, is_deterministic: bool, observers: Sequence[Observer] = ()
     ) -> None:
         self._step = step
-        self._warns_of_races = warns_of_races
+        self._is_deterministic = is_deterministic
         self._observers = observers
         self._structure: Any = None  # That of a `StepResult`, once the step is traced.
 
@@ -46,8 +48,10 @@ class CompiledStep:
             return tensors
 
         traced = graphs.trace(step, *self._step.input_specs)
-        if self._warns_of_races:
-            determinism.warn_of_races(traced.graph)
+        nodes = graph_hooks.all_nodes(traced.graph)
+        seeded_random.refuse_other_draws(nodes, "The model")
+        if self._is_deterministic:
+            determinism.refuse_races(nodes)
         for observer in self._observers:
             observer.on_graph(traced.graph)
         return traced

@@ -9,6 +9,7 @@ import numpy as np
 import safetensors.numpy
 import tensorflow as tf
 
+from official import seeded_random
 from official.datasets.order import Plan
 from official.datasets.pipeline import LocalBatchReader
 from official.datasets.source import Batch, Source
@@ -18,6 +19,7 @@ from official.engine.feed import to_device
 from official.engine.observers.observer import Observer
 from official.engine.sums import fixed_point
 from official.engine.tracing import graphs, keras_layers
+from official.internals import graph_hooks
 from official.training.task import Task
 
 
@@ -122,6 +124,7 @@ class ExactEvaluator:
         strategy = self._process_group.strategy
         with strategy.scope():
             traced = graphs.trace(score, spec)
+        seeded_random.refuse_other_draws(graph_hooks.all_nodes(traced.graph), "The model")
         for observer in self._observers:
             observer.on_graph(traced.graph)
         replicas = range(len(self._process_group.devices))

@@ -30,6 +30,7 @@ from official.engine.optimizer import learning_rate
 from official.engine.saving import Saver
 from official.engine.state import State, weights_that_must_be_finite
 from official.engine.step import Controls, Step, StepResult, has_changed_nothing
+from official.engine.survivor import Survivor
 from official.errors import RunError
 from official.run.checkpoints import Checkpoints
 from official.training.task import Task
@@ -104,6 +105,7 @@ class TrainingLoop:
         self._saver = Saver(checkpoints, self.settings, process_group)
         finite_names = list(weights_that_must_be_finite(state.model))
         self._take_snapshot = functools.partial(state.snapshot, process_group, finite_names)
+        self._survivor = Survivor(process_group, self._saver, checkpoints)
         self._speedometer = _Speedometer()
         self._reporter = futures.ThreadPoolExecutor(1, thread_name_prefix="reporter")
         # The reporter's thread touches this only while a step runs, and the loop only between.
@@ -111,22 +113,26 @@ class TrainingLoop:
 
     def run(self) -> bool:
         """Trains to the end, and returns True; or saves and returns False when told to stop."""
-        try:
-            with contextlib.ExitStack() as stack:
-                for observer in self.observers:
-                    stack.enter_context(observer.watching())
-                while self._go_on():
-                    self.train_step()
-                    self.process_group.between_steps()
-        except Exception as error:
+        with self._survivor:
             try:
-                self._rescue(error)
-            except RunError:  # Most likely for the same cause.
-                log.info("The steps since the last checkpoint could not be saved.")
-            raise
+                self._train()
+            except Exception as error:
+                try:
+                    self._rescue(error)
+                except RunError:  # Most likely for the same cause.
+                    log.info("The steps since the last checkpoint could not be saved.")
+                raise
         if not self.stop_agreed:
             log.info(self.reason_to_end())
         return not self.stop_agreed
+
+    def _train(self) -> None:
+        with contextlib.ExitStack() as stack:
+            for observer in self.observers:
+                stack.enter_context(observer.watching())
+            while self._go_on():
+                self.train_step()
+                self.process_group.between_steps()
 
     def _go_on(self) -> bool:
         """Saves and evaluates if that is due, and returns whether there is another step."""
@@ -227,6 +233,8 @@ class TrainingLoop:
             self.is_between_steps = has_changed_nothing(error)
             raise
         self.is_between_steps = not result.status.applies
+        if not self._survivor.can_trust_sums:
+            raise tf.errors.AbortedError(None, None, "The step's sums cannot be trusted.")
         return result
 
     def evaluate(self) -> None:
@@ -267,7 +275,14 @@ class TrainingLoop:
             self.saved_step = self.progress.step
 
     def _rescue(self, error: Exception) -> None:
-        """Saves what has been trained, if that is a whole step and all workers know of `error`."""
+        """Saves what has been trained, if that is a whole step."""
+        may_have_lost_a_peer = isinstance(error, tf.errors.OpError) and self.process_group.size > 1
+        if (
+            may_have_lost_a_peer
+            and self.is_between_steps
+            and self._survivor.save_if_asked(self.progress.step, self._take_snapshot)
+        ):
+            return
         is_agreed = isinstance(error, RunError) and error.on_every_worker
         if not (self.is_between_steps and (is_agreed or self.process_group.size == 1)):
             self._saver.finish_alone()

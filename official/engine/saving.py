@@ -12,7 +12,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent import futures
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +30,11 @@ _SECONDS_BETWEEN_LOOKS = 0.5  # In a cluster, a look at the clock is a collectiv
 _MOST_STEPS_BETWEEN_LOOKS = 50
 
 
+class _Unverified(NamedTuple):
+    snapshot: Snapshot
+    write: Callable[[], None]
+
+
 class Saver:
     """Says when a save is due, and writes it. Every worker calls it at the same points."""
 
@@ -41,7 +46,7 @@ class Saver:
         self._process_group = process_group
         self._thread = futures.ThreadPoolExecutor(1, thread_name_prefix="saver")
         self._stage: futures.Future[Any] | None = None
-        self._unverified: tuple[int, Callable[[], None]] | None = None  # A step, and its writing.
+        self._unverified: _Unverified | None = None
         self._last_start = self._last_look = time.monotonic()
         self._steps_since_look = 0
         self._steps_between_looks = 1
@@ -70,13 +75,13 @@ class Saver:
             self._start_stage(both_stages)
         else:
             self._start_stage(examine)
-            self._unverified = snapshot.step, write
+            self._unverified = _Unverified(snapshot, write)
 
     def verify_and_start_writing(self) -> None:
         """Waits for the hashes. From then on, the save needs nothing more of the loop."""
         unverified, self._unverified = self._unverified, None
         if unverified:
-            step, write = unverified
+            step, write = unverified.snapshot.step, unverified.write
             own_hashes = self._process_group.together(self._finish_stage)
             by_worker = self._process_group.gather(own_hashes)
             state.check_same_hashes([sha for worker in by_worker for sha in worker], step)
@@ -92,6 +97,18 @@ class Saver:
         """As `finish`, when the other workers cannot be asked. An unverified snapshot is lost."""
         with self._process_group.watchdog.patient():
             self._finish_stage()
+
+    def save_without_peers(self, take_snapshot: Callable[[], Snapshot]) -> bool:
+        """After a peer is lost. Their weights cannot be compared, so no older checkpoint goes."""
+        unverified, self._unverified = self._unverified, None
+        self._finish_stage()
+        snapshots = [unverified.snapshot] if unverified else []  # It may be that of the best step.
+        for snapshot in (*snapshots, take_snapshot()):
+            if snapshot.kept_step not in (None, snapshot.step, *self._checkpoints.steps()):
+                return False  # It would name a best checkpoint that the chief has not written.
+            state.check_same_hashes(_examine(snapshot), snapshot.step)
+            self._checkpoints.save(snapshot.step, snapshot.content, sys.maxsize, snapshot.kept_step)
+        return True
 
     @contextlib.contextmanager
     def finishing(self) -> Iterator[None]:

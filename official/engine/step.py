@@ -141,7 +141,10 @@ class Step:
         totals_by_replica = self._process_group.run(self._sum_on_replica, inputs)
         totals = totals_by_replica[0]
 
-        sums, status = self._check_sums(totals, control_vector)
+        # If a peer is lost, no replica may update unless all sums have reached all of them.
+        others = totals_by_replica[1:] if self._process_group.size > 1 else ()
+        with tf.control_dependencies(tf.nest.flatten(others)):
+            sums, status = self._check_sums(totals, control_vector)
 
         # TensorFlow keeps int32 on the host, so a GPU's `cond` needs no copy of this.
         applies = tf.cast(status.applies, tf.int32)
@@ -247,7 +250,6 @@ class Step:
         self, totals: GlobalSums, control_vector: tf.Tensor
     ) -> tuple[Sums[tf.Tensor], StepStatus]:
         """Reads the first replica's totals on the host, and decides for all local replicas."""
-        # If a peer is lost, this worker must not update unless all gradients have arrived.
         with tf.device(self._process_group.devices[0]), tf.control_dependencies(totals.gradients):
             sum_is_finite = tf.cast([is_finite(totals.gradients)], tf.int64)
             flags = tf.concat([totals.signals, sum_is_finite], axis=0)
@@ -293,8 +295,8 @@ def is_finite(gradients: Tensors) -> tf.Tensor:
 
 
 def has_changed_nothing(error: tf.errors.OpError) -> bool:
-    """Whether a step failed in a forward or backward pass, for which every update waits."""
-    return bool(re.search(rf"\{{\{{node [^}}]*\b{_PASS}/", error.message))
+    """Whether a step failed in a pass or in a collective, for which every update waits."""
+    return bool(re.search(rf"\{{\{{node [^}}]*\b({_PASS}/|Collective|Horovod)", error.message))
 
 
 def _choose_order(task: Task[Any], plan: Plan, at_once: int) -> AnyOrder | FixedOrder:

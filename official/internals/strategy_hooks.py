@@ -41,7 +41,7 @@ HOOKS = {
         "distribute.CrossDeviceOps._num_between_graph_workers",
         "distribute.ReplicaContext._replica_id",
     ],
-    context: ["Context.configure_coordination_service"],
+    context: ["Context.abort_collective_ops", "Context.configure_coordination_service"],
 }
 internals.check(HOOKS)
 
@@ -53,6 +53,11 @@ _FIRST_COUNTERPARTS_KEY = 1 << 29  # Far from TensorFlow's own group keys, which
 def disable_coordination_service() -> None:
     """That service aborts the process with a stack dump when it misses a peer."""
     context.context().configure_coordination_service(service_type="")
+
+
+def abort_collectives() -> None:
+    """Has all of TensorFlow's collectives fail, now and from now on. Any thread may call it."""
+    context.context().abort_collective_ops(tf.errors.UNAVAILABLE, "A worker is lost.")
 
 
 def all_to_all_between_workers(replica: tf.distribute.ReplicaContext, rows: tf.Tensor) -> tf.Tensor:

@@ -30,7 +30,12 @@ HOOKS = {
     context: ["Context.function_call_options", "FunctionCallOptions.config_proto_serialized"],
     auto_control_deps: ["AutomaticControlDependencies.run_independently"],
     gen_math_ops: ["add_n", "erfc", "reciprocal", "rsqrt"],
-    gen_random_ops: ["random_standard_normal", "random_uniform", "random_uniform_int"],
+    gen_random_ops: [
+        "random_gamma",
+        "random_standard_normal",
+        "random_uniform",
+        "random_uniform_int",
+    ],
     framework_config: ["is_op_determinism_enabled"],
     random_seed: ["get_seed"],
     math_ops: ["erfc", "reciprocal", "rsqrt"],

@@ -28,7 +28,6 @@ class Audit:
             group_size=1,
             dtype="fp16" if has_16_bits else "fp32",
             portable=settings.portable,
-            hazards=[],
             micro_batch_is_fixed=keras_layers.has_batch_norm(model),  # It would take groups.
             has_modes=False,
         )

@@ -24,6 +24,7 @@ from official.keras_fit.driver import Driver, InputFailed
 from official.keras_fit.fitting import stored_fit
 from official.keras_fit.inventory import Inventory
 from official.keras_fit.pool import WorkerPool
+from official.keras_fit.restarts import RestartingPool
 from official.keras_fit.settings import FitSettings
 from official.keras_fit.tracing import Purpose
 from official.outputs import console
@@ -63,7 +64,8 @@ def call(
 
         workers = None
         if not executor.runs_in_process(model, layout, settings):
-            workers = stack.enter_context(pool.started(layout, settings))
+            kind = RestartingPool if settings.max_restarts else WorkerPool
+            workers = stack.enter_context(pool.started(layout, settings, kind))
         calls = _inferences.setdefault(model, itertools.count())
         first_draw = draw.first_iteration if "train" in data else next(calls)
         driver = Driver(model, epochs, settings, layout, workers, first_draw)
@@ -95,7 +97,8 @@ def _end(
     if workers is None or not workers.members:
         return
     for_scripts = {}
-    if not all(map(workers.is_child, workers.connections)):
+    everyone = range(len(workers.members))
+    if not all(map(workers.is_child, everyone)):
         for_scripts = {
             "outlines": {
                 name: batches.outline_of(each.first) for name, each in driver.data.items()
@@ -106,9 +109,9 @@ def _end(
             "result": result,
             "stop": stop and errors.to_json(stop),
         }
-    for connection in workers.connections:
-        content = {} if workers.is_child(connection) else for_scripts
-        workers.tell_one(connection, verb="end", **content)
+    for worker in everyone:
+        content = {} if workers.is_child(worker) else for_scripts
+        workers.tell_one(worker, verb="end", **content)
 
 
 def _follow(model: keras.Model, purpose: Purpose, layout: Layout, settings: FitSettings) -> Any:
@@ -144,6 +147,11 @@ def _layout(settings: FitSettings) -> Layout:
             "The chief's script holds the data and the callbacks, so its process group cannot be "
             "elastic.",
             advice="Give a model_dir, and start the job again after a failure.",
+        )
+    if settings.max_restarts and layout.cluster.size > 1:
+        raise UserError(
+            f"max_restarts needs local workers, but {layout.cluster.origin} started this script.",
+            advice="Give a model_dir, and let that restart the job.",
         )
     return layout
 

@@ -12,15 +12,18 @@ import socket
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent import futures
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from official import errors
 from official.command import process
 from official.distribute import assembly, launcher, network
 from official.distribute.layout import Layout
+from official.distribute.ports import protection
 from official.errors import RunError, UserError
 from official.keras_fit.connection import Connection
 from official.keras_fit.settings import FitSettings
@@ -41,9 +44,12 @@ class WorkerPool:
 
     def __init__(self, layout: Layout, settings: FitSettings) -> None:
         self.layout = layout
+        self._settings = settings
+        self._start()
+
+    def _start(self) -> None:
         self.connections: list[Connection] = []
         self.members: list[dict[str, Any]] = []
-        self._arithmetic = settings.deterministic, settings.portable
         self._children: list[Connection] = []
         self._processes: list[int] = []
         self._resources = contextlib.ExitStack()
@@ -51,11 +57,11 @@ class WorkerPool:
         private = tempfile.TemporaryDirectory(prefix="samestep-")  # Only this user can enter it.
         folder = Path(self._resources.enter_context(private))
         (folder / "path.json").write_text(json.dumps(list(map(str, sys.path))))
-        (folder / "layout.pickle").write_bytes(pickle.dumps(layout))
+        (folder / "layout.pickle").write_bytes(pickle.dumps(self.layout))
         server = socket.create_server(str(folder / "socket"), family=socket.AF_UNIX)
         self._server = self._resources.enter_context(server)
         self._launch = futures.Future[None]()
-        threading.Thread(target=self._run_launcher, args=(folder, settings), daemon=True).start()
+        threading.Thread(target=self._run_launcher, args=[folder], daemon=True).start()
 
     def assemble(self, call: str, settings: FitSettings) -> None:
         """Waits for the workers, and has them form their process group."""
@@ -83,22 +89,29 @@ class WorkerPool:
             self.members = [said[connection] for connection in self.connections]
 
     def tell(self, **message: Any) -> None:
-        for connection in self.connections:
-            self.tell_one(connection, **message)
+        for worker in range(len(self.connections)):
+            self.tell_one(worker, **message)
 
-    def tell_one(self, connection: Connection, **message: Any) -> None:
+    def tell_one(self, worker: int, **message: Any) -> None:
         with self._explaining():
-            connection.send(**message)
+            self.connections[worker].send(**message)
 
     def answers(self) -> list[dict[str, Any]]:
-        return list(map(self.answer_of, self.connections))
+        return list(map(self.answer_of, range(len(self.connections))))
 
-    def answer_of(self, connection: Connection) -> dict[str, Any]:
+    def answer_of(self, worker: int) -> dict[str, Any]:
         with self._explaining():
-            return connection.receive()
+            return self.connections[worker].receive()
 
-    def is_child(self, connection: Connection) -> bool:
-        return connection in self._children
+    def is_child(self, worker: int) -> bool:
+        return self.connections[worker] in self._children
+
+    def wants_values(self) -> bool:
+        """Whether the driver should now read all variables, and give them to `note_values`."""
+        return False
+
+    def note_values(self, values: Mapping[int, np.ndarray]) -> None:
+        """Call it while no batch is loaded and no answer is due."""
 
     def request_stop(self) -> None:
         for process_id in self._processes:
@@ -122,17 +135,20 @@ class WorkerPool:
         self.dismiss(_SECONDS_TO_LEAVE if self._children else 0)
 
     def suits(self, layout: Layout, settings: FitSettings) -> bool:
-        arithmetic = settings.deterministic, settings.portable
-        return (layout, arithmetic) == (self.layout, self._arithmetic)
+        names = ("deterministic", "portable")
+        is_alike = all(getattr(settings, name) == getattr(self._settings, name) for name in names)
+        return is_alike and layout == self.layout
 
-    def _run_launcher(self, folder: Path, settings: FitSettings) -> None:
+    def _run_launcher(self, folder: Path) -> None:
+        settings = self._settings
         command = [sys.executable, str(Path(__file__).with_name("start.py")), str(folder)]
         # Where the cluster is given, the launcher must not make one of its own.
         alone = Layout("off", self.layout.num_gpus)
         layout = self.layout if self.layout.workers_to_start else alone
         environment = process.environment(settings, self.layout)
+        ways = protection.ways_to_try(settings.port_protection)
         try:
-            launcher.launch(command, layout, settings.peer_timeout, env=environment)
+            launcher.launch(command, layout, settings.peer_timeout, 0, environment, ways)
         except Exception as error:  # The user's thread raises it.
             self._launch.set_exception(error)
             for connection in (*self.connections, *self._children):
@@ -175,7 +191,9 @@ class WorkerPool:
 
 
 @contextlib.contextmanager
-def started(layout: Layout, settings: FitSettings) -> Iterator[WorkerPool]:
+def started(
+    layout: Layout, settings: FitSettings, kind: type[WorkerPool] = WorkerPool
+) -> Iterator[WorkerPool]:
     """Starts a call's workers at once. They load TensorFlow while this process prepares."""
     if _staying and not _staying[0].suits(layout, settings):
         raise UserError(
@@ -183,7 +201,7 @@ def started(layout: Layout, settings: FitSettings) -> Iterator[WorkerPool]:
             advice="Give each the same num_gpus, deterministic and portable, or use horovodrun "
             "--gloo.",
         )
-    pool = _staying.pop() if _staying else WorkerPool(layout, settings)
+    pool = _staying.pop() if _staying else kind(layout, settings)
     try:
         yield pool
     except BaseException as error:

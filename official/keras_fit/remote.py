@@ -106,6 +106,8 @@ class OnWorkers:
 
     def load(self, purpose: Purpose, batch: GlobalBatch) -> None:
         split = self._loaded = self._split_for(purpose, batch)
+        if self._pool.wants_values():
+            self._pool.note_values(self.read(self.weights.numbers, compares=False))
 
         def fields_of(replica: int) -> list[list[np.ndarray]]:
             return [
@@ -116,11 +118,9 @@ class OnWorkers:
                 for shard in split.sharding.shards_of(replica)
             ]
 
-        for connection, member in zip(self._pool.connections, self._pool.members, strict=True):
+        for worker, member in enumerate(self._pool.members):
             local_batches = list(map(fields_of, member["replicas"]))
-            self._pool.tell_one(
-                connection, verb="batch", key=split.key, local_batches=local_batches
-            )
+            self._pool.tell_one(worker, verb="batch", key=split.key, local_batches=local_batches)
 
     def compute(self, number: int) -> None:
         self.weights.before_step(self._loaded.written)
@@ -132,7 +132,7 @@ class OnWorkers:
 
     def _receive(self) -> Answer:
         split = self._running.popleft()
-        chief, *others = self._pool.connections
+        chief, *others = range(len(self._pool.members))
         while "token" in (first := self._pool.answer_of(chief)):
             self._run_python(first["token"], first["arguments"])
         answers = [first, *map(self._pool.answer_of, others)]

@@ -8,7 +8,7 @@ from official.errors import UserError
 from official.settings import flags
 from official.training.settings import Hardware, Settings, command_flag
 
-HARDWARE = {field.name for field in dataclasses.fields(Hardware)} - {"max_restarts"}
+HARDWARE = {field.name for field in dataclasses.fields(Hardware)}
 _COMPARED = ("data", "model", "loss", "metrics", "schedule")
 FOR_INFERENCE = HARDWARE | {"deterministic", "portable", "seed"}
 FOR_TRAINING = FOR_INFERENCE | {

@@ -7,6 +7,7 @@ from pathlib import Path
 import keras
 import tensorflow as tf
 
+from official import seeded_random
 from official.engine.observers.op_watch import OpWatch
 from official.errors import UserError
 from official.internals import keras_hooks
@@ -78,7 +79,7 @@ class Steps:
             )
         if self._settings.deterministic:
             _refuse_stateful_draws(step)
-            determinism.warn_of_races(step.function.graph)
+            determinism.refuse_races(step.nodes)
         if self._settings.audit or self._settings.portable:
             self._op_watch.on_graph(step.function.graph)
         return step
@@ -90,7 +91,7 @@ class Steps:
 
 def _refuse_stateful_draws(step: TracedStep) -> None:
     for node in step.nodes:
-        if "seed2" in node.attr and not node.op.startswith("Cudnn"):
+        if seeded_random.keeps_its_own_state(node):
             raise UserError(
                 f"The step draws with the op {node.op}, whose state no checkpoint holds, so it "
                 "cannot be deterministic.",

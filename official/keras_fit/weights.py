@@ -47,6 +47,10 @@ class Weights:
         self._watches.enter_context(tf_hooks.watching(variable, lambda: self._on_use(number)))
         return self._as_on_workers[number]
 
+    @property
+    def numbers(self) -> list[int]:
+        return list(self._variables)
+
     def close(self) -> None:
         self._watches.close()
 

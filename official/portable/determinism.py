@@ -8,16 +8,13 @@ gradient of a tensor with several consumers, and Grappler, which turns `a + b + 
 
 import contextlib
 import functools
-import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from official.errors import UserError
-from official.internals import graph_hooks, tf_hooks
-
-log = logging.getLogger(__name__)
+from official.internals import tf_hooks
 
 
 def enable() -> None:
@@ -43,24 +40,16 @@ def tracing() -> Iterator[None]:
         yield
 
 
-def warn_of_races(graph: tf.Graph) -> None:
-    """Names the ops of a traced step whose results `enable` cannot make independent of timing."""
-    for race in dict.fromkeys(filter(None, map(_race_in, graph_hooks.all_nodes(graph)))):
-        log.warning(f"The bits may change from run to run. {race}")
-
-
-def _race_in(node: Any) -> str | None:
-    if node.op == "AddN" and _order_matters(node.attr["N"].i, node.attr["T"].type):
-        return (
-            "A part of the model was traced before this run, as a SavedModel is, and adds floats "
-            "with tf.add_n, whose order depends on timing. Build that part in the task."
-        )
-    if "seed2" in node.attr:  # Only the stateful ops of `tf.random` have it.
-        return (
-            f"The step draws from TensorFlow's own generator ({node.op}), which gives its numbers "
-            "to whichever micro-batch asks first. Use official.layers.keyed."
-        )
-    return None
+def refuse_races(nodes: Iterable[Any]) -> None:
+    """Raises if `enable` could not make a traced step independent of timing."""
+    for node in nodes:
+        if node.op == "AddN" and _order_matters(node.attr["N"].i, node.attr["T"].type):
+            raise UserError(
+                "A part of the model was traced before this run, as a SavedModel is, and adds "
+                "floats with tf.add_n, whose order depends on timing. So it cannot be "
+                "deterministic.",
+                advice="Build that part in this run, or drop that setting.",
+            )
 
 
 def _order_matters(num_terms: int, dtype: Any) -> bool:

@@ -27,6 +27,7 @@ _MARK = Path("assets.extra/samestep")  # TensorFlow leaves that folder to others
 _SAVED_MODEL_PART = re.compile(
     r"saved_model\.pb|fingerprint\.pb|assets|variables(/variables\.(index|data-\d+-of-\d+))?"
 )
+_UNKNOWN_TO_REST = (tf.uint16, tf.float16)  # TensorFlow Serving reads neither from JSON.
 _TOLERANCE = 1e-3  # Of a task's own endpoints.
 
 
@@ -73,6 +74,8 @@ def _signatures_of(task: Task[Any]) -> dict[str, _Signature]:
     if serving := tasks.to_export(task):
         predictions = Predictions(serving)
         signatures["serve"] = _for_arrays(serving, predictions)
+        if serving.input.dtype in _UNKNOWN_TO_REST:
+            signatures["serve_floats"] = _for_floats(signatures["serve"])
         if isinstance(serving, ImageServing) and examples.takes_usual_images(serving):
             signatures["serve_bytes"] = _for_bytes(serving, predictions)
     for name, endpoint in task.endpoints().items():
@@ -92,6 +95,25 @@ def _for_arrays(serving: Serving, predictions: Predictions) -> _Signature:
     reading = description.preprocessing(serving, steps=None, python=None)
     meanings = serving.output_meanings
     return _Signature(serve, [serving.input], cases, serving.tolerance, meanings, reading)
+
+
+def _for_floats(serve: _Signature) -> _Signature:
+    """Takes the same values as `serve`, but as float32, which holds each of them exactly."""
+    [spec] = serve.inputs
+
+    def serve_floats(inputs: tf.Tensor) -> Any:
+        converted = tf.saturate_cast(inputs, spec.dtype)
+        if spec.dtype.is_integer:
+            message = f"The values must be whole numbers from 0 to {spec.dtype.max}."
+            tf.debugging.assert_equal(tf.cast(converted, tf.float32), inputs, message)
+        return serve.function(converted)
+
+    def cases() -> Iterator[tuple[Sequence[Any], Arrays]]:
+        for [inputs], expected in serve.cases():
+            yield [tf.cast(inputs, tf.float32)], expected
+
+    inputs = [tf.TensorSpec(spec.shape, tf.float32, spec.name)]
+    return serve._replace(function=serve_floats, inputs=inputs, cases=cases)
 
 
 def _for_bytes(serving: ImageServing, predictions: Predictions) -> _Signature:

@@ -183,6 +183,17 @@ def _architectures_of_models(models: Container[object]) -> Iterator[str]:
             yield from _architectures(settings_class.about())
 
 
+def downloaded_commit(name: str | None) -> str | None:
+    """The commit that `Pretrained.find` has just taken for a name on Hugging Face."""
+    if not name or Path(name).exists():
+        return None
+    import huggingface_hub
+
+    name, _, revision = name.partition("@")
+    path = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision or None)
+    return Path(path).parent.name if isinstance(path, str) else None
+
+
 def _download(name: str, file: str) -> Path:
     """Returns the folder of Hugging Face's cache that then has this file."""
     name, _, revision = name.partition("@")

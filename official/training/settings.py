@@ -54,6 +54,9 @@ class Hardware:
     heartbeat_port: int = command_flag(
         0, "The chief's port for heartbeats; 0 picks a free one.", least=0, below=65536
     )
+    port_protection: Literal["auto", "namespace", "gate", "off"] = command_flag(
+        "auto", "How the machine's other users are kept from the ports of local workers."
+    )
 
     def choose_layout(self) -> layout.Layout:
         """Who computes, by these flags and the launcher's variables."""

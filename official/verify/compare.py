@@ -94,8 +94,8 @@ def _of_step(
     for before, after in zip(theirs["examples"], ours["examples"], strict=False):
         if names := _unlike(before, after):
             cause = (
-                "Unkeyed augmentation. In a source, use stateless random ops with the example's "
-                "`key` as their seed."
+                "Unkeyed augmentation. In a source, draw with tf.random, or from the example's "
+                "`key`, and not in Python."
             )
             yield Difference("examples", f"{step}: {names[0]!r} of example {after['id']}", cause)
             break

@@ -38,7 +38,6 @@ class Verifier:
             raise UserError(
                 "A batch is one micro-batch, so none is shared.", advice="Raise --batch_size."
             )
-        self._unsupported_layers = self._reference.facts["hazards"]
 
     def verify(self, layouts: Mapping[str, Sequence[str]]) -> None:
         reference, facts = self._reference, self._reference.facts
@@ -109,18 +108,11 @@ class Verifier:
         columns = {difference.column for difference in differences}
         if differences:
             first = differences[0]
-            causes = (
-                self._unsupported_layers
-                if self._unsupported_layers and first.column != "examples"
-                else [first.cause]
-            )
             variable = [d.where for d in differences[1:] if d.column == "weights"]
             where = "; then at ".join([first.where, *variable])
-            self._note(f"{name}: differs first at {where}.", causes)
+            self._note(f"{name}: differs first at {where}.", [first.cause])
         elif run.status:
-            self._note(
-                f"{name}: failed with status {run.status}.\n{run.error}", self._unsupported_layers
-            )
+            self._note(f"{name}: failed with status {run.status}.\n{run.error}", [])
         return ["DIFFERS" if c in columns else "FAILED" if run.status else "same" for c in COLUMNS]
 
     def _note(self, finding: str, causes: Sequence[str]) -> None:

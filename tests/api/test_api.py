@@ -121,21 +121,20 @@ def test_mistakes_get_a_message():
         api.run(line())
 
 
-def test_stock_layers_that_break_the_promise_are_named():
+def test_stock_layers_that_break_the_promise_are_refused():
     layers = keras.layers
 
-    def found(*hidden):
-        return unsupported_layers.find(
-            keras.Sequential([keras.Input([3, 2], batch_size=1), *hidden])
-        )
+    def check(*hidden):
+        unsupported_layers.refuse(keras.Sequential([keras.Input([3, 2], batch_size=1), *hidden]))
 
-    assert not found(layers.BatchNormalization(), layers.LSTM(2, dropout=0.1))
+    check(layers.BatchNormalization(), layers.LSTM(2, dropout=0.1))
     for layer in (
         layers.LSTM(2, stateful=True),
         layers.BatchNormalization(synchronized=True),
         layers.SpectralNormalization(layers.Dense(1)),
     ):
-        assert len(found(layer)) == 1
+        with pytest.raises(UserError, match=rf"{layer.name}.* with api\.fit"):
+            check(layer)
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import pytest
 
 from official.datasets import images
 from official.datasets.formats import detection_folders, pictures
+from official.datasets.formats.detection_source import DetectionSource
 from official.datasets.formats.objects import Annotations, Picture
 from official.detr import average_precision
 from official.errors import UserError
@@ -280,3 +281,46 @@ def test_the_path_in_the_yaml_file_chooses_between_versions():
     write_text("data.yaml", rest)
     with pytest.raises(UserError, match=r"could be v1/train or v2/train"):
         detr()
+
+
+def write_voc(folder, database):
+    """A cat, and a dog that is difficult."""
+    things = [("cat", (1, 11, 19, 9)), ("dog", (21, 1, 9, 9))]
+    document = voc_document("a.png", things, 40, 30).replace(
+        "<size>", f"<source><database>{database}</database></source><size>"
+    )
+    document = document.replace("dog</name><difficult>0", "dog</name><difficult>1")
+    write_text(Path(folder, "a.xml"), document)
+    save(Path(folder, "a.png"), np.zeros([30, 40, 3], np.uint8))
+    return detection_folders.open_splits(folder).train
+
+
+def test_vocs_own_files_count_pixels_from_one_and_keep_their_digest():
+    own, drawn = write_voc("own", "The VOC2007 Database"), write_voc("drawn", "Unknown")
+    assert objects("own")["train", "a.png"] == [("cat", (0, 10, 20, 10)), ("dog", (20, 0, 10, 10))]
+    assert objects("drawn")["train", "a.png"] == [("cat", (1, 11, 19, 9)), ("dog", (21, 1, 9, 9))]
+
+    # By that digest, runs of 0.3.0 know their data.
+    own, drawn = (
+        DetectionSource(split.annotations.pictures, split.load_image, {1: 0, 2: 1}, masks=False)
+        for split in (own, drawn)
+    )
+    assert own.fingerprint() == drawn.fingerprint()
+    assert own.peek(0)["boxes"].numpy().tolist() == [[0, 10, 20, 20], [20, 0, 30, 10]]
+
+
+@pytest.mark.parametrize(
+    ("likelier_box", "ap"),
+    [((1, 11, 19, 9), 1.0), ((21, 1, 9, 9), 1.0), ((30, 20, 9, 9), 0.5), ((22, 2, 2, 2), 0.5)],
+)
+def test_a_difficult_object_is_neither_missed_nor_a_false_alarm(likelier_box, ap):
+    """Both objects get one class here. The second detection is that of the cat."""
+    detections = {
+        "picture": np.array([0]),
+        "labels": np.array([[0, 0]]),
+        "scores": np.array([[0.9, 0.8]]),
+        "boxes": np.array([[likelier_box, (1, 11, 19, 9)]], np.float32),
+    }
+    truth = write_voc("voc", "Unknown").annotations.pictures
+    scores = average_precision.summarize(truth, {1: 0, 2: 0}, ["pet"], detections)
+    assert scores["ap"] == pytest.approx(ap)

@@ -9,6 +9,8 @@ from tests.support.toy import ToySettings
 def load_task():
     import numpy as np
     import tensorflow as tf
+    from tensorflow.python.distribute import cross_device_utils
+    from tensorflow.python.ops import collective_ops
 
     from official.distribute.process_group import ProcessGroup
     from official.internals import strategy_hooks
@@ -23,6 +25,13 @@ def load_task():
     match os.environ.get("FAULT"):
         case "all-to-all":
             strategy_hooks.all_to_all_between_workers = lambda replica, rows: rows
+        case "NCCL's all-to-all":  # These two are for mock GPUs.
+            all_to_all = collective_ops.all_to_all_v2
+            collective_ops.all_to_all_v2 = lambda rows, **options: all_to_all(
+                rows, **options | {"communication_hint": "nccl"}
+            )
+        case "no ordering":
+            cross_device_utils.CollectiveReplicaLauncher._get_ordering_token = lambda _: None
         case "all-reduce":
             tf.distribute.ReplicaContext.all_reduce = without_the_last
         case "gather":

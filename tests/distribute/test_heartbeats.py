@@ -31,12 +31,14 @@ def connect(server):
 
 
 def test_the_chief_hears_1024_workers_on_one_thread(server, connect):
-    """As in a run, all connect before the chief accepts any."""
-    beat = {"done": True, "stop": True}
-    workers = [connect({"token": "t", "index": index}, beat) for index in range(1, 1024)]
+    server.listen(128)  # As short a queue as kernels before 5.4 allow.
     before = set(threading.enumerate())
+    peers = heartbeats.Peers("t", timeout=300)
+    beat = {"done": True, "stop": True}
+    with peers.accepting(server):
+        workers = [connect({"token": "t", "index": index}, beat) for index in range(1, 1024)]
     watchdog = Watchdog(timeout=300)
-    watchdog.serve(server, "t", [f"Worker {index}" for index in range(1024)])
+    watchdog.serve(peers, [f"Worker {index}" for index in range(1024)])
     assert until(lambda: watchdog.stop_requested, 20)
     started = set(threading.enumerate()) - before
     watchdog.finish()
@@ -49,7 +51,8 @@ def test_the_chief_hears_1024_workers_on_one_thread(server, connect):
 
 def test_strangers_are_dropped_and_lost_peers_are_told_apart(server, connect):
     peers = heartbeats.Peers("t", timeout=0.5)
-    peers.accept_from(server)
+    with peers.accepting(server):
+        pass
     strangers = [connect({"token": "other", "index": 1}, {"stop": True}), connect([1]), connect()]
     connect({"token": "t", "index": 1}, {"ticks": 3})
     connect({"token": "t", "index": 2}).close()

@@ -1,10 +1,13 @@
 import json
+import os
+import sys
+from pathlib import Path
 
 import pytest
 import tensorflow as tf
 
 from official.command import process
-from official.distribute import devices
+from official.distribute import devices, launcher
 from official.distribute.cluster import Cluster
 from official.distribute.layout import Layout, choose_layout
 from official.errors import UserError
@@ -127,3 +130,16 @@ def test_every_name_gives_a_strategy(name, num_gpus):
     strategy = get_distribution_strategy(name, num_gpus)
     assert isinstance(strategy, tf.distribute.Strategy)
     assert strategy.reduce("SUM", strategy.run(lambda: tf.ones([])), None) == max(num_gpus, 1)
+
+
+def test_each_local_worker_gets_a_mig_slice_of_its_own(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-a,MIG-b")
+    write = "import json, os; json.dump(dict(os.environ), open(f'{os.getpid()}.json', 'w'))"
+    layout = choose_layout(num_workers=2, env={})
+    launcher.launch([sys.executable, "-c", write], layout, timeout=60)
+
+    environments = [json.loads(path.read_text()) for path in Path().glob("*.json")]
+    assert sorted(env["CUDA_VISIBLE_DEVICES"] for env in environments) == ["MIG-a", "MIG-b"]
+    for env in environments:
+        monkeypatch.setattr(os, "environ", env)
+        assert devices.choose_gpus(choose_layout(env=env), visible=1) == [0]

@@ -17,10 +17,10 @@ def staying():
     """Calls in one layout share their workers, as under mpirun. Each start takes seconds."""
     started = pool.started
 
-    def started_anew_if_need_be(layout, settings):
+    def started_anew_if_need_be(layout, settings, kind):
         if not all(each.suits(layout, settings) for each in pool._staying):
             pool.dismiss_those_staying()
-        return started(layout, settings)
+        return started(layout, settings, kind)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pool, "must_stay", lambda layout: True)

@@ -89,8 +89,8 @@ def test_what_workers_cannot_do_gets_one_message_before_the_first_step(capfd):
 
 
 def test_a_draw_that_no_checkpoint_could_resume_is_not_deterministic():
-    noisy = layers.Lambda(lambda x: x * tf.random.gamma([], 1.0), output_shape=(2, 1))
-    with pytest.raises(UserError, match="RandomGamma"):
+    noisy = layers.Lambda(lambda x: x * tf.random.poisson([], 1.0), output_shape=(2, 1))
+    with pytest.raises(UserError, match="RandomPoisson"):
         api.predict(compiled(noisy), X, verbose=0, deterministic=True)
 
 

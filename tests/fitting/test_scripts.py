@@ -8,6 +8,7 @@ import re
 import sys
 from pathlib import Path
 
+import keras
 import pytest
 
 from tests.support import ROOT, processes
@@ -53,20 +54,6 @@ def test_under_tf_config():
         assert_as_alone(seen_in(*(script.finish() for script in scripts)))
 
 
-def test_under_slurm():
-    step = {
-        "SLURM_STEP_NUM_TASKS": "2",
-        "SLURM_STEP_NODELIST": "127.0.0.1",
-        "SLURM_STEP_TASKS_PER_NODE": "2",
-        "SLURM_JOB_ID": str(os.getpid()),
-        "SLURM_NODEID": "0",
-    }
-    with contextlib.ExitStack() as stack:
-        envs = [step | {"SLURM_LOCALID": rank} for rank in "01"]
-        scripts = [stack.enter_context(processes.Process(*command(), env=env)) for env in envs]
-        assert_as_alone(seen_in(*(script.finish() for script in scripts)))
-
-
 def test_under_horovodrun():
     processes.require_horovod()
     horovodrun = Path(sys.executable).with_name("horovodrun")
@@ -101,3 +88,11 @@ def test_the_verifier_checks_a_script():
     done = processes.finish(*verify, SCRIPT, timeout=900)
     assert done.status == 0, done.output
     assert re.search(r"\nmirrored, 2( +same){5}\n", done.output)
+
+
+def test_keras_may_lie_outside_site_packages():
+    Path("elsewhere").mkdir()
+    Path("elsewhere/keras").symlink_to(Path(keras.__file__).parent)
+    env = {"PYTHONPATH": os.pathsep.join([os.path.abspath("elsewhere"), str(ROOT)])}
+    [(seen, _)] = seen_in(processes.finish(*command(num_gpus=2, model_dir="run"), env=env))
+    assert seen == {key: alone()[key] for key in seen}

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 
@@ -38,3 +39,22 @@ def test_a_split_step_makes_few_copies_however_many_batch_norms_it_has():
         assert count <= 2 + 1 and size <= 64_000, copies
     on_host = [event for event in events if event.kind in ("cpu_kernel", "host_kernel")]
     assert not [event for event in on_host if event.elements >= 16 * 16]
+
+
+HIDING = """
+import keras, numpy as np, tensorflow as tf
+tf.config.set_visible_devices([], "GPU")
+from official import api
+from tests.gpu import mock
+model = keras.Sequential([keras.Input([2]), keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+api.fit(model, np.ones([8, 2]), np.ones(8), num_gpus=2, cpu_fallback=False)
+assert not [event for event in mock.take_events() if event.gpu >= 0]
+"""
+
+
+def test_a_script_that_hides_the_gpus_from_itself_still_trains_on_them():
+    Path("hiding.py").write_text(HIDING)
+    done = processes.finish(PYTHON, "hiding.py", env=mock_environment(gpus=2))
+    assert done.status == 0, done.output
+    assert "1 x 2 GPU" in done.output

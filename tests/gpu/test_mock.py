@@ -63,6 +63,22 @@ def test_the_counts_of_small_graphs():
     assert ("cpu_kernel", "GatherV2", ELEMENTS) in [(e.kind, e.name, e.elements) for e in events]
 
 
+@pytest.mark.slow
+@mock_only
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("NCCL's all-to-all", "The all-to-all gave replica 0 a wrong answer"),
+        ("no ordering", "NCCL could hang"),
+    ],
+)
+def test_what_nccl_gets_wrong_goes_wrong(fault, message):
+    command = "-m tests.distribute.planted --deterministic --num_workers 2 --nocpu_fallback"
+    env = mock_environment(gpus=2) | {"FAULT": fault}
+    done = processes.finish(processes.PYTHON, command, env=env)
+    assert done.status and message in done.output, done.output
+
+
 @pytest.mark.parametrize(("ci", "outcome"), [("", pytest.skip), ("true", pytest.fail)])
 def test_a_compiler_that_fails_skips_with_the_reason_except_in_ci(monkeypatch, ci, outcome):
     monkeypatch.setenv("CI", ci)

@@ -72,8 +72,10 @@ SAVE_AS_RELEASED = """
 import keras, numpy as np
 from official.{model} import model
 assert "release" in model.__file__
+keras.utils.set_random_seed(0)
 network = model.build{arguments}
 network.save("{model}.keras")
+np.savez("{model}.npz", *network.get_weights())
 np.save("{model}.npy", network(np.ones([1, 8, 8, 3], np.float32)))
 """
 
@@ -86,5 +88,8 @@ def test_keras_files_of_resnet_and_the_u_net_load_side_by_side(release, version)
     done = processes.finish(PYTHON, "save.py", env={"PYTHONPATH": str(release(version))})
     assert done.status == 0, done.output
     for model in models:
-        outputs = keras.saving.load_model(f"{model}.keras")(np.ones([1, 8, 8, 3], np.float32))
-        np.testing.assert_allclose(outputs, np.load(f"{model}.npy"), rtol=1e-4, atol=1e-6)
+        network = keras.saving.load_model(f"{model}.keras")
+        np.testing.assert_equal(network.get_weights(), list(np.load(f"{model}.npz").values()))
+        # The two processes have other kernels. A sum near zero has the rounding of its terms.
+        outputs, expected = network(np.ones([1, 8, 8, 3], np.float32)), np.load(f"{model}.npy")
+        np.testing.assert_allclose(outputs, expected, rtol=0, atol=1e-5 * np.abs(expected).max())

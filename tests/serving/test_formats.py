@@ -300,6 +300,14 @@ def test_a_unet_for_16_bits_takes_what_its_shipped_python_gives():
     mask = model(steps["preprocess"](pixels[..., None])[None])["mask"][0]
     assert np.array_equal(mask, api.load("run")(pixels)["mask"])
 
+    # TensorFlow Serving's JSON has no uint16.
+    export("unet", "saved_model", "saved", "--model_dir run")
+    saved = tf.saved_model.load("saved")
+    floats = tf.constant(pixels[None, ..., None], tf.float32)
+    assert np.array_equal(saved.signatures["serve_floats"](floats)["mask"][0], mask)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="whole numbers from 0 to 65535"):
+        saved.signatures["serve_floats"](floats / 65535)
+
 
 @pytest.mark.parametrize("shape", [(9, 8, 4), (3, 9, 8)], ids=["fourth band", "pages"])
 def test_the_shipped_reader_refuses_a_tiff_that_prediction_may_read_otherwise(shape):

@@ -28,9 +28,10 @@ class Process:
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("TF_", "HOROVOD_"))}
         ours = {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "", "TEST_MARK": self._mark}
+        self.environment = inherited | ours | (env or {})
         self.popen = subprocess.Popen(
             words(*command),
-            env=inherited | ours | (env or {}),
+            env=self.environment,
             cwd=cwd,
             stdin=subprocess.DEVNULL,
             stdout=self._log,

@@ -4,11 +4,12 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.eager import context
 
+from official.errors import UserError
 from official.internals import tf_hooks
 from tests.detr.scenarios import TINY
 from tests.detr.support import coco_content, write_coco
 from tests.support import run
-from tests.support.toy import slope, source, toy
+from tests.support.toy import source, toy
 
 
 def float_sums(run_metadata):
@@ -33,7 +34,7 @@ def test_no_optimized_graph_of_detr_adds_three_floats_at_once(tmp_path):
     assert set(terms) == {2}
 
 
-def test_a_sum_that_was_traced_elsewhere_gets_a_warning(capsys):
+def test_a_sum_that_was_traced_elsewhere_is_refused():
     @tf.function(input_signature=[tf.TensorSpec([None])])
     def from_elsewhere(x):
         return tf_hooks.stock_add_n([x, x * x, -x])
@@ -41,15 +42,6 @@ def test_a_sum_that_was_traced_elsewhere_gets_a_warning(capsys):
     def loss(model, batch):
         return from_elsewhere(batch["x"]) * model.w
 
-    run(toy(slope, source(x=[1])), "--deterministic")
-    assert "The bits may change" not in capsys.readouterr().err
-    run(toy(loss, source(x=[1])), "--deterministic")
-    assert "adds floats with tf.add_n" in capsys.readouterr().err
-
-
-def test_stateful_random_numbers_get_one_warning(capsys):
-    def loss(model, batch):
-        return (batch["x"] + tf.random.uniform([])) * model.w
-
-    run(toy(loss, source(x=[1, 2])), "--deterministic --num_gpus 2")
-    assert capsys.readouterr().err.count("TensorFlow's own generator (RandomUniform)") == 1
+    run(toy(loss, source(x=[1])))
+    with pytest.raises(UserError, match=r"adds floats with tf\.add_n"):
+        run(toy(loss, source(x=[1])), "--deterministic")

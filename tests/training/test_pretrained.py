@@ -10,7 +10,7 @@ from huggingface_hub import constants
 
 from official.errors import UserError
 from official.resnet.settings import ResNetSettings
-from official.training.pretrained import Pretrained
+from official.training.pretrained import Pretrained, downloaded_commit
 
 CONFIGS = {
     "a/vit": {"architecture": "vit_tiny_patch16_224"},
@@ -91,3 +91,4 @@ def test_a_revision_is_asked_for_and_the_weights_are_of_the_configs_commit(hub):
         Pretrained.find("a/pickled@v1", "resnet")
     assert ASKED[0] == ("v1", "config.json")
     assert ASKED[-1] == ("0" * 40, "model.safetensors")
+    assert downloaded_commit("a/pickled@v1") == "0" * 40

@@ -58,6 +58,8 @@ def test_a_published_resnet_becomes_the_encoder(tmp_path):
     published = resnet_weights.arrays(
         Pretrained.find(name, "resnet"), ["stem/kernel", "layer4.1.conv2/kernel"]
     )
+    commit = json.loads(Path("run/config.json").read_text())["versions"]["pretrained"]
+    assert commit == Pretrained.find(name, "resnet").folder.name
     ours = weights_of("run")
     assert np.array_equal(ours["model/layer4.1.conv2/kernel"], published["layer4.1.conv2/kernel"])
     assert np.array_equal(ours["model/stem/kernel"][:, :, 0], published["stem/kernel"].sum(axis=2))

@@ -24,6 +24,12 @@ def load_task():
     from official.datasets.source import ArraySource
     from official.training.task import Data, Outputs, Task
 
+    def unkeyed(shape):
+        def draw():
+            return np.random.default_rng().random(shape, np.float32)
+
+        return tf.reshape(tf.numpy_function(draw, [], tf.float32), shape)
+
     class Faulty(Task):
         @classmethod
         def load_data(cls, settings, known):
@@ -31,11 +37,11 @@ def load_task():
             source = ArraySource(x=x, y=x.sum(1))
             if settings.fault != "augmentation":
                 return Data(source, source, "sums")
-            return Data(source.map(lambda e, _: e | {"x": e["x"] + tf.random.uniform([3])}), source)
+            return Data(source.map(lambda e, _: e | {"x": e["x"] + unkeyed([3])}), source)
 
         def build_model(self):
             planted = {
-                "dropout": keras.layers.Lambda(lambda x: tf.nn.dropout(x, 0.5)),
+                "dropout": keras.layers.Lambda(lambda x: x * tf.round(unkeyed([8])), [8]),
                 "batch_norm": keras.layers.BatchNormalization(),
                 "own_norm": keras.layers.Lambda(lambda x: x - tf.reduce_mean(x, 0)),
             }.get(self.settings.fault, keras.layers.Identity())

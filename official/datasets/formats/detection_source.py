@@ -11,7 +11,7 @@ from official.datasets import file_hashes, hashing
 from official.datasets.cropping import Croppable, Encoded, ImageSource, as_croppable
 from official.datasets.entries import Entries
 from official.datasets.formats import pixel_range
-from official.datasets.formats.objects import ImageLoader, Picture
+from official.datasets.formats.objects import Box, ImageLoader, Picture
 from official.datasets.source import Example, digest, on_host
 
 __all__ = ["DetectionSource"]
@@ -69,14 +69,13 @@ class DetectionSource(ImageSource):
             row_starts.append(len(objects))
         starts = np.array(row_starts, np.int64)
 
-        boxes = np.array([thing.box for thing in objects], np.float32).reshape(-1, 4)
-        top_left, box_sizes = np.split(boxes, 2, axis=1)
-        corners = np.hstack([top_left, top_left + box_sizes])
+        corners = _corners([thing.box for thing in objects])
         object_labels = np.array([labels[thing.category] for thing in objects], np.int32)
         sizes = [picture.size or _UNKNOWN_SIZE for picture in pictures]
         image_sizes = np.array(sizes, np.int32).reshape(-1, 2)
 
-        self._fingerprint = digest([starts, corners, object_labels, image_sizes])
+        stated_corners = _corners([thing.stated_box or thing.box for thing in objects])
+        self._fingerprint = digest([starts, stated_corners, object_labels, image_sizes])
         self._starts = on_host(starts)
         self._corners = on_host(corners)
         self._object_labels = on_host(object_labels)
@@ -123,6 +122,7 @@ class DetectionSource(ImageSource):
                 tuple(map(float, thing.box)),
                 float(thing.area or 0),
                 bool(thing.is_crowd),
+                thing.is_difficult,
                 thing.segmentation if self._with_masks else None,
             )
             for thing in picture.things
@@ -139,3 +139,9 @@ class DetectionSource(ImageSource):
         masks = [thing.mask(height, width) for thing in picture.single_objects()]
         # The reshape gives an image with no objects its three axes.
         return np.array(masks, np.uint8).reshape(len(masks), height, width)
+
+
+def _corners(boxes: Sequence[Box]) -> np.ndarray:
+    """Returns float32 [boxes, 4], as left, top, right and bottom."""
+    top_left, sizes = np.split(np.array(boxes, np.float32).reshape(-1, 4), 2, axis=1)
+    return np.hstack([top_left, top_left + sizes])

@@ -52,6 +52,8 @@ class Thing:
     # None, a [height, width] array, polygons as [[x0, y0, x1, y1, ...], ...], or COCO's run-length
     # encoding as {"size": [height, width], "counts": a list or a compressed string}.
     segmentation: Any = None
+    is_difficult: bool = False  # It is trained on. To find it or to miss it changes no score.
+    stated_box: Box | None = None  # As the file has it, if that counts pixels from 1.
 
     def clipped(self, height: int, width: int) -> "Thing":
         """Returns the object with its box cut to an image of this size."""
@@ -63,7 +65,14 @@ class Thing:
         right = min(x + box_width, width)
         bottom = min(y + box_height, height)
         box = (left, top, right - left, bottom - top)
-        return Thing(self.id, self.category, box, self.area, self.is_crowd, self.segmentation)
+        return dataclasses.replace(self, box=box)
+
+    def counted_from_zero(self) -> "Thing":
+        """For a box that names its first and its last pixel, counted from 1."""
+        x, y, width, height = self.box
+        left, top = max(x - 1, 0), max(y - 1, 0)
+        box = (left, top, x + width - left, y + height - top)
+        return dataclasses.replace(self, box=box, stated_box=self.box)
 
     def mask(self, height: int, width: int) -> np.ndarray:
         """Returns the segmentation as [height, width] zeros and ones, for an image of this size."""
@@ -95,6 +104,7 @@ class Picture:
     file_name: str  # As the annotation file has it, until the image is found. Then it is the path.
     size: tuple[int, int] | None  # Height and width, if they are known.
     things: list[Thing]
+    counts_from_one: bool = False  # As Pascal VOC's own files do, until `clean_boxes` has run.
 
     def single_objects(self) -> list[Thing]:
         """Returns the objects to train on: all but the crowds."""
@@ -184,10 +194,11 @@ def clean_boxes(annotations: Annotations) -> None:
                 thing = thing.clipped(*picture.size)
             _, _, width, height = thing.box
             if width > 0 and height > 0:
-                kept.append(thing)
+                kept.append(thing.counted_from_zero() if picture.counts_from_one else thing)
             else:
                 skipped_ids.append(str(thing.id))
         picture.things = kept
+        picture.counts_from_one = False
 
     if skipped_ids:
         listed_ids = ", ".join(skipped_ids[:_MAX_IDS_IN_WARNING])

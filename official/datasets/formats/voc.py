@@ -1,12 +1,14 @@
 """Reads Pascal VOC's boxes: an XML file for each image, as LabelImg and Roboflow write them too.
 
-A box is from xmin to xmax, as those tools mean it. Objects marked "difficult" count like others.
+Those tools give the edges of a box. VOC's own files, which name their database, give its first and
+its last pixel, counted from 1.
 """
 
 import collections
 import functools
 import math
 import os
+import re
 from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -22,12 +24,20 @@ from official.errors import UserError
 _LISTS = os.path.join("imagesets", "main")  # The folder of train.txt and val.txt.
 _FILES_SNIFFED = 20
 _LARGEST_NUMBER = 1e300  # The difference of two must be finite.
+_VOC_DATABASE = re.compile(r"The VOC20\d\d Database")
+
+
+class _Object(NamedTuple):
+    name: str  # That of its class.
+    box: Box
+    is_difficult: bool
 
 
 class _Document(NamedTuple):
     file_name: str
     size: tuple[int, int] | None  # Height and width.
-    objects: list[tuple[str, Box]]  # Each with its class name.
+    objects: list[_Object]
+    counts_from_one: bool
 
 
 def is_present(listing: Listing) -> bool:
@@ -59,7 +69,7 @@ def read_splits(listing: Listing, request: Request) -> dict[str, Annotations]:
 
     # The files give no ids, so the names are numbered in order, from 1.
     all_documents = [d for documents in documents_by_use.values() for d in documents.values()]
-    names = sorted({name for document in all_documents for name, _ in document.objects})
+    names = sorted({each.name for document in all_documents for each in document.objects})
     ids = {name: number for number, name in enumerate(names, start=1)}
 
     splits = {}
@@ -137,11 +147,13 @@ def _annotations(
     annotated = []
     for path, document in documents.items():
         things = [
-            Thing(f"{os.path.basename(path)}#{number}", ids[name], box)
-            for number, (name, box) in enumerate(document.objects, start=1)
+            Thing(f"{os.path.basename(path)}#{number}", ids[name], box, is_difficult=is_difficult)
+            for number, (name, box, is_difficult) in enumerate(document.objects, start=1)
         ]
-        annotated.append(Picture(document.file_name, document.size, things))
-    categories = {ids[name]: name for d in documents.values() for name, _ in d.objects}
+        annotated.append(
+            Picture(document.file_name, document.size, things, document.counts_from_one)
+        )
+    categories = {ids[name]: name for d in documents.values() for name, *_ in d.objects}
     folder = os.path.commonpath({os.path.dirname(path) for path in documents}) or "."
     return Annotations(
         folder, annotated, categories, list(documents), [list_file] if list_file else []
@@ -166,17 +178,21 @@ def _parse(path: str) -> _Document | None:
     except ValueError as error:
         raise UserError(f"{path} cannot be used, as {error}.", advice="Fix it.") from None
     file_name = (root.findtext("filename") or "").strip() or Path(path).stem
-    return _Document(file_name, (height, width) if height and width else None, found)
+    size = (height, width) if height and width else None
+    is_of_voc = _VOC_DATABASE.search(root.findtext("source/database") or "")
+    return _Document(file_name, size, found, counts_from_one=bool(is_of_voc))
 
 
-def _parse_object(element: Element) -> tuple[str, Box]:
+def _parse_object(element: Element) -> _Object:
     name = folders.class_name(element.findtext("name") or "")
     if not name:
         raise ValueError("an object has no <name>")
     corners = ("xmin", "ymin", "xmax", "ymax")
     left, top, right, bottom = (_number(element, f"bndbox/{corner}") for corner in corners)
     # A box that was drawn from right to left is the same box.
-    return name, (min(left, right), min(top, bottom), abs(right - left), abs(bottom - top))
+    box = (min(left, right), min(top, bottom), abs(right - left), abs(bottom - top))
+    is_difficult = (element.findtext("difficult") or "").strip().lower() in ("1", "true")
+    return _Object(name, box, is_difficult)
 
 
 def _number(element: Element, tag: str, default: str = "") -> float:

@@ -15,7 +15,7 @@ from official.distribute.process_group import ProcessGroup
 from official.engine import metrics
 from official.engine.observers.observer import Observer, StepReport
 from official.engine.state import by_name
-from official.engine.tracing import keras_layers, unsupported_layers
+from official.engine.tracing import keras_layers
 from official.outputs import console
 from official.training.task import Task
 
@@ -73,7 +73,6 @@ class Audit(Observer):
                 group_size=task.settings.group_size or 1,
                 dtype=task.settings.dtype,
                 portable=task.settings.portable,
-                hazards=unsupported_layers.find(task.model),
                 micro_batch_is_fixed=keras_layers.shape_the_recipe(task.model),
             )
 

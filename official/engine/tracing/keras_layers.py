@@ -8,21 +8,20 @@ becomes part of the recipe.
 
 import collections
 import dataclasses
-import logging
 from collections.abc import Iterable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from official import seeded_random
 from official.datasets.source import Batch
 from official.engine.tracing import linearity
 from official.engine.tracing.linearity import Kind, Linearity
+from official.errors import UserError
 from official.internals import keras_hooks, tf_hooks
 from official.layers import context, device_side
 from official.training.task import Outputs, Task
-
-log = logging.getLogger(__name__)
 
 BATCH_NORM_GROUP = 32
 LOSS_TERM = "added_by_layers"  # What `add_loss` and activity regularizers add to a task's loss.
@@ -50,6 +49,10 @@ class Scope(keras.StatelessScope):
         # Layers that were given the same seed draw alike, as for an image and its mask.
         self._streams = keras_hooks.given_seeds(model)
         self._draws = collections.Counter[int]()
+
+    @property
+    def has_drawn(self) -> bool:
+        return bool(self._draws)
 
     def get_current_value(self, variable: keras.Variable) -> Any:
         if self._replaces_seed(variable):
@@ -101,10 +104,14 @@ def forward(task: Task[Any], batch: Batch, training: bool, batch_size: Any) -> O
         batch_size: That of the global batch, for a penalty that is a sum over it.
     """
     statistics = [v for layer in _batch_norms(task.model) for v in layer.non_trainable_weights]
-    with keras_hooks.unscaled_losses(), Scope(task.model, batch["key"], statistics) as scope:
+    scope = Scope(task.model, batch["key"], statistics)
+    tf_random = seeded_random.SeededRandom(batch["key"][0])
+    with keras_hooks.unscaled_losses(), scope, tf_random.replacing_tf_random():
         outputs = task.forward(batch, training=training)
     if scope.has_drawn_out_of_reach:
-        log.warning("Layouts will not agree. A Keras layer draws inside a loop or a tf.function.")
+        raise seeded_random.out_of_reach("A Keras layer")
+    if scope.has_drawn or tf_random.count:
+        _check_size_is_fixed(task, training, "The model draws its random numbers")
     examples = device_side.size(batch["id"], 0, tf.float32)
     if training:
         average(scope.updates.values(), examples)
@@ -116,15 +123,28 @@ def forward(task: Task[Any], batch: Batch, training: bool, batch_size: Any) -> O
     penalties = [tf.reduce_sum(tf.cast(loss, tf.float32)) for loss in unread]
     kinds = list(map(Linearity().of_figure, penalties))
     if Kind.COUPLED in kinds and training:
-        log.warning(
-            "A loss from `add_loss` is neither a sum nor a mean over the examples, so it is taken "
-            "for each micro-batch. Layouts agree only if you give --micro_batch_size."
-        )
+        what = "A loss from `add_loss` is neither a sum nor a mean over the examples. It is taken"
+        _check_size_is_fixed(task, training, what)
     parts = [
         linearity.times_examples(penalty, kind, examples, batch_size)
         for penalty, kind in zip(penalties, kinds, strict=True)
     ]
     return dataclasses.replace(outputs, losses={**outputs.losses, LOSS_TERM: tf.add_n(parts)})
+
+
+def _check_size_is_fixed(task: Task[Any], training: bool, what: str) -> None:
+    """For a result that depends on where the batch is cut into micro-batches."""
+    settings = task.settings
+    is_chosen = settings.micro_batch_size or settings.deterministic or shape_the_recipe(task.model)
+    if is_chosen and not (training and settings.couples_whole_batch):
+        return
+    if task.eval_micro_batch_size and not training:
+        return
+    way_out = "Drop --sync_bn" if settings.couples_whole_batch else "Give --micro_batch_size"
+    raise UserError(
+        f"{what} for one micro-batch at a time, whose size now follows the hardware.",
+        advice=f"{way_out}, and all layouts will agree.",
+    )
 
 
 def shape_the_recipe(model: keras.Model) -> bool:

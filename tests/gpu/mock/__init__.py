@@ -56,7 +56,6 @@ def install():
     count, bytes_each = int(os.environ["MOCK_GPU_COUNT"]), int(os.environ["MOCK_GPU_BYTES"])
     if problem := _library().mock_install(count, ctypes.c_int64(bytes_each)):
         raise RuntimeError(f"The mock GPU cannot be installed: {problem.decode()}.")
-    _carry_collectives_by_ring()
 
 
 def take_events():
@@ -85,29 +84,3 @@ def _library():
     library.mock_take_events.restype = ctypes.c_char_p
     library.mock_take_peak_bytes.restype = ctypes.c_int64
     return library
-
-
-def _carry_collectives_by_ring():
-    """NCCL needs a card, so the ring carries those of its collectives that give the same result."""
-    from tensorflow.python.ops import gen_collective_ops
-
-    def by_ring(make_op, name):
-        def make_ring_op(*args, communication_hint="auto", **kwargs):
-            if name == "reduce":
-                _library().mock_count_collective(communication_hint.lower().encode())
-            return make_op(*args, communication_hint="ring", **kwargs)
-
-        return make_ring_op
-
-    for name in ("reduce", "gather", "bcast_send", "bcast_recv"):
-        for function in (f"collective_{name}", f"collective_{name}_v2"):
-            make_op = getattr(gen_collective_ops, function)
-            setattr(gen_collective_ops, function, by_ring(make_op, name))
-    all_to_all = gen_collective_ops.collective_all_to_all_v2
-
-    def strict_all_to_all(*args, communication_hint="auto", **kwargs):
-        if communication_hint.lower() == "nccl":
-            raise NotImplementedError("TensorFlow's NCCL all-to-all never leaves its process.")
-        return all_to_all(*args, communication_hint=communication_hint, **kwargs)
-
-    gen_collective_ops.collective_all_to_all_v2 = strict_all_to_all

@@ -223,10 +223,6 @@ extern "C" const char* mock_install(int count, int64_t bytes_each) {
 
 extern "C" void mock_set_dry_run(bool is_dry) { is_dry_run = is_dry; }
 
-extern "C" void mock_count_collective(const char* name) {
-  Meter::Global().Add("collective", -1, name);
-}
-
 extern "C" int64_t mock_take_peak_bytes(int gpu) { return memories.at(gpu)->TakePeak(); }
 
 // The text is valid until the next call.

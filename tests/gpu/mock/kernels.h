@@ -4,19 +4,17 @@
 // arguments live in the host's memory. They are all that the placer and the partitioner go by.
 #pragma once
 
-#include <algorithm>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <unordered_map>
 #include <utility>
 #include <vector>
 
 #include "meter.h"
+#include "nccl.h"
 #include "tensorflow/core/framework/kernel_def_util.h"
 #include "tensorflow/core/framework/op_kernel.h"
-#include "tensorflow/core/platform/env.h"
 
 namespace tensorflow {
 void* GlobalKernelRegistry();
@@ -35,88 +33,6 @@ struct KernelRegistry {
   std::unordered_multimap<std::string, KernelRegistration> kernels;
 };
 
-// NCCL's sum within one process has no CPU kernel. Each device's call waits here for the others,
-// and the last to arrive adds up for all.
-class NcclSum : public AsyncOpKernel {
- public:
-  explicit NcclSum(OpKernelConstruction* construction) : AsyncOpKernel(construction) {
-    std::string reduction;
-    OP_REQUIRES_OK(construction, construction->GetAttr("reduction", &reduction));
-    OP_REQUIRES_OK(construction, construction->GetAttr("shared_name", &shared_name_));
-    OP_REQUIRES_OK(construction, construction->GetAttr("num_devices", &num_devices_));
-    OP_REQUIRES(construction, reduction == "sum",
-                absl::UnimplementedError("The mock GPU's NCCL can only sum."));
-  }
-
-  void ComputeAsync(OpKernelContext* context, DoneCallback done) override {
-    Meter::Global().Add("collective", -1, "nccl");
-    Meeting meeting(shared_name_, context->step_id());
-    std::lock_guard lock(mutex_);
-    std::vector<Call>& calls = waiting_[meeting];
-    calls.push_back({context, std::move(done)});
-    if (calls.size() == static_cast<size_t>(num_devices_)) {
-      for (Call& call : calls) call.context->SetStatus(Sum(calls, call.context));
-      Finish(meeting);
-    } else if (calls.size() == 1) {
-      Env::Default()->SchedClosureAfter(kPatienceMicros, [meeting] { GiveUp(meeting); });
-    }
-  }
-
- private:
-  using Meeting = std::pair<std::string, int64_t>;  // The op's shared name, and the step.
-  struct Call {
-    OpKernelContext* context;
-    DoneCallback done;
-  };
-  static constexpr int64_t kPatienceMicros = 30'000'000;
-
-  static void GiveUp(const Meeting& meeting) {
-    std::lock_guard lock(mutex_);
-    if (!waiting_.count(meeting)) return;
-    for (Call& call : waiting_[meeting]) {
-      call.context->SetStatus(absl::DeadlineExceededError(
-          "NCCL would hang: a device never ran its NcclAllReduce. Was that op pruned?"));
-    }
-    Finish(meeting);
-  }
-
-  // On other threads, because `done` may go on to the next sum while the lock is held here.
-  static void Finish(const Meeting& meeting) {
-    for (Call& call : waiting_[meeting]) Env::Default()->SchedClosure(std::move(call.done));
-    waiting_.erase(meeting);
-  }
-
-  static absl::Status Sum(const std::vector<Call>& calls, OpKernelContext* context) {
-    Tensor* total;
-    absl::Status status = context->allocate_output(0, context->input(0).shape(), &total);
-    if (!status.ok()) return status;
-    switch (total->dtype()) {
-      case DT_HALF: return SumAs<Eigen::half>(calls, total);
-      case DT_FLOAT: return SumAs<float>(calls, total);
-      case DT_DOUBLE: return SumAs<double>(calls, total);
-      case DT_INT32: return SumAs<int32_t>(calls, total);
-      case DT_INT64: return SumAs<int64_t>(calls, total);
-      default: return absl::UnimplementedError("NCCL cannot sum this dtype.");
-    }
-  }
-
-  template <typename T>
-  static absl::Status SumAs(const std::vector<Call>& calls, Tensor* total) {
-    T* sums = static_cast<T*>(total->data());  // `GpuMemory` has zeroed them.
-    for (const Call& call : calls) {
-      const T* terms = static_cast<const T*>(call.context->input(0).data());
-      std::transform(sums, sums + total->NumElements(), terms, sums, std::plus<T>());
-    }
-    return absl::OkStatus();
-  }
-
-  // Never destroyed, as a timer may outlive `main`.
-  static inline auto& mutex_ = *new std::mutex;
-  static inline auto& waiting_ = *new std::map<Meeting, std::vector<Call>>;
-  std::string shared_name_;
-  int num_devices_;
-};
-
 // Builds the CPU's kernel for the same op and dtypes: the GPU kernel's twin.
 class TwinFactory : public kernel_factory::OpKernelFactory {
  public:
@@ -126,6 +42,15 @@ class TwinFactory : public kernel_factory::OpKernelFactory {
     const NodeDef& node = construction->def();
     Meter::Global().Add("build", -1, node.op());
     if (node.op() == "NcclAllReduce") return new NcclSum(construction);
+    if (node.attr().contains("communication_hint")) {
+      return CreateCollective(construction, [&] { return CreateTwin(construction); });
+    }
+    return CreateTwin(construction);
+  }
+
+ private:
+  OpKernel* CreateTwin(OpKernelConstruction* construction) {
+    const NodeDef& node = construction->def();
     for (const KernelRegistration* twin : twins_) {
       bool matches = false;
       if (KernelAttrsMatch(twin->def, node, &matches).ok() && matches) {
@@ -137,7 +62,6 @@ class TwinFactory : public kernel_factory::OpKernelFactory {
     return nullptr;
   }
 
- private:
   const std::vector<const KernelRegistration*> twins_;
 };
 

@@ -1,0 +1,1 @@
+from tests.distribute.conftest import undisturbed  # noqa: F401
