@@ -42,7 +42,7 @@ class TwinFactory : public kernel_factory::OpKernelFactory {
     const NodeDef& node = construction->def();
     Meter::Global().Add("build", -1, node.op());
     if (node.op() == "NcclAllReduce") return new NcclSum(construction);
-    if (node.attr().contains("communication_hint")) {
+    if (HasNodeAttr(node, "communication_hint")) {
       return CreateCollective(construction, [&] { return CreateTwin(construction); });
     }
     return CreateTwin(construction);

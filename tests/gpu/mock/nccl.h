@@ -11,6 +11,7 @@
 
 #include "absl/strings/ascii.h"
 #include "meter.h"
+#include "tensorflow/core/framework/node_def_util.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/platform/env.h"
 
@@ -108,12 +109,12 @@ class NcclAllToAll : public OpKernel {
 };
 
 inline absl::Status CheckNcclCanRun(const NodeDef& node) {
-  switch (node.attr().at("T").type()) {
+  switch (AttrSlice(node).Find("T")->type()) {
     case DT_HALF: case DT_FLOAT: case DT_DOUBLE: case DT_INT32: case DT_INT64: break;
     default: return absl::UnimplementedError("TensorFlow's NCCL does not take this dtype.");
   }
-  auto tokens = node.attr().find("Nordering_token");
-  if (tokens != node.attr().end() && tokens->second.i() == 0) {
+  const AttrValue* tokens = AttrSlice(node).Find("Nordering_token");
+  if (tokens && tokens->i() == 0) {
     return absl::FailedPreconditionError(
         "NCCL could hang: without an ordering token, devices may start collectives in any order.");
   }
@@ -124,10 +125,10 @@ inline absl::Status CheckNcclCanRun(const NodeDef& node) {
 // NCCL, and NCCL can run the op and gets it right, the bytes travel as those of the ring do.
 inline OpKernel* CreateCollective(OpKernelConstruction* construction,
                                   const std::function<OpKernel*()>& create_twin) {
-  NodeDef& node = const_cast<NodeDef&>(construction->def());
+  const NodeDef& node = construction->def();
   static auto& hint_mutex = *new std::mutex;  // Devices may share one node.
   std::lock_guard lock(hint_mutex);
-  std::string& hint = *node.mutable_attr()->at("communication_hint").mutable_s();
+  std::string& hint = const_cast<std::string&>(AttrSlice(node).Find("communication_hint")->s());
   const std::string asked = hint;
   const std::string carrier = absl::AsciiStrToLower(asked);
   if (node.op() == "CollectiveReduceV2") Meter::Global().Add("collective", -1, carrier);
