@@ -42,15 +42,6 @@ class TwinFactory : public kernel_factory::OpKernelFactory {
     const NodeDef& node = construction->def();
     Meter::Global().Add("build", -1, node.op());
     if (node.op() == "NcclAllReduce") return new NcclSum(construction);
-    if (HasNodeAttr(node, "communication_hint")) {
-      return CreateCollective(construction, [&] { return CreateTwin(construction); });
-    }
-    return CreateTwin(construction);
-  }
-
- private:
-  OpKernel* CreateTwin(OpKernelConstruction* construction) {
-    const NodeDef& node = construction->def();
     for (const KernelRegistration* twin : twins_) {
       bool matches = false;
       if (KernelAttrsMatch(twin->def, node, &matches).ok() && matches) {
@@ -62,7 +53,22 @@ class TwinFactory : public kernel_factory::OpKernelFactory {
     return nullptr;
   }
 
+ private:
   const std::vector<const KernelRegistration*> twins_;
+};
+
+// Collective ops have one kernel for all devices but the CPU.
+class CollectiveFactory : public kernel_factory::OpKernelFactory {
+ public:
+  explicit CollectiveFactory(std::unique_ptr<OpKernelFactory> stock) : stock_(std::move(stock)) {}
+
+  OpKernel* Create(OpKernelConstruction* construction) override {
+    if (!HasNodeAttr(construction->def(), "communication_hint")) return stock_->Create(construction);
+    return CreateCollective(construction, [&] { return stock_->Create(construction); });
+  }
+
+ private:
+  const std::unique_ptr<OpKernelFactory> stock_;
 };
 
 // Returns false if the registry is not laid out as we think.
@@ -82,6 +88,9 @@ inline bool ReplaceGpuKernels() {
   for (auto& [key, kernel] : kernels) {
     if (kernel.def.device_type() == "GPU") {
       kernel.factory = std::make_unique<TwinFactory>(twins_by_op[kernel.def.op()]);
+    }
+    if (kernel.def.device_type() != "CPU" && kernel.def.op().rfind("Collective", 0) == 0) {
+      kernel.factory = std::make_unique<CollectiveFactory>(std::move(kernel.factory));
     }
   }
   return true;

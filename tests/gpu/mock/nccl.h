@@ -124,7 +124,7 @@ inline absl::Status CheckNcclCanRun(const NodeDef& node) {
 // Builds the kernel of a collective op. The graph keeps the hint that it was given. If that names
 // NCCL, and NCCL can run the op and gets it right, the bytes travel as those of the ring do.
 inline OpKernel* CreateCollective(OpKernelConstruction* construction,
-                                  const std::function<OpKernel*()>& create_twin) {
+                                  const std::function<OpKernel*()>& create_stock) {
   const NodeDef& node = construction->def();
   static auto& hint_mutex = *new std::mutex;  // Devices may share one node.
   std::lock_guard lock(hint_mutex);
@@ -132,7 +132,7 @@ inline OpKernel* CreateCollective(OpKernelConstruction* construction,
   const std::string asked = hint;
   const std::string carrier = absl::AsciiStrToLower(asked);
   if (node.op() == "CollectiveReduceV2") Meter::Global().Add("collective", -1, carrier);
-  if (carrier != "nccl") return create_twin();
+  if (carrier != "nccl") return create_stock();
 
   if (absl::Status status = CheckNcclCanRun(node); !status.ok()) {
     construction->CtxFailure(status);
@@ -140,7 +140,7 @@ inline OpKernel* CreateCollective(OpKernelConstruction* construction,
   }
   if (node.op() == "CollectiveAllToAllV2") return new NcclAllToAll(construction);
   hint = "ring";
-  OpKernel* kernel = create_twin();
+  OpKernel* kernel = create_stock();
   hint = asked;
   return kernel;
 }
