@@ -47,6 +47,11 @@ def typed(content: Any, kind: type[T], file: object, field: str = "") -> T:
         raise damaged(file, where, fault) from None
 
 
+def check_version(version: int, newest_known: int, file: object) -> None:
+    if version > newest_known:
+        raise UserError(f"{file} has format {version}, which is newer.", advice="Upgrade Samestep.")
+
+
 def check_kind(array: np.ndarray, dtype: str, file: object, field: str) -> None:
     """Refuses whole numbers in place of floats, and the like. Checksums do not cover the types."""
     if _kind(array.dtype.name) != _kind(dtype):

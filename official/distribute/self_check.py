@@ -38,7 +38,7 @@ def check_step(process_group: ProcessGroup, deterministic: bool, fp16_compressio
     It raises a `UserError` on all workers if any replica gets a wrong answer.
     """
     if process_group.num_replicas > 1:
-        dtypes = [tf.float32, tf.int64, *([tf.float16] if fp16_compression else [])]
+        dtypes = [tf.float32, tf.float64, tf.int64, *([tf.float16] if fp16_compression else [])]
         process_group.together(lambda: _check_replicas(process_group, dtypes, deterministic))
 
 

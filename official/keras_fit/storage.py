@@ -109,10 +109,7 @@ class Storage:
         self._notes = stored.typed(content.get("callbacks"), notes, path, "callbacks")
         variables = self._variables
         version = stored.typed(content.get("fit_version", 1), int, path, "fit_version")
-        if version > FORMAT_VERSION:
-            raise UserError(
-                f"{path} has format {version}, which is newer.", advice="Upgrade Samestep."
-            )
+        stored.check_version(version, FORMAT_VERSION, path)
         if version == 1:
             in_order = fit_variables.in_order(self._model)
             variables = {f"variable/{place}": each for place, each in enumerate(in_order)}

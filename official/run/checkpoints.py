@@ -40,10 +40,7 @@ def decode(content: bytes) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         tensors = safetensors.numpy.load(content)
         if tensors.pop("crc32").item() != _checksum(tensors):
             raise ValueError("its checksum is wrong")
-        if (version := tensors.pop("format_version").item()) > FORMAT_VERSION:
-            raise UserError(
-                f"The checkpoint has format {version}, which is newer.", advice="Upgrade Samestep."
-            )
+        stored.check_version(tensors.pop("format_version").item(), FORMAT_VERSION, "The checkpoint")
         return tensors, dict(stored.parse(tensors.pop("progress").tobytes()))
     except (safetensors.SafetensorError, KeyError, TypeError):
         raise ValueError("it is cut short or is no checkpoint") from None

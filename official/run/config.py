@@ -55,8 +55,7 @@ def read_file(path: Path, model: str | None = None, advice: str = _ADVICE) -> Ru
     if not _is_of_a_run(content):
         raise UserError(f"{path} is damaged, or is not the config of a run.", advice=advice)
     version = stored.typed(content["format_version"], int, path, "format_version")
-    if version > FORMAT_VERSION:
-        raise UserError(f"{path} has format {version}, which is newer.", advice="Upgrade Samestep.")
+    stored.check_version(version, FORMAT_VERSION, path)
     other = stored.typed(content.get("model"), str, path, "model")
     if model not in (None, other):
         raise UserError(f"{path.parent} holds a run of {other}, not of {model}.", advice=advice)

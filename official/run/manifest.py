@@ -136,10 +136,8 @@ def read(folder: Path) -> Manifest:
 def _read_header(line: bytes, path: Path) -> _Header:
     content = stored.parse(line)
     match content:
-        case {"format_version": int(version)} if version > FORMAT_VERSION:
-            raise UserError(
-                f"{path} has format {version}, which is newer.", advice="Upgrade Samestep."
-            )
+        case {"format_version": int(version)}:
+            stored.check_version(version, FORMAT_VERSION, path)
     return stored.typed(content, _Header, path)
 
 
