@@ -1,14 +1,16 @@
-"""Rehearses what grows with the number of workers: `python -m benchmarks.rehearsal 8 128 1024`.
+"""Rehearses what grows with the number of workers.
 
 The chief is a process that runs Samestep's own code. The other workers are threads of a second
 process, each with a real connection for its heartbeats. The all-reduce is a pipe between the two,
 so nothing here says how long TensorFlow or NCCL take on so many machines.
 """
 
+import argparse
 import contextlib
 import functools
 import json
 import multiprocessing
+import resource
 import sys
 import threading
 import time
@@ -31,6 +33,7 @@ from official.resnet.settings import ResNetSettings
 
 EXAMPLES = 1_281_167  # ImageNet's.
 SECONDS_OF_HEARTBEATS = 10
+MOST_SECONDS_TO_JOIN = 10
 _FILES_IN_A_CHUNK = 256
 
 
@@ -168,13 +171,15 @@ def be_the_chief(size: int, stand_ins: Connection, results: Connection) -> None:
     with timed(f"{SECONDS_OF_HEARTBEATS} s of heartbeats, s"):
         time.sleep(SECONDS_OF_HEARTBEATS)
     figures["more threads"] = process.num_threads() - threads_before
-    figures["more memory, MB"] = (process.memory_info().rss - bytes_before) / 1e6
+    figures["more memory by then, MB"] = (process.memory_info().rss - bytes_before) / 1e6
     with timed("the manifest's hashes, s"):
         hash_files(group)
     with timed("an epoch's order, s"):
         order.epoch_order(seed=0, epoch=0, size=EXAMPLES)
     with timed("agreeing on an error, s"):
         agree_on_an_error(group)
+    peak_bytes = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    figures["more memory at the peak, MB"] = (peak_bytes - bytes_before) / 1e6
     group.watchdog.finish()
     results.send_bytes(json.dumps(figures).encode())
 
@@ -198,12 +203,18 @@ def rehearse(size: int) -> dict[str, float]:
 
 
 def main() -> None:
-    sizes = list(map(int, sys.argv[1:])) or [8, 128, 1024]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workers", type=int, nargs="*", default=[8, 128, 1024])
+    sizes = parser.parse_args().workers
     columns = list(map(rehearse, sizes))
     print("| workers |", " | ".join(f"{size:,}" for size in sizes), "|")
     print("| --- " * (len(sizes) + 1) + "|")
     for name in columns[0]:
-        print(f"| {name} |", " | ".join(f"{column[name]:.2g}" for column in columns), "|")
+        print(f"| {name} |", " | ".join(f"{round(column[name], 2):g}" for column in columns), "|")
+    if any(column["joining, s"] > MOST_SECONDS_TO_JOIN for column in columns):
+        sys.exit(f"Joining takes more than {MOST_SECONDS_TO_JOIN} s.")
+    if len({column["more threads"] for column in columns}) > 1:
+        sys.exit("The chief's threads grow with the workers.")
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 __all__ = ["main"]
 
 TaskLoader = Callable[[], "type[Task[Any]]"]
+_OWN_MODELS = [["-m", f"official.{model}"] for model in ("mnist", "resnet", "unet", "detr")]
 
 
 def main(
@@ -152,8 +153,9 @@ def _launch(settings: Settings, layout: Layout, command: list[str]) -> None:
     if not settings.model_dir:  # Every start must find the same run.
         command = [*command, "--model_dir", str(model_dir.new_name(settings.model))]
     environment = process.environment(settings, layout)
-    # A tracker may speak any protocol, such as that of MLflow's database.
-    ways = protection.ways_to_try(settings.port_protection, bool(settings.tracker))
+    # Our own models only download. A tracker, or a user's task, may speak any protocol.
+    only_downloads = command[1:3] in _OWN_MODELS and not settings.tracker
+    ways = protection.ways_to_try(settings.port_protection, needs_whole_network=not only_downloads)
     timeout, max_restarts = settings.peer_timeout, settings.max_restarts
     launcher.launch(command, layout, timeout, max_restarts, environment, ways)
 

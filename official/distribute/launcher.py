@@ -31,7 +31,7 @@ def launch(
     timeout: float,
     max_restarts: int = 0,
     env: Mapping[str, str] | None = None,
-    protections: Sequence[str] = protection.ways_to_try("auto"),
+    protections: Sequence[str] = ("namespace", "gate"),
 ) -> None:
     """Runs `command` once for each worker. Raises the first worker's error, if there is one.
 

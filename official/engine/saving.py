@@ -98,17 +98,16 @@ class Saver:
         with self._process_group.watchdog.patient():
             self._finish_stage()
 
-    def save_without_peers(self, take_snapshot: Callable[[], Snapshot]) -> bool:
+    def save_without_peers(self, take_snapshot: Callable[[], Snapshot]) -> None:
         """After a peer is lost. Their weights cannot be compared, so no older checkpoint goes."""
         unverified, self._unverified = self._unverified, None
         self._finish_stage()
         snapshots = [unverified.snapshot] if unverified else []  # It may be that of the best step.
         for snapshot in (*snapshots, take_snapshot()):
             if snapshot.kept_step not in (None, snapshot.step, *self._checkpoints.steps()):
-                return False  # It would name a best checkpoint that the chief has not written.
+                raise RunError("It would name a best checkpoint that the chief has not written.")
             state.check_same_hashes(_examine(snapshot), snapshot.step)
             self._checkpoints.save(snapshot.step, snapshot.content, sys.maxsize, snapshot.kept_step)
-        return True
 
     @contextlib.contextmanager
     def finishing(self) -> Iterator[None]:

@@ -55,7 +55,8 @@ class Survivor:
         with contextlib.nullcontext() if is_chief else model_dir.locked(self._folder):
             # A deputy that was frozen may wake when the run has long been resumed.
             is_same_run = is_chief or self._mark() == self._chiefs_mark
-            if step and is_same_run and self._saver.save_without_peers(take_snapshot):
+            if step and is_same_run:
+                self._saver.save_without_peers(take_snapshot)
                 log.info(f"Saved {self._checkpoints.path(step)}.")
         return True
 

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import dataclasses
+import itertools
 import json
 import os
 import pickle
@@ -12,7 +13,7 @@ import socket
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent import futures
 from pathlib import Path
 from typing import Any
@@ -61,7 +62,8 @@ class WorkerPool:
         server = socket.create_server(str(folder / "socket"), family=socket.AF_UNIX)
         self._server = self._resources.enter_context(server)
         self._launch = futures.Future[None]()
-        threading.Thread(target=self._run_launcher, args=[folder], daemon=True).start()
+        of_this_start = folder, self._launch, (self.connections, self._children)
+        threading.Thread(target=self._run_launcher, args=of_this_start, daemon=True).start()
 
     def assemble(self, call: str, settings: FitSettings) -> None:
         """Waits for the workers, and has them form their process group."""
@@ -74,7 +76,7 @@ class WorkerPool:
                 hello = self._children[-1].receive()
                 self._processes.append(hello["process"])
                 expected = hello["workers"] if self.layout.workers_to_start else 1
-            self.connections = list(self._children)
+            self.connections[:] = self._children
 
             has_guests = cluster.size > 1 and cluster.index == 0
             with self._listening(settings) if has_guests else contextlib.nullcontext() as server:
@@ -139,7 +141,9 @@ class WorkerPool:
         is_alike = all(getattr(settings, name) == getattr(self._settings, name) for name in names)
         return is_alike and layout == self.layout
 
-    def _run_launcher(self, folder: Path) -> None:
+    def _run_launcher(
+        self, folder: Path, launch: futures.Future[None], connections: Iterable[list[Connection]]
+    ) -> None:
         settings = self._settings
         command = [sys.executable, str(Path(__file__).with_name("start.py")), str(folder)]
         # Where the cluster is given, the launcher must not make one of its own.
@@ -150,11 +154,11 @@ class WorkerPool:
         try:
             launcher.launch(command, layout, settings.peer_timeout, 0, environment, ways)
         except Exception as error:  # The user's thread raises it.
-            self._launch.set_exception(error)
-            for connection in (*self.connections, *self._children):
+            launch.set_exception(error)
+            for connection in list(itertools.chain(*connections)):
                 connection.cut()
         else:
-            self._launch.set_result(None)
+            launch.set_result(None)
 
     def _accept(self, server: socket.socket) -> socket.socket:
         server.settimeout(0.1)

@@ -28,6 +28,7 @@ _LASTING_VERBS = ("begin", "program")
 class _Entry(NamedTuple):
     worker: int
     command: dict[str, Any] | None  # None stands for an answer that was taken.
+    token: str | None = None  # That of the Python op for which that answer asked.
 
 
 class RestartingPool(WorkerPool):
@@ -41,6 +42,7 @@ class RestartingPool(WorkerPool):
         self._journal_bytes = 0
         self._journal_began = time.monotonic()
         self._is_retrying = False
+        self._early_requests: list[dict[str, Any]] = []  # Of the chief, for Python ops.
 
     def assemble(self, call: str, settings: FitSettings) -> None:
         self._retrying(lambda: WorkerPool.assemble(self, call, settings))
@@ -51,8 +53,12 @@ class RestartingPool(WorkerPool):
         self._note(_Entry(worker, message))
 
     def answer_of(self, worker: int) -> dict[str, Any]:
-        answer = self._retrying(lambda: WorkerPool.answer_of(self, worker))
-        self._note(_Entry(worker, None))
+        def take() -> dict[str, Any]:
+            is_early = worker == 0 and self._early_requests
+            return self._early_requests.pop(0) if is_early else WorkerPool.answer_of(self, worker)
+
+        answer = self._retrying(take)
+        self._note(_Entry(worker, None, answer.get("token")))
         return answer
 
     def wants_values(self) -> bool:
@@ -106,10 +112,20 @@ class RestartingPool(WorkerPool):
     def _start_again(self) -> None:
         self.dismiss(self._settings.peer_timeout)
         self._start()
+        self._early_requests = []
         if self._call:
             super().assemble(*self._call)
-        for worker, command in self._journal:
+        for worker, command, token in self._journal:
             if command:
                 super().tell_one(worker, **command)
             else:
-                super().answer_of(worker)
+                self._skip_answer(worker, token)
+
+    def _skip_answer(self, worker: int, token: str | None) -> None:
+        """A step's Python ops may ask in another order than they did before."""
+        for place, request in enumerate(self._early_requests):
+            if request["token"] == token:
+                del self._early_requests[place]
+                return
+        while (answer := super().answer_of(worker)).get("token") != token:
+            self._early_requests.append(answer)

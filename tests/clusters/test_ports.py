@@ -14,10 +14,13 @@ from pathlib import Path
 
 import pytest
 
+from official.command import cli
 from official.distribute import launcher
 from official.distribute.cluster import split_address
 from official.distribute.layout import Layout
 from official.errors import UserError
+from official.mnist.settings import MnistSettings
+from official.settings.flags import parse
 from tests.distribute.support import TOY, final_hash
 from tests.support import ROOT, processes, require
 from tests.support.processes import PYTHON, Process
@@ -85,6 +88,7 @@ def test_no_port_answers_another_user(machine, undisturbed, strategy, user, expe
     if strategy == "horovod":
         processes.require_horovod()
     flags = f"--num_workers 2 -ds {strategy}"
+    flags += " --port_protection namespace" * (expected == "namespace")
     way, tried, answered = run_beside_a_stranger(machine, *user, *TOY, flags)
     assert (way, answered, final_hash()) == (expected, [], undisturbed)
     assert len(tried) >= (3 if way == "gate" else 1)
@@ -103,6 +107,26 @@ def test_nor_does_one_of_a_fit(machine, user, expected):
 def test_without_protection_both_of_tensorflows_ports_answer(machine):
     way, _, answered = run_beside_a_stranger(machine, *TOY, "--num_workers 2 --port_protection off")
     assert (way, len(answered)) == (None, 2)
+
+
+@pytest.mark.parametrize(
+    ("module", "flags", "proxy", "first"),
+    [
+        ("official.mnist", "", "http://127.0.0.1:1", "namespace"),
+        ("official.mnist", "", "socks5://127.0.0.1:1", "gate"),
+        ("official.mnist", "--tracker mlflow", "", "gate"),
+        ("my.model", "", "", "gate"),
+    ],
+)
+def test_the_gate_comes_first_where_a_namespace_might_cut_something_off(
+    module, flags, proxy, first, no_proxies, monkeypatch
+):
+    monkeypatch.setenv("all_proxy", proxy)
+    launched = []
+    monkeypatch.setattr(launcher, "launch", lambda *arguments: launched.append(arguments[-1]))
+    given = parse(MnistSettings, f"--num_workers 2 {flags}".split())
+    cli.run(MnistSettings, None, given, ["python", "-m", module])
+    assert [ways[0] for ways in launched] == [first]
 
 
 def launch(way, program, **env):

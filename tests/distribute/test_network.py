@@ -128,13 +128,13 @@ def test_a_cut_link_ends_both_workers_and_the_job_resumes(hosts, strategy, undis
 
 
 def test_local_workers_cannot_be_reached_from_another_host(hosts, undisturbed):
-    """Python's own server, which also listens everywhere, shows that the host can be reached."""
+    """Not even without protection. Python's own server, which listens everywhere, can be."""
     here, there = (("ip netns exec", host) for host in hosts)
     Path("knock.py").write_text(KNOCK)
     Path("hold-train").touch()
     with (
         Process(*here, PYTHON, "-m http.server 7000"),
-        Process(*here, *TOY, "--num_workers 2") as job,
+        Process(*here, *TOY, "--num_workers 2 --port_protection off") as job,
     ):
         job.wait_for("step 1 ")
         addresses = json.loads(job.family()[-1].environ()["TF_CONFIG"])["cluster"]["worker"]

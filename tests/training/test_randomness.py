@@ -52,17 +52,23 @@ def test_tf_random_gives_the_same_bits_in_every_layout_and_after_a_stop(where):
     assert trained(classes, flags, "--model_dir other --seed 1") != expected
 
 
-@pytest.mark.parametrize("where", ["model", "source"])
+@pytest.mark.parametrize("where", ["model", "source", "one in each"])
 def test_its_numbers_are_independent_and_have_their_distribution(where):
     """One step at the rate 1 leaves minus the mean of (a - b)^2, which is 1/6 for uniform ones."""
 
+    def difference(drawn):
+        return drawn - tf.random.uniform(tf.shape(drawn))
+
     def squares(shape):
-        return tf.square(tf.random.uniform(shape) - tf.random.uniform(shape))
+        return difference(tf.random.uniform(shape)) ** 2
 
     data = source(x=np.zeros(4000))
     classes = toy(lambda model, batch: squares(tf.shape(batch["x"])) * model.w, data)
     if where == "source":
         classes = toy(slope, data.map(lambda example, key: {"x": squares([])}))
+    if where == "one in each":
+        data = data.map(lambda example, key: {"x": tf.random.uniform([])})
+        classes = toy(lambda model, batch: difference(batch["x"]) ** 2 * model.w, data)
     assert trained(classes, "-bs 4000 --micro_batch_size 4") == pytest.approx(-1 / 6, abs=0.01)
 
 

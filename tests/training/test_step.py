@@ -126,8 +126,7 @@ def test_a_step_runs_while_the_last_is_reported_and_the_next_is_read(monkeypatch
 def test_running_out_of_memory_names_a_micro_batch_size_that_works():
     def loss(model, batch):
         too_many = tf.cast(tf.size(batch["x"]) > 2, tf.int64)
-        with tf.control_dependencies([tf.random.uniform([too_many * 2**58])]):
-            return slope(model, batch)
+        return slope(model, batch) + tf.reduce_sum(tf.random.uniform([too_many * 2**58]))
 
     _, task = classes = toy(loss, source(x=[1, 2, 3, 6]))
     with pytest.raises(UserError, match=r"out of memory .* of 4\. Try --micro_batch_size 2\."):

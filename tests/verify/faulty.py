@@ -41,7 +41,7 @@ def load_task():
 
         def build_model(self):
             planted = {
-                "dropout": keras.layers.Lambda(lambda x: x * tf.round(unkeyed([8])), [8]),
+                "dropout": keras.layers.Lambda(lambda x: x * tf.round(unkeyed([8])), (8,)),
                 "batch_norm": keras.layers.BatchNormalization(),
                 "own_norm": keras.layers.Lambda(lambda x: x - tf.reduce_mean(x, 0)),
             }.get(self.settings.fault, keras.layers.Identity())

@@ -4,6 +4,7 @@ import contextlib
 import sys
 from collections.abc import Iterator, Sequence
 
+from official.distribute.ports import proxy
 from official.distribute.ports.gate import Gate
 from official.distribute.ports.namespace import Namespace
 from official.distribute.ports.worker_network import WorkerNetwork
@@ -13,10 +14,12 @@ _WAYS = {"namespace": Namespace, "gate": Gate}
 
 
 def ways_to_try(port_protection: str, needs_whole_network: bool = False) -> Sequence[str]:
-    """Resolves --port_protection. From a namespace, only HTTP and HTTPS lead out."""
+    """Resolves --port_protection. From a namespace, only clients that obey `http_proxy` get out."""
     if port_protection != "auto":
         return [port_protection]
-    return ["gate", "namespace"] if needs_whole_network else ["namespace", "gate"]
+    if needs_whole_network or not proxy.can_pass_on_to_users_proxies():
+        return ["gate", "namespace"]
+    return ["namespace", "gate"]
 
 
 @contextlib.contextmanager

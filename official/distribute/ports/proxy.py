@@ -81,12 +81,23 @@ class _Relay(BaseHTTPRequestHandler):
         pass
 
 
+def can_pass_on_to_users_proxies() -> bool:
+    """It speaks plain HTTP to them, and no SOCKS."""
+    proxies = urllib.request.getproxies()
+    urls = [proxies[kind] for kind in ("http", "https", "all") if kind in proxies]
+    return all(_split(url).scheme == "http" for url in urls)
+
+
+def _split(proxy: str) -> SplitResult:
+    return urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+
+
 def _users_proxy_for(target: SplitResult) -> SplitResult | None:
     proxies = urllib.request.getproxies()
     url = proxies.get(target.scheme) or proxies.get("all")
     if not url or urllib.request.proxy_bypass(target.netloc):
         return None
-    proxy = urlsplit(url if "://" in url else f"http://{url}")
+    proxy = _split(url)
     if proxy.scheme != "http":
         raise ValueError(f"A {proxy.scheme} proxy needs --port_protection gate")
     return proxy

@@ -24,6 +24,7 @@ from official.layers import context, device_side
 from official.training.task import Outputs, Task
 
 BATCH_NORM_GROUP = 32
+_APART_FROM_THE_SOURCE = (0, 1 << 32)  # That draws from the same key, whose words are smaller.
 LOSS_TERM = "added_by_layers"  # What `add_loss` and activity regularizers add to a task's loss.
 
 
@@ -105,7 +106,7 @@ def forward(task: Task[Any], batch: Batch, training: bool, batch_size: Any) -> O
     """
     statistics = [v for layer in _batch_norms(task.model) for v in layer.non_trainable_weights]
     scope = Scope(task.model, batch["key"], statistics)
-    tf_random = seeded_random.SeededRandom(batch["key"][0])
+    tf_random = seeded_random.SeededRandom(batch["key"][0] + _APART_FROM_THE_SOURCE)
     with keras_hooks.unscaled_losses(), scope, tf_random.replacing_tf_random():
         outputs = task.forward(batch, training=training)
     if scope.has_drawn_out_of_reach:
@@ -140,7 +141,9 @@ def _check_size_is_fixed(task: Task[Any], training: bool, what: str) -> None:
         return
     if task.eval_micro_batch_size and not training:
         return
-    way_out = "Drop --sync_bn" if settings.couples_whole_batch else "Give --micro_batch_size"
+    way_out = "Give --micro_batch_size"
+    if settings.couples_whole_batch:
+        way_out = "Give --nosync_bn, or draw with official.layers.Dropout"
     raise UserError(
         f"{what} for one micro-batch at a time, whose size now follows the hardware.",
         advice=f"{way_out}, and all layouts will agree.",
