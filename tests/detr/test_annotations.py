@@ -324,3 +324,26 @@ def test_a_difficult_object_is_neither_missed_nor_a_false_alarm(likelier_box, ap
     truth = write_voc("voc", "Unknown").annotations.pictures
     scores = average_precision.summarize(truth, {1: 0, 2: 0}, ["pet"], detections)
     assert scores["ap"] == pytest.approx(ap)
+
+
+@pytest.mark.parametrize("form", ["coco", "voc"])
+@pytest.mark.parametrize("degrees", [0.0, 30.0, 90.0, 135.0, 180.0, 290.0])
+def test_a_rectangle_that_cvat_has_turned_gets_the_box_around_its_corners(form, degrees):
+    save(Path("a.png"), np.zeros([100, 100, 3], np.uint8))
+    if form == "coco":
+        annotation = {"image_id": 1, "category_id": 1, "bbox": [20, 45, 60, 10]}
+        content = {
+            "images": [{"id": 1, "file_name": "a.png"}],
+            "annotations": [annotation | {"attributes": {"rotation": degrees}}],
+        }
+        write_text(Path("annotations.json"), json.dumps(content))
+    else:
+        attribute = f"<attribute><name>rotation</name><value>{degrees}</value></attribute>"
+        document = voc_document("a.png", [("1", (20, 45, 60, 10))], 100, 100)
+        turned = document.replace("</object>", f"<attributes>{attribute}</attributes></object>")
+        write_text(Path("a.xml"), turned)
+
+    corners = np.array([30 + 5j, 30 - 5j, -30 + 5j, -30 - 5j]) * np.exp(1j * np.radians(degrees))
+    xs, ys = 50 + corners.real, 50 + corners.imag
+    [(_, box)] = objects()["train", "a.png"]
+    np.testing.assert_allclose(box, [xs.min(), ys.min(), np.ptp(xs), np.ptp(ys)])

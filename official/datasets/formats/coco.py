@@ -146,11 +146,12 @@ def _parse_annotation(entry: _Entry, position: int, with_masks: bool) -> Thing:
         x, y, width, height = _box_around_runs(segmentation)
     else:
         raise KeyError("bbox")
-    if not math.isfinite(x + y + width + height):
+    degrees = _rotation(entry.get("attributes")) if has_box else 0
+    if not math.isfinite(x + y + width + height + degrees):
         raise ValueError("its box is not finite")
 
     area = float(entry.get("area") or 0)
-    return Thing(
+    thing = Thing(
         id=_parse_id(entry["id"]) if "id" in entry else f"#{position}",
         category=_parse_integer(entry["category_id"]),
         box=(x, y, width, height),
@@ -159,6 +160,13 @@ def _parse_annotation(entry: _Entry, position: int, with_masks: bool) -> Thing:
         is_crowd=_parse_boolean(entry.get("iscrowd") or 0),
         segmentation=segmentation if with_masks else None,
     )
+    return thing.rotated(degrees) if degrees else thing
+
+
+def _rotation(attributes: Any) -> float:
+    """CVAT writes a turned rectangle as the box before the turn, with the degrees beside it."""
+    degrees = attributes.get("rotation") if isinstance(attributes, dict) else None
+    return degrees if isinstance(degrees, int | float) else 0
 
 
 def _box_around_runs(runs: _RunLengths) -> Box:

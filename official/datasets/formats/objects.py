@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 from collections.abc import Callable, Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -53,19 +54,23 @@ class Thing:
     # encoding as {"size": [height, width], "counts": a list or a compressed string}.
     segmentation: Any = None
     is_difficult: bool = False  # It is trained on. To find it or to miss it changes no score.
-    stated_box: Box | None = None  # As the file has it, if that counts pixels from 1.
+    stated_box: Box | None = None  # As the file has it, if that is turned or counts pixels from 1.
 
     def clipped(self, height: int, width: int) -> "Thing":
         """Returns the object with its box cut to an image of this size."""
-        x, y, box_width, box_height = self.box
-        if x >= 0 and y >= 0 and x + box_width <= width and y + box_height <= height:
+        box = _clipped(self.box, height, width)
+        if box is self.box and self.stated_box is None:
             return self
-        left = max(x, 0)
-        top = max(y, 0)
-        right = min(x + box_width, width)
-        bottom = min(y + box_height, height)
-        box = (left, top, right - left, bottom - top)
-        return dataclasses.replace(self, box=box)
+        stated_box = self.stated_box and _clipped(self.stated_box, height, width)
+        return dataclasses.replace(self, box=box, stated_box=stated_box)
+
+    def rotated(self, degrees: float) -> "Thing":
+        """For a rectangle that is turned about its centre: takes the upright box around it."""
+        x, y, width, height = self.box
+        cos, sin = (abs(function(math.radians(degrees))) for function in (math.cos, math.sin))
+        across, down = width * cos + height * sin, width * sin + height * cos
+        box = (x + (width - across) / 2, y + (height - down) / 2, across, down)
+        return dataclasses.replace(self, box=box, stated_box=self.box)
 
     def counted_from_zero(self) -> "Thing":
         """For a box that names its first and its last pixel, counted from 1."""
@@ -229,6 +234,17 @@ def check_segmentations(annotations: Annotations) -> None:
                     f"{_MAX_OUTLINE:,} pixels.",
                     advice="Fix its polygon.",
                 )
+
+
+def _clipped(box: Box, image_height: int, image_width: int) -> Box:
+    x, y, width, height = box
+    if x >= 0 and y >= 0 and x + width <= image_width and y + height <= image_height:
+        return box
+    left = max(x, 0)
+    top = max(y, 0)
+    right = min(x + width, image_width)
+    bottom = min(y + height, image_height)
+    return left, top, right - left, bottom - top
 
 
 def _is_too_long(polygon: Sequence[float]) -> bool:

@@ -31,6 +31,7 @@ class _Object(NamedTuple):
     name: str  # That of its class.
     box: Box
     is_difficult: bool
+    degrees: float  # By which CVAT has turned the box.
 
 
 class _Document(NamedTuple):
@@ -146,10 +147,11 @@ def _annotations(
 ) -> Annotations:
     annotated = []
     for path, document in documents.items():
-        things = [
-            Thing(f"{os.path.basename(path)}#{number}", ids[name], box, is_difficult=is_difficult)
-            for number, (name, box, is_difficult) in enumerate(document.objects, start=1)
-        ]
+        things = []
+        for number, (name, box, is_difficult, degrees) in enumerate(document.objects, start=1):
+            id = f"{os.path.basename(path)}#{number}"
+            thing = Thing(id, ids[name], box, is_difficult=is_difficult)
+            things.append(thing.rotated(degrees) if degrees else thing)
         annotated.append(
             Picture(document.file_name, document.size, things, document.counts_from_one)
         )
@@ -192,7 +194,9 @@ def _parse_object(element: Element) -> _Object:
     # A box that was drawn from right to left is the same box.
     box = (min(left, right), min(top, bottom), abs(right - left), abs(bottom - top))
     is_difficult = (element.findtext("difficult") or "").strip().lower() in ("1", "true")
-    return _Object(name, box, is_difficult)
+    rotation = element.find("attributes/attribute[name='rotation']")
+    degrees = 0 if rotation is None else _number(rotation, "value", "0")
+    return _Object(name, box, is_difficult, degrees)
 
 
 def _number(element: Element, tag: str, default: str = "") -> float:
