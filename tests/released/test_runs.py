@@ -136,7 +136,8 @@ def test_a_stored_audit_is_kept_and_fits_the_one_of_today():
     assert kept.read_text() == stored
     today = Path("run/audit.jsonl").read_text()
     for before, now in zip(stored.splitlines(), today.splitlines(), strict=False):
-        assert json.loads(now).keys() >= json.loads(before).keys()
+        assert json.loads(now).keys() >= json.loads(before).keys() - {"hazards"}
+    assert json.loads(today.splitlines()[0])["format_version"] == 2
 
 
 @every_release

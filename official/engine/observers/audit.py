@@ -19,7 +19,7 @@ from official.engine.tracing import keras_layers
 from official.outputs import console
 from official.training.task import Task
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # The header of 1 also listed "hazards", which are now refused.
 
 
 class AuditFile:
