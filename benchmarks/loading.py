@@ -127,6 +127,40 @@ def write_voc(folder: Path, count: int) -> None:
         write(folder / f"{number}.xml", f"<annotation>{thing * 10}</annotation>")
 
 
+def write_labelme(folder: Path, count: int) -> None:
+    shape = {"label": "cell", "points": [[1, 1], [9, 1], [9, 9]], "shape_type": "polygon"}
+    for number in range(count // 10):
+        write(folder / f"{number}.png", image())
+        write(folder / f"{number}.json", json.dumps({"shapes": [shape] * 10}))
+
+
+def write_via(folder: Path, count: int) -> None:
+    region = {"shape_attributes": {"name": "rect", "x": 1, "y": 1, "width": 8, "height": 8}}
+    names = [f"{number}.png" for number in range(count // 10)]
+    for name in names:
+        write(folder / name, image())
+    content = {name: {"filename": name, "regions": [region] * 10} for name in names}
+    write(folder / "via.json", json.dumps(content))
+
+
+def write_cvat(folder: Path, count: int) -> None:
+    boxes = '<box label="cell" xtl="1" ytl="1" xbr="9" ybr="9"/>' * 10
+    elements = []
+    for number in range(count // 10):
+        write(folder / f"{number}.png", image())
+        elements.append(f'<image name="{number}.png" width="32" height="32">{boxes}</image>')
+    write(folder / "annotations.xml", f"<annotations>{''.join(elements)}</annotations>")
+
+
+def write_lists(folder: Path, count: int) -> None:
+    """Class folders, which lists split."""
+    names = [f"class {number % 10}/{number}" for number in range(count)]
+    for name in names:
+        write(folder / f"{name}.png", image())
+    write(folder / "train.txt", "\n".join(names[count // 5 :]))
+    write(folder / "val.txt", "\n".join(names[: count // 5]))
+
+
 class Case(NamedTuple):
     write: Callable[[Path, int], None]
     load: Callable[[Path], object]
@@ -141,11 +175,15 @@ CASES = {
     ),
     "class_folders": Case(write_classes, load_resnet, 2100),
     "table_classes": Case(write_table, load_resnet, 2100),
+    "listed_images": Case(write_lists, load_resnet, 2100),
     "frame_folders": Case(write_frames, load_detr, 200),
     "coco_boxes": Case(write_boxes, load_detr, 21_000),
     "coco_classes": Case(lambda folder, count: write_boxes(folder, count, count), load_detr, 2100),
     "yolo_boxes": Case(write_yolo, load_detr, 21_000),
     "voc_boxes": Case(write_voc, load_detr, 21_000),
+    "labelme_shapes": Case(write_labelme, load_detr, 10_000),
+    "via_shapes": Case(write_via, load_detr, 10_000),
+    "cvat_shapes": Case(write_cvat, load_detr, 10_000),
 }
 
 

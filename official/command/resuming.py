@@ -24,6 +24,9 @@ _HOW_TO_READ = {
     "images_dir",
     "masks_dir",
     "group_by",
+    "split_column",
+    "ignore_files",
+    "label_separator",
 }
 
 

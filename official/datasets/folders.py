@@ -123,6 +123,12 @@ def by_use(by_split: Mapping[str | None, T]) -> dict[str, T]:
     return {use: by_split[split] for use, splits in best.items() for split in splits}
 
 
+def needed(by_use: Mapping[str, T], eval_only: bool) -> dict[str, T]:
+    """Those of the results of `by_use` that must be read, the training split first."""
+    uses = ["eval"] if eval_only and "eval" in by_use else ["train", "eval"]
+    return {use: by_use[use] for use in uses if use in by_use}
+
+
 def only_used(by_split: Mapping[str | None, T]) -> dict[str | None, T]:
     """The splits that `by_use` chooses, under their own names."""
     chosen = by_use({split: split for split in by_split})

@@ -17,6 +17,8 @@ from official.errors import FIX_OR_REMOVE, UserError
 __all__ = ["decode_rgb", "decode_without_python", "load_rgb", "read", "read_rgb"]
 
 MAX_PIXELS = 100_000_000
+UPRIGHT = exif.UPRIGHT
+OUTLIERS = 0.001  # This fraction of an image's values, at either end, may be hot or dead pixels.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
 _ORIENTATION = 0x0112
 _BMP_SIDES, _BMP_DEPTH = 18, 28  # Their places in the file.
@@ -57,12 +59,28 @@ def _too_large(name: str) -> UserError:
     )
 
 
+def orientation_of(image: Image.Image) -> int:
+    """The EXIF orientation that is still to be applied, from the header alone."""
+    # Pillow decodes a whole PNG to look for EXIF at its end, and turns a TIFF by itself.
+    has_tag = image.format != "TIFF" and ("exif" in image.info or "xmp" in image.info)
+    orientation = image.getexif().get(_ORIENTATION, UPRIGHT) if has_tag else UPRIGHT
+    return int(orientation) if orientation in range(2, 9) else UPRIGHT
+
+
+def swaps_sides(orientation: int) -> bool:
+    return orientation >= 5
+
+
 def upright_size(image: Image.Image) -> tuple[int, int]:
     """The height and width that a viewer shows, from the header alone."""
-    # Pillow decodes a whole PNG to look for EXIF at its end, and turns a TIFF by itself.
-    has_tag = image.format != "TIFF" and "exif" in image.info
-    turned = has_tag and image.getexif().get(_ORIENTATION) in (5, 6, 7, 8)
-    return (image.width, image.height) if turned else (image.height, image.width)
+    is_swapped = swaps_sides(orientation_of(image))
+    return (image.width, image.height) if is_swapped else (image.height, image.width)
+
+
+def is_deep(file: File) -> bool:
+    """Whether it has more than 8 bits a channel, which Pillow hides for colour."""
+    with opened(file) as image:
+        return image.mode.startswith(("I", "F")) or ";16" in str(getattr(image, "tile", ""))
 
 
 def read(file: File, page: int = 0, content: bytes | None = None) -> np.ndarray:
@@ -196,7 +214,10 @@ def _decode_any_png(
     def scaled() -> tf.Tensor:
         black, white = pixel_range or (0, 1)
         values = tf.cast(tf.io.decode_png(content, channels=3, dtype=tf.uint16), tf.float32)
-        fractions = tf.clip_by_value((values - black) / (white - black), 0, 1)
+        fractions = (values - black) / (white - black)
+        # An image that is over twice as bright as white is on another scale.
+        too_bright = tf.reduce_mean(tf.cast(fractions > 2, tf.float32))
+        fractions = tf.clip_by_value(_only_if(too_bright <= OUTLIERS, fractions), 0, 1)
         return tf.cast(tf.round(255 * fractions), tf.uint8)
 
     def unscaled() -> tf.Tensor:

@@ -1,14 +1,16 @@
 """All files of a data folder, and the account of which ones a reader has used."""
 
 import collections
+import copy
 import dataclasses
+import functools
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
-from official.datasets import folders, progress
+from official.datasets import folder_flags, folders, progress
 
 __all__ = ["Account", "Listing"]
 
@@ -59,6 +61,9 @@ class Listing:
 
     Args:
         root: The data folder.
+
+    Attributes:
+        files: The paths of all but those that --ignore_files sets aside.
     """
 
     def __init__(self, root: Path) -> None:
@@ -67,10 +72,23 @@ class Listing:
         self._prefix = os.path.join(root, "").removeprefix("./")
         self._hidden = 0
         self._unreadable: list[str] = []
-        self.files = list(progress.over(self._walk(str(root), above=()), "Listing files"))
+        self._all_files = list(progress.over(self._walk(str(root), above=()), "Listing files"))
+        self.files = self._all_but(folder_flags.current().ignore_files)
+
+    def without(self, paths: Iterable[str]) -> "Listing":
+        """The same folder, with these files set aside too."""
+        set_aside = set(paths)
+        listing = copy.copy(self)
+        listing.files = [path for path in self.files if path not in set_aside]
+        return listing
 
     def with_suffix(self, *suffixes: str) -> list[str]:
         return [path for path in self.files if path.lower().endswith(suffixes)]
+
+    def below(self, folder_name: str) -> list[str]:
+        """The files at any depth in the folders of this name, in any letter case."""
+        part = f"/{folder_name.lower()}/"
+        return [path for path in self.files if part in f"/{self.relative(path).lower()}"]
 
     def relative(self, path: str | Path) -> str:
         """The path from the folder to a file."""
@@ -82,6 +100,11 @@ class Listing:
         """The last split that a path names, so that training_data/val is for evaluation."""
         splits = map(folders.split_named, reversed(self.relative(path).split(os.sep)))
         return next(filter(None, splits), None)
+
+    def split_of_file(self, path: Path) -> str | None:
+        """`split_of` for a file that a flag names. Outside the folder, only its own name counts."""
+        is_inside = path.is_relative_to(self.root)
+        return self.split_of(path) if is_inside else folders.split_named(path.name)
 
     def account(
         self, format: str, used: Mapping[str, Sequence[Paths]], also_used: Paths = ()
@@ -99,7 +122,7 @@ class Listing:
         }
         used_paths = itertools.chain(also_used, *itertools.chain(*used.values()))
         is_used = set(map(self.relative, used_paths))
-        unused = [path for path in map(self.relative, self.files) if path not in is_used]
+        unused = [path for path in map(self.relative, self._all_files) if path not in is_used]
         outside = sorted(path for path in is_used if path.startswith(os.pardir + os.sep))
         outside = [os.path.normpath(self.root / path) for path in outside]
         examples = [sorts[0] for sorts in used.values() if sorts]
@@ -112,6 +135,28 @@ class Listing:
         if self._unreadable:
             by_kind["unreadable folder"] = dict.fromkeys(self._unreadable, 1)
         return by_kind
+
+    def _all_but(self, patterns: Sequence[str]) -> list[str]:
+        """A pattern is matched with the end of a file's path, and with that of each folder's."""
+        patterns = [os.path.normpath(pattern) for pattern in patterns if pattern.strip("./")]
+        if not patterns:
+            return self._all_files
+
+        def matches(path: str) -> bool:
+            return any(map(PurePath(os.path.abspath(path)).match, patterns))
+
+        @functools.cache
+        def is_in_ignored_folder(folder: str) -> bool:
+            """`folder` is relative, so that only those inside the data folder count."""
+            if not folder:
+                return False
+            return matches(self._prefix + folder) or is_in_ignored_folder(os.path.dirname(folder))
+
+        return [
+            path
+            for path in self._all_files
+            if not (matches(path) or is_in_ignored_folder(os.path.dirname(self.relative(path))))
+        ]
 
     def _place(self, paths: Paths) -> str:
         """The only file, or else the folder that holds them all, or a pattern as in */train/."""

@@ -4,6 +4,7 @@ It goes by the fields that the examples have:
 
     "image"     Any numbers, as [height, width, channels].
     "label"     The example's class.
+    "has_class" For each class, whether the example has it.
     "labels"    The class of each of its boxes.
     "mask"      The class of each of its pixels.
 """
@@ -89,6 +90,8 @@ def _summarize(example: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         summary["shape"] = tf.shape(image)
         summary["range"] = tf.stack([tf.reduce_min(image), tf.reduce_max(image)])
         summary["fingerprint"] = tf.fingerprint(image[None])
+    if "has_class" in example:
+        example = {**example, "label": tf.where(tf.cast(example["has_class"], tf.bool))}
     for field in _UNIT_BY_FIELD.keys() & example.keys():
         if example[field].dtype.is_integer:
             labels = tf.cast(tf.reshape(example[field], [-1]), tf.int32)

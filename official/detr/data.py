@@ -126,6 +126,8 @@ def _open(settings: DetrSettings) -> DetectionSplits:
             eval_only=settings.mode == "eval",
             with_masks=settings.masks,
             skip_bad_files=settings.skip_bad_files,
+            label_column=settings.label_column,
+            clip_boxes=settings.clip_boxes,
         )
     return generated.digit_scenes(with_masks=settings.masks)
 

@@ -40,10 +40,13 @@ FINE_TUNING_RECIPE = {
     "lr_schedule": "cosine",
     "warmup_epochs": 0.3,
     "dropout": 0.0,
+    "head_rate_factor": 10.0,  # The heads have the most to learn.
 }
+PUBLISHED = "facebook/detr-resnet-50"  # A run on files starts from these weights by default.
 FINE_TUNING_IMAGE_SIZE = 480  # The least that the published weights were trained at.
 
-_DATA_FLAGS = ("data_dir", "train_annotations", "eval_annotations", "use_synthetic_data")
+_FILE_FLAGS = ("data_dir", "train_annotations", "eval_annotations")
+_DATA_FLAGS = (*_FILE_FLAGS, "use_synthetic_data")
 _INHERITED_FROM_RUN = ("detr_size", "num_queries", "image_size", "masks")
 _PIXELS_PER_MICRO_BATCH = 256 * 256
 _PIXELS_PER_GPU_MICRO_BATCH = 2 * 800 * 800
@@ -51,7 +54,7 @@ _PIXELS_PER_GPU_MICRO_BATCH = 2 * 800 * 800
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DetrSettings(PretrainedFlags, ImageFileFlags, AveragingFlags, MirrorFlags, ExportSizeFlags):
-    """DETR (defaults are for COCO; the embedded scenes and a pretrained DETR bring their own)"""
+    """DETR (defaults are the paper's; the embedded scenes and fine-tuning bring their own)"""
 
     model = "detr"
 
@@ -66,7 +69,16 @@ class DetrSettings(PretrainedFlags, ImageFileFlags, AveragingFlags, MirrorFlags,
     augment: bool = flag(True, "Flips, scales and crops training images.")
     dropout: float = flag(0.1, "The rate of dropout in the transformer.", least=0, below=1)
     backbone_rate_factor: float = flag(0.1, "Scales the rate of a pretrained backbone.", least=0)
-    data_format: Literal["auto", "coco", "yolo", "voc"] = flag("auto", "If --data_dir has several.")
+    head_rate_factor: float = flag(
+        1.0, "Scales the rate of the class and mask heads. Fine-tuning has 10.", least=0
+    )
+    data_format: Literal[
+        "auto", "coco", "yolo", "yolo_keypoints", "yolo_polygons", "voc", "labelme", "via", "cvat"
+    ] = flag("auto", "If --data_dir has several, or YOLO's lines could be of two kinds.")
+    label_column: str | None = flag(None, "The attribute that names the class of VIA's regions.")
+    clip_boxes: bool = flag(
+        False, "Takes data in which over 5% of the boxes pass the image's edge."
+    )
     train_annotations: str | None = flag(
         None, "The COCO file to train on, or YOLO's YAML file.", is_path=True
     )
@@ -86,12 +98,27 @@ class DetrSettings(PretrainedFlags, ImageFileFlags, AveragingFlags, MirrorFlags,
     @classmethod
     def recipe_for(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the defaults that suit the flags that the user has `given`."""
+        if cls._starts_from_published(given):
+            recipe = {**FINE_TUNING_RECIPE, "image_size": FINE_TUNING_IMAGE_SIZE}
+            is_training = given.get("mode", "train") == "train"  # To inspect needs no weights.
+            return recipe | {"pretrained": PUBLISHED} if is_training else recipe
         if given.get("pretrained"):
             source = Pretrained.find(given["pretrained"], cls.model, "resnet")
             return _recipe_for_pretrained(source, given.get("mode", "train"))
         if any(given.get(name) for name in _DATA_FLAGS):
             return {}
         return SCENES_RECIPE
+
+    @classmethod
+    def _starts_from_published(cls, given: Mapping[str, Any]) -> bool:
+        """From random weights, DETR-R50 needs far more images than most people have."""
+        has_files = any(given.get(name) for name in _FILE_FLAGS)
+        has_their_shape = all(
+            given.get(name, getattr(cls, name)) == getattr(cls, name)
+            for name in ("detr_size", "num_queries")
+        )
+        is_new_run = given.get("mode", "train") in ("train", "inspect")
+        return has_files and has_their_shape and is_new_run and "pretrained" not in given
 
     @property
     def recipe_micro_batch_size(self) -> int:

@@ -45,8 +45,6 @@ from .settings import DetrSettings
 
 log = logging.getLogger(__name__)
 
-NEW_HEAD_RATE_FACTOR = 10  # In fine-tuning, the class and mask heads have the most to learn.
-
 _BOX_AND_CLASS_TERMS = ("class", "l1", "giou")
 _MASK_TERMS = ("mask_focal", "mask_dice")
 _NUM_SAMPLE_PICTURES = 3
@@ -206,7 +204,7 @@ class DetrTask(Task[DetrSettings]):
         if not self.settings.pretrained:
             return 1
         if variable.path.startswith(("detr/class_", "mask_head/")):
-            return NEW_HEAD_RATE_FACTOR
+            return self.settings.head_rate_factor
         if variable.path.startswith("detr/"):  # The transformer and the box head.
             return 1
         return self.settings.backbone_rate_factor  # Its paths are like "stem/kernel".

@@ -12,6 +12,7 @@ from official.datasets.formats.searches import Search
 from official.datasets.source import Source
 from official.engine.examples import Examples
 from official.migrate.v0_2.search import FirstSearch
+from official.migrate.v0_3.search import SecondSearch
 from official.outputs.config import DataIdentity
 from official.run.manifest import Manifest
 from official.training.data import HoldOut
@@ -19,7 +20,9 @@ from official.training.data import HoldOut
 
 def search_of(identity: DataIdentity) -> Search | None:
     """The search that finds a run's own data, if that is not today's."""
-    return FirstSearch(identity.facts.get("class_names", [])) if identity.listed_by else None
+    if identity.listed_by == "0.2.0":
+        return FirstSearch(identity.facts.get("class_names", []))
+    return SecondSearch() if identity.listed_by == "0.3.0" else None
 
 
 def rebuild(

@@ -6,6 +6,7 @@ from typing import Any, Literal
 __all__ = ["DataIdentity", "RunConfig"]
 
 FORMAT_VERSION = 3  # 1 is that of 0.2.0, and 2 that of 0.3.0. Their runs have no manifest.
+Release = Literal["0.2.0", "0.3.0"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,7 +17,7 @@ class DataIdentity:
     eval: str | None
     facts: dict[str, Any]  # The task's own, such as the class names.
     left_out: list[int] = dataclasses.field(default_factory=list)  # In format 2: unreadable ids.
-    listed_by: Literal["0.2.0"] | None = None  # The release whose search finds this data.
+    listed_by: Release | None = None  # The release whose search finds this data.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -16,13 +15,12 @@ from official.datasets import (
     cropping,
     digits,
     folders,
-    on_host,
 )
 from official.datasets.formats import Split, Splits, class_splits, labelled_images, pixel_range
 from official.errors import UserError
 from official.training import Data, Facts, HoldOut, class_weights
 
-from . import preprocessing
+from . import labels, preprocessing
 from .settings import IMAGENET_SIZES, ResNetSettings
 
 HELD_OUT = 0.1  # The fraction of each class to evaluate on, if a part must be held out.
@@ -36,6 +34,7 @@ class StoredFacts:
     class_names: list[str]  # The name of each label.
     pixel_range: tuple[float, float] | None = None  # Black and white, beyond 8 bits.
     class_counts: list[int] | None = None  # In the training split, for --class_weights auto.
+    multi_label: bool = False  # Whether an image may have any number of the classes.
 
     def __post_init__(self) -> None:
         if not self.class_names:
@@ -61,6 +60,10 @@ class _Dataset:
         main_split = self.splits.get("train") or self.splits["eval"]
         return list(main_split.names.values())
 
+    @property
+    def is_multi_label(self) -> bool:
+        return any(split.is_multi_label for split in self.splits.values())
+
 
 def load(settings: ResNetSettings, known: Facts | None) -> Data:
     """Loads the data that the settings name.
@@ -72,13 +75,16 @@ def load(settings: ResNetSettings, known: Facts | None) -> Data:
 
     Returns:
         Sources of {"image": uint8 [image_size, image_size, 3], "label": int32 []}, and the fields
-        of `StoredFacts`.
+        of `StoredFacts`. With "multi_label", "has_class" takes the place of "label".
     """
     dataset = _read_dataset(settings, known)
-    facts = dict(known or {"class_names": dataset.class_names})
+    facts: Facts = dict(known or {"class_names": dataset.class_names})
     if dataset.pixel_range:
         facts["pixel_range"] = dataset.pixel_range
-    model_classes = facts["class_names"]
+    if dataset.is_multi_label and not known:
+        facts["multi_label"] = True
+    model_classes, is_multi_label = facts["class_names"], facts.get("multi_label", False)
+    _check_monitor(settings, is_multi_label)
     if settings.mode == "train" and len(model_classes) < 2:
         raise UserError(
             f"{dataset.description} has only the class {model_classes[0]}.",
@@ -89,13 +95,13 @@ def load(settings: ResNetSettings, known: Facts | None) -> Data:
         # list the classes in the same order, so the data's names can stand for the model's.
         model_classes = dataset.class_names
     if settings.class_weights == "auto" and "train" in dataset.splits:
-        facts.setdefault("class_counts", _count(dataset.splits["train"], model_classes))
+        facts.setdefault("class_counts", labels.count(dataset.splits["train"], model_classes))
     weights_of(settings, facts)  # It refuses those that do not fit.
 
     def examples(split_name: str, crop: cropping.Transform) -> Source:
         split = dataset.splits[split_name]
         cropped = dataclasses.replace(split, source=cropping.map_image(split.source, crop))
-        return _with_model_labels(cropped, model_classes, dataset.description)
+        return labels.for_model(cropped, model_classes, is_multi_label, dataset.description)
 
     def random_crop(image: Croppable, fields: Example, key: tf.Tensor) -> Example:
         return {"image": preprocessing.resized_crop(image, key, settings), **fields}
@@ -120,8 +126,8 @@ def load(settings: ResNetSettings, known: Facts | None) -> Data:
     )
     if "train" not in dataset.splits:
         return data
-    labels = dataset.splits["train"].labels
-    return data.split(HoldOut(examples("train", centre_crop), HELD_OUT, strata=labels), settings)
+    strata = labels.strata(dataset.splits["train"])
+    return data.split(HoldOut(examples("train", centre_crop), HELD_OUT, strata=strata), settings)
 
 
 def weights_of(settings: ResNetSettings, facts: Facts) -> list[float] | None:
@@ -139,10 +145,13 @@ def are_same(class_names: list[str], pretrained: Facts) -> bool:
     return class_names == theirs or (is_imagenet and len(theirs) == _IMAGENET_CLASSES)
 
 
-def _count(split: Split, model_classes: Sequence[str]) -> list[int]:
-    labels, counts = np.unique(split.labels, return_counts=True)
-    by_name = {split.names[label]: int(count) for label, count in zip(labels, counts, strict=True)}
-    return [by_name.get(name, 0) for name in model_classes]
+def _check_monitor(settings: ResNetSettings, is_multi_label: bool) -> None:
+    others = ("balanced_accuracy",) if is_multi_label else ("mean_ap", "f1")
+    if settings.monitor in others:
+        have = "several classes" if is_multi_label else "one class"
+        raise UserError(
+            f"There is no {settings.monitor} for images that have {have}.", advice="Drop --monitor."
+        )
 
 
 def _read_dataset(settings: ResNetSettings, known: Facts | None) -> _Dataset:
@@ -160,6 +169,7 @@ def _read_files(settings: ResNetSettings, known: Facts | None) -> _Dataset:
         eval_labels=settings.eval_labels,
         label_column=settings.label_column,
         class_depth=settings.class_depth,
+        label_separator=settings.label_separator,
     )
     root = folders.existing(str(settings.data_dir))
     images = labelled_images.open_splits(root, choices, settings.skip_bad_files)
@@ -176,7 +186,10 @@ def _read_files(settings: ResNetSettings, known: Facts | None) -> _Dataset:
     if black_and_white:
         description += f", {pixel_range.describe(black_and_white)}"
     eval_is_test = "eval" in images.splits and images.splits["eval"].is_test
-    return _Dataset(description, images.splits, images.account, black_and_white, eval_is_test)
+    splits = (
+        labels.named(images.splits, settings.class_list) if settings.class_list else images.splits
+    )
+    return _Dataset(description, splits, images.account, black_and_white, eval_is_test)
 
 
 def _synthetic_dataset(settings: ResNetSettings) -> _Dataset:
@@ -185,49 +198,18 @@ def _synthetic_dataset(settings: ResNetSettings) -> _Dataset:
     num_classes = _IMAGENET_CLASSES if settings.resnet_size in IMAGENET_SIZES else 10
     shape = (num_images, settings.image_size, settings.image_size, 3)
     images = np.random.RandomState(seed=0).randint(0, 256, size=shape, dtype=np.uint8)
-    labels = np.arange(num_images, dtype=np.int32) % num_classes
-    noise = ArraySource(image=images, label=labels)
+    classes = np.arange(num_images, dtype=np.int32) % num_classes
+    noise = ArraySource(image=images, label=classes)
     name_by_label = {label: str(label) for label in range(num_classes)}
 
     def repeated_to(num_examples: int) -> Split:
         ids = np.arange(num_examples) % num_images
-        return Split(noise.select(ids), labels[ids], name_by_label)
+        return Split(noise.select(ids), classes[ids], name_by_label)
 
     return _Dataset("synthetic noise", {"train": repeated_to(12_800), "eval": repeated_to(32)})
 
 
-def _with_model_labels(split: Split, model_classes: Sequence[str], description: str) -> Source:
-    """Replaces each label with the index that its class name has in `model_classes`."""
-    if split.names == dict(enumerate(model_classes)):
-        return split.source
-
-    model_label_by_name = {name: label for label, name in enumerate(model_classes)}
-    own_labels = np.unique(split.labels)
-    model_labels = []
-    for label in own_labels:
-        name = split.names[label]
-        if name not in model_label_by_name:
-            first_classes = ", ".join(model_classes[:3])
-            raise UserError(
-                f"{description} has the class {name!r}, which is not among the "
-                f"{len(model_classes)} that the model learns ({first_classes}, ...).",
-                advice="Rename or remove it.",
-            )
-        model_labels.append(model_label_by_name[name])
-    sorted_labels, lookup_table = on_host(own_labels), on_host(model_labels, tf.int32)
-
-    def relabel(example: Example, key: tf.Tensor) -> Example:
-        position = tf.searchsorted(sorted_labels, example["label"][None])[0]
-        return {**example, "label": tf.gather(lookup_table, position)}
-
-    return split.source.map(relabel, is_reading=True)
-
-
 def _are_imagenet_ids(names: list[str]) -> bool:
-    """Whether these are 1000 WordNet ids, such as n01440764, or 1000 numbers from 0 or from 1."""
-    if len(names) != _IMAGENET_CLASSES:
-        return False
+    """Whether these are 1000 WordNet ids, such as n01440764."""
     are_wordnet_ids = all(re.fullmatch(r"n\d{8}", name) for name in names)
-    numbers_from_0 = [str(index) for index in range(_IMAGENET_CLASSES)]
-    numbers_from_1 = [str(index + 1) for index in range(_IMAGENET_CLASSES)]
-    return are_wordnet_ids or names in (numbers_from_0, numbers_from_1)
+    return are_wordnet_ids and len(names) == _IMAGENET_CLASSES

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from official.training import ClassifierServing, Standalone
+from official.training import ClassifierServing, MultiLabelServing, Standalone
 
 from . import preprocessing, standalone
 
@@ -14,3 +14,10 @@ class ResNetServing(ClassifierServing):
 
     def standalone(self) -> Standalone:
         return Standalone(standalone, preprocessing.describe(self.settings))
+
+
+class MultiLabelResNetServing(ResNetServing, MultiLabelServing):
+    def standalone(self) -> Standalone:
+        return Standalone(
+            standalone, {**preprocessing.describe(self.settings), "multi_label": True}
+        )

@@ -109,6 +109,13 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags, AveragingF
     labels: str | None = flag(None, "A table of file names and labels.", is_path=True)
     eval_labels: str | None = flag(None, "That of the images to evaluate on.", is_path=True)
     label_column: str | None = flag(None, "The label's column in a table, or feature in records.")
+    label_separator: Literal["auto", "none", "bar", "semicolon", "comma", "space"] = flag(
+        "auto",
+        "What stands between the classes of an image that has several. With none, it has one.",
+    )
+    class_list: str | None = flag(
+        None, "A file that names classes which the data numbers.", is_path=True
+    )
     class_depth: int | None = flag(None, "How many levels of folders name a class.", least=1)
     image_size: int = flag(
         32, "The side of the square that the model sees.", least=8, everyday=True
@@ -148,8 +155,10 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags, AveragingF
     class_weights: ClassWeights = flag(
         (), "A weight for each class in the loss. With auto, all classes count equally."
     )
-    monitor: Literal["accuracy", "balanced_accuracy", "loss"] | None = flag(
-        None, "Picks the best checkpoint, and when to stop early. By default accuracy."
+    monitor: Literal["accuracy", "balanced_accuracy", "mean_ap", "f1", "loss"] | None = flag(
+        None,
+        "Picks the best checkpoint, and when to stop early. By default accuracy, or mean_ap "
+        "if images have several classes.",
     )
     label_smoothing: float = flag(
         0.0, "The part of each target that is spread evenly over all classes.", least=0, below=1

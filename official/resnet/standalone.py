@@ -32,8 +32,13 @@ def preprocess(image: np.ndarray) -> np.ndarray:
 
 
 def postprocess(outputs: dict[str, Any], image: np.ndarray) -> dict[str, Any]:
-    """Only a Keras file gives logits. Their softmax gives the probabilities."""
+    """Only a Keras file gives logits. Their softmax gives the probabilities, or with "multi_label"
+    their sigmoids do.
+    """
     if "logits" not in outputs:
         return outputs
+    if PARAMETERS.get("multi_label"):
+        sigmoids = (1 + np.tanh(outputs["logits"] / 2)) / 2
+        return {"probabilities": sigmoids, "has_class": (outputs["logits"] > 0).astype(np.int32)}
     odds = np.exp(outputs["logits"] - outputs["logits"].max())
     return {"probabilities": odds / odds.sum(), "index": odds.argmax()}

@@ -23,10 +23,11 @@ from official.training import (
     Task,
     class_report,
     classification,
+    multi_label,
 )
 
 from . import data, model, weights
-from .serving import ResNetServing
+from .serving import MultiLabelResNetServing, ResNetServing
 from .settings import WIDE_SIZE, ResNetSettings
 
 log = logging.getLogger(__name__)
@@ -42,8 +43,8 @@ class ResNetTask(Task[ResNetSettings]):
 
     def __init__(self, settings: ResNetSettings, data: Data) -> None:
         super().__init__(settings, data)
-        if settings.monitor:
-            self.monitor = settings.monitor
+        self.is_multi_label = bool(data.facts.get("multi_label"))
+        self.monitor = settings.monitor or ("mean_ap" if self.is_multi_label else self.monitor)
 
     @functools.cached_property
     def _class_weights(self) -> list[float] | None:
@@ -55,7 +56,8 @@ class ResNetTask(Task[ResNetSettings]):
 
     @classmethod
     def draw_example(cls, example: Mapping[str, np.ndarray], facts: Facts) -> Drawing:
-        return classification.draw(example, facts)
+        draw = multi_label.draw if "has_class" in example else classification.draw
+        return draw(example, facts)
 
     def build_model(self) -> keras.Model:
         num_classes = len(self.data.facts["class_names"])
@@ -70,7 +72,8 @@ class ResNetTask(Task[ResNetSettings]):
 
         Args:
             batch: "image" is uint8 [examples, image_size, image_size, 3], and "label" is int32
-                [examples].
+                [examples]. If images have several classes, "has_class" takes the place of that,
+                and `_forward_multi_label` that of this.
             training: Whether to augment, and to normalize by the batch's own statistics.
 
         Returns:
@@ -78,11 +81,11 @@ class ResNetTask(Task[ResNetSettings]):
             "top5_accuracy". The loop divides all three by the size of the global batch.
             Evaluation also records each example's answer.
         """
+        if self.is_multi_label:
+            return self._forward_multi_label(batch, training)
         labels = batch["label"]
-        if training and self.settings.augment:
-            pixels, targets = self._augment(batch["image"], labels)
-        else:
-            pixels, targets = tf.cast(batch["image"], tf.float32), None
+        one_hot = tf.one_hot(labels, len(self.data.facts["class_names"]))
+        pixels, targets = self._augment(batch["image"], one_hot, training)
         logits = self.logits(pixels, training)
         outputs = classification.outputs(
             logits,
@@ -96,9 +99,23 @@ class ResNetTask(Task[ResNetSettings]):
             return outputs
         return dataclasses.replace(outputs, records=classification.records(logits, labels))
 
-    def _augment(self, images: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
-        """Returns float32 pixels, and if they are mixed their targets [examples, classes]."""
+    def _forward_multi_label(self, batch: Batch, training: bool) -> Outputs:
+        has_class = batch["has_class"]  # uint8 [examples, classes]
+        pixels, targets = self._augment(batch["image"], tf.cast(has_class, tf.float32), training)
+        logits = self.logits(pixels, training)
+        smoothing, weights = self.settings.label_smoothing, self._class_weights
+        outputs = multi_label.outputs(logits, has_class, smoothing, targets, weights)
+        if training:
+            return outputs
+        return dataclasses.replace(outputs, records=multi_label.records(logits, has_class))
+
+    def _augment(
+        self, images: tf.Tensor, targets: tf.Tensor, training: bool
+    ) -> tuple[tf.Tensor, tf.Tensor | None]:
+        """Returns float32 pixels, and only if they are mixed the targets [examples, classes]."""
         settings = self.settings
+        if not (training and settings.augment):
+            return tf.cast(images, tf.float32), None
         if settings.augmentation != "none":
             images = augment.shift_and_flip(images, settings.largest_shift, flip=settings.flip)
         pixels = tf.cast(images, tf.float32)
@@ -106,7 +123,6 @@ class ResNetTask(Task[ResNetSettings]):
             pixels = rand_augment.rand_augment(pixels, magnitude=settings.rand_augment)
         if not settings.mixes:
             return pixels, None
-        targets = tf.one_hot(labels, len(self.data.facts["class_names"]))
         return mixing.mix(pixels, targets, mixup=settings.mixup, cutmix=settings.cutmix)
 
     def logits(self, pixels: tf.Tensor, training: bool = False) -> tf.Tensor:
@@ -117,7 +133,7 @@ class ResNetTask(Task[ResNetSettings]):
         return self.model(pixels, training=training and not self.settings.freeze_bn)
 
     def normalizers(self, batch: Batch) -> Mapping[str, tf.Tensor]:
-        if self._class_weights is None:
+        if self._class_weights is None or self.is_multi_label:
             return {}
         return classification.normalizers(batch["label"], self._class_weights)
 
@@ -125,9 +141,10 @@ class ResNetTask(Task[ResNetSettings]):
         self, metrics: Mapping[str, np.ndarray], examples: int, records: Mapping[str, np.ndarray]
     ) -> dict[str, Any]:
         summary = super().summarize(metrics, examples, records)
-        if "predicted" in records:
+        if records:  # Only evaluation keeps them.
             name_of = functools.partial(self._name_of_example, count=examples)
-            summary |= class_report.summarize(records, self.data.facts["class_names"], name_of)
+            report = multi_label.summarize if self.is_multi_label else class_report.summarize
+            summary |= report(records, self.data.facts["class_names"], name_of)
         return summary
 
     def _name_of_example(self, index: int, count: int) -> str:
@@ -138,7 +155,7 @@ class ResNetTask(Task[ResNetSettings]):
         return source.name(index).removeprefix(f"{self.settings.data_dir}/")
 
     def draw_evaluation(self, evaluation: Mapping[str, Any]) -> Mapping[str, Image.Image]:
-        if "confusion" not in evaluation:  # An earlier release made it.
+        if "confusion" not in evaluation:  # Images have several classes, or it is an old run's.
             return {}
         class_names = list(evaluation["per_class"])
         return {"confusion_matrix": confusion_matrix.draw(evaluation["confusion"], class_names)}
@@ -179,7 +196,7 @@ class ResNetTask(Task[ResNetSettings]):
         pretrained.assign(variables, array_by_path)
 
     def serving(self) -> ResNetServing:
-        return ResNetServing(self)
+        return MultiLabelResNetServing(self) if self.is_multi_label else ResNetServing(self)
 
 
 def _is_head(variable: keras.Variable) -> bool:

@@ -7,12 +7,13 @@ from typing import Any
 
 from official import files, stored
 from official.errors import UserError
-from official.outputs.config import FORMAT_VERSION, RunConfig
+from official.outputs.config import FORMAT_VERSION, Release, RunConfig
 from official.run import config_upgrade
 from official.run.checkpoints import Checkpoints
 
 MAX_BYTES = 1 << 28
 _OTHER_OUTPUTS = ("checkpoints", "results.json", "metrics.jsonl", "model.weights.h5")
+_RELEASE_OF_FORMAT: dict[int, Release] = {1: "0.2.0", 2: "0.3.0"}
 _ADVICE = "Give --model_dir a new folder."
 
 
@@ -69,7 +70,7 @@ def from_json(content: dict[str, Any], path: str | Path = "config.json") -> RunC
     data = dataclasses.replace(
         config.data,
         facts=config_upgrade.facts(config.data.facts, version),
-        listed_by="0.2.0" if version == 1 else config.data.listed_by,
+        listed_by=_RELEASE_OF_FORMAT.get(version, config.data.listed_by),
     )
     settings = config_upgrade.settings(config.settings, version)
     return dataclasses.replace(config, settings=settings, data=data)

@@ -18,6 +18,7 @@ _ADDED_SETTINGS: dict[int, dict[str, dict[str, Any]]] = {
             "ema_decay": 0.0,
         },
         "download": {"augment": True},
+        "skip_bad_files": {"convert_images": True},  # 0.2.0 took any deep image for 16 bits.
         "resnet_size": {
             "data_format": "auto",
             "labels": None,
@@ -49,8 +50,17 @@ _ADDED_SETTINGS: dict[int, dict[str, dict[str, Any]]] = {
         },
         "detr_size": {"data_format": "auto"},
     },
-    # The manifest keeps an earlier run's split, whatever the groups are.
-    3: {"skip_bad_files": {"group_by": None}},
+    3: {
+        "skip_bad_files": {
+            "group_by": None,  # The manifest keeps an earlier run's split, whatever the groups are.
+            "split_column": None,
+            "ignore_files": [],
+            "convert_images": False,
+        },
+        "resnet_size": {"label_separator": "none", "class_list": None},
+        "base_filters": {"data_format": "auto", "label_column": None},
+        "detr_size": {"head_rate_factor": 10.0, "clip_boxes": True, "label_column": None},
+    },
 }
 
 
@@ -59,7 +69,7 @@ def settings(stored: dict[str, Any], format_version: int) -> dict[str, Any]:
     for first_version, by_flag in _ADDED_SETTINGS.items():
         for flag, values in by_flag.items():
             if format_version < first_version and flag in stored:
-                added |= values
+                added = values | added
     upgraded = stored | {name: value for name, value in added.items() if name not in stored}
     return _in_range(upgraded) if format_version == 1 else upgraded
 

@@ -22,7 +22,12 @@ def read_image(path: str | Path) -> np.ndarray:
     is_deep_grey = image.mode.startswith(("I", "F"))
     if is_deep_grey and "black_and_white_of_deeper_images" in PARAMETERS:
         black, white = PARAMETERS["black_and_white_of_deeper_images"]
-        fractions = (np.asarray(image, np.float32) - black) / (white - black)
+        values = np.asarray(image, np.float32)
+        fractions = (values - black) / (white - black)
+        is_too_bright = np.mean(fractions > 2) > 0.001
+        is_too_dark = image.mode == "F" and white > 255 and 0 < np.abs(values).max() <= 1
+        if is_too_bright or is_too_dark:
+            raise ValueError(f"{path} is on another scale than {black} to {white}.")
         image = Image.fromarray(np.rint(255 * fractions.clip(0, 1)).astype(np.uint8))
     elif is_deep_grey or has_16_bits:
         raise ValueError(f"{path} has more than 8 bits. Scale it to uint8 yourself.")

@@ -2,9 +2,11 @@ from . import class_report as class_report
 from . import class_weights as class_weights
 from . import classification as classification
 from . import drawing as drawing
+from . import multi_label as multi_label
 from . import prediction as prediction
 from .class_weights import ClassWeights as ClassWeights
 from .classifier_serving import ClassifierServing as ClassifierServing
+from .classifier_serving import MultiLabelServing as MultiLabelServing
 from .drawing import PALETTE as PALETTE
 from .drawing import Drawing as Drawing
 from .optional_flags import AveragingFlags as AveragingFlags

@@ -1,17 +1,17 @@
 """What all image classifiers share after training."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
 
-from official.training import classification
+from official.training import classification, multi_label
 from official.training.prediction import SavePicture
 from official.training.serving import ImageServing, Tensors
 from official.training.task import Task
 
-__all__ = ["OUTPUT_MEANINGS", "ClassifierServing"]
+__all__ = ["OUTPUT_MEANINGS", "ClassifierServing", "MultiLabelServing"]
 
 # A classifier's `Serving.output_meanings`.
 OUTPUT_MEANINGS = {
@@ -50,3 +50,21 @@ class ClassifierServing(ImageServing):
         self, array: np.ndarray, outputs: Mapping[str, np.ndarray], save: SavePicture
     ) -> dict[str, Any]:
         return classification.report(outputs["probabilities"], self.facts["class_names"])
+
+
+class MultiLabelServing(ClassifierServing):
+    """Names every class that an image has. The task is as for `ClassifierServing`."""
+
+    output_meanings: ClassVar = {
+        "probabilities": "For each of class_names, on its own. They need not add up to 1.",
+        "has_class": "For each of class_names, 1 if its probability is above a half, or else 0.",
+        "logits": "For each of class_names. Their sigmoids give probabilities.",
+    }
+
+    def infer(self, prepared: tf.Tensor) -> Tensors:
+        return multi_label.answer(self.task.logits(tf.cast(prepared, tf.float32)))
+
+    def report(
+        self, array: np.ndarray, outputs: Mapping[str, np.ndarray], save: SavePicture
+    ) -> dict[str, Any]:
+        return multi_label.report(outputs, self.facts["class_names"])

@@ -9,14 +9,13 @@ import numpy as np
 
 from official.datasets import duplicates, folders, splits
 from official.datasets.entries import Entries, text_column
+from official.datasets.folder_flags import NO_COLUMN
 from official.datasets.formats import group_tables, label_columns
 from official.datasets.formats.group_tables import Groups
 from official.datasets.listing import Account
 from official.datasets.source import Example, Source, part_of
 from official.errors import UserError
 from official.training.settings import Settings
-
-NO_GROUPS = "none"  # The value of --group_by with which only exact copies are duplicates.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,8 +136,8 @@ class Data:
 
     def with_groups(self, settings: Settings) -> "Data":
         """Returns the data with `groups`, which a table in its folder may give."""
-        title = settings.group_column
-        if self.groups is not None or title == NO_GROUPS:
+        title = settings.folder_flags.group_by
+        if self.groups is not None or title == NO_COLUMN:
             return self
         if not (self.account and self.account.listing):
             if title:
@@ -157,7 +156,7 @@ class Data:
         if self.groups and self.groups.by_image:
             groups = (self.groups.by_image.get(_file_of(name), "") for name in entries.names)
             entries = dataclasses.replace(entries, groups=text_column(groups))
-        if settings.group_column == NO_GROUPS and entries.kind == "files":
+        if settings.folder_flags.group_by == NO_COLUMN and entries.kind == "files":
             entries = dataclasses.replace(entries, kind="images")
         listing = self.account.listing if self.account else None
         prefix = os.path.join(listing.root if listing else settings.data_dir or "", "")

@@ -1,7 +1,10 @@
 """Groups of flags that only some models have. A model's settings inherit those that it needs."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self
 
+from official.datasets.folder_flags import FolderFlags
 from official.errors import UserError
 from official.training.settings import Settings, command_flag, fixed_flag, flag
 
@@ -78,9 +81,18 @@ class PretrainedFlags(Settings):
     """Pretrained weights"""
 
     pretrained: str | None = fixed_flag(
-        None, "A Hugging Face name with any @revision, a folder, or another run.", everyday=True
+        None,
+        "A Hugging Face name with any @revision, a folder, or another run. With none, the weights "
+        "start at random.",
+        everyday=True,
     )
     freeze_backbone: bool = fixed_flag(False, "Keeps the backbone as it was pretrained.")
+
+    @classmethod
+    def create(cls, given: Mapping[str, Any], saved: Mapping[str, Any] | None = None) -> Self:
+        if given.get("pretrained") == "none":
+            given = {**given, "pretrained": None}
+        return super().create(given, saved)
 
     @property
     def starts_pretrained(self) -> bool:
@@ -104,10 +116,23 @@ class ImageFileFlags(Settings):
         "A table's column, such as a patient's id, whose images stay in one split. By default one "
         "named like patient_id. With none, only exact copies stay together.",
     )
+    split_column: str | None = flag(
+        None,
+        "A table's column that says train, val or test. By default one named like split. With "
+        "none, no column does.",
+    )
+    ignore_files: tuple[str, ...] = flag(
+        (), "Files or folders in --data_dir to set aside, such as old.csv,labels/*.xml."
+    )
+    convert_images: bool = flag(
+        False,
+        "Reads images that do not fit: those of another bit depth, and for ResNet and DETR the "
+        "first slice of a stack and the first three of its bands.",
+    )
 
     @property
-    def group_column(self) -> str | None:
-        return self.group_by
+    def folder_flags(self) -> FolderFlags:
+        return FolderFlags(self.ignore_files, self.group_by, self.split_column, self.convert_images)
 
     @property
     def skips_bad_examples(self) -> bool:

@@ -10,7 +10,7 @@ import tensorflow as tf
 from PIL import Image
 
 from official.datasets import images
-from official.datasets.formats import pages, pixel_range
+from official.datasets.formats import depths, pages, pixel_range
 from official.errors import UserError
 
 __all__ = ["Input", "read_as", "read_rgb"]
@@ -38,36 +38,52 @@ class Stages:
     batch_size: int
 
 
-def read_rgb(image: Path | np.ndarray, facts: Mapping[str, Any]) -> np.ndarray:
+def read_rgb(
+    image: Path | np.ndarray, facts: Mapping[str, Any], converts: bool = False
+) -> np.ndarray:
     """Returns uint8 [height, width, 3].
 
     Args:
         image: A file, or an array as [height, width] or [height, width, channels].
         facts: If they have a "pixel_range", that is the scale of images beyond 8 bits.
+        converts: Whether to take an image that is on another scale. It is an error otherwise.
     """
     scale: Sequence[float] | None = facts.get("pixel_range")
     if isinstance(image, Path):
-        return pixel_range.read_rgb(str(image), scale)
+        return pixel_range.read_rgb(str(image), scale, converts)
     values = _checked(image, may_be_deep=scale is not None)
+    if not converts:
+        pixel_range.check(values, _IN_MEMORY, scale)
     if scale is not None:
         return pixel_range.as_rgb(values, scale)
     return images.as_rgb(_over_white(values))
 
 
-def read_as(image: pages.Page | np.ndarray, channels: int, dtype: str) -> np.ndarray:
+def read_as(
+    image: pages.Page | np.ndarray,
+    channels: int,
+    dtype: str,
+    brightest: float | None = None,
+    converts: bool = False,
+) -> np.ndarray:
     """Returns `dtype` [height, width, channels].
 
     Args:
         image: A page of a file, or an array as for `read_rgb`.
         channels: Those that the model takes.
         dtype: "uint8", "uint16" or "float32".
+        brightest: The largest value in the model's own data, if that is known.
+        converts: As for `read_rgb`.
     """
     if isinstance(image, pages.Page):
-        return pages.convert(pages.read(image), channels=channels, dtype=dtype, page=image)
-    values = _checked(image, may_be_deep=dtype != "uint8")
-    if values.shape[-1] in (2, 4) and channels in (1, 3):
-        values = _over_white(values)
-    return pages.convert(values, channels=channels, dtype=dtype, page=pages.Page(_IN_MEMORY))
+        page, values = image, pages.read(image)
+    else:
+        page, values = pages.Page(_IN_MEMORY), _checked(image, may_be_deep=dtype != "uint8")
+        if values.shape[-1] in (2, 4) and channels in (1, 3):
+            values = _over_white(values)
+    if not converts:
+        depths.check_unscaled(pages.without_opaque_alpha(values), page, dtype, brightest)
+    return pages.convert(values, channels=channels, dtype=dtype, page=page)
 
 
 def as_row_of(spec: tf.TensorSpec, array: np.ndarray, name: str) -> np.ndarray:

@@ -227,5 +227,5 @@ def _download(name: str, file: str) -> Path:
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise UserError(
             f"Could not get {name} from Hugging Face ({reason}).",
-            advice="Check the network, or give --pretrained a folder.",
+            advice="Check the network, or give --pretrained a folder, or none for random weights.",
         ) from None

@@ -143,7 +143,7 @@ class ImageServing(Serving):
 
     def read(self, source: Input) -> np.ndarray:
         assert not isinstance(source, pages.Page)
-        return prediction.read_rgb(source, self.facts)
+        return prediction.read_rgb(source, self.facts, self.settings.folder_flags.convert_images)
 
     def in_one_shape(self, outputs: Tensors) -> Tensors:
         """For `serve_bytes`: gives one image's outputs shapes that do not depend on its size."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from official.arithmetic import round_up
+from official.datasets.folder_flags import FolderFlags
 from official.distribute import layout
 from official.errors import UserError
 from official.settings.flag_fields import command_flag, fixed_flag, flag
@@ -257,9 +258,9 @@ class Settings(Hardware, Arithmetic, Recipe, Run, FlagSet):
         return False
 
     @property
-    def group_column(self) -> str | None:
-        """The title of the column that names each image's patient or the like, if it is given."""
-        return None
+    def folder_flags(self) -> FolderFlags:
+        """What the user has said about the files of the data folder."""
+        return FolderFlags()
 
     def check_whole_groups(self) -> None:
         """For the `check` of a model with batch norm."""

@@ -12,6 +12,7 @@ The facts, which a run stores, are the fields of `mask_survey.Survey`:
     "mean", "std": a number for each channel, with which the task normalizes images.
     "class_pixels": how many pixels each class has in the training masks. Older runs lack it.
     "colours": each class's colour, only if the masks have colours.
+    "brightest": the largest value of any pixel, only beyond 8 bits.
     "pixel_rule": how the files of a run of 0.2.0 are decoded. No other run has it.
 """
 
@@ -83,6 +84,8 @@ def _load_files(settings: UNetSettings, known: Facts | None) -> Data:
         masks_dir=settings.masks_dir,
         class_list_file=settings.class_list,
         skip_bad_files=settings.skip_bad_files,
+        data_format=settings.data_format,
+        label_column=settings.label_column,
     )
     if known:
         facts = known

@@ -44,7 +44,10 @@ class UNetServing(ImageServing):
 
     def read(self, source: Input) -> np.ndarray:
         image = self.pages(source)[0] if isinstance(source, Path) else source
-        return prediction.read_as(image, self.facts["channels"], self.facts["dtype"])
+        facts, converts = self.facts, self.settings.convert_images
+        return prediction.read_as(
+            image, facts["channels"], facts["dtype"], facts.get("brightest"), converts
+        )
 
     def preprocess(self, images: tf.Tensor) -> tf.Tensor:
         if not self.settings.image_size:

@@ -69,6 +69,10 @@ class UNetSettings(PretrainedFlags, ImageFileFlags, AveragingFlags, MirrorFlags,
     bn_group_size: int = flag(
         32, "The crops that the norms behind a ResNet take together. Its recipe has 2.", least=1
     )
+    data_format: Literal[
+        "auto", "masks", "coco", "yolo", "yolo_polygons", "labelme", "via", "cvat"
+    ] = flag("auto", "If --data_dir has several.")
+    label_column: str | None = flag(None, "The attribute that names the class of VIA's regions.")
     images_dir: str | None = flag(None, "The name of the images' folders in --data_dir.")
     masks_dir: str | None = flag(None, "The name of the masks' folders in --data_dir.")
     class_list: str | None = flag(None, "A file that names the classes.", is_path=True)

@@ -1,5 +1,6 @@
 """Loads a folder as each model does, and returns what the model would get."""
 
+from official.datasets import folder_flags
 from official.detr import data as detr_data
 from official.detr.settings import DetrSettings
 from official.resnet import data as resnet_data
@@ -8,16 +9,22 @@ from official.unet import data as unet_data
 from official.unet.settings import UNetSettings
 
 
+def load(module, settings_class, folder, known, flags):
+    settings = settings_class.create({"data_dir": str(folder), **flags})
+    with folder_flags.using(settings.folder_flags):
+        return module.load(settings, known)
+
+
 def unet(folder=".", known=None, **flags):
-    return unet_data.load(UNetSettings.create({"data_dir": str(folder), **flags}), known)
+    return load(unet_data, UNetSettings, folder, known, flags)
 
 
 def resnet(folder=".", known=None, **flags):
-    return resnet_data.load(ResNetSettings.create({"data_dir": str(folder), **flags}), known)
+    return load(resnet_data, ResNetSettings, folder, known, flags)
 
 
 def detr(folder=".", known=None, **flags):
-    return detr_data.load(DetrSettings.create({"data_dir": str(folder), **flags}), known)
+    return load(detr_data, DetrSettings, folder, known, flags)
 
 
 def sizes(data):

@@ -115,16 +115,6 @@ def test_weights_keep_the_scale_that_they_were_trained_with():
     assert brightest(resnet(known=known)) == [59, 72] * 2
 
 
-def test_files_of_8_and_16_bits_in_one_set_are_pointed_out(caplog):
-    write_classes(bands(0, 200), bands(0, 4000, dtype=np.uint16))
-    resnet()
-    assert "save all alike" in caplog.text
-    caplog.clear()
-    write_pairs([MASK, MASK * np.uint16(4000)])
-    unet()
-    assert "0.tif has 8 bits, but images/1.tif has more" in caplog.text
-
-
 def test_avif():
     write_classes(bands((200, 0, 0)), bands((0, 0, 200)), "avif")
     save("light/phone/2.jpg", bands((0, 0, 200)))

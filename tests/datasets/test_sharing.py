@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from official.datasets import sharing
-from official.datasets.formats import mask_survey, paired_files, record_index, records
+from official.datasets.formats import mask_survey, page_pairs, paired_files, record_index, records
 from official.errors import UserError
 from tests.datasets.writers import save
 from tests.support import processes
@@ -152,7 +152,7 @@ def test_a_shared_survey_reads_each_pair_once_and_finds_the_same(monkeypatch):
         save(Path(f"images/{number}.png"), np.full((2, 2), 10 * number, np.uint8))
         save(Path(f"masks/{number}.png"), np.full((2, 2), number, np.uint8))
     dataset = paired_files.find(Path())
-    read = counting(monkeypatch, paired_files, "read_pair")
+    read = counting(monkeypatch, page_pairs, "read")
     for survey in on_workers(3, lambda _: mask_survey.survey(dataset)):
         assert (survey.coding.values, survey.mean) == ([0, 1, 2, 3, 4], [20])
     assert sorted(read) == dataset.splits["train"]

@@ -113,9 +113,12 @@ def test_a_table_names_the_patients(read, title):
 @every_reader
 def test_group_by_names_any_column(read):
     write_patients(READERS[read], "camera trap")
-    trained, evaluated = sides(read())
+    with pytest.raises(UserError, match=r"about\.csv speaks of the images.* --group_by"):
+        read()
+    trained, evaluated = sides(read(ignore_files=("about.csv",)))
     assert trained & evaluated
     assert_split_by_subject(read(group_by="Camera_Trap"))
+    Path("about.csv").unlink()
     with pytest.raises(UserError, match=r"has a column 'visit'.* Check --group_by"):
         read(group_by="visit")
 

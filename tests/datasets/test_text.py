@@ -70,7 +70,10 @@ def class_lists(vocabularies, count):
     "content", ["", "\n", "a\n", "a\nb", "0\n1\n", "cat\r\ndog\r\n", "café\nthé\n", "[1]"]
 )
 def test_empty_and_very_short_files(content, encoding):
-    assert read(content, encoding) == content
+    try:
+        assert read(content, encoding) == content
+    except UserError:  # So few characters cannot show their byte order.
+        assert len(content) < 5 and encoding.endswith(("-le", "-be"))
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
@@ -128,3 +131,19 @@ def test_bytes_in_no_known_encoding_are_refused():
     Path("classes.txt").write_bytes("道路\n空\n人、車\n".encode("shift_jis"))
     with pytest.raises(UserError, match=r"classes\.txt .* UTF-8, UTF-16, UTF-32 or Windows-1252"):
         text.read_lines(Path("classes.txt"))
+
+
+@pytest.mark.parametrize(
+    ("content", "encoding"),
+    [
+        ("café\n", "cp1252"),
+        ("kočka\r\npes\r\n", "cp1250"),
+        ("背景\n道路\n", "gbk"),
+        ("фон", "cp1251"),
+    ],
+)
+def test_a_file_that_is_not_unicode_is_named_with_the_code_page(content, encoding, caplog):
+    assert read(content, "utf-8") == content
+    assert not caplog.text
+    assert read(content, encoding) == content.encode(encoding).decode("cp1252")
+    assert "file is not Unicode, and is read as Windows-1252" in caplog.text

@@ -14,7 +14,7 @@ from official.datasets.formats.objects import Annotations, Picture
 from official.detr import average_precision
 from official.errors import UserError
 from tests.datasets import image_kinds
-from tests.datasets.reading import detr, sizes
+from tests.datasets.reading import detr, sizes, unet
 from tests.datasets.writers import noise, save, write_text
 from tests.detr.support import coco_content, write_coco
 from tests.reference import photographs
@@ -138,11 +138,12 @@ def test_yaml_runs_nothing_and_xml_expands_nothing():
         detr(data_format="voc")
 
 
-def test_two_formats_in_one_folder_are_named_with_the_flag(caplog):
+def test_two_formats_in_one_folder_are_named_with_the_flag():
     write_yolo()
     write_text("images/train/0.xml", voc_document("0.jpg", [("wasp", (1, 1, 5, 5))], 100, 100))
-    assert detr().facts["class_names"] == ["bee"]
-    assert "--data_format voc" in caplog.text
+    with pytest.raises(UserError, match="--data_format voc or --data_format yolo"):
+        detr()
+    assert detr(data_format="yolo").facts["class_names"] == ["bee"]
     assert objects(data_format="voc") == {("train", "0.jpg"): [("wasp", (1, 1, 5, 5))]}
 
 
@@ -347,3 +348,63 @@ def test_a_rectangle_that_cvat_has_turned_gets_the_box_around_its_corners(form, 
     xs, ys = 50 + corners.real, 50 + corners.imag
     [(_, box)] = objects()["train", "a.png"]
     np.testing.assert_allclose(box, [xs.min(), ys.min(), np.ptp(xs), np.ptp(ys)])
+
+
+def test_many_boxes_past_the_edge_need_the_flag():
+    write_one_file([{"bbox": [10, 10, 20, 20]}, {"bbox": [90, 10, 20, 5]}])
+    with pytest.raises(UserError, match=r"50% of the boxes .* --clip_boxes"):
+        detr()
+    assert detr(clip_boxes=True).extras.peek(0)["boxes"].numpy().tolist()[1] == [90, 10, 100, 15]
+
+
+def test_fields_that_other_tools_add_to_coco():
+    write_one_file([{"bbox": [10, 10, 30, 40], "bbox_mode": 0}, BOX[0] | {"ignore": 1}])
+    corners, ignored = detr().extras.pictures[0].things
+    assert (corners.box, corners.is_difficult, ignored.is_difficult) == (
+        (10, 10, 20, 30),
+        False,
+        True,
+    )
+
+
+def test_no_box_of_a_voc_file_is_passed_over():
+    save("a.png", noise(side=100))
+    document = voc_document("a.png", [("ant", (1, 1, 5, 5))], 100, 100)
+    second = "<bndbox><xmin>7</xmin><ymin>7</ymin><xmax>9</xmax><ymax>9</ymax></bndbox>"
+    document = document.replace("<object>", "<objects><object>")
+    write_text("a.xml", document.replace("</object>", f"{second}</object></objects>"))
+    assert objects()["train", "a.png"] == [("ant", (1, 1, 5, 5)), ("ant", (7, 7, 2, 2))]
+
+
+@pytest.mark.parametrize("count", [2, 3, 4, 17])
+@pytest.mark.parametrize("point", ["0.5 0.4 2", "0.45 0.6"])
+@pytest.mark.parametrize("is_declared", [False, True])
+def test_keypoints_are_never_taken_for_a_polygon(count, point, is_declared):
+    write_yolo("0 0.5 0.5 0.4 0.6" + f" {point}" * count)
+    if is_declared:
+        write_text("data.yaml", Path("data.yaml").read_text() + f"kpt_shape: [{count}, 2]")
+    flags = {}
+    if not (is_declared or point.endswith(" 2")):
+        with pytest.raises(UserError, match="yolo_keypoints or --data_format yolo_polygons"):
+            objects()
+        flags = {"data_format": "yolo_keypoints"}
+    assert objects(**flags)["val", "0.jpg"] == [("ant", pytest.approx((30, 20, 40, 60)))]
+    with pytest.raises(UserError, match=r"masks|keypoints"):
+        unet()
+
+
+def test_classes_that_may_be_numbered_from_one_are_pointed_out(caplog):
+    write_yolo("1 0.5 0.5 0.1 0.1\n2 0.5 0.5 0.2 0.2", names="[ant, bee, wasp]")
+    detr()
+    assert "Class 0, 'ant', has no objects" in caplog.text
+    write_yolo("1 0.5 0.5 0.1 0.1\n3 0.5 0.5 0.2 0.2", names="[ant, bee, wasp]")
+    with pytest.raises(UserError, match="numbered from 1"):
+        detr()
+
+
+def test_a_split_of_the_yaml_file_without_labels_is_not_dropped():
+    write_yolo()
+    shutil.rmtree("labels/val")
+    with pytest.raises(UserError, match=r"names images/val as the val split.* --ignore_files"):
+        detr()
+    assert sum(sizes(detr(ignore_files=("images/val",)))) == 3

@@ -12,10 +12,11 @@ from official.datasets.order import example_keys
 from official.detr import mask_head, model
 from official.detr.settings import DetrSettings
 from official.layers import context
+from tests.datasets.writers import write_text
 from tests.detr.scenarios import TINY
 from tests.detr.support import coco_content, write_coco
 from tests.reference import photographs
-from tests.support import ROOT, hub_model, layouts, records, run, serving
+from tests.support import ROOT, hub_model, layouts, processes, records, run, serving
 
 
 @pytest.mark.parametrize("layout", layouts.WITH_MODELS)
@@ -111,3 +112,30 @@ def test_flags_that_repeat_a_default_keep_the_fine_tuning_recipe(tmp_path):
     settings = DetrSettings.create(given)
     assert (settings.batch_size, settings.image_size) == (2, 480)
     assert DetrSettings.create({**given, "mode": "eval"}).image_size == 800
+
+
+@pytest.mark.parametrize(
+    ("given", "pretrained", "epochs", "head_rate_factor"),
+    [
+        ({}, "facebook/detr-resnet-50", 16, 10),
+        ({"mode": "inspect"}, None, 16, 10),
+        ({"pretrained": "none"}, None, 300, 1),
+        ({"detr_size": "small"}, None, 300, 1),
+        ({"pretrained": "backbone"}, "backbone", 300, 1),
+    ],
+)
+def test_own_files_start_from_the_published_weights(given, pretrained, epochs, head_rate_factor):
+    write_text("backbone/config.json", '{"model_type": "resnet"}')
+    settings = DetrSettings.create({"data_dir": "data", **given})
+    assert (settings.pretrained, settings.train_epochs) == (pretrained, epochs)
+    assert settings.head_rate_factor == head_rate_factor
+
+
+@pytest.mark.slow
+def test_without_a_way_to_download_them_it_says_so_before_it_starts():
+    write_coco(Path("data"), coco_content([1, 2]))
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(Path("empty").absolute())}
+    done = processes.finish(processes.PYTHON, "-m official.detr --data_dir data", env=offline)
+    assert done.status == 2
+    assert "Could not get facebook/detr-resnet-50" in done.output
+    assert "none for random weights" in done.output and "Data:" not in done.output

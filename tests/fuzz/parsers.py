@@ -1,5 +1,6 @@
 """The parsers by name, each with the valid samples that its inputs are mutants of."""
 
+import base64
 import gzip
 import io
 import json
@@ -13,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
+from official.datasets.formats import paired_files
 from official.engine.state import Progress, State
 from official.keras_fit.storage import Position
 from official.run import checkpoints
@@ -260,6 +262,65 @@ def voc():
     ]
 
 
+def labelme():
+    mask = base64.b64encode(picture("PNG").content).decode()
+    shapes = [
+        {"label": "cat", "points": [[2, 2], [10, 2], [2, 8]], "group_id": 1},
+        {
+            "label": "cat",
+            "points": [[1, 1], [4, 4]],
+            "group_id": 1,
+            "shape_type": "mask",
+            "mask": mask,
+        },
+        {"label": "dog", "points": [[5, 5], [7, 7]], "shape_type": "circle"},
+        {"label": "dog", "points": [[5, 5], [9, 5]], "shape_type": "line"},
+    ]
+    content = {"shapes": shapes, "imagePath": "0.jpg", "imageHeight": 12, "imageWidth": 16}
+    return in_three_ways({"0.jpg": picture(), "0.json": as_json(content)}, "labelme")
+
+
+def via():
+    shapes = [
+        {"name": "polygon", "all_points_x": [2, 10, 2], "all_points_y": [2, 2, 8]},
+        {"name": "rect", "x": 2, "y": 2, "width": 8, "height": 6},
+        {"name": "ellipse", "cx": 8, "cy": 6, "rx": 3, "ry": 2, "theta": 0.5},
+    ]
+    regions = [{"shape_attributes": s, "region_attributes": {"class": "cat"}} for s in shapes]
+    content = {"_via_img_metadata": {"0.jpg1": {"filename": "0.jpg", "regions": regions}}}
+    table = (
+        "filename,region_shape_attributes,region_attributes\n"
+        '0.jpg,"{""name"":""circle"",""cx"":8,""cy"":6,""r"":3}","{""kind"":""cat""}"\n'
+    )
+    return [
+        *in_three_ways({"0.jpg": picture(), "via.json": as_json(content)}, "via"),
+        Sample(readers.detection, {"0.jpg": picture(), "via.csv": text(table)}),
+    ]
+
+
+def cvat():
+    content = (
+        '<annotations><meta/><image name="0.jpg" subset="Train" width="16" height="12">\n'
+        '<box label="cat" xtl="2" ytl="2" xbr="10" ybr="8" rotation="10" z_order="1"/>\n'
+        '<polygon label="dog" points="2,2;10,2;2,8" group_id="1"/>\n'
+        '<mask label="dog" rle="1, 5" left="3" top="3" width="3" height="2" group_id="1"/>\n'
+        "</image></annotations>\n"
+    )
+    return in_three_ways({"0.jpg": picture(), "annotations.xml": text(content, XML)}, "cvat")
+
+
+def lists():
+    images = {f"{folder}/{n}.png": picture("PNG") for folder in ("images", "masks") for n in (1, 2)}
+    labels = {"train.txt": text("images/1.png cat|dog\n"), "val.txt": text("images/2.png cat\n")}
+    names = {"train.txt": text("1\n"), "val.txt": text("# Held out\n2.png\n")}
+    pairs = {"train.txt": text("images/1.png masks/1.png\nimages/2.png masks/2.png\n")}
+    table = {"about.csv": text("image,split\n1.png,train\n2.png,val\n")}
+    return [
+        Sample(readers.several_labels, images | labels),
+        *(Sample(paired_files.find, images | files) for files in (names, pairs, table)),
+    ]
+
+
 def run_files(model):
     content = (ROOT / f"tests/released/0.2.0/{model}/run/config.json").read_bytes()
     return {"config.json": File(content, JSON), "checkpoints/step-00000002.safetensors": File(b"")}
@@ -341,5 +402,8 @@ def cluster():
 
 PARSERS = {
     samples.__name__: samples
-    for samples in (idx, records, cifar, class_tables, coco, yolo, voc, config, checkpoint, cluster)
+    for samples in (
+        *(idx, records, cifar, class_tables, lists, coco, yolo, voc, labelme, via, cvat),
+        *(config, checkpoint, cluster),
+    )
 }

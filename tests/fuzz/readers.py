@@ -42,6 +42,13 @@ def labelled(folder, skip_bad_files=False):
     _check_splits(labelled_images.open_splits(folder, skip_bad_files=skip_bad_files).splits)
 
 
+def several_labels(folder):
+    choices = labelled_images.Choices(label_separator="auto")
+    for split in labelled_images.open_splits(folder, choices).splits.values():
+        assert len(split.source) == len(split.labels) > 0
+        _check_names(split.names.values())
+
+
 def idx_files(folder):
     _check_splits(class_splits.from_arrays(idx.read_splits(folder)))
 

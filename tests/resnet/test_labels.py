@@ -7,6 +7,7 @@ import openpyxl
 import pytest
 
 from official.errors import UserError
+from official.resnet import data as resnet_data
 from tests.datasets.reading import resnet, sizes
 from tests.datasets.writers import noise, save, write_text
 from tests.resnet.support import write_shard
@@ -73,8 +74,9 @@ def test_a_workbook_with_a_cover(caplog):
     [
         ("1.0e+00", ["0", "1"], ""),
         ("\uff11", ["0", "1"], ""),
-        ("#DIV/0!", ["0", "1"], "have no label"),
-        ("1?", ["0", "1", "1?"], "line 12 of labels.csv has '1?'"),
+        ("", ["0", "1"], "have no label"),
+        ("1?", ["0", "1", "1?"], "'1?' in line 12 of labels.csv is read as a class"),
+        ("NA", ["0", "1", "NA"], "'NA' in line 12 of labels.csv is read as a class"),
     ],
 )
 def test_an_odd_cell_among_numbers(cell, names, warning, caplog):
@@ -124,6 +126,7 @@ def test_a_table_and_folders_that_differ_are_named_with_the_flag():
     [
         ("9.jpg,cat", r"Line 4 of \S*labels\.csv names 9\.jpg"),
         ("0.jpg,dog", "is 'cat' in line 2 .* but 'dog' in line 4"),
+        ("2.jpg,#DIV/0!", "line 4 .* is a spreadsheet's error"),
         ("2.jpg,Cat", "'cat' in line 2 .* 'Cat' in line 4"),
     ],
 )
@@ -221,11 +224,12 @@ def test_splits_as_true_and_false():
     assert (sizes(resnet()), resnet().eval.name(0)) == ((4, 1), "images/0.jpg")
 
 
-def test_splits_as_numbers_are_pointed_out(caplog):
+def test_splits_as_numbers_are_refused_with_the_flag():
     photos("images")
     write_table("labels.csv", "name,label,split", "a,0", "a,0", "b,0", "b,1")
-    resnet()
-    assert "are not used. To use them, make them train, val or test" in caplog.text
+    with pytest.raises(UserError, match=r"split '0' in line 2 .* --split_column none"):
+        resnet()
+    assert sum(sizes(resnet(split_column="none"))) == 4
 
 
 @pytest.mark.parametrize(
@@ -239,12 +243,13 @@ def test_other_names_of_splits(train, evaluation):
     assert resnet(train).facts["class_names"] == ["with_mask", "without_mask"]
 
 
-def test_a_second_copy_of_the_classes_is_no_class(caplog):
+def test_a_second_copy_of_the_classes_is_no_class():
     for folder in ("ill", "well", "cells/ill", "cells/well"):
         photos(folder)
-    data = resnet()
+    with pytest.raises(UserError, match=r"cells repeats those beside it.* --ignore_files"):
+        resnet()
+    data = resnet(ignore_files=("cells",))
     assert (data.facts["class_names"], sum(sizes(data))) == (["ill", "well"], 8)
-    assert "cells repeats the classes" in caplog.text
 
 
 def test_a_class_that_has_only_folders_is_pointed_out(caplog):
@@ -252,3 +257,50 @@ def test_a_class_that_has_only_folders_is_pointed_out(caplog):
         photos(folder)
     resnet()
     assert "flowers is read as one class, but has folders such as rose and tulip" in caplog.text
+
+
+@pytest.mark.parametrize("names", ["Ca K Na", "EU NA SA", "None Mild null", "nan n/a other"])
+def test_only_an_empty_cell_is_no_label(names):
+    photos("images", 9)
+    write_table("labels.csv", "image,label", *names.split() * 3)
+    data = resnet()
+    assert (sorted(data.facts["class_names"]), sum(sizes(data))) == (sorted(names.split()), 9)
+
+
+def test_records_beside_other_labels_are_named_with_the_flag():
+    write_shard(Path("train.tfrec"), "image", "label", [0, 1, 0, 1, 0])
+    photos("images")
+    write_table("train.csv", "image,label", *"abab")
+    with pytest.raises(UserError, match="--data_format records or --data_format table"):
+        resnet()
+    assert [sum(sizes(resnet(data_format=each))) for each in ("records", "table")] == [5, 4]
+
+
+def test_a_table_adds_a_flat_val_to_class_folders_under_their_names():
+    photos("train/cat", 2)
+    photos("train/dog", 2)
+    save("val/7.jpg", noise(7))
+    save("val/8.jpg", noise(8))
+    rows = ["file,label", "train/cat/0.jpg,1", "train/dog/0.jpg,0", "val/7.jpg,0", "val/8.jpg,1"]
+    write_text("labels.csv", "\n".join(rows))
+    data = resnet()
+    assert sizes(data) == (4, 2)
+    assert (classes(data)["val/7.jpg"], classes(data)["val/8.jpg"]) == ("dog", "cat")
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_thousand_numbered_classes_are_not_imagenets(first):
+    save("one.png", noise())
+    for number in range(first, first + 1000):
+        Path(f"data/{number}").mkdir(parents=True)
+        Path(f"data/{number}/a.png").hardlink_to("one.png")
+    published = {"class_names": [f"thing {label}" for label in range(1000)]}
+    with pytest.raises(UserError, match=r"not among the 1000 .* --class_list"):
+        resnet("data", published)
+    assert not resnet_data.are_same([str(first + label) for label in range(1000)], published)
+
+    lines = [f"{first + label} {name}" for label, name in enumerate(published["class_names"])]
+    write_text("names.txt", "\n".join(lines))
+    source = resnet("data", published, class_list="names.txt").unsplit
+    for index in (0, 3, 999):
+        assert source.peek(index)["label"] == int(Path(source.name(index)).parent.name) - first

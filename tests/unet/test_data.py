@@ -7,7 +7,7 @@ import tensorflow as tf
 import tifffile
 from PIL import Image
 
-from official.datasets.formats import mask_survey, masks, pages, paired_files
+from official.datasets.formats import mask_survey, masks, page_pairs, pages, paired_files
 from official.errors import UserError
 from official.unet import data
 from official.unet.settings import UNetSettings
@@ -239,7 +239,7 @@ def test_png_pairs_need_no_python_and_equal_pillows(name):
         examples = read_in_graph(source)
     assert not calls
     for pair, example in zip(pairs, examples, strict=True):
-        pixels, mask = paired_files.read_pair(pair)
+        pixels, mask = page_pairs.read(pair, [])
         image = pages.convert(pixels, channels=facts["channels"], dtype=facts["dtype"], page=None)
         labels = masks.Coding(**facts["coding"]).decode(mask, pair.mask)
         np.testing.assert_array_equal(example["image"], image, strict=True)

@@ -76,10 +76,11 @@ def test_a_retinas_field_of_view_is_not_taken_for_its_vessels():
     assert {labels.mean() for labels in as_read(data, "mask")} == {0.25}
 
 
-def test_another_folder_that_pairs_is_pointed_out(caplog):
+def test_another_folder_that_pairs_is_named_with_the_flag():
     write("images/{}.png", "mask/{}.png", "vessels/{}.png")
-    assert unet().account.taken == {"train": ["images/", "mask/"]}
-    assert "give --masks_dir vessels" in caplog.text
+    with pytest.raises(UserError, match="--masks_dir mask or --masks_dir vessels"):
+        unet()
+    assert unet(masks_dir="mask").account.taken == {"train": ["images/", "mask/"]}
     assert unet(masks_dir="vessels").account.taken == {"train": ["images/", "vessels/"]}
 
 
@@ -184,3 +185,35 @@ def test_a_class_list_in_each_split_is_used():
         write(f"{split}/{{}}.jpg", f"{split}/{{}}_mask.png", mask=bands(0, 1, 0, 0))
         write_text(f"{split}/_classes.csv", "Pixel Value, Class\n0, background\n1, crack\n")
     assert not unet().account.unused
+
+
+@pytest.mark.parametrize("masks", ["Ground_Truth", "GroundTruth", "ground truth", "GT"])
+@pytest.mark.parametrize("is_named", [False, True])
+def test_folders_for_each_split_with_or_without_the_flags(masks, is_named):
+    write("Training_Images/{}.png", f"Training_{masks}/{{}}.png", names=range(5))
+    write("Test_Images/{}.png", f"Test_{masks}/{{}}.png", names=range(3))
+    flags = {"images_dir": "Training_Images", "masks_dir": f"Training_{masks}"} if is_named else {}
+    assert sizes(unet(**flags)) == (5, 3)
+
+
+@pytest.mark.parametrize("products", [["."], ["bottle"], ["bottle", "tile", "wood"]])
+@pytest.mark.parametrize("flags", [{}, {"images_dir": "test", "masks_dir": "ground_truth"}])
+def test_mvtec(products, flags):
+    seeds = iter(range(999))
+    for product in products:
+        for folder in ("train/good", "test/good", "test/crack", "test/hole"):
+            for number in range(4):
+                save(f"{product}/{folder}/{number:03}.png", noise(next(seeds)))
+                if "good" not in folder:
+                    save(f"{product}/ground_truth/{folder[5:]}/{number:03}_mask.png", BINARY)
+    data = unet(**flags)
+    assert data.facts["class_names"] == ["background", "defect"]
+    for source in (data.train.as_read(), data.eval):
+        areas = {source.name(i): np.mean(source.peek(i)["mask"] == 1) for i in range(len(source))}
+        assert set(areas.values()) == {0, 0.25}
+        assert all((area == 0) == ("good" in name) for name, area in areas.items())
+    assert sum(sizes(data)) == 16 * len(products)
+
+    Path(products[0], "ground_truth/hole/001_mask.png").unlink()
+    with pytest.raises(UserError, match=r"hole/001\.png has no mask"):
+        unet(**flags)

@@ -213,11 +213,28 @@ def test_class_lists(file, content, expected, warning, caplog):
     assert warning in caplog.text
 
 
-def test_names_beside_colours_are_said_to_be_unused(caplog):
-    write(bands(BLACK, RED, GREEN))
+@pytest.mark.parametrize(
+    ("mask", "message"),
+    [
+        (bands(BLACK, RED, GREEN), "does not say which class has which"),
+        (bands(0, 60, 120, 180), "the label 60"),
+    ],
+)
+def test_a_list_that_cannot_name_the_masks_classes_is_refused(mask, message):
+    write(mask)
     write_text("classes.txt", "sky\nroad\ncar\n")
-    assert names(unet())[0] == "#000000"
-    assert "classes.txt are not used" in caplog.text
+    with pytest.raises(UserError, match=message):
+        unet()
+    assert len(names(unet(ignore_files=("classes.txt",)))) > 2
+
+
+def test_a_palette_that_contradicts_the_list_needs_the_flag():
+    write(indexed(bands(0, 1, 2), [BLACK, RED, GREEN]))
+    write_text("labelmap.txt", "soil:0,0,0\ncrop:0,255,0\nweed:0,0,255\n")
+    with pytest.raises(UserError, match=r"palette .* labelmap\.txt.* --num_classes 3"):
+        unet()
+    data = unet(num_classes=3)
+    assert [names(data)[label] for label in first_row(data)] == ["soil", "crop", "weed"]
 
 
 def test_one_name_is_that_of_the_objects():
@@ -233,14 +250,6 @@ def test_two_lists_that_differ_are_named_with_the_flag():
     with pytest.raises(UserError, match=r"class_names\.txt and .*classes\.txt .* --class_list"):
         unet()
     assert names(unet(class_list="classes.txt")) == ["sky", "road"]
-
-
-@pytest.mark.parametrize("encoding", ["gbk", "shift_jis", "big5", "euc_kr"])
-def test_a_list_in_a_national_encoding_is_refused(encoding):
-    write(bands(0, 1))
-    Path("classes.txt").write_bytes("背景\n道路\n".encode(encoding))
-    with pytest.raises(UserError, match="UTF-8, UTF-16, UTF-32 or Windows-1252"):
-        unet()
 
 
 def own_palette(labels, colours, random):
@@ -326,17 +335,19 @@ def test_colours_that_were_saved_in_grey_keep_their_names():
     assert [names(data)[label] for label in first_row(data)] == ["soil", "weed", "crop", "stone"]
 
 
-def test_shades_that_a_table_of_colours_cannot_name_are_pointed_out(caplog):
+def test_shades_that_a_table_of_colours_cannot_name_need_the_flag():
     write(bands(0, 128, 255, 0))
     write_text("labelmap.txt", "soil:0,0,0\ncrop:0,255,0\nweed:255,0,0\n")
-    assert names(unet()) == ["soil", "crop", "weed"]
-    assert "from dark to light" in caplog.text
+    with pytest.raises(UserError, match="from dark to light, give --num_classes 3"):
+        unet()
+    assert names(unet(num_classes=3)) == ["soil", "crop", "weed"]
 
 
-def test_a_few_numbered_objects_are_pointed_out(caplog):
+def test_a_few_numbered_objects_need_the_flag():
     write(bands(0, 1, 0, 0), bands(0, 1, 2, 0), bands(0, 1, 2, 3))
-    unet()
-    assert "seem to number objects" in caplog.text
+    with pytest.raises(UserError, match="seem to number objects"):
+        unet()
+    assert first_row(unet(num_classes=4), 2) == [0, 1, 2, 3]
     assert first_row(unet(num_classes=2), 2) == [0, 1, 1, 1]
 
 

@@ -9,7 +9,8 @@ import numpy as np
 from official.command import agreement
 from official.command.data import bad_examples
 from official.command.job import Job
-from official.datasets import progress, sharing
+from official.datasets import folder_flags, progress, sharing
+from official.datasets.folder_flags import FolderFlags
 from official.datasets.formats import searches
 from official.datasets.formats.searches import Search
 from official.datasets.listing import Listing
@@ -31,12 +32,16 @@ class Found(NamedTuple):
 def read(job: Job, settings: Settings, known: Facts | None, search: Search | None = None) -> Found:
     """`settings` and `known` are for `Task.load_data`. `search` replaces that of the readers."""
     process_group = job.process_group
+    flags = settings.folder_flags
+    if search:  # Earlier releases converted whatever they found.
+        flags = dataclasses.replace(flags, convert_images=True)
 
     def load() -> Found:
         with (
             sharing.among(process_group),
             progress.shown(process_group.is_chief),
             searches.using(search),
+            folder_flags.using(flags),
         ):
             data = job.task_class.load_data(settings, known).with_groups(settings)
             if _needs_another_split(data, settings):
@@ -65,7 +70,8 @@ def as_part_of(found: Found, job: Job, run: RunConfig) -> Found:
 
     def describe() -> Examples:
         assert found.data.account is not None
-        listing = Listing(Path(run.settings["data_dir"]))
+        with folder_flags.using(FolderFlags(ignore_files=run.settings.get("ignore_files", ()))):
+            listing = Listing(Path(run.settings["data_dir"]))
         account = dataclasses.replace(found.data.account, listing=listing)
         data = dataclasses.replace(found.data, account=account, groups=None)
         with sharing.among(job.process_group):

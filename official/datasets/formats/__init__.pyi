@@ -1,4 +1,5 @@
 from . import categories as categories
+from . import class_list as class_list
 from . import class_splits as class_splits
 from . import detection_folders as detection_folders
 from . import idx as idx

@@ -16,11 +16,12 @@ _AREA_TOLERANCE = 0.02
 
 
 @np.errstate(over="ignore", invalid="ignore")  # A box may be as large as any float.
-def check(annotations: Annotations) -> None:
-    """Raises a `UserError` if the boxes are clearly something else, and warns if many are odd.
+def check(annotations: Annotations, clip_boxes: bool) -> None:
+    """Raises a `UserError` if the boxes are likely something else than the format says.
 
     Args:
         annotations: A split whose images are measured, and whose boxes are not yet clipped.
+        clip_boxes: Whether any number of them may pass their image's edge.
     """
     rows = np.fromiter(
         (
@@ -58,11 +59,11 @@ def check(annotations: Annotations) -> None:
             f"The boxes in {origin} seem to be [left, top, right, bottom], {sign}.",
             advice="Make them [left, top, width, height].",
         )
-    if past_the_edge > _USUAL_PAST_THE_EDGE:
-        log.warning(
-            f"{past_the_edge:.0%} of the boxes in {origin} pass their image's edge, and are "
-            "clipped. If they are corners or centres, or the images were resized, they are wrong. "
-            "--mode inspect draws them."
+    if past_the_edge > _USUAL_PAST_THE_EDGE and not clip_boxes:
+        raise UserError(
+            f"{past_the_edge:.0%} of the boxes in {origin} pass their image's edge. If they are "
+            "corners or centres, or the images were resized, they are wrong.",
+            advice="If they are right, give --clip_boxes. --mode inspect then draws them.",
         )
     too_large = np.mean(area > (width + _ROUNDING) * (height + _ROUNDING) * (1 + _AREA_TOLERANCE))
     if too_large > 0.5:

@@ -7,6 +7,7 @@ train/a/alley/1.jpg                 Letters above the classes, as in Places and 
 """
 
 import collections
+import logging
 import os
 import re
 from collections.abc import Iterable
@@ -15,10 +16,15 @@ from typing import NamedTuple
 
 from official.datasets import folders
 from official.datasets.formats import class_splits, mask_names
-from official.datasets.formats.class_splits import Split, Splits
+from official.datasets.formats.class_splits import Names, Splits
+from official.datasets.formats.image_records import Reading, Record
 from official.datasets.listing import Listing
 
 __all__ = ["ClassFolders", "find", "images_by_class"]
+
+log = logging.getLogger(__name__)
+
+FORMAT = "class folders"
 
 # The images in each folder that has any. A key is the names that lead to the folder.
 Tree = dict[tuple[str, ...], list[str]]
@@ -36,6 +42,47 @@ class ClassFolders(NamedTuple):
     unlabelled: Path | None  # A folder such as `val` that has no class folders.
 
 
+class Layout(NamedTuple):
+    """Which images are in which class and split. Most fields are as in `ClassFolders`."""
+
+    # For each split that is used: its folder, and the paths of each class's images.
+    by_split: dict[str | None, tuple[Path, dict[str, list[str]]]]
+    objection: str
+    warnings: list[str]
+    unlabelled: Path | None
+    copies: list[Path]  # Folders that hold the classes once more.
+
+    @property
+    def are_classes(self) -> bool:
+        has_two_classes = any(len(classes) > 1 for _, classes in self.by_split.values())
+        return has_two_classes and not self.objection
+
+    def read(self) -> Reading[Names]:
+        records = [
+            Record[Names](path, (name,), split=split)
+            for split, (_, classes) in self.by_split.items()
+            for name, paths in classes.items()
+            for path in paths
+        ]
+        return Reading(FORMAT, records, states_all_splits=True)
+
+    def splits(self) -> Splits:
+        by_use = folders.by_use(self.by_split)
+        made = {use: class_splits.from_files(*of_use) for use, of_use in by_use.items()}
+        splits = {use: split for use, split in made.items() if split}
+        return class_splits.marking_test(splits, self.by_split)
+
+    def warn(self, has_evaluation: bool) -> None:
+        if self.unlabelled and not has_evaluation:
+            log.warning(
+                f"{self.unlabelled} has no class folders, so its images have no labels and are "
+                "not used. Sort them into folders, or name a table of their labels with "
+                "--eval_labels."
+            )
+        for warning in dict.fromkeys(self.warnings):
+            log.warning(warning)
+
+
 def find(listing: Listing, class_depth: int | None = None) -> ClassFolders:
     """Lists the images in class folders. None is decoded yet.
 
@@ -44,19 +91,37 @@ def find(listing: Listing, class_depth: int | None = None) -> ClassFolders:
         class_depth: How many levels of folders make a class's name. By default one, or two where
             the first only sorts the classes by letter.
     """
-    root, tree = _innermost(listing.root, _tree(listing))
-    warnings: list[str] = []
-    by_split, unlabelled = _splits_above(root, tree)
-    by_split = by_split or _splits_inside(root, tree)
-    objection = "" if by_split else _objection(tree, warnings)
+    found = layout(listing, class_depth)
+    return ClassFolders(found.splits(), found.objection, found.warnings, found.unlabelled)
 
-    splits = {}
-    for use, (folder, classes) in folders.by_use(by_split or {None: (root, tree)}).items():
-        if split := _as_split(folder, classes, class_depth, warnings):
-            splits[use] = split
-    return ClassFolders(
-        class_splits.marking_test(splits, by_split), objection, warnings, unlabelled
-    )
+
+def layout(listing: Listing, class_depth: int | None) -> Layout:
+    root, tree = _innermost(listing.root, _tree(listing))
+    trees, unlabelled = _splits_above(root, tree)
+    trees = trees or _splits_inside(root, tree)
+    objections = [] if trees else [_objection(tree)]
+
+    by_split, warnings, copies = {}, list[str](), []
+    for split, (folder, of_split) in folders.only_used(trees or {None: (root, tree)}).items():
+        if classes := _by_class(folder, of_split, class_depth, warnings):
+            by_split[split] = folder, classes
+        if class_depth is None and (copy := _nested_copy(of_split)):
+            copies.append(folder / copy)
+            objections.append(f"there twice, since {folder / copy} repeats those beside it")
+    objection = next(filter(None, objections), "") if by_split else ""
+    return Layout(by_split, objection, warnings, unlabelled, copies)
+
+
+def _nested_copy(tree: Tree) -> str | None:
+    """Some archives hold their classes twice: as cat and dog, and as pets/cat and pets/dog."""
+    if all(len(parts) != 1 for parts in tree):
+        return None
+    classes = _children(tree)
+    for name, inner in classes.items():
+        below = _children(inner).keys()
+        if len(below) > 1 and name not in below and below <= classes.keys():
+            return name
+    return None
 
 
 def images_by_class(folder: Path) -> dict[str, list[str]]:
@@ -130,7 +195,7 @@ def _splits_inside(root: Path, tree: Tree) -> TreeBySplit:
     return by_split
 
 
-def _objection(tree: Tree, warnings: list[str]) -> str:
+def _objection(tree: Tree) -> str:
     """Looks at folders that would be the classes of data without splits."""
     names = list(_children(tree))
     like_splits = [name for name in names if folders.split_named(name)]
@@ -142,22 +207,20 @@ def _objection(tree: Tree, warnings: list[str]) -> str:
         return f"named for images or masks ({_listed(names)})"
     if all(_PART_OF_A_DOWNLOAD.fullmatch(name.lower()) for name in names):
         return f"named like the parts of a download ({_listed(names)})"
-    for name in like_splits:
-        if folders.is_split(name) and name.lower() != "train":
-            warnings.append(f"The folder {name} is read as a class. If it is none, move it away.")
+    if splits := [name for name in names if folders.is_split(name) and name.lower() != "train"]:
+        return f"in part named like splits ({_listed(splits)})"
     return ""
 
 
-def _as_split(
+def _by_class(
     folder: Path, tree: Tree, class_depth: int | None, warnings: list[str]
-) -> Split | None:
+) -> dict[str, list[str]]:
     tree = {parts: paths for parts, paths in tree.items() if parts}
     has_two_levels = all(len(parts) > 1 for parts in tree)
     by_letter = has_two_levels and all(len(p[0]) == 1 and _starts_with(*p[:2]) for p in tree)
     if class_depth is None and has_two_levels and not by_letter:
         _warn_of_second_level(tree, warnings)
     elif class_depth is None and not has_two_levels:
-        tree = _without_nested_copy(folder, tree, warnings)
         _warn_of_mixed_depths(folder, tree, warnings)
 
     paths_by_class: dict[str, list[str]] = collections.defaultdict(list)
@@ -167,7 +230,7 @@ def _as_split(
         paths_by_class[folders.as_text("/".join(name))] += paths
     for paths in paths_by_class.values():
         paths.sort(key=lambda path: folders.plain(path).split(os.sep))
-    return class_splits.from_files(folder, dict(sorted(paths_by_class.items())))
+    return dict(sorted(paths_by_class.items()))
 
 
 def _starts_with(letter: str, name: str) -> bool:
@@ -182,17 +245,6 @@ def _warn_of_second_level(tree: Tree, warnings: list[str]) -> None:
             f"The classes are folders such as {first}, which have folders in them. "
             f"--class_depth 2 would make them such as {first}/{second}. --class_depth 1 keeps them."
         )
-
-
-def _without_nested_copy(folder: Path, tree: Tree, warnings: list[str]) -> Tree:
-    """Some archives hold their classes twice: as cat and dog, and as pets/cat and pets/dog."""
-    classes = _children(tree)
-    for name, inner in classes.items():
-        below = _children(inner).keys()
-        if len(below) > 1 and below <= classes.keys() - {name}:
-            warnings.append(f"{folder / name} repeats the classes beside it, and is not used.")
-            return {parts: paths for parts, paths in tree.items() if parts[0] != name}
-    return tree
 
 
 def _warn_of_mixed_depths(folder: Path, tree: Tree, warnings: list[str]) -> None:

@@ -7,12 +7,15 @@ class_dict.csv      A table of names with the columns r, g and b, or a colour, o
 """
 
 import dataclasses
+import functools
 import logging
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from official.datasets import folders, tables, text
+from official.datasets.formats import class_scopes
 from official.datasets.listing import Listing
 from official.errors import UserError
 
@@ -64,6 +67,13 @@ class ClassList:
     path: Path | None = dataclasses.field(default=None, compare=False)
     ignores_others: bool = False  # Whether masks may hold more values, which count nowhere.
 
+    def __hash__(self) -> int:
+        return hash(tuple(self.names))
+
+    def says_no_more_than(self, other: "ClassList") -> bool:
+        only_repeats_names = not self.colours and not self.values and self.names == other.names
+        return self == other or only_repeats_names
+
     @property
     def count(self) -> int | None:
         """The number of classes. A single name is that of the objects, and does not give it."""
@@ -91,11 +101,60 @@ def find(listing: Listing) -> ClassList:
     Args:
         listing: The folder's files.
     """
-    lists = list(map(read, files(listing)))
+    paths = _files(listing)
+    top = min((path.count(os.sep) for path in paths), default=0)
+    return _agreed([read(Path(path)) for path in paths if path.count(os.sep) == top])
+
+
+class Lists:
+    """The class lists of a data folder. Each holds for the masks that have no nearer one.
+
+    Args:
+        listing: The folder's files.
+        masks: The paths of the masks that are used.
+        chosen: The list that the user has named. It replaces those that hold for the same masks.
+
+    Attributes:
+        files: Those that were read.
+    """
+
+    def __init__(self, listing: Listing, masks: Sequence[str], chosen: Path | None) -> None:
+        splits = {None, *map(listing.split_of, set(map(os.path.dirname, masks)))}
+        paths = [path for path in _files(listing) if listing.split_of(path) in splits]
+        scopes = class_scopes.by_scope(listing, paths, masks)
+        chosen_scope = None
+        if chosen:
+            of_chosen = (s for s, each in scopes.items() if any(map(chosen.samefile, each)))
+            chosen_scope = next(of_chosen, "")
+            scopes.pop(chosen_scope, None)
+        self._by_scope = {
+            scope: _agreed([read(Path(path)) for path in each]) for scope, each in scopes.items()
+        }
+        self.files = [path for each in scopes.values() for path in each]
+        if chosen and chosen_scope is not None:
+            if not chosen_scope and len(set(self._by_scope.values())) == 1 and len(scopes) > 1:
+                self._by_scope.clear()  # They are copies of one list, which it replaces.
+            self._by_scope[chosen_scope] = read(chosen)
+            self._by_scope.setdefault("", self._by_scope[chosen_scope])
+            self.files.append(str(chosen))
+        self._scope_of = class_scopes.finder(listing, list(self._by_scope))
+
+    def of(self, mask: str) -> ClassList | None:
+        """A mask that is outside all their folders gets the list that they agree on."""
+        scope = self._scope_of(mask)
+        listed = self._of_all if scope is None else self._by_scope[scope]
+        return listed if listed.names else None
+
+    @functools.cached_property
+    def _of_all(self) -> ClassList:
+        return _agreed(list(self._by_scope.values()))
+
+
+def _agreed(lists: Sequence[ClassList]) -> ClassList:
+    """Returns the one that says most. The lists hold for the same masks."""
     best = max(lists, key=lambda one: (len(one.colours), len(one.values)), default=ClassList())
     for other in lists:
-        only_repeats_names = not other.colours and not other.values and other.names == best.names
-        if other != best and not only_repeats_names:
+        if not other.says_no_more_than(best):
             raise UserError(
                 f"{best.path} and {other.path} list the classes differently.",
                 advice="Choose one with --class_list.",
@@ -103,12 +162,9 @@ def find(listing: Listing) -> ClassList:
     return best
 
 
-def files(listing: Listing) -> list[Path]:
-    """Those that `find` reads."""
+def _files(listing: Listing) -> list[str]:
     paths = [path for path in listing.with_suffix(*_SUFFIXES) if _is_named_like_a_list(path)]
-    paths = [path for path in paths if folders.is_own(path, listing.root)]
-    top = min((path.count(os.sep) for path in paths), default=0)
-    return [Path(path) for path in paths if path.count(os.sep) == top]
+    return [path for path in paths if folders.is_own(path, listing.root)]
 
 
 def read(path: Path) -> ClassList:
@@ -129,8 +185,6 @@ def read(path: Path) -> ClassList:
     _check_distinct(listed, listed.values, "value")
     if "" in listed.names:
         raise UserError(f"Class number {listed.names.index('') + 1} in {path} needs a name.")
-    if not records:
-        log.warning(f"{path} lists no classes.")
     return listed
 
 

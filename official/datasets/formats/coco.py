@@ -4,6 +4,7 @@ Annotation tools bend the format, so numbers may be written as text, and whateve
 may be missing: an image's size, an annotation's id, or the box around a mask.
 """
 
+import dataclasses
 import json
 import math
 import re
@@ -25,6 +26,7 @@ _Entry = dict[str, Any]  # One item of the file's "categories", "images" or "ann
 _Polygon = list[float]  # x0, y0, x1, y1, ...
 _RunLengths = dict[str, Any]  # "size" is [height, width], and "counts" a list or compressed text.
 
+_TWO_CORNERS, _CORNER_AND_SIZE = 0, 1  # The values of Detectron2's "bbox_mode".
 _MIN_POLYGON_COORDINATES = 6  # Fewer than three points enclose nothing.
 _MAX_COORDINATE = 1e6  # To draw a polygon, pycocotools takes memory in proportion to its outline.
 # Each run is some characters that say "more follows" and one that does not. Given any other text,
@@ -159,8 +161,26 @@ def _parse_annotation(entry: _Entry, position: int, with_masks: bool) -> Thing:
         area=area if area and math.isfinite(area) else None,
         is_crowd=_parse_boolean(entry.get("iscrowd") or 0),
         segmentation=segmentation if with_masks else None,
+        is_difficult=_is_difficult(entry),
     )
+    if has_box and entry.get("bbox_mode", _CORNER_AND_SIZE) != _CORNER_AND_SIZE:
+        thing = _from_two_corners(thing, entry["bbox_mode"])
     return thing.rotated(degrees) if degrees else thing
+
+
+def _is_difficult(entry: _Entry) -> bool:
+    """Converters write VOC's mark as "ignore", and CVAT among the attributes."""
+    attributes = entry.get("attributes")
+    is_marked = isinstance(attributes, dict) and attributes.get("difficult") is True
+    return is_marked or _parse_boolean(entry.get("ignore") or 0)
+
+
+def _from_two_corners(thing: Thing, bbox_mode: Any) -> Thing:
+    if bbox_mode != _TWO_CORNERS:
+        raise ValueError("its bbox_mode is neither 0 nor 1")
+    left, top, right, bottom = thing.box
+    box = (left, top, right - left, bottom - top)
+    return dataclasses.replace(thing, box=box, stated_box=thing.box)
 
 
 def _rotation(attributes: Any) -> float:

@@ -1,22 +1,18 @@
 """Opens a folder of images with annotated objects, in whichever format it has."""
 
 import dataclasses
-import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import Literal
 
 from official.datasets import folders
 from official.datasets.formats import (
+    assembly,
     box_checks,
-    categories,
-    coco_folders,
+    object_formats,
+    object_splits,
     objects,
-    pictures,
     searches,
-    voc,
-    yolo,
 )
 from official.datasets.formats.detection_source import FileLoader
 from official.datasets.formats.objects import (
@@ -25,17 +21,14 @@ from official.datasets.formats.objects import (
     DetectionSplits,
     Request,
 )
-from official.datasets.listing import Listing
+from official.datasets.listing import Account, Listing
 from official.errors import UserError
 
 __all__ = ["on_scale", "open_splits"]
 
-log = logging.getLogger(__name__)
-
-Format = Literal["auto", "coco", "yolo", "voc"]
-
-# Each has `is_present` and `read_splits`. Of several in one folder, the first is taken.
-_READERS: dict[str, ModuleType] = {"coco": coco_folders, "yolo": yolo, "voc": voc}
+Format = Literal[
+    "auto", "coco", "yolo", "yolo_keypoints", "yolo_polygons", "voc", "labelme", "via", "cvat"
+]
 
 
 def open_splits(
@@ -47,8 +40,10 @@ def open_splits(
     eval_only: bool = False,
     with_masks: bool = False,
     skip_bad_files: bool = False,
+    label_column: str | None = None,
+    clip_boxes: bool = True,
 ) -> DetectionSplits:
-    """Opens COCO, YOLO or VOC data, given its folder, its annotation files, or both.
+    """Opens COCO, YOLO, VOC, LabelMe, VIA or CVAT data, given its folder or its COCO files.
 
     Args:
         data_dir: The folder to search for annotations and images, or one COCO or YAML file. If it
@@ -62,6 +57,8 @@ def open_splits(
         skip_bad_files: Raises no error for an image that is missing, unreadable or not of its
             annotated size. Its example then fails when it is read, and the pipeline's screening
             for bad examples removes it.
+        label_column: The attribute that names the class of VIA's regions.
+        clip_boxes: If False, it is an error when many boxes pass their image's edge.
 
     Returns:
         The splits that exist, in which each picture's `file_name` is the path of its image.
@@ -78,28 +75,26 @@ def open_splits(
     if data_dir and root.is_file() and root not in named.values():
         named.setdefault("train", root)
     listing = Listing(root if root.is_dir() else _folder_around(root))
-    request = Request(named, looks_for_more, eval_only, with_masks, skip_bad_files)
+    data_format_named = _format_of_named(named, data_format) if named else data_format
+    request = Request(
+        data_format_named,
+        named,
+        looks_for_more,
+        eval_only,
+        with_masks,
+        skip_bad_files,
+        label_column,
+    )
 
-    if (search := searches.chosen()) and data_format == "auto":
-        name, splits = "coco", search.annotations(listing, request)
+    if search := searches.chosen():
+        splits, account = search.annotations(listing, request)
     else:
-        name = _choose_format(listing, data_format, named)
-        splits = _read_and_check(name, listing, request)
-    if not splits:
-        raise UserError(
-            f"{listing.root} holds no {name.upper()} annotations.", advice="Check --data_dir."
-        )
-
+        splits, account = _read(listing, request, clip_boxes)
     for annotations in splits.values():
         objects.clean_boxes(annotations)
         if with_masks:
             objects.check_segmentations(annotations)
-
-    images = {use: [p.file_name for p in split.pictures] for use, split in splits.items()}
-    used = {use: [images[use], splits[use].files] for use in sorted(splits, reverse=True)}
-    also_used = [path for split in splits.values() for path in split.other_files]
     opened = {use: _with_images(annotations) for use, annotations in splits.items()}
-    account = listing.account(name.upper(), used, also_used)
     return DetectionSplits(str(listing.root), opened.get("train"), opened.get("eval"), account)
 
 
@@ -117,42 +112,39 @@ def on_scale(dataset: DetectionSplits, black_and_white: Sequence[float]) -> Dete
     return dataclasses.replace(dataset, train=train, eval=eval)
 
 
-def _read_and_check(name: str, listing: Listing, request: Request) -> dict[str, Annotations]:
-    splits: dict[str, Annotations] = _READERS[name].read_splits(listing, request)
-    categories.check_spelling(list(splits.values()))
-    for annotations in splits.values():
-        if name != "yolo":  # That reader has needed the sizes itself.
-            pictures.measure(annotations, request.skip_bad_files)
-        pictures.check_distinct(annotations)
-        box_checks.check(annotations)
-    return splits
-
-
-def _choose_format(listing: Listing, data_format: Format, named: Mapping[str, Path]) -> str:
-    if named:
-        is_yaml = any(path.suffix.lower() in (".yaml", ".yml") for path in named.values())
-        name = "yolo" if is_yaml else "coco"
-        if data_format not in ("auto", name) or (is_yaml and "eval" in named):
-            raise UserError(
-                "--eval_annotations names a COCO file, and --train_annotations a COCO file or "
-                "YOLO's YAML file.",
-                advice="Drop the flag, or --data_format.",
-            )
-        return name
-    if data_format != "auto":
-        return data_format
-    present = [name for name, reader in _READERS.items() if reader.is_present(listing)]
-    if not present:
+def _read(
+    listing: Listing, request: Request, clip_boxes: bool
+) -> tuple[dict[str, Annotations], Account]:
+    present = object_formats.find(listing) if request.searches else {}
+    if not present and request.data_format == "auto":
         raise UserError(
-            f"{listing.root} holds no COCO .json file, YOLO .txt files or VOC .xml files.",
+            f"{listing.root} holds no annotations of {object_formats.NAMES}.",
             advice="Check --data_dir, or give --train_annotations.",
         )
-    if len(present) > 1:
-        log.warning(
-            f"{listing.root} holds annotations as {' and '.join(map(str.upper, present))}. The "
-            f"first is read; --data_format {present[1]} would choose the second."
+    found = assembly.assemble(
+        listing,
+        object_formats.read(listing, present, request),
+        how_to_use="If it is a COCO file, name it with --train_annotations or --eval_annotations.",
+        eval_only=request.eval_only,
+        skip_bad_files=request.skip_bad_files,
+        searches=request.searches,
+    )
+    splits = object_splits.annotations(found, request.skip_bad_files)
+    for annotations in splits.values():
+        box_checks.check(annotations, clip_boxes)
+    return splits, found.account
+
+
+def _format_of_named(named: Mapping[str, Path], data_format: Format) -> str:
+    is_yaml = any(path.suffix.lower() in (".yaml", ".yml") for path in named.values())
+    name = "yolo" if is_yaml else "coco"
+    if not data_format.startswith(("auto", name)) or (is_yaml and "eval" in named):
+        raise UserError(
+            "--eval_annotations names a COCO file, and --train_annotations a COCO file or "
+            "YOLO's YAML file.",
+            advice="Drop the flag, or --data_format.",
         )
-    return present[0]
+    return name if data_format == "auto" else data_format
 
 
 def _folder_around(annotation_file: Path) -> Path:

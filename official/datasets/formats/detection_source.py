@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from official.datasets import file_hashes, hashing
+from official.datasets import file_hashes, folder_flags, hashing
 from official.datasets.cropping import Croppable, Encoded, ImageSource, as_croppable
 from official.datasets.entries import Entries
 from official.datasets.formats import pixel_range
@@ -25,7 +25,9 @@ class FileLoader:
     def __init__(self, paths: Sequence[str], black_and_white: Sequence[float] | None) -> None:
         self.paths = paths
         self._path_tensor = on_host([p.encode(errors="surrogateescape") for p in paths], tf.string)
-        self._read_unusual = pixel_range.reader(black_and_white)
+        self._read_unusual = pixel_range.reader(
+            black_and_white, folder_flags.current().convert_images
+        )
 
     def __call__(self, index: tf.Tensor) -> Encoded:
         path = tf.gather(self._path_tensor, index)

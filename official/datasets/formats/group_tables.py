@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from official.datasets import folders, tables
+from official.datasets import folder_flags, folders, tables
 from official.datasets.formats import label_columns
 from official.datasets.formats.image_index import ImageIndex
 from official.datasets.listing import Account
@@ -61,6 +61,14 @@ def read(account: Account, title: str | None) -> Groups | None:
             advice="Check --group_by.",
         )
     return None
+
+
+def has_groups(rows: Sequence[Sequence[str]]) -> bool:
+    """Whether a table with these first rows has a column that `read` may be asked for."""
+    title = folder_flags.current().group_by
+    patterns = [*_TITLES, *([re.escape(tables.column_key(title))] if title else [])]
+    keys = {tables.column_key(cell) for row in rows[:_ROWS_SEARCHED_FOR_TITLES] for cell in row}
+    return any(re.fullmatch(pattern, key) for pattern in patterns for key in keys)
 
 
 def _possible_titles(path: Path, must_be_readable: bool) -> set[str]:

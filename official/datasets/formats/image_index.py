@@ -1,6 +1,7 @@
 """Finds the images that annotations name. Tools write paths that fit only their own machine."""
 
 import collections
+import copy
 import functools
 import os
 import re
@@ -57,6 +58,16 @@ class ImageIndex:
         """Whether any image could be meant."""
         return bool(self._candidates(name)[1])
 
+    def unclaimed(self) -> "ImageIndex":
+        """A copy for another file, whose names need not be those that `find` has been given."""
+        index = copy.copy(self)
+        index._names = {}  # noqa: SLF001
+        return index
+
+    def has_partner(self, path: str) -> bool:
+        """Whether a file is named after an image, as `partner_of` understands that."""
+        return self._partner_key(path) in self._by_partner_key
+
     def partner_of(self, path: str) -> str | None:
         """The image that a file annotates: a.jpg for a.xml, or images/a.jpg for labels/a.txt.
 
@@ -71,6 +82,14 @@ class ImageIndex:
                 f"{path} could belong to {images[0]} or {images[1]}.", advice="Remove one."
             )
         return images[0] if images else None
+
+    def annotated_by(self, path: str, stated_name: str) -> str | None:
+        """The image of a file that annotates one. Renaming the two leaves the name inside stale."""
+        if image := self.partner_of(path):
+            return image
+        stem = Path(path).stem
+        [image] = self.find([stem if self.has(stem) else stated_name], path)
+        return image
 
     def find(self, names: Sequence[str], origin: str | Path) -> list[str | None]:
         """Returns the image for each name, or None where it is missing.

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from official.datasets import folders, tables
+from official.datasets import folder_flags, folders, tables
+from official.datasets.formats import name_lists
 from official.datasets.tables import Row
 from official.errors import UserError
 
@@ -16,17 +17,7 @@ _LABEL_TITLE = re.compile(
 )
 _SPLIT_TITLE = re.compile(r"(data)?(split|set)|subset|usage|partition|is(valid|val|test|train)")
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_NO_LABEL = re.compile(r"|#?n/?a|nan|null|#(div/0|value|ref|num|null)!|#name\?", re.IGNORECASE)
 _HEADER_ROWS = 3  # Units or remarks may stand between the titles and the first entry.
-
-
-class Entry(NamedTuple):
-    """A row below the header."""
-
-    line: int
-    image: str
-    label: str  # It is empty if the row has none.
-    split: str  # It is empty if there is no such column.
 
 
 class Table(NamedTuple):
@@ -58,25 +49,45 @@ class Table(NamedTuple):
             return None
         return tables.column_key(self.titles[self._label_column(label_column)])
 
-    def entries(self, label_column: str | None) -> list[Entry]:
-        """`label_column` is the title that the user has given, if any."""
-        label_of = self._label_reader(label_column)
-        split_columns = self.titled(_SPLIT_TITLE)[:1]
-        return [
-            Entry(
-                row.line,
-                row.cells[self.image_column],
-                label_of(row),
-                "".join(_as_split(self.titles[c], row.cells[c]) for c in split_columns),
-            )
-            for row in self.body
-        ]
+    def label_reader(self, label_column: str | None) -> Callable[[Row], Sequence[str]]:
+        """Returns what gives a row's cell of labels, or else the titles of its columns of ones.
 
-    def _label_reader(self, label_column: str | None) -> Callable[[Row], str]:
+        Args:
+            label_column: The title that the user has given, if any.
+        """
         if label_column is None and (columns := self._class_columns()):
-            return lambda row: self._title_marked(row, columns)
+            return lambda row: self._titles_marked(row, columns)
         column = self._label_column(label_column)
-        return lambda row: _as_label(row.cells[column])
+        return lambda row: [row.cells[column]] if row.cells[column] else []
+
+    def has_class_columns(self, label_column: str | None) -> bool:
+        """Whether each class has a column of zeros and ones."""
+        return label_column is None and bool(self._class_columns())
+
+    def split_reader(self) -> Callable[[Row], str | None]:
+        """Returns what gives a row's split, as `folders.split_named` names it."""
+        columns = self._split_columns()[:1]
+        if not columns:
+            return lambda row: None
+        [column] = columns
+        title = self.titles[column]
+        cells = {row.cells[column] for row in self.body if row.cells[self.image_column]}
+        split_by_cell = {cell: folders.split_named(_as_split(title, cell)) for cell in cells}
+        if len(cells) > 1 and None in split_by_cell.values():
+            row = next(row for row in self.body if not split_by_cell.get(row.cells[column], "-"))
+            raise UserError(
+                f"The {title} {row.cells[column]!r} in line {row.line} of {self.path} is unknown.",
+                advice="Make it train, val or test, or give --split_column none.",
+            )
+        return lambda row: split_by_cell.get(row.cells[column])
+
+    def _split_columns(self) -> list[int]:
+        title = folder_flags.current().split_column
+        if title == folder_flags.NO_COLUMN:
+            return []
+        return self.titled(
+            re.compile(re.escape(tables.column_key(title))) if title else _SPLIT_TITLE
+        )
 
     def _label_column(self, wanted: str | None) -> int:
         if wanted is not None:
@@ -104,7 +115,7 @@ class Table(NamedTuple):
 
     def _other_columns(self) -> list[int]:
         """Those that might hold labels: not the images, the splits, or pandas's row numbers."""
-        taken = [self.image_column, *self.titled(_SPLIT_TITLE)]
+        taken = [self.image_column, *self.titled(_SPLIT_TITLE), *self._split_columns()]
         has_header = any(self.titles)
         return [
             column
@@ -150,7 +161,7 @@ class Table(NamedTuple):
         # Beside other columns, these may be yes-or-no facts.
         return columns if columns == others or self._exclude_each_other(columns) else []
 
-    def _title_marked(self, row: Row, columns: Sequence[int]) -> str:
+    def _titles_marked(self, row: Row, columns: Sequence[int]) -> list[str]:
         marked = []
         for column in columns:
             title, cell = self.titles[column], row.cells[column]
@@ -162,18 +173,16 @@ class Table(NamedTuple):
                 )
             if mark:
                 marked.append(title)
-        if len(marked) > 1:
-            raise UserError(
-                f"Line {row.line} of {self.path} has both {marked[0]} and {marked[1]}, but an "
-                "image has one class here.",
-                advice="Give --label_column one of them.",
-            )
-        return marked[0] if marked else ""
+        return marked
 
 
 def read(path: Path, is_image: Callable[[str], bool]) -> Table | None:
     """Returns None unless a column names images. `is_image` says whether a cell does."""
-    rows = tables.read(path)
+    if path.suffix.lower() in name_lists.SUFFIXES:
+        lines = name_lists.read(str(path), is_image)
+        rows = [Row(line.number, [line.name, line.rest]) for line in lines]
+    else:
+        rows = tables.read(path)
     sample = rows[:_ROWS_SAMPLED]
     width = len(rows[0].cells) if rows else 0
 
@@ -233,11 +242,3 @@ def _as_split(title: str, cell: str) -> str:
     split = key.removeprefix("is")
     other = "test" if split == "train" else "train"
     return split if _TRUTH[cell.lower()] else other
-
-
-def _as_label(cell: str) -> str:
-    if _NO_LABEL.fullmatch(cell):
-        return ""
-    number = tables.whole_number(cell)
-    is_text = number is None or (cell.startswith("0") and cell.isdigit())
-    return folders.class_name(cell) if is_text else str(number)

@@ -1,22 +1,23 @@
-"""Reads images whose labels stand in a table, as Kaggle and Hugging Face have them.
+"""Reads images whose labels stand in a table or a list, as Kaggle and Hugging Face have them.
 
-train.csv, train_images/1.jpg           A row is such as "1.jpg,rust".
+train.csv, train_images/1.jpg           A row is such as "1.jpg,rust", or "1.jpg,rust|scab".
 train/metadata.csv, train/1.jpg         The same, inside each split.
+train.txt, val.txt                      A line is such as "images/1.jpg 0".
 """
 
-import collections
-import dataclasses
+import contextlib
 import logging
-import os
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from official.datasets import folders, tables
-from official.datasets.formats import class_splits, label_columns
-from official.datasets.formats.class_splits import Split, Splits
+from official.datasets.formats import assembly, class_splits, label_cells, label_columns, name_lists
+from official.datasets.formats.class_splits import Names, Splits
 from official.datasets.formats.image_index import ImageIndex
-from official.datasets.formats.label_columns import Entry, Table
+from official.datasets.formats.image_records import Reading, Record
+from official.datasets.formats.label_cells import Separator
+from official.datasets.formats.label_columns import Table
 from official.datasets.listing import Listing
 from official.errors import UserError
 
@@ -24,17 +25,24 @@ __all__ = ["read_splits"]
 
 log = logging.getLogger(__name__)
 
+FORMAT = "a table of labels"
+HOW_TO_USE = "If it has labels, name it with --labels or --eval_labels."
+
 _LEAST_ROWS_TO_EXPECT_REPEATS = 20
 
 
-class _Labelled(NamedTuple):
-    image: str  # Its path.
-    entry: Entry
+class _Entry(NamedTuple):
+    """A row below the header."""
+
+    image: str  # As the table has it.
+    names: Names
+    split: str | None
     table: Path
+    line: int
 
     @property
     def place(self) -> str:
-        return f"line {self.entry.line} of {self.table}"
+        return f"line {self.line} of {self.table}"
 
 
 def read_splits(
@@ -51,188 +59,213 @@ def read_splits(
         listing: The data folder. Images are looked for only there.
         named_tables: For "train" or "eval", a table to take in place of any that is found.
         label_column: The title of the labels. By default the table's content decides.
-        only_if_plain: Passes over a table unless its header says that it gives classes.
+        only_if_plain: Passes over a table whose header does not say that it gives classes.
         skip_bad_files: Leaves out the rows whose image is missing.
 
     Returns:
         The splits that exist. It is empty if no table labels any image.
     """
-    paths = [Path(path) for path in listing.with_suffix(*tables.SUFFIXES)]
-    # A contest's sample submission has the test images, with labels that mean nothing.
-    paths = [path for path in paths if "submission" not in path.name.lower()]
-    paths = [path for path in paths if path not in named_tables.values()]
-    if not (paths or named_tables):
+    reading = read(listing, named_tables, label_column, "none", only_if_plain)
+    if not reading.records:
         return {}
-    reader = _Reader(listing, label_column, skip_bad_files)
-
-    by_use: dict[str, list[_Labelled]] = {}
-    eval_names: Container[str | None] = ()  # The splits among which that to evaluate was chosen.
-    named = {use: reader.named_table(path) for use, path in named_tables.items()}
-    for use, table in named.items():
-        by_split = reader.rows_by_split([table])
-        if len(by_split) > 1 and use == "train":
-            by_use = folders.by_use(by_split) | by_use
-        else:
-            by_use[use] = [row for rows in by_split.values() for row in rows]
-        if use == "eval" or "eval" not in named:
-            eval_names = by_split
-
-    if len(by_use) < 2:
-        found = list(reader.found_tables(paths, only_if_plain))
-        if "train" in by_use:  # Its rivals need not be read.
-            found = [table for table in found if listing.split_of(table.path) in folders.EVAL_NAMES]
-        found = reader.without_unlabelled(found, named.get("train"))
-        by_split = reader.rows_by_split(found)
-        if "eval" not in by_use:
-            eval_names = by_split
-        by_use = folders.by_use(by_split) | by_use
-    splits = {use: _as_split(listing, by_use[use]) for use in ("train", "eval") if by_use.get(use)}
-    return class_splits.marking_test(splits, eval_names)
+    found = assembly.assemble(
+        listing, reading, how_to_use=HOW_TO_USE, skip_bad_files=skip_bad_files
+    )
+    return class_splits.from_records(listing.root, found, folders.natural_order)
 
 
-class _Reader:
-    def __init__(self, listing: Listing, label_column: str | None, skip_bad_files: bool) -> None:
-        self._listing = listing
-        self._index = ImageIndex(listing)
-        self._label_column = label_column
-        self._skip_bad_files = skip_bad_files
+def read(
+    listing: Listing,
+    named_tables: Mapping[str, Path],
+    label_column: str | None,
+    separator: Separator,
+    only_if_plain: bool,
+) -> Reading[Names]:
+    """Returns a record for each image, by its path. See `read_splits` for the arguments."""
+    paths = [Path(path) for path in candidates(listing) if Path(path) not in named_tables.values()]
+    if not (paths or named_tables):
+        return Reading(FORMAT, [])
+    index = ImageIndex(listing)
+    named = {use: _named_table(path, listing, index) for use, path in named_tables.items()}
+    found = list(_tables_of_labels(paths, index, only_if_plain))
+    chosen = _choose(listing, named, found, label_column)
 
-    def named_table(self, path: Path) -> Table:
-        if table := label_columns.read(path, self._index.has):
-            return table
-        raise UserError(
-            f"{path} names no image in {self._listing.root}.", advice="Check --data_dir."
-        )
+    entries = _entries(listing, chosen, named, label_column, separator)
+    _check_spelling(entries)
+    _check_one_table_a_folder(entries)
+    has_several = separator not in ("auto", "none") or any(len(e.names) > 1 for e in entries)
+    if has_several and separator == "none":
+        raise _several_classes_error(entries)
+    if not has_several:  # Otherwise such a row says that the image shows none of the classes.
+        entries = _without_unlabelled(entries)
+    _warn_of_many_classes(entries)
 
-    def found_tables(self, paths: Sequence[Path], only_if_plain: bool) -> Iterator[Table]:
-        for path in paths:
-            try:
-                table = label_columns.read(path, self._index.has)
-            except UserError as error:
-                if not only_if_plain:
-                    raise
-                log.warning(f"Passed over: {error}")
+    records = _records(entries, index, has_several)
+    records.sort(key=lambda record: folders.plain(record.image))
+    passed_over = {table.path for table in found} - {table.path for table in chosen}
+    return Reading(FORMAT, records, passed_over=list(map(str, passed_over)))
+
+
+def candidates(listing: Listing) -> list[str]:
+    """The files that may hold labels. A contest's sample submission has made-up ones."""
+    lists = filter(name_lists.is_named_like_a_list, listing.with_suffix(*name_lists.SUFFIXES))
+    paths = [*listing.with_suffix(*tables.SUFFIXES), *lists]
+    return [path for path in paths if "submission" not in Path(path).name.lower()]
+
+
+def _named_table(path: Path, listing: Listing, index: ImageIndex) -> Table:
+    if table := label_columns.read(path, index.has):
+        return table
+    raise UserError(f"{path} names no image in {listing.root}.", advice="Check --data_dir.")
+
+
+def _tables_of_labels(
+    paths: Sequence[Path], index: ImageIndex, only_if_plain: bool
+) -> Iterator[Table]:
+    for path in paths:
+        # Beside class folders, a damaged table matters only if `accounting` sees names in it.
+        with contextlib.suppress(UserError) if only_if_plain else contextlib.nullcontext():
+            table = label_columns.read(path, index.has)
+            if table is None or not table.has_labels():
                 continue
-            if table and (table.names_its_labels() if only_if_plain else table.has_labels()):
+            if not only_if_plain or table.names_its_labels() or not any(table.titles):
                 yield table
 
-    def without_unlabelled(self, found: list[Table], training: Table | None) -> list[Table]:
-        """Leaves out the tables for evaluation that lack the training table's labels."""
 
-        def is_for_training(table: Table) -> bool:
-            return self._listing.split_of(table.path) not in folders.EVAL_NAMES
+def _choose(
+    listing: Listing, named: Mapping[str, Table], found: Sequence[Table], label_column: str | None
+) -> list[Table]:
+    """The named tables, and those that were found for a use that none is named for."""
+    for_evaluation = [t for t in found if listing.split_of(t.path) in folders.EVAL_NAMES]
+    for_training = [t for t in found if listing.split_of(t.path) not in folders.EVAL_NAMES]
+    if "train" in named:
+        for_training = [named["train"]]
+    if "eval" in named:
+        return [*for_training, named["eval"]]
+    if for_training:  # A contest's test table has the other columns, and not the labels.
+        for_evaluation = [t for t in for_evaluation if t.can_score(for_training[0], label_column)]
+    return [*for_training, *for_evaluation]
 
-        training = training or next(filter(is_for_training, found), None)
-        return [
-            table
-            for table in found
-            if not training
-            or is_for_training(table)
-            or table.can_score(training, self._label_column)
-        ]
 
-    def rows_by_split(self, found: Sequence[Table]) -> dict[str | None, list[_Labelled]]:
-        """Tables in different folders add up. Two in one folder are rivals."""
-        by_split = collections.defaultdict(list)
-        owners: dict[tuple[str | None, Path], Path] = {}
-        for table in found:
-            rows = self._rows(table)
-            for row, split in zip(rows, self._splits_of(rows, table.path), strict=True):
-                owner = owners.setdefault((split, table.path.parent), table.path)
-                if owner is not table.path:
-                    flag = "--eval_labels" if split in folders.EVAL_NAMES else "--labels"
-                    raise UserError(
-                        f"Both {owner} and {table.path} give labels.",
-                        advice=f"Name one with {flag}.",
-                    )
-                by_split[split].append(row)
-        return by_split
+def _entries(
+    listing: Listing,
+    chosen: Sequence[Table],
+    named: Mapping[str, Table],
+    label_column: str | None,
+    separator: Separator,
+) -> list[_Entry]:
+    in_columns: list[_Entry] = []  # Their names are the titles of columns of ones.
+    in_cells: list[_Entry] = []  # Their names are a cell that may hold several.
+    for table in chosen:
+        labels_of, split_of = table.label_reader(label_column), table.split_reader()
+        rows = [row for row in table.body if row.cells[table.image_column]]
+        own_split = listing.split_of_file(table.path)
+        splits = [split_of(row) or own_split for row in rows]
+        splits = _as_flags_say(splits, table, named)
+        entries = in_columns if table.has_class_columns(label_column) else in_cells
+        for row, split in zip(rows, splits, strict=True):
+            if split != _REPLACED:
+                image = row.cells[table.image_column]
+                entries.append(_Entry(image, tuple(labels_of(row)), split, table.path, row.line))
 
-    def _rows(self, table: Table) -> list[_Labelled]:
-        entries = [entry for entry in table.entries(self._label_column) if entry.image]
-        labelled = [entry for entry in entries if entry.label]
-        if labelled and len(labelled) < len(entries):
-            first = next(entry for entry in entries if not entry.label)
-            log.warning(
-                f"{len(entries) - len(labelled):,} of the rows in {table.path} have no label and "
-                f"are not used. The first is line {first.line}."
+    first_of_cell = {cell: entry for entry in reversed(in_cells) for cell in entry.names}
+    places = {cell: entry.place for cell, entry in reversed(first_of_cell.items())}
+    names_by_cell = label_cells.class_names(places, separator)
+    parsed = [e._replace(names=names_by_cell[e.names[0]]) if e.names else e for e in in_cells]
+    return in_columns + parsed
+
+
+_REPLACED = "replaced"  # The split of a row in whose place --eval_labels has put others.
+
+
+def _as_flags_say(
+    splits: list[str | None], table: Table, named: Mapping[str, Table]
+) -> list[str | None]:
+    if table is named.get("eval"):
+        return ["test" if folders.has_only_test(splits) else "val"] * len(splits)
+    if table is named.get("train") and len(set(splits)) == 1 and splits[0]:
+        return ["train"] * len(splits)
+    if "eval" in named:
+        return [_REPLACED if split in folders.EVAL_NAMES else split for split in splits]
+    return splits
+
+
+def _records(
+    entries: Sequence[_Entry], index: ImageIndex, has_several: bool
+) -> list[Record[Names]]:
+    """The rows of one image and split are joined."""
+    by_table: dict[Path, list[_Entry]] = {}
+    for entry in entries:
+        by_table.setdefault(entry.table, []).append(entry)
+
+    found: dict[tuple[str, str | None], tuple[_Entry, Record[Names]]] = {}
+    for table, of_table in by_table.items():
+        files = (str(table),)
+        images = index.find([entry.image for entry in of_table], table)
+        for entry, image in zip(of_table, images, strict=True):
+            new = Record(
+                image or entry.image, entry.names, files, entry.split, not image, entry.line
             )
-        paths = self._index.find([entry.image for entry in labelled], table.path)
-        if None in paths:
-            first = labelled[paths.index(None)]
-            fault = (
-                f"Line {first.line} of {table.path} names {first.image}, which is not in the data "
-                f"folder ({paths.count(None):,} missing in all)."
-            )
-            if not self._skip_bad_files:
-                raise UserError(fault, advice="Add it, or give --skip_bad_files.")
-            log.warning(f"Skipped: {fault}")
-        pairs = zip(paths, labelled, strict=True)
-        return [_Labelled(path, entry, table.path) for path, entry in pairs if path]
-
-    def _splits_of(self, rows: Sequence[_Labelled], table: Path) -> list[str | None]:
-        """A column of splits decides, or else the table's name, or else the images' folders."""
-        by_column = [folders.split_named(row.entry.split) for row in rows]
-        if any(by_column):
-            if None in by_column:
-                row = rows[by_column.index(None)]
+            first, record = found.setdefault((new.image, entry.split), (entry, new))
+            if first.names != entry.names and not has_several:
                 raise UserError(
-                    f"The split {row.entry.split!r} in {row.place} is unknown.",
-                    advice="Make it train, val or test.",
+                    f"{record.image} is {first.names[0]!r} in {first.place}, but "
+                    f"{entry.names[0]!r} in {entry.place}.",
+                    advice="Keep one. If images have several classes, give --label_separator bar.",
                 )
-            return by_column
-        if len({row.entry.split for row in rows}) > 1:
-            log.warning(
-                f"The splits in {table}, such as {rows[0].entry.split!r}, are not used. To use "
-                "them, make them train, val or test."
-            )
-        is_inside = table.is_relative_to(self._listing.root)
-        if split := self._listing.split_of(table) if is_inside else folders.split_named(table.name):
-            return [split] * len(rows)
-        by_folder = [self._listing.split_of(os.path.dirname(row.image)) for row in rows]
-        return by_folder if all(by_folder) else [None] * len(rows)
+            record.annotation = tuple(sorted({*record.annotation, *entry.names}))
+    return [record for _, record in found.values()]
 
 
-def _as_split(listing: Listing, rows: Sequence[_Labelled]) -> Split:
-    """The order of the rows changes nothing."""
-    first_of_image: dict[str, _Labelled] = {}
-    first_of_label: dict[str, _Labelled] = {}
-    for row in rows:
-        label = row.entry.label
-        earlier = first_of_image.setdefault(row.image, row)
-        if earlier.entry.label != label:
-            raise UserError(
-                f"{row.image} is {earlier.entry.label!r} in {earlier.place}, but {label!r} in "
-                f"{row.place}. An image has one class here, so keep one."
-            )
-        earlier = first_of_label.setdefault(label.casefold(), row)
-        if earlier.entry.label != label:
-            raise UserError(
-                f"There is the class {earlier.entry.label!r} in {earlier.place}, and {label!r} in "
-                f"{row.place}.",
-                advice="Spell them alike.",
-            )
-
-    names = sorted((row.entry.label for row in first_of_label.values()), key=folders.natural_order)
-    if len(rows) >= _LEAST_ROWS_TO_EXPECT_REPEATS and len(names) > len(rows) / 2:
+def _without_unlabelled(entries: list[_Entry]) -> list[_Entry]:
+    labelled = [entry for entry in entries if entry.names]
+    tables_with_labels = {entry.table for entry in labelled}
+    if unlabelled := [e for e in entries if not e.names and e.table in tables_with_labels]:
         log.warning(
-            f"{rows[0].table} has {len(names):,} classes for {len(rows):,} images. "
-            "Check that the right column is read, or give --label_column."
+            f"{len(unlabelled):,} of the rows have no label and are not used. The first is "
+            f"{unlabelled[0].place}."
         )
-    _warn_of_text_among_numbers(rows)
-    paths_by_class: dict[str, list[str]] = {name: [] for name in names}
-    for image in sorted(first_of_image, key=folders.plain):
-        paths_by_class[first_of_image[image].entry.label].append(image)
-    split = class_splits.from_files(listing.root, paths_by_class)
-    assert split is not None
-    table_files = list(dict.fromkeys(row.table for row in rows))
-    return dataclasses.replace(split, files=[*split.files, table_files])
+    return labelled
 
 
-def _warn_of_text_among_numbers(rows: Sequence[_Labelled]) -> None:
-    texts = [row for row in rows if tables.whole_number(row.entry.label) is None]
-    if 0 < len(texts) <= len(rows) / 10:
+def _several_classes_error(entries: Sequence[_Entry]) -> UserError:
+    entry = next(entry for entry in entries if len(entry.names) > 1)
+    return UserError(
+        f"There are both {entry.names[0]} and {entry.names[1]} in {entry.place}, but an image has "
+        "one class here.",
+        advice="Give --label_column one of them, or --label_separator auto.",
+    )
+
+
+def _check_spelling(entries: Sequence[_Entry]) -> None:
+    first_of_spelling: dict[str, tuple[str, _Entry]] = {}
+    for entry in entries:
+        for name in entry.names:
+            other, first = first_of_spelling.setdefault(name.casefold(), (name, entry))
+            if other != name:
+                raise UserError(
+                    f"There is the class {other!r} in {first.place}, and {name!r} in "
+                    f"{entry.place}.",
+                    advice="Spell them alike.",
+                )
+
+
+def _check_one_table_a_folder(entries: Sequence[_Entry]) -> None:
+    """Tables of one split add up if they are in different folders. Two in one are rivals."""
+    owners: dict[tuple[str | None, Path], Path] = {}
+    for split, table in dict.fromkeys((entry.split, entry.table) for entry in entries):
+        owner = owners.setdefault((split, table.parent), table)
+        if owner != table:
+            flag = "--eval_labels" if split in folders.EVAL_NAMES else "--labels"
+            raise UserError(
+                f"Both {owner} and {table} give labels.", advice=f"Name one with {flag}."
+            )
+
+
+def _warn_of_many_classes(entries: Sequence[_Entry]) -> None:
+    names = {name for entry in entries for name in entry.names}
+    if len(entries) >= _LEAST_ROWS_TO_EXPECT_REPEATS and len(names) > len(entries) / 2:
         log.warning(
-            f"The labels are numbers, but {texts[0].place} has {texts[0].entry.label!r}. That "
-            "becomes a class of its own."
+            f"{entries[0].table} has {len(names):,} classes for {len(entries):,} images. "
+            "Check that the right column is read, or give --label_column."
         )

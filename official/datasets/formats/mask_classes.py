@@ -58,18 +58,25 @@ def infer(
     Raises:
         UserError: If the masks have only one class or too many, or can be read in two ways.
     """
-    coding, names = _by_table(summaries, listed, ignore_label) or _by_values(
+    coding, names = _by_table(summaries, listed, num_classes, ignore_label) or _by_values(
         mask_values.gather(summaries), listed, num_classes, ignore_label
     )
-    if len(coding.values) < 2:
-        raise UserError("The masks have only one class.")
-    if len(coding.values) > _MAX_CLASSES:
-        raise _too_many_error(len(coding.values))
+    check_count(len(coding.values))
     return Classes(coding, _told_apart(names, coding, listed))
 
 
+def check_count(count: int) -> None:
+    if count < 2:
+        raise UserError("The masks have only one class.")
+    if count > _MAX_CLASSES:
+        raise _too_many_error(count)
+
+
 def _by_table(
-    summaries: Mapping[Page, Summary], listed: ClassList, ignore_label: int | None
+    summaries: Mapping[Page, Summary],
+    listed: ClassList,
+    num_classes: int | None,
+    ignore_label: int | None,
 ) -> Classes | None:
     """The table's colours are the classes, unless the masks hold indices and not those colours."""
     if not listed.colours:
@@ -88,8 +95,12 @@ def _by_table(
     if not (is_known.all() or is_noisy):
         stored = mask_values.gather(summaries)
         if not stored.are_colours and not stored.are_shown_greys:
-            if stored.are_indices:
-                log.warning(f"The masks' palette is not that of {listed.path}. Its order is used.")
+            if stored.are_indices and num_classes is None:
+                raise UserError(
+                    f"The masks' palette does not have the colours of {listed.path}.",
+                    advice="If the masks' numbers go by the order of that list, give "
+                    f"--num_classes {len(listed.names)}. Otherwise mend its colours.",
+                )
             return None
     listed.check_colours_differ()
 
@@ -168,15 +179,19 @@ def _by_colour(
     if is_scattered and num_classes != len(colours):
         raise mask_noise.smoothed_error(values)
     if num_classes not in (None, len(colours)):
-        log.warning(f"--num_classes is not used: each of the {len(colours)} colours is a class.")
+        raise UserError(
+            f"--num_classes is {num_classes}, but the masks have {len(colours)} colours.",
+            advice="Drop the flag, or list the classes' colours in class_dict.csv.",
+        )
 
     is_object_on_black = len(colours) == 2 and colours[0] == masks.COLOUR
     if is_object_on_black and listed.names_of_object():
         return Classes(Coding(colours, ignored), listed.names_of_object())
     if listed.names:
-        log.warning(
-            f"The names in {listed.path} are not used, since it does not say which colour each "
-            "has. List them in class_dict.csv, with the columns name, r, g and b."
+        raise UserError(
+            f"The masks have colours, and {listed.path} does not say which class has which.",
+            advice="List them in class_dict.csv, with the columns name, r, g and b. Or set it "
+            "aside with --ignore_files.",
         )
     return Classes(Coding(colours, ignored), list(map(masks.show, colours)))
 

@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import logging
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,8 +12,6 @@ from official.datasets import folders
 from official.datasets.formats import mask_names, mask_pairs
 from official.datasets.formats.mask_pairs import Files
 from official.errors import UserError
-
-log = logging.getLogger(__name__)
 
 _ROLE_WORDS = (*mask_names.IMAGE_WORDS, *mask_names.MASK_WORDS)
 _SPLIT_WORDS = (*folders.TRAIN_NAMES, *folders.EVAL_NAMES)
@@ -28,6 +25,7 @@ class Match(NamedTuple):
 
     images: Files
     masks: Files
+    beside: Sequence[Files] = ()  # Folders beside the masks whose names tell nothing.
 
 
 class _Place(NamedTuple):
@@ -66,6 +64,22 @@ def find(
         if matches := _of_used_splits({split: match(each) for split, each in by_split.items()}):
             return matches
     return {}
+
+
+def check_no_other_masks(matches: Iterable[Match]) -> None:
+    """A folder called "mask" may hold the field of view, and the one beside it the labels."""
+    for images, masks, beside in matches:
+        for other in beside:
+            if other.folder != images.folder and mask_pairs.belong_together(images, other):
+                raise _rivals_error([masks.folder, other.folder], "masks")
+
+
+def _rivals_error(rivals: Sequence[str], role: str) -> UserError:
+    *others, last = rivals
+    flags = " or ".join(f"--{role}_dir {os.path.basename(folder)}" for folder in rivals)
+    return UserError(
+        f"{', '.join(others)} and {last} could each be the {role}.", advice=f"Give {flags}."
+    )
 
 
 def _of_used_splits(by_split: dict[str | None, Iterator[Match]]) -> dict[str | None, list[Match]]:
@@ -151,37 +165,21 @@ def _in_folders_apart(places: dict[_Place, list[str]]) -> Iterator[Match]:
         if match := _the_one([Match(images, masks) for images in candidates], "images"):
             matches_by_images[match.images.folder].append(match)
 
-    has_warned = False
     for rivals in matches_by_images.values():
         match = _the_one(rivals, "masks") or rivals[0]
-        yield match
         beside = unnamed.get(os.path.dirname(match.masks.folder), [])[:_MAX_NEIGHBOURS_TRIED]
-        has_warned = has_warned or _warn_of_other_masks(match, beside)
+        yield match._replace(beside=beside)
 
 
 def _the_one(matches: list[Match], role: str) -> Match | None:
     """Of matches that differ in the folder of `role`, returns the one whose files pair."""
     if len(matches) > 1:
-        matches = [match for match in matches if mask_pairs.belong_together(*match)]
+        matches = [
+            match for match in matches if mask_pairs.belong_together(match.images, match.masks)
+        ]
     if len(matches) > 1:
-        *others, last = rivals = [getattr(match, role).folder for match in matches[:4]]
-        flags = " or ".join(f"--{role}_dir {os.path.basename(folder)}" for folder in rivals)
-        raise UserError(
-            f"{', '.join(others)} and {last} could each be the {role}.", advice=f"Give {flags}."
-        )
+        raise _rivals_error([getattr(match, role).folder for match in matches[:4]], role)
     return matches[0] if matches else None
-
-
-def _warn_of_other_masks(match: Match, beside: list[Files]) -> bool:
-    for other in beside:
-        if other.folder != match.images.folder and mask_pairs.belong_together(match.images, other):
-            log.warning(
-                f"The masks are taken from {match.masks.folder}. If they are in {other.folder}, "
-                f"which pairs with the images too, give --masks_dir "
-                f"{os.path.basename(other.folder)}."
-            )
-            return True
-    return False
 
 
 class _Neighbours:

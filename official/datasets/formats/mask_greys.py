@@ -47,8 +47,7 @@ def interpret(
         not_void = set(listed.values) - {_VOID_INDEX, ignore_label}
         if num_classes in (None, len(listed.values), len(not_void)):
             return _as_listed(greys, listed, ignore_label)
-        log.warning(f"The {len(listed.values)} listed classes are not used, given --num_classes.")
-        listed = ClassList()
+        listed = ClassList()  # --num_classes asks for other classes than those.
 
     count = num_classes or listed.count
     if ignore_label is None and not num_classes:
@@ -56,15 +55,16 @@ def interpret(
     if drawn or _are_shades(values, greys, count):
         if not count and len(greys) > mask_noise.FEW_VALUES:
             raise mask_noise.smoothed_error(values)
-        if listed.colours and not listed.names_of_object():
-            log.warning(
-                f"The masks are grey, and lack the colours of {listed.path}. Its names go in "
-                "their order, from dark to light."
+        if listed.colours and not listed.names_of_object() and not num_classes:
+            raise UserError(
+                f"The masks are grey, and lack the colours of {listed.path}.",
+                advice="If its names go from dark to light, give --num_classes "
+                f"{len(greys)}. Otherwise put each one's grey in the place of its colour.",
             )
         coding = Coding(greys, ignore_label)
     else:
         coding = _indices(values, greys, num_classes, listed, ignore_label)
-    return coding, _names(coding, listed)
+    return coding, _names(coding, listed, num_classes)
 
 
 def _colours_as_greys(listed: ClassList, greys: list[int]) -> list[int]:
@@ -140,15 +140,16 @@ def _indices(
     return Coding(list(range(first, first + count)), ignored)
 
 
-def _names(coding: Coding, listed: ClassList) -> list[str]:
+def _names(coding: Coding, listed: ClassList, num_classes: int | None) -> list[str]:
     if len(listed.names) == len(coding.values):
         return listed.names
     if len(coding.values) == 2 and listed.names_of_object():
         return listed.names_of_object()
-    if listed.names:
-        log.warning(
-            f"The {len(listed.names)} names in {listed.path} are not used, since the masks have "
-            f"{len(coding.values)} classes."
+    if listed.names and not num_classes:
+        raise UserError(
+            f"The masks have {len(coding.values)} classes, but {listed.path or 'their format'} "
+            f"names {len(listed.names)}.",
+            advice=f"Name them all, or give --num_classes {len(coding.values)}.",
         )
     return list(map(masks.show, coding.values))
 

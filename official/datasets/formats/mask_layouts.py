@@ -2,16 +2,16 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from official.datasets import folders, text
+from official.datasets import folders
 from official.datasets.formats import mask_folders, mask_names, mask_pairs
 from official.datasets.formats.class_list import ClassList
+from official.datasets.formats.image_records import Reading, Record
 from official.datasets.formats.mask_pairs import Pair
 from official.datasets.listing import Listing
-from official.errors import UserError
 
 # The label ids that Cityscapes' benchmark scores.
 _CITYSCAPES_NAMES = {
@@ -45,10 +45,18 @@ class Layout:
     images_dir: str | None = None
     masks_dir: str | None = None
     mask_ending: str = ""  # Other files among the masks are passed over.
-    # For "train" and "eval": files that may list its images, by the ends of their paths.
-    lists: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    other_folders: Sequence[str] = ()  # Their lists and annotations are for other tasks.
     has_test_masks: bool = True
     classes: ClassList | None = None
+
+    def passed_over(self, listing: Listing) -> list[str]:
+        return [path for folder in self.other_folders for path in listing.below(folder)]
+
+    def with_masks_in(self, masks_dir: str | None) -> "Layout":
+        """Other masks than its own have other names and classes."""
+        if masks_dir in (None, self.masks_dir):
+            return self
+        return dataclasses.replace(self, classes=None, mask_ending="")
 
 
 _PLAIN = Layout("images with masks")
@@ -57,6 +65,7 @@ _CITYSCAPES = Layout(
     "leftImg8bit",
     "gtFine",
     mask_ending="_labelids.png",
+    other_folders=("gtFine",),
     has_test_masks=False,  # They are blank.
     classes=ClassList(
         list(_CITYSCAPES_NAMES.values()), values=list(_CITYSCAPES_NAMES), ignores_others=True
@@ -67,12 +76,7 @@ _PUBLISHED = (
         "VOC",
         "JPEGImages",
         "SegmentationClass",
-        lists={
-            "train": [
-                f"ImageSets/Segmentation/{name}.txt" for name in (*folders.TRAIN_NAMES, "trainval")
-            ],
-            "eval": [f"ImageSets/Segmentation/{name}.txt" for name in folders.EVAL_NAMES],
-        },
+        other_folders=("Annotations", "ImageSets"),
     ),
     _CITYSCAPES,
     dataclasses.replace(  # Its scripts number the scored classes from 0.
@@ -88,52 +92,79 @@ _PUBLISHED = (
         "Oxford-IIIT Pet",
         "images",
         "annotations/trimaps",
-        lists={"train": ["annotations/trainval.txt"], "eval": ["annotations/test.txt"]},
+        other_folders=("annotations",),
         classes=ClassList(["pet", "background", "border"], values=[1, 2, 3]),
     ),
 )
 
 
-class Found(NamedTuple):
-    """What a data folder holds."""
+def recognise(listing: Listing) -> Layout:
+    paths = listing.with_suffix(*mask_pairs.SUFFIXES)
+    parents = {os.path.dirname(listing.relative(path)).lower() for path in paths}
 
-    layout: Layout
-    splits: dict[str, list[Pair]]  # "train", "eval" or both. Data without splits is all "train".
-    lists: list[Path]  # The files that gave the splits.
-    eval_is_test: bool
+    def has(folder: str | None) -> bool:
+        return any(f"/{folder}/".lower() in f"/{parent}/" for parent in parents)
+
+    def fits(layout: Layout) -> bool:
+        has_folders = has(layout.images_dir) and has(layout.masks_dir)
+        return has_folders and any(path.lower().endswith(layout.mask_ending) for path in paths)
+
+    return next(filter(fits, _PUBLISHED), _PLAIN)
 
 
-def find(listing: Listing, images_dir: str | None, masks_dir: str | None) -> Found:
-    """Pairs the images of a data set with their masks. The arguments are `mask_folders.find`'s."""
+def read(
+    listing: Listing, layout: Layout, images_dir: str | None, masks_dir: str | None
+) -> tuple[Reading[Sequence[str]], ClassList] | None:
+    """Returns records of the paths of each image's masks, and the layout's own classes."""
+    layout = layout.with_masks_in(masks_dir)
+    chosen = _for_all_splits(images_dir), _for_all_splits(masks_dir)
+    matches = find_matches(listing, layout, *chosen)
+    if not matches:
+        return None
+    all_matches = [match for of_split in matches.values() for match in of_split]
+    if not (masks_dir or layout.masks_dir):
+        mask_folders.check_no_other_masks(all_matches)
+    records = [
+        Record[Sequence[str]](pair.image, pair.masks, pair.masks, split)
+        for split, of_split in matches.items()
+        for pair in pairs_of(of_split, layout)
+    ]
+    reading = Reading(
+        layout.name,
+        records,
+        passed_over=layout.passed_over(listing),
+        lists_folder="ImageSets/Segmentation",
+        states_all_splits=True,
+    )
+    return reading, layout.classes or ClassList()
+
+
+def find_matches(
+    listing: Listing, layout: Layout, images_dir: str | None, masks_dir: str | None
+) -> dict[str | None, list[mask_folders.Match]]:
+    """As `mask_folders.find`, by the rules of a layout."""
     paths = _without_copies_of_masks(listing.with_suffix(*mask_pairs.SUFFIXES))
-    layout = _recognise(listing, paths)
-    if masks_dir and masks_dir != layout.masks_dir:
-        layout = dataclasses.replace(layout, classes=None, mask_ending="")
     paths = [path for path in paths if _is_wanted(f"/{listing.relative(path)}".lower(), layout)]
-    matches = mask_folders.find(
+    return mask_folders.find(
         paths, str(listing.root), images_dir or layout.images_dir, masks_dir or layout.masks_dir
     )
-    if not matches:
-        raise UserError(
-            f"{listing.root} holds no images with masks.",
-            advice="Put them in images/ and masks/ under the same names, with or without train/ "
-            "and val/ above. Or name their folders with --images_dir and --masks_dir.",
-        )
 
-    def pairs_of(of_split: list[mask_folders.Match]) -> list[Pair]:
-        ordered = sorted(of_split, key=lambda match: folders.natural_order(match.images.folder))
-        spare = layout.name != _PLAIN.name
-        return [pair for match in ordered for pair in mask_pairs.pair(*match, spare_images=spare)]
 
-    splits = {use: pairs_of(of_split) for use, of_split in folders.by_use(matches).items()}
-    lists = _split_lists(listing, layout) if list(splits) == ["train"] else {}
-    listed = {use: _listed_pairs(path, splits["train"]) for use, path in lists.items()}
-    listed = {use: pairs for use, pairs in listed.items() if pairs}
-    if len(listed) == 2 and lists["train"].stem == "trainval":
-        held_out = set(listed["eval"])
-        listed["train"] = [pair for pair in listed["train"] if pair not in held_out]
-    split_names = [lists["eval"].stem] if "eval" in listed else list(matches)
-    return Found(layout, listed or splits, list(lists.values()), folders.has_only_test(split_names))
+def pairs_of(matches: Sequence[mask_folders.Match], layout: Layout) -> list[Pair]:
+    ordered = sorted(matches, key=lambda match: folders.natural_order(match.images.folder))
+    spare = layout.name != _PLAIN.name
+    return [
+        pair
+        for match in ordered
+        for pair in mask_pairs.pair(match.images, match.masks, spare_images=spare)
+    ]
+
+
+def _for_all_splits(chosen: str | None) -> str | None:
+    """Whoever names Training_Images means Test_Images too, so that becomes "Images"."""
+    if chosen is None or os.path.isabs(chosen):
+        return chosen
+    return re.sub(r"(?i)^train(ing)?[-_ /](?=.)|(?<=.)[-_ /]train(ing)?/?$", "", chosen)
 
 
 def _without_copies_of_masks(paths: Sequence[str]) -> list[str]:
@@ -147,50 +178,7 @@ def _without_copies_of_masks(paths: Sequence[str]) -> list[str]:
     return [path for path in paths if not is_copy(path)]
 
 
-def _recognise(listing: Listing, paths: Sequence[str]) -> Layout:
-    parents = {os.path.dirname(listing.relative(path)).lower() for path in paths}
-
-    def has(folder: str | None) -> bool:
-        return any(f"/{folder}/".lower() in f"/{parent}/" for parent in parents)
-
-    def fits(layout: Layout) -> bool:
-        has_folders = has(layout.images_dir) and has(layout.masks_dir)
-        return has_folders and any(path.lower().endswith(layout.mask_ending) for path in paths)
-
-    return next(filter(fits, _PUBLISHED), _PLAIN)
-
-
 def _is_wanted(path: str, layout: Layout) -> bool:
     if f"/{layout.masks_dir}/".lower() not in path:
         return True
     return path.endswith(layout.mask_ending) and (layout.has_test_masks or "/test/" not in path)
-
-
-def _split_lists(listing: Listing, layout: Layout) -> dict[str, Path]:
-    texts = list(map(Path, listing.with_suffix(".txt")))
-    found = {}
-    for use, endings in layout.lists.items():
-        fitting = (path for ending in endings for path in texts if path.match(ending))
-        if path := next(fitting, None):
-            found[use] = path
-    return found
-
-
-def _listed_pairs(list_file: Path, pairs: Sequence[Pair]) -> list[Pair]:
-    """The pairs that a list names, in its order. Numbers may follow each name."""
-    pairs_by_name: dict[str, list[Pair]] = {}
-    for pair in pairs:
-        parts = folders.plain(os.path.splitext(pair.image)[0]).lower().split(os.sep)
-        for start in range(len(parts)):
-            pairs_by_name.setdefault("/".join(parts[start:]), []).append(pair)
-
-    listed = []
-    for line in text.read_lines(list_file):
-        name = folders.plain(line).lower()
-        named = pairs_by_name.get(name) or pairs_by_name.get(name.split()[0], [])
-        if not named and not line.startswith("#"):
-            raise UserError(
-                f"{list_file} names {line}, which has no mask.", advice="Add it, or drop the line."
-            )
-        listed += sorted(named, key=lambda pair: len(pair.image))[:1]
-    return listed

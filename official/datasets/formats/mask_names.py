@@ -1,6 +1,7 @@
 """The words by which the names of files and folders tell masks from images."""
 
 import functools
+import itertools
 import os
 import re
 from collections.abc import Sequence
@@ -26,7 +27,7 @@ _MASK_ENDING = re.compile(rf"{_SEPARATOR}({'|'.join(MASK_WORDS)})({_SEPARATOR}?\
 def role(folder_name: str) -> Literal["masks", "images"] | None:
     """What a folder holds, by a word of its name. "mask_images" holds masks."""
     words = folders.words(folder_name)
-    words.append("".join(words))  # As in "Ground Truth".
+    words += map("".join, list(itertools.pairwise(words)))  # As in "Test Ground Truth".
     if any(word in MASK_WORDS or word.endswith("masks") for word in words):  # As in "PedMasks".
         return "masks"
     if any(word in IMAGE_WORDS or word.endswith("images") for word in words):

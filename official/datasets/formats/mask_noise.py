@@ -81,22 +81,18 @@ def merging_objects(values: Values, num_classes: int | None) -> Coding | None:
     is_likely = count_far or (are_single_regions and len(values.distinct) > FEW_VALUES)
     is_possible = is_likely or (are_single_regions and (count_a_few or count > FEW_VALUES // 3))
     if num_classes == 2 and is_possible:
-        log.warning(f"The masks number their objects, as in {page}. All become one class.")
         background = int(values.distinct[values.pixels.argmax()]) if values.are_colours else 0
         first_object = int(values.distinct[values.distinct != background][0])
         return Coding([background, first_object], None, others=1)
     if num_classes or not is_possible:
         return None
 
-    doubt = (
+    raise UserError(
         f"The masks' values seem to number objects (instances), and not classes: {page} has "
-        f"{count:,}. Give --num_classes 2 to tell objects from background, or else the number of "
-        "classes."
+        f"{count:,}.",
+        advice="Give --num_classes 2 to tell objects from background, or else the number of "
+        "classes.",
     )
-    if is_likely:
-        raise UserError(doubt)
-    log.warning(doubt)
-    return None
 
 
 def _counts_from_one(values: Values) -> set[int]:

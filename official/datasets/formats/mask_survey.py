@@ -3,7 +3,6 @@
 Every pair is read, so that a bad file shows at the start and not hours into the run.
 """
 
-import contextlib
 import dataclasses
 import logging
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,9 +11,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from official.arithmetic import ceil_div
-from official.datasets import sharing
-from official.datasets.formats import mask_classes, mask_values, masks, pages, paired_files
-from official.datasets.formats.paired_files import PagePair, PairedDataset
+from official.datasets import folder_flags, images, sharing
+from official.datasets.formats import (
+    depths,
+    mask_classes,
+    mask_codings,
+    mask_values,
+    masks,
+    page_pairs,
+    pages,
+    pictures,
+)
+from official.datasets.formats.class_list import ClassList
+from official.datasets.formats.drawn_masks import DrawnMask
+from official.datasets.formats.mask_classes import Classes
+from official.datasets.formats.page_pairs import PagePair, PairedDataset
 from official.errors import UserError
 
 __all__ = ["BRIGHTNESS_IMAGES", "Brightness", "Survey", "measure_brightness", "survey"]
@@ -46,6 +57,7 @@ class Survey:
     class_pixels: list[int] | None = None  # Of each class, in the training masks.
     colours: list[int] | None = None  # 0xRRGGBB for each class, if the masks show colours.
     pixel_rule: pages.PixelRule | None = None  # By default "slices".
+    brightest: float | None = None  # The largest value of any pixel, beyond 8 bits.
 
     def __post_init__(self) -> None:
         if self.dtype not in ("uint8", "uint16", "float32"):
@@ -60,6 +72,8 @@ class Survey:
             raise ValueError("coding.values and coding.ignored must fit 64 bits")
         if not masks.UNKNOWN <= self.coding.others <= masks.IGNORED:
             raise ValueError("coding.others must be a label")
+        if not np.isfinite(self.brightest or 0):
+            raise ValueError("brightest must be finite")
         for name, limit in (("class_pixels", 2**63), ("colours", masks.COLOUR)):
             values = getattr(self, name)
             if values and len(values) != len(self.class_names):
@@ -79,14 +93,18 @@ class _PairSummary(NamedTuple):
     mask: mask_values.Summary
     thumbnail: np.ndarray  # Only one pixel, for its format, unless brightness is measured on it.
     channels: int  # Without an alpha channel that hides nothing.
+    brightest: np.ndarray  # [], in the image's type.
+    may_miss: bool  # Whether EXIF turns the image, and the mask would fit it unturned too.
 
     def as_arrays(self) -> sharing.Arrays:
-        return [self.thumbnail, np.array(self.channels), *self.mask.as_arrays()]
+        numbers = np.array([self.channels, self.may_miss])
+        return [self.thumbnail, numbers, self.brightest, *self.mask.as_arrays()]
 
     @classmethod
     def from_arrays(cls, arrays: sharing.Arrays) -> "_PairSummary":
-        thumbnail, channels, *mask = arrays
-        return cls(mask_values.Summary.from_arrays(mask), thumbnail, int(channels))
+        thumbnail, (channels, may_miss), brightest, *mask = arrays
+        summary = mask_values.Summary.from_arrays(mask)
+        return cls(summary, thumbnail, int(channels), brightest, bool(may_miss))
 
 
 def survey(
@@ -114,24 +132,21 @@ def survey(
     stride = max(ceil_div(len(all_pairs), BRIGHTNESS_IMAGES), 1)
     brightness_pairs = set(train_pairs[::stride])
 
-    summaries = _summarize_pairs(all_pairs, brightness_pairs, skip_bad_files)
+    summaries = _summarize_pairs(all_pairs, brightness_pairs, dataset.classes.names, skip_bad_files)
     if not summaries:
         raise UserError(
             f"No image in {dataset.root} can be read with its mask.",
             advice="Drop --skip_bad_files to see why.",
         )
 
-    mask_by_page = {pair.mask: summary.mask for pair, summary in summaries.items()}
-    classes = mask_classes.infer(
-        mask_by_page, dataset.classes, num_classes=num_classes, ignore_label=ignore_label
-    )
-    if not skip_bad_files:
-        for page, summary in mask_by_page.items():
-            classes.coding.decode(summary.mask, page)  # This raises for a value that is no class.
-    _warn_of_ignored_pixels(classes.coding, (summary.mask for summary in mask_by_page.values()))
+    classes = _find_classes(dataset.classes, summaries, num_classes, ignore_label)
+    labels = _labels_of_values(classes, summaries, skip_bad_files)
+    all_masks = [summary.mask.mask for summary in summaries.values()]
+    _warn_of_ignored_pixels(classes.coding, all_masks)
 
     channels = max(summary.channels for summary in summaries.values())
-    dtype = _common_dtype(summaries)
+    dtype, brightest = _common_depth(summaries)
+    pictures.warn_of_turned([pair.image.path for pair, each in summaries.items() if each.may_miss])
     _warn_of_transparency(pair.image for pair in train_pairs[::stride] if pair in summaries)
     # All thumbnails are converted, since that raises for an image whose channels do not fit.
     thumbnails = {
@@ -151,8 +166,9 @@ def survey(
         dtype=dtype,
         mean=brightness.mean,
         std=brightness.std,
-        class_pixels=_class_pixels(classes.coding, mask_by_page, [p.mask for p in train_pairs]),
-        colours=_colours(classes.coding, [summary.mask for summary in mask_by_page.values()]),
+        class_pixels=_class_pixels(labels, summaries, train_pairs, len(classes.names)),
+        colours=_colours(classes.coding, all_masks),
+        brightest=brightest,
     )
 
 
@@ -174,16 +190,63 @@ def measure_brightness(images: Iterable[np.ndarray]) -> Brightness:
     return Brightness(mean.round(2).tolist(), np.maximum(std, _MIN_STD).round(2).tolist())
 
 
+def _find_classes(
+    listed: ClassList,
+    summaries: Mapping[PagePair, _PairSummary],
+    num_classes: int | None,
+    ignore_label: int | None,
+) -> Classes:
+    """The masks of the first list decide the values. Other lists only add to the names."""
+    if all(isinstance(pair.mask, DrawnMask) for pair in summaries):
+        mask_classes.check_count(len(listed.names))
+        return Classes(masks.Coding(list(range(len(listed.names))), masks.IGNORED), listed.names)
+
+    lists = dict.fromkeys(pair.classes for pair in summaries if pair.classes)
+    listed = listed if listed in lists or not lists else next(iter(lists))
+    others = [other for other in lists if not other.says_no_more_than(listed)]
+    of_first = {
+        pair.image if isinstance(pair.mask, DrawnMask) else pair.mask: summary.mask
+        for pair, summary in summaries.items()
+        if pair.classes not in others
+    }
+    classes = mask_classes.infer(
+        of_first, listed, num_classes=num_classes, ignore_label=ignore_label
+    )
+    classes = mask_codings.with_classes_of(others, classes)
+    mask_classes.check_count(len(classes.names))
+    return classes
+
+
+def _labels_of_values(
+    classes: Classes, summaries: Mapping[PagePair, _PairSummary], skip_bad_files: bool
+) -> dict[PagePair, np.ndarray]:
+    """The label of each distinct value of each mask. A value that is no class is an error."""
+    lists = dict.fromkeys(pair.classes for pair in summaries)
+    decoders = {listed: mask_codings.decoder_for(listed, classes) for listed in lists}
+    labels = {}
+    for pair, summary in summaries.items():
+        mask = summary.mask.mask
+        if isinstance(pair.mask, DrawnMask):
+            labels[pair] = mask.values
+            continue
+        try:
+            labels[pair] = decoders[pair.classes].decode(mask, pair.mask)
+        except UserError:
+            if not skip_bad_files:
+                raise
+    return labels
+
+
 def _class_pixels(
-    coding: masks.Coding,
-    summaries: Mapping[pages.Page, mask_values.Summary],
-    counted: Iterable[pages.Page],
+    labels: Mapping[PagePair, np.ndarray],
+    summaries: Mapping[PagePair, _PairSummary],
+    counted: Iterable[PagePair],
+    num_classes: int,
 ) -> list[int]:
     totals = np.zeros(masks.IGNORED + 1, np.int64)
-    for page in filter(summaries.__contains__, counted):
-        with contextlib.suppress(UserError):  # Only --skip_bad_files gets here with such a mask.
-            np.add.at(totals, coding.decode(summaries[page].mask, page), summaries[page].pixels)
-    return totals[: len(coding.values)].tolist()
+    for pair in filter(labels.__contains__, counted):
+        np.add.at(totals, labels[pair], summaries[pair].mask.pixels)
+    return totals[:num_classes].tolist()
 
 
 def _colours(coding: masks.Coding, all_masks: Sequence[masks.Mask]) -> list[int] | None:
@@ -199,22 +262,21 @@ def _colours(coding: masks.Coding, all_masks: Sequence[masks.Mask]) -> list[int]
     return (values - masks.COLOUR).tolist()
 
 
-def _common_dtype(summaries: Mapping[PagePair, _PairSummary]) -> str:
-    page_by_dtype = {
-        summary.thumbnail.dtype.name: pair.image for pair, summary in summaries.items()
-    }
-    dtype = np.result_type(*page_by_dtype).name
-    if "uint8" in page_by_dtype and dtype != "uint8":
-        outcome = "stretched to 16 bits" if dtype == "uint16" else "left at 0 to 255"
-        log.warning(
-            f"{page_by_dtype['uint8']} has 8 bits, but {page_by_dtype[dtype]} has more. The 8-bit "
-            f"images are {outcome}, which may be another scale, so save all alike."
-        )
-    return dtype
+def _common_depth(summaries: Mapping[PagePair, _PairSummary]) -> tuple[str, float | None]:
+    """Returns the type that holds all images, and beyond 8 bits their brightest value."""
+    dtype = np.result_type(*{summary.brightest.dtype for summary in summaries.values()}).name
+    deep = [
+        float(each.brightest) for each in summaries.values() if each.brightest.dtype != np.uint8
+    ]
+    brightest = max(deep, default=None)
+    if not folder_flags.current().convert_images:
+        for pair, summary in summaries.items():
+            depths.check_unscaled(summary.brightest, pair.image, dtype, brightest)
+    return dtype, brightest
 
 
-def _warn_of_transparency(images: Iterable[pages.Page]) -> None:
-    if page := next(filter(pages.is_mostly_translucent, images), None):
+def _warn_of_transparency(sample: Iterable[pages.Page]) -> None:
+    if page := next(filter(pages.is_mostly_translucent, sample), None):
         log.warning(
             f"{page} is mostly translucent, and is read as it looks over white. If its alpha is a "
             "measured band, save the images as TIFF."
@@ -222,13 +284,16 @@ def _warn_of_transparency(images: Iterable[pages.Page]) -> None:
 
 
 def _summarize_pairs(
-    pairs: Sequence[PagePair], brightness_pairs: set[PagePair], skip_bad_files: bool
+    pairs: Sequence[PagePair],
+    brightness_pairs: set[PagePair],
+    names: Sequence[str],
+    skip_bad_files: bool,
 ) -> dict[PagePair, _PairSummary]:
-    """The result is in the order of the pairs, without the skipped ones."""
+    """The result is in the order of the pairs, without the skipped ones. `names` are to draw by."""
 
     def summarize_or_skip(pair: PagePair) -> sharing.Arrays:
         try:
-            return _summarize_pair(pair, for_brightness=pair in brightness_pairs).as_arrays()
+            return _summarize_pair(pair, names, for_brightness=pair in brightness_pairs).as_arrays()
         except UserError:
             if skip_bad_files:
                 return []
@@ -245,8 +310,8 @@ def _summarize_pairs(
     }
 
 
-def _summarize_pair(pair: PagePair, *, for_brightness: bool) -> _PairSummary:
-    pixels, mask = paired_files.read_pair(pair)
+def _summarize_pair(pair: PagePair, names: Sequence[str], *, for_brightness: bool) -> _PairSummary:
+    pixels, mask = page_pairs.read(pair, names)
     if for_brightness:
         longer_side = max(pixels.shape[:2])
         stride = max(longer_side // _THUMBNAIL_SIDE, 1)
@@ -254,9 +319,21 @@ def _summarize_pair(pair: PagePair, *, for_brightness: bool) -> _PairSummary:
     else:
         thumbnail = pixels[:1, :1]
     summary = mask_values.summarize(mask, count_pieces=for_brightness)
-    channels = pages.without_opaque_alpha(pixels).shape[-1]
+    measured = pages.without_opaque_alpha(pixels)
+    may_miss = _may_miss(pair, is_square=pixels.shape[0] == pixels.shape[1])
     # Without the copy, the slice would keep the whole image in memory.
-    return _PairSummary(summary, thumbnail.copy(), channels)
+    return _PairSummary(
+        summary, thumbnail.copy(), measured.shape[-1], np.array(measured.max()), may_miss
+    )
+
+
+def _may_miss(pair: PagePair, is_square: bool) -> bool:
+    if isinstance(pair.mask, DrawnMask):  # `pictures.measure` has looked at those.
+        return False
+    orientation = pictures.orientation_of(pair.image.path)
+    if orientation == images.UPRIGHT or orientation == pictures.orientation_of(pair.mask.path):
+        return False
+    return is_square or not images.swaps_sides(orientation)
 
 
 def _warn_of_ignored_pixels(coding: masks.Coding, all_masks: Iterable[masks.Mask]) -> None:

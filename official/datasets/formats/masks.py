@@ -62,7 +62,7 @@ class Coding:
         fields = dataclasses.fields(self)
         return {f.name: vars(self)[f.name] for f in fields if vars(self)[f.name] != f.default}
 
-    def decode(self, mask: Mask, page: Page) -> np.ndarray:
+    def decode(self, mask: Mask, page: object) -> np.ndarray:
         """Turns a mask's values into labels.
 
         Args:

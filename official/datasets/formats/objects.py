@@ -3,15 +3,14 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 from pycocotools import mask as rle
 
-from official.datasets import folders
 from official.datasets.cropping import Croppable
 from official.datasets.listing import Account
 from official.errors import UserError
@@ -34,8 +33,6 @@ log = logging.getLogger(__name__)
 Box = tuple[float, float, float, float]
 # From the index of a picture to uint8 [height, width, 3], or to its undecoded file, in `tf.data`.
 ImageLoader = Callable[[tf.Tensor], tf.Tensor | Croppable]
-
-T = TypeVar("T")
 
 _MAX_IDS_IN_WARNING = 20
 _MAX_OUTLINE = 4_000_000  # In pixels. To draw a polygon, pycocotools takes 80 bytes for each.
@@ -154,29 +151,25 @@ class DetectionSplits:
         return [split.annotations for split in (self.train, self.eval) if split is not None]
 
 
+class Objects(NamedTuple):
+    """The annotation of a `Record` in any format of objects."""
+
+    picture: Picture
+    names: Mapping[int, str]  # Of the things' categories. One without a name goes by its number.
+
+
 @dataclasses.dataclass(frozen=True)
 class Request:
     """What a format's reader is asked for. `detection_folders.open_splits` explains the fields."""
 
+    data_format: str
     named_files: Mapping[str, Path]  # Under "train" or "eval".
     searches: bool  # Whether other files than those are looked for.
     eval_only: bool
     with_masks: bool
     skip_bad_files: bool
-
-    def wanted(self, by_use: Mapping[str, T]) -> dict[str, T]:
-        """The splits that must be read, the training split first."""
-        uses = ["eval"] if self.eval_only and "eval" in by_use else ["train", "eval"]
-        return {use: by_use[use] for use in uses if use in by_use}
-
-
-def marking_test(
-    splits: dict[str, Annotations], split_names: Container[str | None]
-) -> dict[str, Annotations]:
-    """Sets `is_test`, given the names among which `folders.by_use` has chosen these splits."""
-    if "eval" in splits and folders.has_only_test(split_names):
-        return splits | {"eval": dataclasses.replace(splits["eval"], is_test=True)}
-    return splits
+    label_column: str | None = None
+    as_masks: bool = False  # Whether the objects are to be drawn into one mask for each image.
 
 
 def box_around(polygons: Sequence[Sequence[float]]) -> Box:
@@ -225,8 +218,9 @@ def check_segmentations(annotations: Annotations) -> None:
         for thing in picture.things:
             if thing.segmentation is None and not thing.is_crowd:
                 raise UserError(
-                    f"Annotation {thing.id} in {annotations.origin} has no segmentation.",
-                    advice="Drop --masks.",
+                    f"Annotation {thing.id} in {annotations.origin} has no segmentation, "
+                    "which masks need.",
+                    advice="Export outlines, or train DETR without --masks.",
                 )
             if isinstance(thing.segmentation, list) and any(map(_is_too_long, thing.segmentation)):
                 raise UserError(

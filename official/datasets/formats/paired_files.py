@@ -7,160 +7,30 @@ With `mask_survey`, a task's own data takes three calls:
     train = paired_files.PairedFiles(dataset.splits["train"], survey.as_facts(), root)
 """
 
-import contextlib
 import functools
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from official.datasets import file_hashes, folders, hashing, progress
+from official.datasets import file_hashes, folder_flags, folders, hashing
 from official.datasets.caching import ExampleCache
 from official.datasets.entries import Entries
-from official.datasets.formats import (
-    class_list,
-    mask_layouts,
-    masks,
-    pages,
-    pair_decoding,
-    searches,
-)
-from official.datasets.formats.class_list import ClassList
-from official.datasets.formats.mask_pairs import Pair
+from official.datasets.formats import depths, mask_codings, masks, page_pairs, pages, pair_decoding
+from official.datasets.formats.drawn_masks import DrawnMask
+from official.datasets.formats.mask_classes import Classes
+from official.datasets.formats.page_pairs import PagePair, PairedDataset
 from official.datasets.formats.pages import Page
-from official.datasets.listing import Account, Listing
+from official.datasets.formats.segmentation_folders import find
 from official.datasets.source import Example, Source, digest, on_host
-from official.errors import UserError
 
 __all__ = ["PagePair", "PairedDataset", "PairedFiles", "find"]
 
-log = logging.getLogger(__name__)
-
 # Decoding a whole image for one crop is costly, so each source keeps this much in memory.
 _CACHE_BYTES = 256 * 2**20
-_MAX_FOLDERS_AS_KINDS = 5
-
-
-class PagePair(NamedTuple):
-    """Where one example is stored."""
-
-    image: Page
-    mask: Page
-    more_masks: tuple[Page, ...] = ()  # Their objects are added to those of `mask`.
-
-    def pages(self) -> tuple[Page, ...]:
-        return (self.image, self.mask, *self.more_masks)
-
-
-class PairedDataset(NamedTuple):
-    """A segmentation data set whose images have not been decoded yet."""
-
-    root: Path
-    splits: dict[str, list[PagePair]]  # "train", "eval" or both.
-    classes: ClassList
-    account: Account | None = None
-    eval_is_test: bool = False
-
-    def kinds(self) -> np.ndarray:
-        """Numbers the training examples by folder, if a few folders sort them by kind.
-
-        Many folders are more likely patients or videos, which should each stay in one split.
-        """
-        parents = [os.path.dirname(pair.image.path) for pair in self.splits["train"]]
-        _, numbers, sizes = np.unique(parents, return_inverse=True, return_counts=True)
-        are_kinds = len(sizes) <= _MAX_FOLDERS_AS_KINDS and sizes.min() > 2
-        return numbers if are_kinds else np.zeros_like(numbers)
-
-
-def find(
-    data_dir: Path,
-    *,
-    images_dir: str | None = None,
-    masks_dir: str | None = None,
-    class_list_file: str | None = None,
-    skip_bad_files: bool = False,
-) -> PairedDataset:
-    """Lists a data set's examples. Each slice of a TIFF stack is one.
-
-    Args:
-        data_dir: The data set's folder.
-        images_dir: The name of the images' folders in it, or the end of their path.
-        masks_dir: Likewise. By default, both are recognised.
-        class_list_file: The file that names the classes. By default, it is looked for.
-        skip_bad_files: Whether a file that cannot be opened is listed, and not an error.
-    """
-    if (search := searches.chosen()) and not (images_dir or masks_dir):
-        return search.paired_files(data_dir, skip_bad_files)
-    if data_dir.is_file():
-        raise UserError(
-            f"{data_dir} is a file.", advice="Give --data_dir the folder that holds the data."
-        )
-    listing = Listing(data_dir)
-    found = mask_layouts.find(listing, images_dir, masks_dir)
-    if class_list_file:
-        class_files = [folders.existing(class_list_file, "--class_list")]
-        classes = class_list.read(class_files[0])
-    else:
-        class_files = class_list.files(listing)
-        classes = class_list.find(listing)
-    if not classes.names:
-        classes = found.layout.classes or classes
-    _warn_of_several_masks([pair for pairs in found.splits.values() for pair in pairs])
-
-    used = {
-        use: [[pair.image for pair in pairs], [path for pair in pairs for path in pair.masks]]
-        for use, pairs in found.splits.items()
-    }
-    account = listing.account(found.layout.name, used, [*found.lists, *class_files])
-    splits = {
-        use: [
-            page_pair
-            for pair in progress.over(pairs, "Counting slices")
-            for page_pair in _pair_pages(pair, skip_bad_files)
-        ]
-        for use, pairs in found.splits.items()
-    }
-    return PairedDataset(data_dir, splits, classes, account, found.eval_is_test)
-
-
-def _warn_of_several_masks(pairs: Sequence[Pair]) -> None:
-    if several := [pair for pair in pairs if len(pair.masks) > 1]:
-        log.warning(
-            f"{len(several):,} of the images, such as {several[0].image}, have several masks. "
-            "The objects of all are used."
-        )
-
-
-def _pair_pages(files: Pair, skip_bad_files: bool) -> list[PagePair]:
-    paths = (files.image, *files.masks)
-    stacks = _list_what_can_be(paths) if skip_bad_files else list(map(pages.list_pages, paths))
-    for path, stack in zip(paths, stacks, strict=True):
-        if len(stack) != len(stacks[0]):
-            raise UserError(
-                f"{files.image} has {len(stacks[0])} pages, but {path} has {len(stack)}. If pages "
-                'are channels, the file must say so, as tifffile does with the axes "CYX".'
-            )
-    return [PagePair(image, mask, tuple(more)) for image, mask, *more in zip(*stacks, strict=True)]
-
-
-def _list_what_can_be(paths: Sequence[str]) -> list[list[Page]]:
-    """A bad file gets as many pages as its partner, each of which the run later skips."""
-    listed = {}
-    for path in paths:
-        with contextlib.suppress(UserError):
-            listed[path] = pages.list_pages(path)
-    count = max(map(len, listed.values()), default=1)
-    for path, stack in list(listed.items()):
-        if len(stack) < count:
-            try:
-                pages.read(stack[-1])
-            except UserError:
-                del listed[path]
-    return [listed.get(path) or [Page(path, number) for number in range(count)] for path in paths]
 
 
 class PairedFiles(Source):
@@ -177,7 +47,7 @@ class PairedFiles(Source):
         Args:
             items: Each example's image and mask, as `find` lists them.
             facts: What `mask_survey.Survey.as_facts` returns. "channels", "dtype" and "coding"
-                are used.
+                are needed. Masks are matched to "class_names" by their own class lists.
             root: The data set's folder. The fingerprint is of the paths below it.
         """
         self._pairs = [PagePair(*item) for item in items]
@@ -185,6 +55,16 @@ class PairedFiles(Source):
         self._channels: int = facts["channels"]
         self._dtype: str = facts["dtype"]
         self._coding = masks.Coding.from_facts(facts["coding"])
+        self._class_names: list[str] = facts.get("class_names", [])
+        self._brightest: float | None = facts.get("brightest")
+        self._converts = folder_flags.current().convert_images
+
+        classes = Classes(self._coding, self._class_names)
+        lists = dict.fromkeys(pair.classes for pair in self._pairs)
+        self._decoders = {listed: mask_codings.decoder_for(listed, classes) for listed in lists}
+        for pair in self._pairs:
+            if isinstance(pair.mask, DrawnMask):
+                pair.mask.check_classes(self._class_names)
 
     def __len__(self) -> int:
         return len(self._pairs)
@@ -216,8 +96,16 @@ class PairedFiles(Source):
                 return hashing.UNKNOWN
             return sum(file_hash + number for file_hash, number in parts) % 2**64
 
+        def label_of(pair: PagePair) -> int:
+            if isinstance(pair.mask, DrawnMask):
+                return pair.mask.digest()
+            decoder, of_masks = self._decoders[pair.classes], hash_of(pair.pages()[1:])
+            if decoder.labels is None or of_masks == hashing.UNKNOWN:
+                return of_masks
+            return hashing.of_bytes(f"{of_masks} {decoder}".encode())
+
         hashes = np.array([hash_of([pair.image]) for pair in self._pairs], np.uint64)
-        labels = np.array([hash_of(pair.pages()[1:]) for pair in self._pairs], np.uint64)
+        labels = np.array(list(map(label_of, self._pairs)), np.uint64)
         names = (str(pair.image) for pair in self._pairs)
         return Entries.of("files", names, hashes, hashing.as_text(labels))
 
@@ -234,9 +122,13 @@ class PairedFiles(Source):
     def _usual_paths(self) -> tf.Tensor:
         """Strings [examples, (image, mask)]. They are empty for a pair that only Python reads."""
         rows = []
-        for image, mask, more_masks in self._pairs:
-            is_usual = not more_masks and pair_decoding.is_worth_trying(image.path, mask.path)
-            rows.append([os.fsencode(page.path) if is_usual else b"" for page in (image, mask)])
+        for pair in self._pairs:
+            paths = [page.path for page in pair.pages()]
+            has_usual_coding = self._decoders[pair.classes].labels is None
+            is_usual = (
+                len(paths) == 2 and has_usual_coding and pair_decoding.is_worth_trying(*paths)
+            )
+            rows.append(list(map(os.fsencode, paths)) if is_usual else [b"", b""])
         return on_host(rows, tf.string)
 
     def _decode(self, index: tf.Tensor) -> Example:
@@ -246,10 +138,15 @@ class PairedFiles(Source):
         def with_tensorflow() -> pair_decoding.Decoded:
             try:
                 contents = tf.io.read_file(image_path), tf.io.read_file(mask_path)
-                return pair_decoding.decode(*contents, self._channels, dtype, self._coding)
+                decoded = pair_decoding.decode(*contents, self._channels, dtype, self._coding)
             except tf.errors.OpError:  # Only outside a graph. Python's readers name the file.
                 self._read(index)
                 raise
+            if self._dtype != "uint16" or self._converts or not self._brightest:
+                return decoded
+            # Python decides on an image that is brighter than any that the model has met.
+            is_in_range = tf.reduce_max(tf.cast(decoded.image, tf.float32)) <= self._brightest
+            return decoded._replace(is_valid=decoded.is_valid & is_in_range)
 
         def with_python() -> list[tf.Tensor]:
             return tf.numpy_function(
@@ -264,36 +161,12 @@ class PairedFiles(Source):
 
     def _read(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         pair = self._pairs[int(index)]
-        pixels, mask = read_pair(pair)
-        pixels = pages.convert(pixels, channels=self._channels, dtype=self._dtype, page=pair.image)
-        labels = self._coding.decode(mask, pair.mask)
-        return pixels, labels
-
-
-def read_pair(pair: PagePair) -> tuple[np.ndarray, masks.Mask]:
-    """Reads an image and its mask as they are stored, and checks that they have one size.
-
-    Args:
-        pair: The example to read.
-
-    Returns:
-        The pixels, as `pages.read` returns them, and the mask.
-    """
-    pixels = pages.read(pair.image)
-    height, width = pixels.shape[:2]
-
-    def read_mask(page: Page) -> masks.Mask:
-        mask = masks.read(page)
-        mask_height, mask_width = mask.values.shape
-        if (height, width) != (mask_height, mask_width):
-            raise UserError(
-                f"{pair.image} is {width} x {height}, but its mask {page} is {mask_width} x "
-                f"{mask_height}.",
-                advice="Give them one size.",
+        pixels, mask = page_pairs.read(pair, self._class_names)
+        if not self._converts:
+            depths.check_unscaled(
+                pages.without_opaque_alpha(pixels), pair.image, self._dtype, self._brightest
             )
-        return mask
-
-    mask = read_mask(pair.mask)
-    for page in pair.more_masks:
-        mask = masks.merge(mask, read_mask(page), page)
-    return pixels, mask
+        pixels = pages.convert(pixels, channels=self._channels, dtype=self._dtype, page=pair.image)
+        if isinstance(pair.mask, DrawnMask):
+            return pixels, mask.values.astype(np.uint8)
+        return pixels, self._decoders[pair.classes].decode(mask, pair.mask)

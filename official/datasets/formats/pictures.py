@@ -1,99 +1,87 @@
-"""Ties the pictures of a split to their image files: their paths and their sizes."""
+"""Checks the pictures of a split against their image files."""
 
-import collections
-import os
-import struct
+import logging
 from collections.abc import Sequence
 
 from official.datasets import folders, images, sharing
 from official.datasets.formats.objects import Annotations, Picture
 from official.errors import UserError
 
-# JPEG's markers.
-_START = b"\xff\xd8"
-_FRAMES = (0xFFC0, 0xFFC2)  # Baseline and progressive. They give the size.
-_EXIF = 0xFFE1
-_PIXELS = 0xFFDA
+log = logging.getLogger(__name__)
+
+_UNREADABLE = (0, 0, images.UPRIGHT)
 
 
-def place(annotations: Annotations, paths: Sequence[str | None], skip_bad_files: bool) -> None:
-    """Gives each picture the path of its image, which is None if that is missing."""
-    origin = annotations.origin
-    for picture, path in zip(annotations.pictures, paths, strict=True):
-        if path is None and not skip_bad_files:
-            raise UserError(
-                f"{origin} names {picture.file_name}, which is not in the data folder "
-                f"({paths.count(None):,} missing in all).",
-                advice="Add it, or give --skip_bad_files.",
-            )
-        # The name might lead out of the data folder. This path is sure not to exist, and still
-        # says which image is missing.
-        picture.file_name = path or f"{origin}/|{_as_base_name(picture.file_name)}"
+def stand_in_path(origin: str, name: str) -> str:
+    """For a missing image. It is sure not to exist, wherever the name may lead, and says which."""
+    base_name = folders.encodable(name).replace("/", "|").replace("\0", "|")
+    return f"{origin}/|{base_name}"
 
 
-def check_distinct(annotations: Annotations) -> None:
-    """Each of two entries would teach that the other's objects are background."""
-    counts = collections.Counter(picture.file_name for picture in annotations.pictures)
-    for path, count in counts.most_common(1):
-        if count > 1:
-            raise UserError(
-                f"{annotations.origin} has {count} entries for {path}.",
-                advice="Merge them, or give each its own image.",
-            )
+def sizes_of(paths: Sequence[str]) -> list[tuple[int, int] | None]:
+    """The upright height and width of each image, or None if it cannot be read."""
+    headers = sharing.map_headers(_read_header, paths).tolist()
+    return [(height, width) if height else None for height, width, _ in headers]
 
 
 def measure(annotations: Annotations, skip_bad_files: bool) -> None:
     """Gives each picture the size of its image, which must be the annotated one if it has any."""
-    paths = [picture.file_name for picture in annotations.pictures]
-    sizes = sharing.map_headers(_size_or_zeros, paths)
-    for picture, (height, width) in zip(annotations.pictures, sizes.tolist(), strict=True):
+    headers = sharing.map_headers(_read_header, [p.file_name for p in annotations.pictures])
+    in_doubt = []
+    for picture, (height, width, orientation) in zip(
+        annotations.pictures, headers.tolist(), strict=True
+    ):
         if height and picture.size in (None, (height, width)):
+            size_tells = picture.size and images.swaps_sides(orientation) and height != width
+            if orientation != images.UPRIGHT and picture.things and not size_tells:
+                in_doubt.append(picture.file_name)
             picture.size = height, width
         elif not skip_bad_files:
             raise _fault_of(picture, annotations.origin)
         elif picture.size and not all(0 < side < 2**31 for side in picture.size):
             picture.size = None  # It fits no tensor. An image of unknown size is skipped too.
+    warn_of_turned(in_doubt)
 
 
-def _as_base_name(name: str) -> str:
-    return folders.encodable(name).replace("/", "|").replace("\0", "|")
+def warn_of_turned(paths: Sequence[str]) -> None:
+    """For images that EXIF turns, and whose labels fit them both as stored and as shown."""
+    if paths:
+        log.warning(
+            f"EXIF turns {len(paths):,} of the images, such as {paths[0]}. Their labels are taken "
+            "to fit them as a viewer shows them. Check that with --mode inspect, and remove the "
+            "tags if they do not."
+        )
 
 
-def _size(path: str) -> tuple[int, int]:
-    with images.opened(path) as image:
-        return images.upright_size(image)
+def orientation_of(path: str) -> int:
+    return _read_header(path)[2]
 
 
-def _size_or_zeros(path: str) -> tuple[int, int]:
+def advice_on_turning(path: str) -> str:
+    """For an image whose labels have its sides the other way round."""
+    if images.swaps_sides(orientation_of(path)):
+        return "EXIF turns it, and it was labelled without that turn. Remove its EXIF orientation."
+    return "It was turned after it was labelled, or has lost its EXIF orientation."
+
+
+def _read_header(path: str) -> tuple[int, int, int]:
+    """The upright height and width, and the orientation."""
     try:
-        return _size_of_plain_jpeg(path) or _size(path)
-    except (UserError, OSError):
-        return 0, 0
-
-
-def _size_of_plain_jpeg(path: str) -> tuple[int, int] | None:
-    """Skips from segment to segment, which is far quicker than Pillow's parsing of each."""
-    size = None
-    with open(path, "rb") as file:
-        if file.read(2) != _START:
-            return None
-        while len(segment := file.read(9)) == 9:
-            marker, length, bits, height, width = struct.unpack(">HHBHH", segment)
-            if marker == _PIXELS:
-                return size
-            if marker == _EXIF or marker < min(_FRAMES):
-                break
-            if marker in _FRAMES and bits == 8 and height * width <= images.MAX_PIXELS:
-                size = height, width
-            file.seek(2 + length - len(segment), os.SEEK_CUR)
-    return None
+        with images.opened(path) as image:
+            return *images.upright_size(image), images.orientation_of(image)
+    except UserError:
+        return _UNREADABLE
 
 
 def _fault_of(picture: Picture, origin: str) -> UserError:
-    height, width = _size(picture.file_name)  # This raises if the file cannot be read.
+    with images.opened(picture.file_name) as image:  # This raises if the file cannot be read.
+        height, width = images.upright_size(image)
     annotated_height, annotated_width = picture.size or (0, 0)
+    is_turned = picture.size == (width, height)
     return UserError(
         f"{picture.file_name} shows as {width} x {height}, but {origin} has it as "
-        f"{annotated_width} x {annotated_height}, so its boxes would miss. It was turned or "
-        "resized after it was annotated."
+        f"{annotated_width} x {annotated_height}, so its labels would miss.",
+        advice_on_turning(picture.file_name)
+        if is_turned
+        else "It was resized after it was labelled.",
     )

@@ -1,22 +1,19 @@
 """Brings images of 12 or 16 bits, signed or float, to 8-bit RGB on one scale for a data set."""
 
 import functools
-import logging
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from official.datasets import images, sharing
-from official.datasets.formats import pages
+from official.datasets import folder_flags, images, sharing
+from official.datasets.formats import depths, pages
 from official.datasets.formats.pages import Page
 from official.errors import UserError
 
 __all__ = ["describe", "measure", "read_rgb"]
 
-log = logging.getLogger(__name__)
-
 _SUFFIXES = (".png", ".tif", ".tiff", ".pgm", ".ppm")  # Only these formats have such images.
-_OUTLIERS = 0.001  # This fraction of an image's values, at either end, may be hot or dead pixels.
+_WHOLE_SCALES = ([0, 1], [0, 255], [0, 65535])  # On these, white is white in 8 bits too.
 _MAX_VALUES_MEASURED = 1 << 18
 
 # What is measured of each file.
@@ -37,36 +34,54 @@ def measure(paths: Sequence[str]) -> list[float] | None:
     found = sharing.map_headers(_measure_file, candidates).astype(float).view(_MEASURES)[:, 0]
     deep = found[found["is_deep"] > 0]
 
+    scale: list[float] | None
+    if len(deep):
+        scale = _black_and_white(
+            deep["low"].min(), deep["high"].max(), bool(deep["is_float"].any())
+        )
+    else:
+        scale = [0, 255] if found["has_bands"].any() else None
+
     def first_with(measure: str) -> str:
         return candidates[found[measure].argmax()]
 
+    fault = None
     if found["has_more"].any():
-        log.warning(f"Of a stack such as {first_with('has_more')}, only the first slice is used.")
-    if found["has_bands"].any():
-        log.warning(
-            f"{first_with('has_bands')} is neither grey nor RGB. The first three channels of such "
-            "images are used, and missing ones are black."
-        )
-    if 0 < len(deep) < len(paths):
-        log.warning(
-            f"{len(deep):,} of the {len(paths):,} images, such as {first_with('is_deep')}, have "
-            "more than 8 bits. They are scaled apart from the others, so save all alike."
-        )
-    if not len(deep):
-        return [0, 255] if found["has_bands"].any() else None
-    return _black_and_white(deep["low"].min(), deep["high"].max(), bool(deep["is_float"].any()))
+        fault = f"{first_with('has_more')} is a stack, of which the model takes the first slice"
+    elif found["has_bands"].any():
+        fault = f"{first_with('has_bands')} is neither grey nor RGB, and the model takes 3 channels"
+    elif 0 < len(deep) < len(paths) and scale not in _WHOLE_SCALES:
+        fault = f"{first_with('is_deep')} has more than 8 bits, and other images have only 8"
+    if fault and not folder_flags.current().convert_images:
+        raise UserError(f"{fault}.", advice="Convert the files, or give --convert_images.")
+    return scale
 
 
-def read_rgb(path: str, pixel_range: Sequence[float] | None) -> np.ndarray:
+def read_rgb(path: str, pixel_range: Sequence[float] | None, converts: bool = False) -> np.ndarray:
     """Returns uint8 [height, width, 3].
 
     Args:
         path: An image.
         pixel_range: What `measure` returned for the data set. It leaves 8-bit images as they are.
+        converts: Whether to take an image that is on another scale. It is an error otherwise.
     """
-    if pixel_range is None:
+    if pixel_range is None and (converts or not images.is_deep(path)):
         return images.read_rgb(path)
-    return as_rgb(pages.read(Page(path)), pixel_range)
+    values = pages.read(Page(path))
+    if not converts:
+        check(values, path, pixel_range)
+    return images.read_rgb(path) if pixel_range is None else as_rgb(values, pixel_range)
+
+
+def check(values: np.ndarray, name: str, pixel_range: Sequence[float] | None) -> None:
+    """Refuses what `pages.read` has returned, if it is on another scale than the data set's."""
+    values = pages.without_opaque_alpha(values)[..., :3]
+    if pixel_range is not None and values.dtype != np.uint8:
+        depths.check_within(values, name, *pixel_range)
+    elif values.dtype.kind == "f" and values.max() > 1:  # Those are rounded to 16 bits.
+        depths.check_for_8_bits(values.clip(0, 2**16 - 1).astype(np.uint16), name)
+    else:
+        depths.check_for_8_bits(values, name)
 
 
 def as_rgb(values: np.ndarray, pixel_range: Sequence[float]) -> np.ndarray:
@@ -81,9 +96,9 @@ def as_rgb(values: np.ndarray, pixel_range: Sequence[float]) -> np.ndarray:
     return np.pad(pixels, [(0, 0), (0, 0), (0, 3 - pixels.shape[-1])])
 
 
-def reader(pixel_range: Sequence[float] | None) -> Callable[[str], np.ndarray] | None:
-    """The `read_unusual` of an `Encoded` image, which ordinary images do not need."""
-    return functools.partial(read_rgb, pixel_range=pixel_range) if pixel_range else None
+def reader(pixel_range: Sequence[float] | None, converts: bool) -> Callable[[str], np.ndarray]:
+    """The `read_unusual` of an `Encoded` image."""
+    return functools.partial(read_rgb, pixel_range=pixel_range, converts=converts)
 
 
 def describe(pixel_range: Sequence[float]) -> str:
@@ -107,7 +122,9 @@ def _measure_file(path: str) -> list[float]:
         return ordinary
     values = pixels[..., :3].ravel()
     stride = values.size // _MAX_VALUES_MEASURED | 1
-    low, high = np.quantile(values[::stride], [_OUTLIERS, 1 - _OUTLIERS], method="nearest")
+    low, high = np.quantile(
+        values[::stride], [images.OUTLIERS, 1 - images.OUTLIERS], method="nearest"
+    )
     is_deep = pixels.dtype != np.uint8
     has_bands = pixels.shape[-1] not in (1, 3)
     return [is_deep, pixels.dtype.kind == "f", low, high, has_more, has_bands]

@@ -11,20 +11,26 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
-    from official.datasets.formats.labelled_images import LabelledImages
+    from official.datasets.formats.labelled_images import Choices, LabelledImages
     from official.datasets.formats.objects import Annotations, Request
     from official.datasets.formats.paired_files import PairedDataset
-    from official.datasets.listing import Listing
+    from official.datasets.listing import Account, Listing
 
 
 class Search(Protocol):
     """Finds the splits of a folder, for classification, for segmentation and for detection."""
 
-    def labelled_images(self, data_dir: Path) -> "LabelledImages": ...
+    def labelled_images(
+        self, data_dir: Path, choices: "Choices", skip_bad_files: bool
+    ) -> "LabelledImages": ...
 
-    def paired_files(self, data_dir: Path, skip_bad_files: bool) -> "PairedDataset": ...
+    def paired_files(
+        self, data_dir: Path, images_dir: str | None, masks_dir: str | None, skip_bad_files: bool
+    ) -> "PairedDataset": ...
 
-    def annotations(self, listing: "Listing", request: "Request") -> "dict[str, Annotations]": ...
+    def annotations(
+        self, listing: "Listing", request: "Request"
+    ) -> "tuple[dict[str, Annotations], Account]": ...
 
 
 _chosen = contextvars.ContextVar[Search | None]("search", default=None)
@@ -32,7 +38,7 @@ _chosen = contextvars.ContextVar[Search | None]("search", default=None)
 
 @contextlib.contextmanager
 def using(search: Search | None) -> Iterator[None]:
-    """Meanwhile, readers take this search, unless a flag says what to read. None is their own."""
+    """Meanwhile, readers take this search. None is their own."""
     token = _chosen.set(search)
     try:
         yield

@@ -6,16 +6,37 @@ val/val_annotations.txt    Each line has a file name, its WordNet id and a box.
 words.txt                  Each line has a WordNet id and its synonyms. It is optional.
 """
 
+import os
 from pathlib import Path
 
 from official.datasets import folders, text
 from official.datasets.formats import class_folders, class_splits
-from official.datasets.formats.class_splits import Split, Splits
+from official.datasets.formats.class_splits import Names, Split, Splits
+from official.datasets.formats.image_records import Reading, Record
+from official.datasets.listing import Listing
 from official.errors import UserError
 
 __all__ = ["read_splits"]
 
 _ANNOTATIONS = "val_annotations.txt"
+_SPLIT_NAMES = {"train": "train", "eval": "val"}
+
+
+def read(listing: Listing) -> Reading[Names] | None:
+    """Returns None unless the folder is Tiny ImageNet's, or holds only such a one."""
+    for root in folders.nested(listing.root):
+        if splits := read_splits(root):
+            listed = set(listing.files)
+            records = [
+                Record[Names](str(path), (split.names[label],), split=_SPLIT_NAMES[use])
+                for use, split in splits.items()
+                for path, label in zip(split.files[0], split.labels.tolist(), strict=True)
+                if path in listed or not os.path.exists(path)  # Reading it names a missing one.
+            ]
+            other_files = listing.with_suffix("words.txt", _ANNOTATIONS)
+            boxes = listing.with_suffix("_boxes.txt")
+            return Reading("Tiny ImageNet", records, other_files, boxes, states_all_splits=True)
+    return None
 
 
 def read_splits(root: Path) -> Splits:

@@ -1,4 +1,4 @@
-"""Finds the splits and the class names of a YOLO data set: in its `data.yaml`, or by its folders.
+"""Finds the images and the splits of a YOLO data set: in its `data.yaml`, or by its folders.
 
 The paths in that file are those of its author's machine, so only their ends count.
 """
@@ -16,7 +16,6 @@ from official.datasets.formats.image_index import ImageIndex
 from official.datasets.listing import Listing
 from official.errors import UserError
 
-_NAME_FILES = ("classes.txt", ".names", "_darknet.labels")
 _SEARCH_DEPTH = 2
 _MAX_PATH_PARTS = 100  # Each of a path's ends is looked for.
 _HAS_NAMES = re.compile(r"""(^|[{,\r])[^\S\r\n]*["']?names["']?\s*:""", re.MULTILINE)
@@ -25,8 +24,9 @@ _HAS_NAMES = re.compile(r"""(^|[{,\r])[^\S\r\n]*["']?names["']?\s*:""", re.MULTI
 @dataclasses.dataclass(frozen=True)
 class Layout:
     images: dict[str | None, list[str]]  # By the name of the split.
-    names: dict[int, str]  # It is empty if nothing names the classes.
-    files: list[str]  # Those that all this was read from.
+    config: str | None = None  # The path of the YAML file, which gives all the rest.
+    names: Mapping[int, str] = dataclasses.field(default_factory=dict)
+    files: Sequence[str] = ()  # That file, and the lists of images that it names.
     has_keypoints: bool = False  # They follow each box, and are not used.
 
 
@@ -51,11 +51,7 @@ def find(
             advice="Name one with --train_annotations.",
         )
     if not candidates:
-        files = [p for p in listing.with_suffix(*_NAME_FILES) if folders.is_own(p, listing.root)]
-        lists = _darknet_lists(listing, index)
-        images = {split: _images_of(path, index) for split, path in lists.items()}
-        images = images or _by_folder(listing, labelled)
-        return Layout(images, _names_in_files(files), [*files, *lists.values()])
+        return Layout(_by_folder(listing, labelled))
 
     [path] = candidates
     config = text.read_yaml(Path(path))
@@ -63,17 +59,17 @@ def find(
         raise UserError(f"{path} must have the keys train, val and names.", advice="Fix it.")
     entries = {folders.split_named(key): config[key] for key in config if _is_split(key, config)}
     files = [path]
-    images = {}
+    images: dict[str | None, list[str]] = {}
     for split, entry in folders.only_used(entries).items():
         places = [_resolve(each, config.get("path"), path, listing) for each in _as_list(entry)]
         files += filter(os.path.isfile, places)
-        found = (image for place in places for image in _images_of(place, index))
+        found = (image for place in places for image in images_of(place, listing, index))
         paths = list(dict.fromkeys(found))
         # Many examples evaluate on their training images. A part of those is then held out.
         if paths and paths != images.get("train"):
             images[split] = paths
     images = images or _by_folder(listing, labelled)
-    return Layout(images, _names_in_config(config, path), files, "kpt_shape" in config)
+    return Layout(images, path, _names_in_config(config, path), files, "kpt_shape" in config)
 
 
 def _is_split(key: Any, config: Mapping[str, Any]) -> bool:
@@ -132,20 +128,13 @@ def _endings(root: list[str], entry: list[str]) -> Iterator[list[str]]:
         yield entry[start:]
 
 
-def _darknet_lists(listing: Listing, index: ImageIndex) -> dict[str | None, str]:
-    """Files such as train.txt and test.txt that name the images, if each use has one."""
-    by_split = collections.defaultdict(list)
-    for path in map(Path, listing.with_suffix(".txt")):
-        if folders.is_split(path.stem) and any(map(index.has, text.read_lines(path)[:1])):
-            by_split[folders.split_named(path.stem)].append(str(path))
-    used = folders.only_used(by_split)
-    lists = {split: paths[0] for split, paths in used.items() if len(paths) == 1}
-    return lists if len(lists) == 2 else {}
-
-
-def _images_of(place: str, index: ImageIndex) -> list[str]:
+def images_of(place: str, listing: Listing, index: ImageIndex) -> list[str]:
+    """Those in a folder, or those that a list names."""
     if os.path.isdir(place):
-        return list(folders.images_below(place))
+        folder = os.path.join(os.path.normpath(place), "").removeprefix("./")
+        return [
+            path for path in listing.with_suffix(*folders.IMAGE_SUFFIXES) if path.startswith(folder)
+        ]
     names = text.read_lines(Path(place))
     images = index.find(names, place)
     if None in images:
@@ -182,15 +171,3 @@ def _names_in_config(config: Mapping[str, Any], path: str) -> dict[int, str]:
             f"{path} has nc: {count}, but {len(names)} names.", advice="Make them agree."
         )
     return names
-
-
-def _names_in_files(paths: Sequence[str]) -> dict[int, str]:
-    """LabelImg writes a list into each folder. The same number must not mean two classes."""
-    lists = {tuple(map(folders.plain, text.read_lines(Path(path)))): path for path in paths}
-    longest = max(lists, key=len, default=())
-    for names, path in lists.items():
-        if names != longest[: len(names)]:
-            raise UserError(
-                f"{path} and {lists[longest]} name the classes differently.", advice="Fix one."
-            )
-    return dict(enumerate(longest))
