@@ -273,7 +273,8 @@ def test_records_beside_other_labels_are_named_with_the_flag():
     write_table("train.csv", "image,label", *"abab")
     with pytest.raises(UserError, match="--data_format records or --data_format table"):
         resnet()
-    assert [sum(sizes(resnet(data_format=each))) for each in ("records", "table")] == [5, 4]
+    assert resnet(data_format="records").facts["class_names"] == ["0", "1"]
+    assert resnet(data_format="table").facts["class_names"] == ["a", "b"]
 
 
 def test_a_table_adds_a_flat_val_to_class_folders_under_their_names():
