@@ -29,7 +29,9 @@ WORKLOADS = {
     ),
     "unet": Workload("official.unet.__main__", 8),
     "detr": Workload(
-        "official.detr.__main__", 2, "--image_size 320 --noaugment --lr_schedule constant"
+        "official.detr.__main__",
+        2,
+        "--image_size 320 --noaugment --lr_schedule constant --pretrained none",
     ),
     "two_layers": Workload("benchmarks.speed.two_layers", 128, peers=("keras",)),
 }

@@ -127,6 +127,7 @@ def test_a_table_and_folders_that_differ_are_named_with_the_flag():
         ("9.jpg,cat", r"Line 4 of \S*labels\.csv names 9\.jpg"),
         ("0.jpg,dog", "is 'cat' in line 2 .* but 'dog' in line 4"),
         ("2.jpg,#DIV/0!", "line 4 .* is a spreadsheet's error"),
+        ("lost one,cat", r"Line 4 of \S*labels\.csv names lost one"),
         ("2.jpg,Cat", "'cat' in line 2 .* 'Cat' in line 4"),
     ],
 )

@@ -66,3 +66,11 @@ def test_a_named_list_replaces_the_copies_in_the_splits():
     write("data/val", ["sky", "road", "car"])
     write_text("german.txt", "Himmel\nWeg\nAuto")
     assert shown_in(unet("data", class_list="german.txt")) == {("Himmel", "Weg", "Auto")}
+
+
+def test_an_empty_list_is_not_replaced_by_another():
+    write("train", ["sky", "road", "car"])
+    write("val", ["car", "sky", "road"])
+    write_text("val/classes.txt", "")
+    with pytest.raises(UserError, match=r"val/classes\.txt lists no classes"):
+        unet()

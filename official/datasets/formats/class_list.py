@@ -142,8 +142,9 @@ class Lists:
     def of(self, mask: str) -> ClassList | None:
         """A mask that is outside all their folders gets the list that they agree on."""
         scope = self._scope_of(mask)
-        listed = self._of_all if scope is None else self._by_scope[scope]
-        return listed if listed.names else None
+        if not self._by_scope:
+            return None
+        return self._of_all if scope is None else self._by_scope[scope]
 
     @functools.cached_property
     def _of_all(self) -> ClassList:
@@ -185,6 +186,8 @@ def read(path: Path) -> ClassList:
     _check_distinct(listed, listed.values, "value")
     if "" in listed.names:
         raise UserError(f"Class number {listed.names.index('') + 1} in {path} needs a name.")
+    if not records:
+        raise UserError(f"{path} lists no classes.", advice="Fix it, or give --ignore_files.")
     return listed
 
 

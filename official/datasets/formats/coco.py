@@ -90,7 +90,9 @@ def _parse_entries(
     entry: Any = None  # All three loops use this name, so that an error can quote the entry.
     try:
         for entry in content.get("categories") or []:
-            name = folders.encodable(str(entry.get("name", entry["id"])))
+            name = folders.encodable(
+                str(entry["id"] if entry.get("name") in (None, "") else entry["name"])
+            )
             category_names[_parse_integer(entry["id"])] = folders.plain(name).strip()
 
         for entry in content["images"]:

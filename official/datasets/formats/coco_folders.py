@@ -13,8 +13,7 @@ from official.datasets.formats.objects import Objects, Request
 from official.datasets.listing import Listing
 from official.errors import UserError
 
-# An empty file may be a failed export, which the reader should report.
-SIGNATURE = re.compile(rb'(?s)\A\s*\Z|\A[^\[]*?\{.*?"((images|annotations)"\s*:\s*\[|image_id")')
+SIGNATURE = re.compile(rb'(?s)\A[^\[{]*\{.*?"((images|annotations)"\s*:\s*\[|image_id")')
 
 # The names of COCO's files for tasks other than detection begin like this.
 _OTHER_TASKS = ("captions", "person_keypoints", "image_info", "panoptic", "stuff")

@@ -204,5 +204,6 @@ def _without_role(folder_name: str) -> str:
 
 
 def _parts(path: str) -> Parts:
-    parts = re.split(r"[/\\]", folders.plain(path).strip().lower())
+    """Any space is like any other, since pasting may change one."""
+    parts = re.split(r"[/\\]", " ".join(folders.plain(path).lower().split()))
     return tuple(part for part in parts if part not in ("", ".", "..")) or ("",)

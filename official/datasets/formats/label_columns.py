@@ -16,6 +16,7 @@ _LABEL_TITLE = re.compile(
     r"(labels?|class(es)?|category|target|species|breed|diagnosis|dx|level)(name|id|index|idx)?"
 )
 _SPLIT_TITLE = re.compile(r"(data)?(split|set)|subset|usage|partition|is(valid|val|test|train)")
+_SUM_TITLE = re.compile(r".*(total|sum|count|mean|average).*")
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _HEADER_ROWS = 3  # Units or remarks may stand between the titles and the first entry.
 
@@ -200,9 +201,10 @@ def read(path: Path, is_image: Callable[[str], bool]) -> Table | None:
 
     # Titles and notes may stand above the header, and sums and notes below the table.
     named = [i for i, row in enumerate(rows) if _is_entry(row, column, is_image)]
-    header = _header(rows[: named[0]][-_HEADER_ROWS:], column)
+    first, last = _with_look_alikes(rows, named[0], named[-1], column)
+    header = _header(rows[:first][-_HEADER_ROWS:], column)
     has_header = sum(map(bool, header)) > 1 or (bool(header) and width == 1)
-    body = [row for row in rows[named[0] : named[-1] + 1] if row.cells != header]
+    body = [row for row in rows[first : last + 1] if row.cells != header]
     return Table(path, header if has_header else [""] * width, body, column)
 
 
@@ -228,6 +230,25 @@ def _is_entry(row: Row, column: int, is_image: Callable[[str], bool]) -> bool:
     looks_like_an_id = bool(re.fullmatch(r"[^\s\d]*\d\S*", cell)) and all(row.cells)
     is_title = bool(_IMAGE_TITLE.fullmatch(tables.column_key(cell))) and cell.isalpha()
     return looks_like_an_id or (bool(cell) and not is_title and is_image(cell))
+
+
+def _with_look_alikes(rows: Sequence[Row], first: int, last: int, column: int) -> tuple[int, int]:
+    """Widens a range of entries by rows that have the same labels, but a mistyped image."""
+    sample = [row.cells for row in rows[first : last + 1][:_ROWS_SAMPLED]]
+    usual_cells = [set(cells) for cells in zip(*sample, strict=True)]
+
+    def looks_alike(row: Row) -> bool:
+        key = tables.column_key(row.cells[column])
+        others = [(at, cell) for at, cell in enumerate(row.cells) if cell and at != column]
+        if not (key and others) or _IMAGE_TITLE.fullmatch(key) or _SUM_TITLE.fullmatch(key):
+            return False
+        return 2 * sum(cell in usual_cells[at] for at, cell in others) >= len(others)
+
+    while first > 0 and looks_alike(rows[first - 1]):
+        first -= 1
+    while last + 1 < len(rows) and looks_alike(rows[last + 1]):
+        last += 1
+    return first, last
 
 
 def _has_suffix(cell: str) -> bool:

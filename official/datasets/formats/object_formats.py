@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from official.datasets import progress, text
@@ -38,17 +39,20 @@ def find(listing: Listing) -> Files:
     found: dict[str, list[str]] = {}
     suffixes = {suffix for each in _FORMATS.values() for suffix in each.suffixes}
     for path in progress.over(listing.with_suffix(*suffixes), "Looking at files"):
-        if data_format := format_of(path):
+        if data_format := _format_of(path):
             found.setdefault(data_format, []).append(path)
     if files := yolo.find(listing):
         found["yolo"] = files
     return found
 
 
-def format_of(path: str) -> str | None:
+def _format_of(path: str) -> str | None:
     if not os.path.isfile(path):  # Reading a pipe would wait for ever.
         return None
     ends = text.ends_of(path)
+    if not ends.strip() and not path.lower().endswith(".csv"):
+        text.read_text(Path(path))  # It names the fault of a file that cannot be read.
+        raise UserError(f"{path} is empty.", advice="Export it again, or give --ignore_files.")
     for data_format, each in _FORMATS.items():
         if each.signature and path.lower().endswith(each.suffixes) and each.signature.search(ends):
             return data_format

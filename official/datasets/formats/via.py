@@ -22,7 +22,7 @@ from official.errors import UserError
 
 log = logging.getLogger(__name__)
 
-SIGNATURE = re.compile(rb'"(_via_img_metadata|shape_attributes)"\s*:|region_shape_attributes')
+SIGNATURE = re.compile(rb'"(_via_img_metadata|shape_attributes)"\s*:|(?i:region.shape.attributes)')
 
 _Region = Mapping[str, Any]  # It has "shape_attributes" and "region_attributes".
 _CLASS_TITLE = re.compile(r"(labels?|class(es)?|category)(name)?")
@@ -72,13 +72,14 @@ def _from_json(path: Path) -> Iterator[tuple[str, list[_Region]]]:
 def _from_table(path: Path) -> Iterator[tuple[str, list[_Region]]]:
     """A row has one region, as JSON. An image without any has a row with an empty one."""
     rows = [row.cells for row in tables.read(path)]
-    start = next((i for i, cells in enumerate(rows) if "region_shape_attributes" in cells), 0)
-    titles = [title.removeprefix("#") for title in rows[start]]
+    keys = (list(map(tables.column_key, cells)) for cells in rows)
+    start = next((i for i, each in enumerate(keys) if "regionshapeattributes" in each), 0)
+    titles = list(map(tables.column_key, rows[start]))
     for cells in rows[start + 1 :]:
         row = dict(zip(titles, cells, strict=True))
-        if row["region_shape_attributes"]:  # Other rows are notes.
-            shape = json.loads(row["region_shape_attributes"])
-            attributes = json.loads(row["region_attributes"] or "{}")
+        if row["regionshapeattributes"]:  # Other rows are notes.
+            shape = json.loads(row["regionshapeattributes"])
+            attributes = json.loads(row["regionattributes"] or "{}")
             region = {"shape_attributes": shape, "region_attributes": attributes}
             yield row["filename"], [region] if shape else []
 

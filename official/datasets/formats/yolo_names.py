@@ -61,7 +61,9 @@ def check_numbers(
 
 
 def _read(path: str) -> Names:
-    return dict(enumerate(map(folders.class_name, text.read_lines(Path(path)))))
+    if names := text.read_lines(Path(path)):
+        return dict(enumerate(map(folders.class_name, names)))
+    raise UserError(f"{path} lists no classes.", advice="Fix it, or give --ignore_files.")
 
 
 def _the_longest(lists: Mapping[str, Names]) -> Names:

@@ -95,9 +95,11 @@ def _read_yolo(listing: Listing, request: Request) -> Found:
     label_files = yolo.label_files_by_image(listing, index)
     layout = yolo_layout.find(listing, index, request.named_files.get("train"), list(label_files))
     images = layout.images
-    if layout.config:
-        listing = listing.without(yolo_names.files(listing))
-    elif lists := _darknet_lists(listing, index):
+    name_files = yolo_names.files(listing)
+    listing = listing.without(
+        p for p in name_files if layout.config or not text.read_lines(Path(p))
+    )
+    if not layout.config and (lists := _darknet_lists(listing, index)):
         images = {s: yolo_layout.images_of(path, listing, index) for s, path in lists.items()}
 
     as_polygons = dataclasses.replace(request, data_format="yolo_polygons")

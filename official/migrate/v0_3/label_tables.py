@@ -31,7 +31,6 @@ def read_splits(
     named_paths: Mapping[str, Path],
     label_column: str | None,
     only_if_plain: bool,
-    skip_bad_files: bool,
 ) -> Splits:
     paths = [Path(path) for path in listing.with_suffix(*tables.SUFFIXES)]
     paths = [
@@ -44,7 +43,7 @@ def read_splits(
     def rows_by_split(found: Sequence[Table]) -> dict[str | None, list[_Row]]:
         by_split = collections.defaultdict(list)
         for table in found:
-            for split, row in _rows(listing, index, table, label_column, skip_bad_files):
+            for split, row in _rows(listing, index, table, label_column):
                 by_split[split].append(row)
         return by_split
 
@@ -83,7 +82,7 @@ def _found_tables(paths: Sequence[Path], index: ImageIndex, only_if_plain: bool)
 
 
 def _rows(
-    listing: Listing, index: ImageIndex, table: Table, label_column: str | None, skips: bool
+    listing: Listing, index: ImageIndex, table: Table, label_column: str | None
 ) -> Iterator[tuple[str | None, _Row]]:
     """A column of splits decided, or else the table's name, or else the images' folders."""
     labels_of, is_one_hot = table.label_reader(label_column), table.has_class_columns(label_column)
@@ -95,8 +94,6 @@ def _rows(
         if label and row.cells[table.image_column]:
             labelled.append((row, label))
     images = index.find([row.cells[table.image_column] for row, _ in labelled], table.path)
-    if None in images and not skips:
-        raise UserError(f"{table.path} names images that are not in the data folder.")
     kept = [
         (row, _Row(image, label, table.path))
         for (row, label), image in zip(labelled, images, strict=True)

@@ -52,15 +52,13 @@ def _readings(
         yield "Tiny ImageNet", tiny_imagenet.read_splits(folder)
     yield from packed("idx")
     if is_wanted("table") or is_wanted("folders"):
-        name, splits = _table_or_folders(listing, choices, skip_bad_files)
+        name, splits = _table_or_folders(listing, choices)
         if is_wanted("table" if name == "a table of labels" else "folders"):
             yield name, splits
     yield from packed("records")
 
 
-def _table_or_folders(
-    listing: Listing, choices: Choices, skip_bad_files: bool
-) -> tuple[str, Splits]:
+def _table_or_folders(listing: Listing, choices: Choices) -> tuple[str, Splits]:
     by_folder = _class_folders(listing, choices)
     has_classes = any(len(split.names) > 1 for split in by_folder.values())
     named = choices.named_tables()
@@ -68,9 +66,7 @@ def _table_or_folders(
     tables: Splits = {}
     if choices.data_format != "folders" or named:
         only_if_plain = has_classes and not wants_table
-        tables = label_tables.read_splits(
-            listing, named, choices.label_column, only_if_plain, skip_bad_files
-        )
+        tables = label_tables.read_splits(listing, named, choices.label_column, only_if_plain)
 
     if choices.data_format != "folders" and tables:
         if wants_table or not has_classes:
