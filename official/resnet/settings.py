@@ -108,7 +108,9 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags, AveragingF
     ] = flag("auto", "If --data_dir has several.")
     labels: str | None = flag(None, "A table of file names and labels.", is_path=True)
     eval_labels: str | None = flag(None, "That of the images to evaluate on.", is_path=True)
-    label_column: str | None = flag(None, "The label's column in a table, or feature in records.")
+    label_column: str | None = flag(
+        None, "The label's column in a table, or feature in records. Or a,b,c: one for each class."
+    )
     label_separator: Literal["auto", "none", "bar", "semicolon", "comma", "space"] = flag(
         "auto",
         "What stands between the classes of an image that has several. With none, it has one.",

@@ -82,7 +82,8 @@ def _check_splits(splits):
 
 
 def classes(folder):
-    listed = class_list.find(Listing(folder))
+    listed = class_list.Lists(Listing(folder), [], chosen=None).of(str(folder / "mask.png"))
+    listed = listed or class_list.ClassList()
     listed.check_colours_differ()
     _check_names(listed.names)
 

@@ -21,7 +21,8 @@ _MARKUP_SUFFIXES = (".json", ".xml", ".yaml", ".yml")
 _SUFFIXES = (*name_lists.SUFFIXES, *tables.SUFFIXES, *_MARKUP_SUFFIXES)
 # Notes for people, checksums, a contest's sample answers, and what a run in this folder writes.
 _OF_NO_CONSEQUENCE = re.compile(
-    r".*(readme|licen[cs]e|copyright|credits|attribution|checksum|(md5|sha\d+)sum|submission).*"
+    r".*(readme|checksum|(md5|sha\d+)sum|submission).*"
+    r"|.*(licen[cs]e|copyright|credit|attribution)s?\.\w+"
     r"|(config|inspection|predictions|results(_best)?)\.json"
 )
 _STRING = re.compile(r"""(?:(?![-:] )[^"'<>\[\],\r\n]){1,1000}""")  # Of JSON, XML or YAML.
@@ -52,8 +53,9 @@ def check(
     if not unread:
         return
     index = ImageIndex(listing)
+    for_groups = group_tables.in_use(unread, index, sum(map(len, account.examples)))
     for path in unread:
-        if _speaks_of_images(path, index):
+        if path not in for_groups and _speaks_of_images(path, index):
             if path.lower().endswith(tables.SUFFIXES):
                 how_to_use += (
                     " If a column has splits or groups, give --split_column or --group_by."
@@ -74,13 +76,12 @@ def _speaks_of_images(path: str, index: ImageIndex) -> bool:
     with contextlib.suppress(UserError):  # A damaged file may still show the names of images.
         if path.lower().endswith(tables.SUFFIXES):
             rows = [row.cells for row in tables.read(Path(path))[:_ROWS_SAMPLED]]
-            has_names = any(_are_names(column, index) for column in zip(*rows, strict=True))
-            return has_names and not group_tables.has_groups(rows)
+            return any(_are_names(column, index) for column in zip(*rows, strict=True))
         if path.lower().endswith(name_lists.SUFFIXES):
             lines = name_lists.read(path, index.has)[:_ROWS_SAMPLED]
             return _are_names([line.name for line in lines], index)
     strings = _STRING.findall(text.ends_of(path).decode(errors="replace"))
-    return any(_is_path_of_image(string, index) for string in strings)
+    return _are_names([each.strip() for each in strings if re.search(r"\w", each)], index)
 
 
 def _are_names(cells: Sequence[str], index: ImageIndex) -> bool:
@@ -98,14 +99,10 @@ def _is_path_of_image(string: str, index: ImageIndex) -> bool:
 
 
 def _pattern(listing: Listing, path: str, unread: Sequence[str]) -> str:
-    """The flag's value for this file, or for all of its kind if there are several beside it."""
-
-    def kind(each: str) -> tuple[str, str]:
-        return os.path.dirname(each), os.path.splitext(each)[1]
-
+    """The flag's value for this file, or for all of its kind if none of those is in use."""
     relative = listing.relative(path)
-    pattern = glob.escape(relative)
-    if sum(kind(other) == kind(path) for other in unread) > 2:
-        folder, suffix = kind(relative)
-        pattern = os.path.join(glob.escape(folder), f"*{suffix}")
+    folder, suffix = os.path.dirname(relative), os.path.splitext(relative)[1]
+    for_all = os.path.join(glob.escape(folder), f"*{suffix}")
+    matched = {each for each in listing.with_suffix(suffix.lower()) if Path(each).match(for_all)}
+    pattern = for_all if len(matched) > 2 and matched <= set(unread) else glob.escape(relative)
     return shlex.quote(pattern.replace(",", "?"))  # A comma would begin the flag's next value.

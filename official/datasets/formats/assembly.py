@@ -6,15 +6,18 @@ records -> splits, by their paths and by lists -> checks -> an account of every 
 import collections
 import dataclasses
 import functools
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from typing import Generic
 
 from official.datasets import folders
-from official.datasets.formats import accounting, split_lists
+from official.datasets.formats import accounting, name_lists, split_lists
 from official.datasets.formats.image_records import A, Reading, Record
 from official.datasets.listing import Account, Listing
 from official.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +66,7 @@ def assemble(
         # Beside a training split, records of no split are left out although nothing says so.
         unplaced = by_split.get(None, []) if "train" in by_split else []
         understood = set(files_of(records)) - set(files_of(unplaced))
-        set_aside = [*understood, *reading.passed_over, *lists.passed_over]
+        set_aside = {*understood, *reading.passed_over, *lists.passed_over} - set(lists.in_doubt)
         accounting.check(account, set_aside, _splits_not_needed(by_split, eval_only), how_to_use)
     return Assembled(splits, folders.has_only_test(by_split), account)
 
@@ -90,15 +93,22 @@ def _by_paths(listing: Listing, records: Sequence[Record[A]]) -> Sequence[Record
     of_path = functools.cache(listing.split_of)
 
     @functools.cache
+    def inside(file: str) -> str:
+        """Of a file outside the data folder, only its own name counts."""
+        is_outside = listing.relative(file).startswith(os.pardir + os.sep)
+        return str(listing.root / os.path.basename(file)) if is_outside else file
+
+    @functools.cache
     def split_of(file: str, image_folder: str) -> str | None:
         """The file comes first, but for a folder around both: val.json may name train/1.jpg."""
+        file = inside(file)
         around_both = os.path.commonpath([listing.relative(file), listing.relative(image_folder)])
         own_part = listing.relative(file).removeprefix(around_both)
         return of_path(listing.root / own_part.lstrip(os.sep)) or of_path(image_folder)
 
     splits = [record.split or split_of(record.files[0], _folder_of(record)) for record in records]
-    is_any_stated = any(record.split or of_path(record.files[0]) for record in records)
-    if not is_any_stated and len(set(splits)) == 1:  # One folder of images divides nothing.
+    is_any_stated = any(record.split or of_path(inside(record.files[0])) for record in records)
+    if not (is_any_stated or _do_folders_divide(listing, records, splits)):
         return records
 
     # Where one file names images in val/ and others in no such folder, those are for training.
@@ -110,6 +120,25 @@ def _by_paths(listing: Listing, records: Sequence[Record[A]]) -> Sequence[Record
         else record
         for record, split in pairs
     ]
+
+
+def _do_folders_divide(
+    listing: Listing, records: Sequence[Record[A]], splits: Sequence[str | None]
+) -> bool:
+    """Beside kitchen/ and garden/, val/ is a split, but crash_test_dummies/ is a third subject."""
+    if len(set(splits)) < 2:
+        return False
+    if len(set(splits) - {None}) > 1:
+        return True
+    named = {_folder_of(record) for record, split in zip(records, splits, strict=True) if split}
+    names = {name for folder in named for name in listing.relative(folder).split(os.sep)}
+    if any(map(name_lists.split_listed_by, names)):
+        return True
+    log.warning(
+        f"{min(named)} is read as a folder like the others. If it is a split, call it train, val "
+        "or test."
+    )
+    return False
 
 
 def _folder_of(record: Record[A]) -> str:

@@ -139,6 +139,10 @@ class Lists:
             self.files.append(str(chosen))
         self._scope_of = class_scopes.finder(listing, list(self._by_scope))
 
+    @property
+    def differ(self) -> bool:
+        return len(set(self._by_scope.values())) > 1
+
     def of(self, mask: str) -> ClassList | None:
         """A mask that is outside all their folders gets the list that they agree on."""
         scope = self._scope_of(mask)

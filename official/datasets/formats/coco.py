@@ -26,7 +26,9 @@ _Entry = dict[str, Any]  # One item of the file's "categories", "images" or "ann
 _Polygon = list[float]  # x0, y0, x1, y1, ...
 _RunLengths = dict[str, Any]  # "size" is [height, width], and "counts" a list or compressed text.
 
-_TWO_CORNERS, _CORNER_AND_SIZE = 0, 1  # The values of Detectron2's "bbox_mode".
+# The values of Detectron2's "bbox_mode", as numbers and as text.
+_TWO_CORNERS = (0, "XYXY_ABS", "BoxMode.XYXY_ABS")
+_CORNER_AND_SIZE = (1, "XYWH_ABS", "BoxMode.XYWH_ABS")
 _MIN_POLYGON_COORDINATES = 6  # Fewer than three points enclose nothing.
 _MAX_COORDINATE = 1e6  # To draw a polygon, pycocotools takes memory in proportion to its outline.
 # Each run is some characters that say "more follows" and one that does not. Given any other text,
@@ -165,7 +167,7 @@ def _parse_annotation(entry: _Entry, position: int, with_masks: bool) -> Thing:
         segmentation=segmentation if with_masks else None,
         is_difficult=_is_difficult(entry),
     )
-    if has_box and entry.get("bbox_mode", _CORNER_AND_SIZE) != _CORNER_AND_SIZE:
+    if has_box and entry.get("bbox_mode", 1) not in _CORNER_AND_SIZE:
         thing = _from_two_corners(thing, entry["bbox_mode"])
     return thing.rotated(degrees) if degrees else thing
 
@@ -178,7 +180,7 @@ def _is_difficult(entry: _Entry) -> bool:
 
 
 def _from_two_corners(thing: Thing, bbox_mode: Any) -> Thing:
-    if bbox_mode != _TWO_CORNERS:
+    if bbox_mode not in _TWO_CORNERS:
         raise ValueError("its bbox_mode is neither 0 nor 1")
     left, top, right, bottom = thing.box
     box = (left, top, right - left, bottom - top)

@@ -21,20 +21,20 @@ _OTHER_TASKS = ("captions", "person_keypoints", "image_info", "panoptic", "stuff
 
 def read(listing: Listing, paths: Sequence[str], request: Request) -> Reading[Objects]:
     """Reads only the splits that are needed, since a file may take a minute."""
-    split_by_named_path = {
-        str(path): _split_for(use, listing.split_of_file(path))
+    split_by_use = {
+        use: _split_for(use, listing.split_of_file(path))
         for use, path in request.named_files.items()
     }
-    found = [path for path in paths if path not in split_by_named_path]
+    found = [path for path in paths if Path(path) not in request.named_files.values()]
     by_use, passed_over = _choose(listing, found, request.named_files)
     needed = folders.needed(by_use, request.eval_only)
 
     index = ImageIndex(listing)
     records = []
-    for path in (path for of_use in needed.values() for path in of_use):
+    for use, path in ((use, path) for use, of_use in needed.items() for path in of_use):
         annotations = coco.read(Path(path), request.with_masks)
         images = index.find([picture.file_name for picture in annotations.pictures], path)
-        files, split = [path], split_by_named_path.get(path)
+        files, split = [path], split_by_use.get(use)
         for picture, image in zip(annotations.pictures, images, strict=True):
             objects = Objects(picture, annotations.categories)
             records.append(Record(image or picture.file_name, objects, files, split, not image))

@@ -8,18 +8,10 @@ from typing import NamedTuple
 from official.datasets import folder_flags, folders, tables
 from official.datasets.formats import label_columns
 from official.datasets.formats.image_index import ImageIndex
+from official.datasets.formats.label_columns import GROUP_TITLES
 from official.datasets.listing import Account
 from official.errors import UserError
 
-_ID = "(id|uid|instanceuid|no|nr|num|number|code)"
-# The titles that name a group by default. A patient has several studies, so the widest come first.
-_TITLES = (
-    f"patient{_ID}?",
-    f"(subject|participant){_ID}",
-    f"case{_ID}",
-    f"(study|lesion){_ID}",
-    f"(series|scan|slide|video|sequence|group){_ID}",
-)
 _ROWS_SEARCHED_FOR_TITLES = 20
 
 
@@ -40,7 +32,7 @@ def read(account: Account, title: str | None) -> Groups | None:
     """
     listing = account.listing
     assert listing is not None
-    patterns = [re.escape(tables.column_key(title))] if title else _TITLES
+    patterns = [re.escape(tables.column_key(title))] if title else GROUP_TITLES
     outside = [path for path in account.outside_files if path.lower().endswith(tables.SUFFIXES)]
     paths = map(Path, [*listing.with_suffix(*tables.SUFFIXES), *outside])
     keys_by_table = {path: _possible_titles(path, must_be_readable=bool(title)) for path in paths}
@@ -63,12 +55,22 @@ def read(account: Account, title: str | None) -> Groups | None:
     return None
 
 
-def has_groups(rows: Sequence[Sequence[str]]) -> bool:
-    """Whether a table with these first rows has a column that `read` may be asked for."""
+def in_use(paths: Sequence[str], index: ImageIndex, num_examples: int) -> set[str]:
+    """Those of these files that `read` is going to be asked for.
+
+    Tables that name only a few of the images may be meant as a split. They need --group_by.
+    """
     title = folder_flags.current().group_by
-    patterns = [*_TITLES, *([re.escape(tables.column_key(title))] if title else [])]
-    keys = {tables.column_key(cell) for row in rows[:_ROWS_SEARCHED_FOR_TITLES] for cell in row}
-    return any(re.fullmatch(pattern, key) for pattern in patterns for key in keys)
+    titles = [*GROUP_TITLES, *([re.escape(tables.column_key(title))] if title else [])]
+    pattern = re.compile("|".join(titles))
+    found = {
+        path: label_columns.read(Path(path), index.has)
+        for path in paths
+        if path.lower().endswith(tables.SUFFIXES)
+        and any(map(pattern.fullmatch, _possible_titles(Path(path), must_be_readable=False)))
+    }
+    num_rows = sum(len(table.body) for table in found.values() if table)
+    return set(found) if title or 2 * num_rows > num_examples else set()
 
 
 def _possible_titles(path: Path, must_be_readable: bool) -> set[str]:

@@ -44,6 +44,7 @@ class ImageIndex:
         self._by_ending: dict[Parts, list[str]] = collections.defaultdict(list)
         if paths is None:
             paths = listing.with_suffix(*folders.IMAGE_SUFFIXES)
+        self._paths = set(paths)
         for path in paths:
             parts = _parts(listing.relative(path))
             for start in range(len(parts)):
@@ -88,6 +89,9 @@ class ImageIndex:
         if image := self.partner_of(path):
             return image
         stem = Path(path).stem
+        beside = os.path.normpath(os.path.join(os.path.dirname(path), stated_name))
+        if not self.has(stem) and beside in self._paths:  # That spares a search among namesakes.
+            return beside
         [image] = self.find([stem if self.has(stem) else stated_name], path)
         return image
 

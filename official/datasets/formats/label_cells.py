@@ -1,5 +1,6 @@
 """Turns the cells of a table's label column into class names. A cell may hold several."""
 
+import html
 import json
 import logging
 import re
@@ -70,12 +71,16 @@ def _parts(cell: str, separator: Separator) -> list[str]:
 
 
 def _find_separator(places: Mapping[str, str]) -> Separator:
-    """No name has a bar or a semicolon in it, but many have commas and spaces."""
-    cells = {as_class_name(cell): cell for cell in places}  # Without decimal commas.
-    if any("|" in cell for cell in cells):
-        return "bar"
-    if any(";" in cell for cell in cells):
-        return "semicolon"
+    """Few names have a bar or a semicolon in them, but many have commas and spaces."""
+    cells = {html.unescape(as_class_name(cell)): cell for cell in places}  # No 7,0 and no &amp;.
+    likely: tuple[Separator, ...] = ("bar", "semicolon")
+    for separator in likely:
+        parts_by_cell = {cell: _parts(cell, separator) for cell in cells}
+        if several := [cell for cell, parts in parts_by_cell.items() if len(parts) > 1]:
+            all_parts = [part for parts in parts_by_cell.values() for part in parts]
+            if len(set(all_parts)) < len(all_parts):  # A name comes in different company.
+                return separator
+            raise _in_doubt(several[0], places[cells[several[0]]], separator)
     doubtful: tuple[Separator, ...] = ("comma", "space")
     for separator in doubtful:
         parts_by_cell = {cell: _parts(cell, separator) for cell in cells}
@@ -84,11 +89,15 @@ def _find_separator(places: Mapping[str, str]) -> Separator:
         are_combinations = len(names) < len(cells)
         for cell, parts in parts_by_cell.items():
             if len(parts) > 1 and (are_combinations or all(part in cells for part in parts)):
-                raise UserError(
-                    f"{cell!r} in {places[cells[cell]]} could be one class or {len(parts)}.",
-                    advice=f"Give --label_separator none, or --label_separator {separator}.",
-                )
+                raise _in_doubt(cell, places[cells[cell]], separator)
     return "none"
+
+
+def _in_doubt(cell: str, place: str, separator: Separator) -> UserError:
+    return UserError(
+        f"{cell!r} in {place} could be one class or {len(_parts(cell, separator))}.",
+        advice=f"Give --label_separator none, or --label_separator {separator}.",
+    )
 
 
 def _warn_of_gaps(places: Mapping[str, str]) -> None:

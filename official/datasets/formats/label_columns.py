@@ -1,9 +1,12 @@
 """Works out which columns of a table hold the file names, the labels and the splits."""
 
 import re
+import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 from official.datasets import folder_flags, folders, tables
 from official.datasets.formats import name_lists
@@ -16,6 +19,17 @@ _LABEL_TITLE = re.compile(
     r"(labels?|class(es)?|category|target|species|breed|diagnosis|dx|level)(name|id|index|idx)?"
 )
 _SPLIT_TITLE = re.compile(r"(data)?(split|set)|subset|usage|partition|is(valid|val|test|train)")
+_ID = "(id|uid|instanceuid|no|nr|num|number|code)"
+# The titles that name a group by default. A patient has several studies, so the widest come first.
+GROUP_TITLES = (
+    f"patient{_ID}?",
+    f"(subject|participant){_ID}",
+    f"case{_ID}",
+    f"(study|lesion){_ID}",
+    f"(series|scan|slide|video|sequence|group){_ID}",
+)
+_GROUP_TITLE = re.compile("|".join(GROUP_TITLES))
+_UNLABELLED = re.compile("unlabell?ed", re.IGNORECASE)
 _SUM_TITLE = re.compile(r".*(total|sum|count|mean|average).*")
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _HEADER_ROWS = 3  # Units or remarks may stand between the titles and the first entry.
@@ -40,13 +54,13 @@ class Table(NamedTuple):
         """Whether it has the labels that `training` has. A contest's test.csv has the rest."""
         if not (any(self.titles) and any(training.titles)):
             return True
-        if label_column is None and self.names_its_labels():
+        if self._listed_columns(label_column) or (not label_column and self.names_its_labels()):
             return True
         return training.label_key(label_column) in set(map(tables.column_key, self.titles))
 
     def label_key(self, label_column: str | None) -> str | None:
         """The title of the labels' column, or None if each class has a column."""
-        if label_column is None and self._class_columns():
+        if self.has_class_columns(label_column):
             return None
         return tables.column_key(self.titles[self._label_column(label_column)])
 
@@ -56,14 +70,14 @@ class Table(NamedTuple):
         Args:
             label_column: The title that the user has given, if any.
         """
-        if label_column is None and (columns := self._class_columns()):
+        if columns := self._columns_of_classes(label_column):
             return lambda row: self._titles_marked(row, columns)
         column = self._label_column(label_column)
         return lambda row: [row.cells[column]] if row.cells[column] else []
 
     def has_class_columns(self, label_column: str | None) -> bool:
         """Whether each class has a column of zeros and ones."""
-        return label_column is None and bool(self._class_columns())
+        return bool(self._columns_of_classes(label_column))
 
     def split_reader(self) -> Callable[[Row], str | None]:
         """Returns what gives a row's split, as `folders.split_named` names it."""
@@ -73,7 +87,14 @@ class Table(NamedTuple):
         [column] = columns
         title = self.titles[column]
         cells = {row.cells[column] for row in self.body if row.cells[self.image_column]}
-        split_by_cell = {cell: folders.split_named(_as_split(title, cell)) for cell in cells}
+        split_by_cell = {
+            cell: folders.split_named(_as_split(title, cell))
+            for cell in cells
+            if not _UNLABELLED.fullmatch(cell)
+        }
+        is_text = all(tables.whole_number(cell) is None for cell in cells)
+        if tables.column_key(title) == "dataset" and is_text and not any(split_by_cell.values()):
+            return lambda row: None  # It says where each image is from.
         if len(cells) > 1 and None in split_by_cell.values():
             row = next(row for row in self.body if not split_by_cell.get(row.cells[column], "-"))
             raise UserError(
@@ -111,7 +132,7 @@ class Table(NamedTuple):
         named = " or ".join(self.titles[column] or f"number {column + 1}" for column in columns[:6])
         raise UserError(
             f"The labels in {self.path} could be in the column {named}.",
-            advice="Give --label_column its title.",
+            advice="Give --label_column its title, or those of a column for each class, as a,b,c.",
         )
 
     def _other_columns(self) -> list[int]:
@@ -135,6 +156,37 @@ class Table(NamedTuple):
     def _is_numeric(self, column: int) -> bool:
         return tables.whole_number(self.body[0].cells[column]) is not None
 
+    def _columns_of_classes(self, label_column: str | None) -> list[int]:
+        if label_column is not None:
+            return self._listed_columns(label_column)
+        columns = self._class_columns()
+        if len(columns) > 2 and (odd_one := self._beside_one_hot(columns)) is not None:
+            titles = ",".join(self.titles[column] for column in columns if column != odd_one)
+            raise UserError(
+                f"Each row of {self.path} has one class, unless {self.titles[odd_one]} is one too.",
+                advice=f"List the classes' columns, as in --label_column {shlex.quote(titles)}",
+            )
+        return columns
+
+    def _listed_columns(self, label_column: str | None) -> list[int]:
+        """Those of a flag such as "cat,dog", if the table has them all."""
+        keys = list(map(tables.column_key, self.titles))
+        listed = [tables.column_key(title) for title in (label_column or "").split(",")]
+        are_columns = len(listed) > 1 and set(listed) <= set(keys)
+        return list(map(keys.index, listed)) if are_columns else []
+
+    def _beside_one_hot(self, columns: Sequence[int]) -> int | None:
+        """The column without which each row would have just one mark, such as "is_blurry"."""
+        marks = np.array(
+            [
+                [tables.whole_number(row.cells[column]) == 1 for column in columns]
+                for row in self.body[:_ROWS_SAMPLED]
+            ]
+        )
+        marks_of_others = marks.sum(axis=1, keepdims=True) - marks  # [rows, columns]
+        is_extra = (marks_of_others == 1).all(axis=0) & marks.any(axis=0)
+        return columns[is_extra.argmax()] if is_extra.any() else None
+
     def _class_columns(self) -> list[int]:
         """The one-hot columns, unless another has the labels. A class may be called "level"."""
         columns, titled = self._one_hot_columns(), self.titled(_LABEL_TITLE)
@@ -155,7 +207,8 @@ class Table(NamedTuple):
             cells = [row.cells[column] for row in sample if row.cells[column]]
             return sum(tables.whole_number(cell) in (0, 1) for cell in cells) >= 0.9 * len(cells)
 
-        others = self._other_columns()
+        of_groups = self.titled(_GROUP_TITLE)
+        others = [column for column in self._other_columns() if column not in of_groups]
         columns = list(filter(is_binary, others))
         if len(columns) < 2 or not any(self.titles):
             return []
@@ -201,6 +254,8 @@ def read(path: Path, is_image: Callable[[str], bool]) -> Table | None:
 
     # Titles and notes may stand above the header, and sums and notes below the table.
     named = [i for i, row in enumerate(rows) if _is_entry(row, column, is_image)]
+    if not named:
+        return None
     first, last = _with_look_alikes(rows, named[0], named[-1], column)
     header = _header(rows[:first][-_HEADER_ROWS:], column)
     has_header = sum(map(bool, header)) > 1 or (bool(header) and width == 1)

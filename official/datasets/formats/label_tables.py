@@ -96,13 +96,13 @@ def read(
     has_several = separator not in ("auto", "none") or any(len(e.names) > 1 for e in entries)
     if has_several and separator == "none":
         raise _several_classes_error(entries)
-    if not has_several:  # Otherwise such a row says that the image shows none of the classes.
-        entries = _without_unlabelled(entries)
+    entries = _without_unlabelled(entries, has_several)
     _warn_of_many_classes(entries)
 
     records = _records(entries, index, has_several)
     records.sort(key=lambda record: folders.plain(record.image))
-    passed_over = {table.path for table in found} - {table.path for table in chosen}
+    unchosen = {table.path for table in found} - {table.path for table in chosen}
+    passed_over = [path for path in unchosen if _may_go_unused(listing.split_of(path), named)]
     return Reading(FORMAT, records, passed_over=list(map(str, passed_over)))
 
 
@@ -145,6 +145,11 @@ def _choose(
     if for_training:  # A contest's test table has the other columns, and not the labels.
         for_evaluation = [t for t in for_evaluation if t.can_score(for_training[0], label_column)]
     return [*for_training, *for_evaluation]
+
+
+def _may_go_unused(split: str | None, named: Mapping[str, Table]) -> bool:
+    """A flag has put another table in its place, or it is a contest's test table."""
+    return split == "test" or ("eval" if split in folders.EVAL_NAMES else "train") in named
 
 
 def _entries(
@@ -217,8 +222,12 @@ def _records(
     return [record for _, record in found.values()]
 
 
-def _without_unlabelled(entries: list[_Entry]) -> list[_Entry]:
+def _without_unlabelled(entries: list[_Entry], has_several: bool) -> list[_Entry]:
+    """If images may have several classes they may have none, but not in all of a split."""
     labelled = [entry for entry in entries if entry.names]
+    if has_several:
+        parts_with_labels = {(entry.table, entry.split) for entry in labelled}
+        return [entry for entry in entries if (entry.table, entry.split) in parts_with_labels]
     tables_with_labels = {entry.table for entry in labelled}
     if unlabelled := [e for e in entries if not e.names and e.table in tables_with_labels]:
         log.warning(

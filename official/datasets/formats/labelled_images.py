@@ -14,6 +14,8 @@ from official.datasets.formats import (
     idx,
     label_columns,
     label_tables,
+    name_lists,
+    numbered_classes,
     packed_images,
     searches,
     tiny_imagenet,
@@ -105,7 +107,7 @@ def open_splits(
         account = listing.account(packed.name, used, packed.other_files)
         return LabelledImages(packed.name, splits, account)
 
-    reading = _read_image_files(listing, choices, in_folders)
+    reading = numbered_classes.joined(listing, _read_image_files(listing, choices, in_folders))
     found = assembly.assemble(
         listing, reading, how_to_use=label_tables.HOW_TO_USE, skip_bad_files=skip_bad_files
     )
@@ -208,7 +210,9 @@ def _joined(
         in_folder.pop(record.image, None)
         names = renamed.get(record.annotation, record.annotation)
         records.append(dataclasses.replace(record, annotation=names, split=split))
-    is_replaced = folders.EVAL_NAMES if "eval" in named else ()
+    is_replaced: set[str | None] = set(folders.EVAL_NAMES if "eval" in named else ())
+    if "train" in map(name_lists.split_listed_by, assembly.files_of(by_table.records)):
+        is_replaced |= {"train", None}  # What a list for training leaves out is not used.
     records += [record for record in in_folder.values() if record.split not in is_replaced]
     if any(record.split for record in records):
         records = [dataclasses.replace(r, split=r.split or "train") for r in records]

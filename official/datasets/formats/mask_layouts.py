@@ -112,6 +112,16 @@ def recognise(listing: Listing) -> Layout:
     return next(filter(fits, _PUBLISHED), _PLAIN)
 
 
+def classes_of(masks: Sequence[str]) -> ClassList:
+    """Those of the published data set that these masks are from, if any."""
+    paths = [f"/{path}".lower() for path in masks]
+    for layout in _PUBLISHED:
+        folder = f"/{layout.masks_dir}/".lower()
+        if all(folder in path and path.endswith(layout.mask_ending) for path in paths):
+            return layout.classes or ClassList()
+    return ClassList()
+
+
 def read(
     listing: Listing, layout: Layout, images_dir: str | None, masks_dir: str | None
 ) -> tuple[Reading[Sequence[str]], ClassList] | None:

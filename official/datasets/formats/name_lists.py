@@ -39,7 +39,15 @@ def read(path: str, is_image: Callable[[str], bool]) -> list[Line]:
             end = _end_of_name(content, is_image)
             name, rest = content[:end], content[end:].lstrip(_GAPS)
             lines.append(Line(number, name.strip('"'), rest.strip('"')))
-    return lines
+    return [] if _number_classes(lines) else lines
+
+
+def _number_classes(lines: list[Line]) -> bool:
+    """Whether they are such as "0 cat" and "1 dog", although 0.jpg and 1.jpg may exist."""
+    numbers = [line.name for line in lines]
+    names = {line.rest for line in lines if line.rest[:1].isalpha()}
+    is_counted = numbers in ([str(n + first) for n in range(len(lines))] for first in (0, 1))
+    return is_counted and len(names) == len(lines)
 
 
 def split_listed_by(path: str) -> str | None:

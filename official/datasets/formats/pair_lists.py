@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
+from official.datasets import folders
 from official.datasets.formats import mask_pairs, name_lists
 from official.datasets.formats.image_index import ImageIndex
 from official.datasets.formats.image_records import Reading, Record
@@ -12,7 +13,7 @@ from official.errors import UserError
 
 def read(listing: Listing) -> Reading[Sequence[str]] | None:
     """A record's annotation is the path of its mask. `split_lists` takes the splits from here."""
-    paths = list(filter(name_lists.is_named_like_a_list, listing.with_suffix(*name_lists.SUFFIXES)))
+    paths = _lists(listing)
     if not paths:
         return None
     index = ImageIndex(listing, listing.with_suffix(*mask_pairs.SUFFIXES))
@@ -31,6 +32,16 @@ def read(listing: Listing) -> Reading[Sequence[str]] | None:
     ]
     without_split = list(itertools.filterfalse(name_lists.split_listed_by, used))
     return Reading("lists of pairs", records, other_files=without_split)
+
+
+def are_all_for_evaluation(listing: Listing) -> bool:
+    """Whether the pairs to train on have to be found in the folders."""
+    splits = set(filter(None, map(name_lists.split_listed_by, _lists(listing))))
+    return bool(splits) and splits <= set(folders.EVAL_NAMES)
+
+
+def _lists(listing: Listing) -> list[str]:
+    return list(filter(name_lists.is_named_like_a_list, listing.with_suffix(*name_lists.SUFFIXES)))
 
 
 def _add_pairs(

@@ -1,5 +1,6 @@
 """Opens a folder of images with masks or with outlines, in whichever format it has."""
 
+import dataclasses
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -108,9 +109,17 @@ def _read_masks(
     if may_be_mvtec and (reading := mvtec.read(listing)):
         return reading, ClassList(["defect"])
     layout = mask_layouts.recognise(listing)
-    if not (images_dir or masks_dir) and (reading := pair_lists.read(listing)):
-        return reading.passing_over(layout.passed_over(listing)), ClassList()
-    return mask_layouts.read(listing, layout, images_dir, masks_dir)
+    reading = None if images_dir or masks_dir else pair_lists.read(listing)
+    if reading is None:
+        return mask_layouts.read(listing, layout, images_dir, masks_dir)
+    if pair_lists.are_all_for_evaluation(listing) and (
+        in_folders := mask_layouts.read(listing, layout, None, None)
+    ):
+        listed = {record.image for record in reading.records}
+        others = [record for record in in_folders[0].records if record.image not in listed]
+        reading = dataclasses.replace(reading, records=[*reading.records, *others])
+    classes = mask_layouts.classes_of(assembly.files_of(reading.records))
+    return reading.passing_over(layout.passed_over(listing)), classes
 
 
 def _with_mask_files(

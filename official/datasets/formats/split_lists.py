@@ -33,6 +33,11 @@ class _List(NamedTuple):
     images: set[str]
     unknown_names: list[str]  # Those that no record has.
 
+    @property
+    def scope(self) -> str:
+        """How the paths begin that it holds for: with the folder around it and its images."""
+        return os.path.join(os.path.commonpath(map(os.path.dirname, [self.path, *self.images])), "")
+
 
 @dataclasses.dataclass(frozen=True)
 class SplitLists:
@@ -40,6 +45,7 @@ class SplitLists:
 
     lists: Sequence[_List] = ()
     passed_over: Sequence[str] = ()  # Lists of test images that have no annotations.
+    in_doubt: Sequence[str] = ()  # Lists that may be splits, under names that do not say which.
 
     @property
     def files(self) -> list[str]:
@@ -48,7 +54,7 @@ class SplitLists:
     def apply(self, records: Sequence[Record[A]], skip_bad_files: bool) -> Iterator[Record[A]]:
         """Yields each record once for every split that lists it, or else as it is.
 
-        An image that no list has is left out, if its folder has others in the list for training.
+        An image that no list has is left out, if a list for training holds for its folder.
         """
         lists_by_split = self._by_split()
         if not skip_bad_files:
@@ -61,7 +67,7 @@ class SplitLists:
                 for image in each.images:
                     lists_of_image[image][each.split] = each
         for_training = lists_by_split.get("train", [])
-        listed_folders = {os.path.dirname(image) for each in for_training for image in each.images}
+        scopes = tuple(each.scope for each in for_training)
         listed = {image for each in self.lists for image in each.images}
 
         for record in records:
@@ -78,7 +84,7 @@ class SplitLists:
                 continue
             if is_evaluated or not for_training:
                 yield record
-            elif not (record.is_missing or os.path.dirname(record.image) in listed_folders):
+            elif not (record.is_missing or record.image.startswith(scopes)):
                 yield dataclasses.replace(record, split="train")
 
     def _by_split(self) -> dict[str | None, list[_List]]:
@@ -102,7 +108,8 @@ NONE = SplitLists()
 def find(listing: Listing, reading: Reading[Any]) -> SplitLists:
     """Reads the lists and tables that the format has not used itself."""
     paths = _candidates(listing, reading)
-    if not paths:
+    in_lists_folder = listing.below(reading.lists_folder) if reading.lists_folder else []
+    if not (paths or in_lists_folder):
         return NONE
     annotated = dict.fromkeys(record.image for record in reading.records if not record.is_missing)
     index = ImageIndex(listing, [*annotated, *_of_other_splits(listing, annotated)])
@@ -118,7 +125,16 @@ def find(listing: Listing, reading: Reading[Any]) -> SplitLists:
                 lists.append(_List(path, split, set(filter(None, found)), unknown))
         if name_lists.split_listed_by(path) == "test" and _has_only_names(path):
             passed_over.append(path)
-    return SplitLists(lists, passed_over)
+    if lists:
+        return SplitLists(lists, passed_over)
+    in_doubt = [path for path in in_lists_folder if _names_a_part(path, index, len(annotated))]
+    return SplitLists(lists, passed_over, in_doubt)
+
+
+def _names_a_part(path: str, index: ImageIndex, num_images: int) -> bool:
+    """A list of all images, such as CVAT's default.txt, divides nothing."""
+    is_list = path.lower().endswith(name_lists.SUFFIXES)
+    return is_list and len(name_lists.read(path, index.has)) < num_images
 
 
 def _of_other_splits(listing: Listing, annotated: Iterable[str]) -> list[str]:

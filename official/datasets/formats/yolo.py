@@ -38,6 +38,8 @@ def read(listing: Listing, paths: Sequence[str], request: Request) -> Reading[Ob
     label_files = label_files_by_image(listing, index)
     layout = yolo_layout.find(listing, index, request.named_files.get("train"), list(label_files))
     _warn_of_orphans(listing, label_files)
+    if not layout.config:
+        layout = yolo_layout.with_listed_backgrounds(layout, listing, index)
     labelled = {
         split: images
         for split, images in layout.images.items()

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from official.datasets import folders, tables, text
+from official.datasets.formats import name_lists
 from official.datasets.formats.image_index import ImageIndex
 from official.datasets.listing import Listing
 from official.errors import UserError
@@ -70,6 +71,20 @@ def find(
             images[split] = paths
     images = images or _by_folder(listing, labelled)
     return Layout(images, path, _names_in_config(config, path), files, "kpt_shape" in config)
+
+
+def with_listed_backgrounds(layout: Layout, listing: Listing, index: ImageIndex) -> Layout:
+    """Darknet's train.txt may name, among the others, images from a folder without any labels."""
+    images = {split: dict.fromkeys(paths) for split, paths in layout.images.items()}
+    known = {image for paths in images.values() for image in paths}
+    for path in filter(name_lists.split_listed_by, listing.with_suffix(*name_lists.SUFFIXES)):
+        names = [line.name for line in name_lists.read(path, index.has)]
+        listed = list(filter(None, index.unclaimed().find(names, path)))
+        for of_split in images.values():
+            if not of_split.keys().isdisjoint(listed):
+                of_split.update(dict.fromkeys(image for image in listed if image not in known))
+                known.update(listed)
+    return dataclasses.replace(layout, images={s: list(paths) for s, paths in images.items()})
 
 
 def _is_split(key: Any, config: Mapping[str, Any]) -> bool:
