@@ -38,7 +38,7 @@ def test_evaluation_does_not_read_the_training_split():
     write_coco(Path("data/val"), coco_content([1]))
     write_coco(Path("data/train"), coco_content([1])).write_text("")
     assert detection_folders.open_splits("data", eval_only=True).train is None
-    with pytest.raises(UserError, match="not valid JSON"):
+    with pytest.raises(UserError, match="json is empty"):
         detection_folders.open_splits("data")
 
 

@@ -194,7 +194,7 @@ def test_a_third_split_is_scored_without_the_pictures_and_patients_of_training()
     save("data/train/dark/a_jpg.rf.1.bmp", shade("dark", 10))
     save("data/test/dark/a_jpg.rf.2.bmp", shade("dark", 11))
     write_text("data/meta.csv", "image,patient_id\ntrain/dark/0.bmp,P\ntest/light/6.bmp,P\n")
-    train("-te 1")
+    train("-te 1 --group_by patient_id")
     results = evaluate("--data_dir data/test")
     assert (results["eval"]["examples"], results["trained_on_eval"]) == (3, False)
 

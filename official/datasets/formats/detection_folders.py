@@ -115,7 +115,7 @@ def on_scale(dataset: DetectionSplits, black_and_white: Sequence[float]) -> Dete
 def _read(
     listing: Listing, request: Request, clip_boxes: bool
 ) -> tuple[dict[str, Annotations], Account]:
-    present = object_formats.find(listing) if request.searches else {}
+    present = object_formats.find(listing, request.eval_only) if request.searches else {}
     if not present and request.data_format == "auto":
         raise UserError(
             f"{listing.root} holds no annotations of {object_formats.NAMES}.",

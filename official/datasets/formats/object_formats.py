@@ -35,22 +35,23 @@ _FORMATS = {
 NAMES = ", ".join(sorted(each.name for each in _FORMATS.values()))
 
 
-def find(listing: Listing) -> Files:
+def find(listing: Listing, eval_only: bool = False) -> Files:
     found: dict[str, list[str]] = {}
     suffixes = {suffix for each in _FORMATS.values() for suffix in each.suffixes}
     for path in progress.over(listing.with_suffix(*suffixes), "Looking at files"):
-        if data_format := _format_of(path):
+        is_needed = not (eval_only and listing.split_of(path) == "train")
+        if data_format := _format_of(path, is_needed):
             found.setdefault(data_format, []).append(path)
     if files := yolo.find(listing):
         found["yolo"] = files
     return found
 
 
-def _format_of(path: str) -> str | None:
+def _format_of(path: str, is_needed: bool) -> str | None:
     if not os.path.isfile(path):  # Reading a pipe would wait for ever.
         return None
     ends = text.ends_of(path)
-    if not ends.strip() and not path.lower().endswith(".csv"):
+    if is_needed and not ends.strip() and not path.lower().endswith(".csv"):
         text.read_text(Path(path))  # It names the fault of a file that cannot be read.
         raise UserError(f"{path} is empty.", advice="Export it again, or give --ignore_files.")
     for data_format, each in _FORMATS.items():
