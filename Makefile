@@ -11,7 +11,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 SIDE_BY_SIDE := --numprocesses logical --maxprocesses 4 --dist loadgroup --no-loadscope-reorder
 OF_USAGE := tests/serving tests/test_docs.py tests/test_templates.py
 
-.PHONY: mnist setup horovod test test-usage test-failures test-keras test-hub test-released test-clusters test-mock test-gpu lint check
+.PHONY: mnist setup horovod test test-usage test-failures test-keras test-hub test-released test-clusters test-buckets minio test-mock test-gpu lint check
 
 mnist: setup
 	$(BIN)/python -m official.mnist --num_gpus $(REPLICAS) $(FLAGS)
@@ -24,7 +24,8 @@ horovod: setup
 test: $(VENV)/.dev $(VENV)/.horovod
 	$(BIN)/python -m pytest $(SIDE_BY_SIDE) -m "not quiet" \
 		--ignore tests/gpu --ignore tests/fitting --ignore tests/hub --ignore tests/released \
-		--ignore tests/garden --ignore tests/clusters $(addprefix --ignore ,$(OF_USAGE)) $(FLAGS)
+		--ignore tests/garden --ignore tests/clusters --ignore tests/buckets \
+		$(addprefix --ignore ,$(OF_USAGE)) $(FLAGS)
 
 test-usage: $(VENV)/.dev $(VENV)/.horovod
 	$(BIN)/python -m pytest $(OF_USAGE) $(FLAGS)
@@ -46,6 +47,15 @@ test-released: $(VENV)/.dev $(VENV)/.horovod
 test-clusters: $(VENV)/.dev
 	tests/clusters/install $(abspath $(VENV))/kubernetes
 	PATH="$$PATH:$(abspath $(VENV))/kubernetes/bin" $(BIN)/python -m pytest tests/clusters $(FLAGS)
+
+test-buckets: $(VENV)/.dev minio
+	$(BIN)/python -m pytest tests/buckets $(FLAGS)
+
+# A real S3 server. Without micromamba it is left out, and its tests are skipped, or fail in CI.
+minio: setup
+	test -x $(VENV)/minio/bin/minio || ! command -v micromamba >/dev/null \
+		|| micromamba create --yes --quiet --prefix $(abspath $(VENV))/minio \
+			--channel conda-forge --override-channels minio-server
 
 test-mock: $(VENV)/.dev $(VENV)/.horovod
 	$(BIN)/python -m pytest tests/gpu $(FLAGS)

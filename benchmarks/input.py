@@ -190,14 +190,18 @@ def write_photos(
 
 def write_records(paths: Sequence[Path], folder: Path) -> None:
     folder.mkdir()
-    with tf.io.TFRecordWriter(str(folder / "train-00000-of-00001")) as writer:
+    write_shard(paths, folder / "train-00000-of-00001")
+    (folder / "validation-00000-of-00001").symlink_to("train-00000-of-00001")
+
+
+def write_shard(paths: Sequence[Path], shard: Path) -> None:
+    with tf.io.TFRecordWriter(str(shard)) as writer:
         for path in paths:
             example = tf.train.Example()
             features = example.features.feature
             features["image/encoded"].bytes_list.value.append(path.read_bytes())
             features["image/class/label"].int64_list.value.append(int(path.parent.name))
             writer.write(example.SerializeToString())
-    (folder / "validation-00000-of-00001").symlink_to("train-00000-of-00001")
 
 
 # Detection and segmentation

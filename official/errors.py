@@ -27,7 +27,7 @@ class RunError(Exception):
 
     def __init__(self, cause: object = "", advice: str = "") -> None:
         super().__init__(cause)
-        self.cause = str(cause)
+        self.cause = _with_whole_urls(str(cause))
         self.advice = advice
 
     def __str__(self) -> str:
@@ -77,5 +77,10 @@ def agreed(error: RunError) -> RunError:
 
 def printable(text: str, encoding: str = "utf-8") -> str:
     """Spells out what a terminal would act on or cannot show. Messages quote users' files."""
-    text = _CONTROL_CHARACTER.sub(lambda match: ascii(match[0])[1:-1], text)
+    text = _CONTROL_CHARACTER.sub(lambda match: ascii(match[0])[1:-1], _with_whole_urls(text))
     return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _with_whole_urls(text: str) -> str:
+    """`Path` makes s3:/name of s3://name."""
+    return re.sub(r"\b(s3|gs):/(?!/)", r"\1://", text)

@@ -13,6 +13,7 @@ import tensorflow as tf
 from PIL import Image
 from pycocotools import mask as rle
 
+from official import files
 from official.api import running
 from official.command import preparation, resuming
 from official.command.job import check_facts
@@ -139,7 +140,7 @@ def _keep_in_memory(source: Input, picture: Image.Image, ending: str) -> np.ndar
 
 
 def _as_prediction(source: Input, results: Results) -> Prediction:
-    file = str(source) if isinstance(source, Path) else None
+    file = files.as_given(source) if isinstance(source, Path) else None
     for result in results:
         result.pop("summary", None)
         for detection in result.get("detections", ()):

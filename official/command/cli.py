@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from official import errors
+from official import errors, files
 from official.command import extras, process, resuming
 from official.distribute import exits, launcher
 from official.distribute.cluster import LAUNCHER_VARIABLE, Cluster, find_cluster
@@ -89,6 +89,7 @@ def run(
         observers: As for `main`.
     """
     console = Console()
+    files.forget_listings()
 
     # Decide who computes.
     given = _with_absolute_paths(settings_class, given)
@@ -129,7 +130,10 @@ def run(
         task_class = load_task()
         from official.command import worker
     console.adopt(task_class.__module__)
-    return worker.work(task_class, settings, given, layout, console, command, observers)
+    try:
+        return worker.work(task_class, settings, given, layout, console, command, observers)
+    finally:
+        files.forget_listings()
 
 
 def _help_or_version(settings_class: type[Settings], command: list[str]) -> str | None:
@@ -153,8 +157,10 @@ def _launch(settings: Settings, layout: Layout, command: list[str]) -> None:
     if not settings.model_dir:  # Every start must find the same run.
         command = [*command, "--model_dir", str(model_dir.new_name(settings.model))]
     environment = process.environment(settings, layout)
-    # Our own models only download. A tracker, or a user's task, may speak any protocol.
-    only_downloads = command[1:3] in _OWN_MODELS and not settings.tracker
+    # Our own models only download. A tracker, or a user's task, may speak any protocol, and a
+    # bucket is too much traffic for a proxy.
+    has_bucket = any(map(files.in_bucket, vars(settings).values()))
+    only_downloads = command[1:3] in _OWN_MODELS and not (settings.tracker or has_bucket)
     ways = protection.ways_to_try(settings.port_protection, needs_whole_network=not only_downloads)
     timeout, max_restarts = settings.peer_timeout, settings.max_restarts
     launcher.launch(command, layout, timeout, max_restarts, environment, ways)
@@ -165,9 +171,10 @@ def _with_absolute_paths(
 ) -> dict[str, Any]:
     """A run remembers its paths, and may be resumed from another folder."""
     paths = {name for name, about in settings_class.about().items() if about.is_path}
-    if os.path.exists(given.get("pretrained") or ""):  # Else it is a Hugging Face name.
+    pretrained = given.get("pretrained") or ""
+    if os.path.exists(pretrained) or files.in_bucket(pretrained):  # Else it is a Hugging Face name.
         paths.add("pretrained")
-    absolute = {name: os.path.abspath(given[name]) for name in paths if given.get(name)}
+    absolute = {name: files.absolute(given[name]) for name in paths if given.get(name)}
     return {**given, **absolute}
 
 

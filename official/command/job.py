@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from official import stored
+from official import files, stored
 from official.command import agreement, hardware, resuming, tuning
 from official.command.process import NeedsRestart
 from official.datasets.order import Plan
@@ -140,7 +140,7 @@ def _config_as_json(folder: str, model: str, task_class: type[Task[Any]]) -> dic
 
 def _check_outputs(job: Job) -> None:
     folder = job.outputs
-    if os.path.isfile(folder):
+    if files.is_file(folder):
         raise UserError(f"{folder} is a file.", advice="Give a folder to write to.")
     if os.path.exists(folder) and not os.access(folder, os.W_OK):
         trains = job.settings.mode == "train"

@@ -154,18 +154,18 @@ def predict(task: Task[Any], folder: Path) -> list[dict[str, Any]]:
     inputs = Path(task.settings.inputs)
     serving = tasks.to_predict(task)
     paths = folders.input_files(inputs, serving.input_suffixes)
-    predictions = []
+    is_folder, predictions = files.is_dir(inputs), []
     with files.publishing(folder) as staged, console.progress_bar("Predicting", len(paths)) as bar:
 
         def save(path: Any, picture: Image.Image, ending: str) -> str:
-            name = path.relative_to(inputs) if inputs.is_dir() else Path(path.name)
+            name = path.relative_to(inputs) if is_folder else Path(path.name)
             return _save_picture(staged, folder, name, picture, ending)
 
         results_by_file = Predictions(serving, task.settings.skips_bad_examples).of(paths, save)
         for path, results in zip(paths, results_by_file, strict=True):
             for result in results:
                 log.info(f"{path}: {result.pop('summary', 'done')}")
-                predictions.append({"file": str(path), **result})
+                predictions.append({"file": files.as_given(path), **result})
             bar.update()
         files.write_json(staged / "predictions.json", predictions)
     log.info(f"Predictions are in {folder / 'predictions.json'}")
@@ -175,7 +175,7 @@ def predict(task: Task[Any], folder: Path) -> list[dict[str, Any]]:
 def export(task: Task[Any]) -> Path:
     """Writes the model into --export_dir, in --export_format, and returns that folder."""
     folder = Path(task.settings.export_dir)
-    if folder.is_file():
+    if files.is_file(folder):
         raise UserError(f"{folder} is a file.", advice="Give --export_dir a new folder.")
     name = task.settings.export_format
     if name == "saved_model":
@@ -268,4 +268,4 @@ def _save_picture(staged: Path, folder: Path, name: Path, picture: Image.Image, 
     with files.writing(folder / path):
         (staged / path).parent.mkdir(parents=True, exist_ok=True)
         picture.save(staged / path, quality=92)
-    return str((folder / path).absolute())
+    return files.absolute(folder / path)

@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 
+from official import files
 from official.command.data import inspection, loading
 from official.command.data.loading import LoadedData
 from official.command.job import Job
@@ -102,8 +103,13 @@ def restore(job: Job, task: Task[Any], state: State, carried: State | None = Non
 def lock(job: Job, stack: contextlib.ExitStack) -> None:
     """Has the chief keep other runs out of the folder, until `stack` closes."""
 
+    def finish_uploads() -> None:
+        with job.process_group.watchdog.patient():
+            files.finish_uploads(job.folder)
+
     def take() -> None:
         stack.enter_context(model_dir.locked(job.folder))
+        stack.callback(finish_uploads)
         if job.config is None and Checkpoints(job.folder).steps():
             raise UserError(
                 f"Another run has just saved into {job.folder}.", advice="Start again to resume it."

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from official import stored
+from official import files, stored
 from official.errors import UserError
 from official.outputs.config import RunConfig
 from official.run.config import read_file
@@ -73,8 +73,8 @@ def changes(settings: Settings, config: RunConfig | None) -> Iterator[Change]:
 
 
 def _config_file(run: str) -> Path:
-    path = Path(run) if os.path.isfile(run) else Path(run, "config.json")
-    if not os.path.isfile(path):
+    path = Path(run) if files.is_file(run) else Path(run, "config.json")
+    if not files.is_file(path):
         raise UserError(f"{run} has no config.json.", advice="Give --config the folder of a run.")
     return path
 
@@ -139,5 +139,5 @@ def _still_in_force(
 
 def _moved(path: Any, old_folder: str, new_folder: str) -> Any:
     if isinstance(path, str) and Path(path).is_relative_to(old_folder):
-        return str(new_folder / Path(path).relative_to(old_folder))
+        return files.as_given(new_folder / Path(path).relative_to(old_folder))
     return path

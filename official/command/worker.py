@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from official import errors
+from official import errors, files
 from official.command import modes, preparation, tuning
 from official.command.data import bad_examples, inspection, loading
 from official.command.job import Job, agree_on_job
@@ -69,7 +69,9 @@ def work(
             task_class, settings, given, layout, process_group, parallel_micro_batches
         )
         try:
-            return run_job(job, screen, handover, observers) | {"model_dir": str(job.folder)}
+            return run_job(job, screen, handover, observers) | {
+                "model_dir": files.as_given(job.folder)
+            }
         except Stopped as stop:
             again = [word for word in command if word != QUIET_START]
             if not settings.model_dir:
@@ -102,7 +104,7 @@ def run_job(
             return {"predictions": modes.predict(task, job.outputs)}
         case "export":
             task = preparation.for_inference(job, console)
-            return {"export_dir": str(modes.export(task))}
+            return {"export_dir": files.as_given(modes.export(task))}
         case "inspect":
             loaded = loading.load_data(job)
             console.begin(inspection.first_lines(loaded))

@@ -2,12 +2,11 @@
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from official import stored
+from official import files, stored
 from official.errors import UserError
 from official.outputs import console
 from official.outputs.config import RunConfig
@@ -53,13 +52,18 @@ class Run:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        if not os.path.isfile(folder / "config.json"):
+        if not files.is_file(folder / "config.json"):
             raise UserError(
                 f"{folder} has no config.json.", advice="Give the --model_dir of each run."
             )
         run_config = config.read_file(folder / "config.json", advice="Leave it out.")
         results = _read_results(folder / "results.json")
-        return cls(str(folder), run_config, results, list(_read_records(folder / "metrics.jsonl")))
+        return cls(
+            files.as_given(folder),
+            run_config,
+            results,
+            list(_read_records(folder / "metrics.jsonl")),
+        )
 
     def curve(self, split: str, metric: str) -> list[Record]:
         return [r for r in self.records if r.split == split and metric in r.metrics]
@@ -138,10 +142,10 @@ def _metrics_in(fields: dict[Any, Any]) -> dict[str, float]:
 
 def _read(path: Path) -> bytes:
     try:
-        if not path.is_file():
+        if not files.is_file(path):
             return b""
-        if path.stat().st_size > MAX_BYTES:
+        if files.size(path) > MAX_BYTES:
             raise UserError(f"{path} is larger than the limit of {MAX_BYTES:,} bytes.")
-        return path.read_bytes()
+        return files.read_bytes(path)
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None

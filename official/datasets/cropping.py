@@ -9,7 +9,7 @@ import tensorflow as tf
 from official.datasets import images, jpeg
 from official.datasets.entries import Entries
 from official.datasets.jpeg import Resize
-from official.datasets.source import Example, Source
+from official.datasets.source import Example, FilePart, Source
 from official.datasets.windows import Window
 
 __all__ = [
@@ -198,3 +198,6 @@ class _Transformed(Source):
 
     def name(self, index: int) -> str:
         return self._source.name(index)
+
+    def file_of(self, index: int) -> FilePart | None:
+        return self._source.file_of(index)

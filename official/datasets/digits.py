@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from official import files
 from official.datasets import folders
 from official.datasets.formats import idx
 from official.datasets.listing import Account, Listing
@@ -26,4 +27,4 @@ def read_folder(folder: Path) -> tuple[dict[str, idx.Labelled], Account | None]:
             advice="Check --data_dir, or fetch MNIST with --download.",
         )
     used = {name: [split.files] for name, split in splits.items()}
-    return splits, Listing(folder).account("IDX", used) if folder.is_dir() else None
+    return splits, Listing(folder).account("IDX", used) if files.is_dir(folder) else None

@@ -29,9 +29,15 @@ _NANOSECONDS_TO_SETTLE = 2 * 10**9
 
 
 class Table:
-    """Content hashes by stamp."""
+    """Content hashes by stamp.
+
+    Attributes:
+        by_checksums: For a run's table: whether a hash is of `files.checksum`, and not of the
+            content itself. A bucket tells those in its listing, so nothing need be downloaded.
+    """
 
     def __init__(self, rows: np.ndarray | None = None) -> None:
+        self.by_checksums = False
         self._stamps = np.empty(0, np.uint64)  # They are sorted.
         self._hashes = np.empty(0, np.uint64)
         if rows is not None:
@@ -41,7 +47,7 @@ class Table:
     def read(cls, path: Path) -> "Table":
         """A table that is missing or damaged is empty, which only costs time."""
         with contextlib.suppress(OSError, ValueError):
-            content = path.read_bytes() if path.is_file() else b""
+            content = files.read_bytes(path) if files.is_file(path) else b""
             checksum, rows = content[:8], content[8:]
             if checksum == xxhash.xxh3_64_digest(rows):
                 return cls(np.frombuffer(rows, "<u8").reshape(-1, 2))
@@ -94,13 +100,17 @@ def of_files(paths: Sequence[str]) -> np.ndarray:
     cache_path = _cache_path(paths)
     cached = Table.read(cache_path)
     of_run = _run_table.get() or Table()
+    by_checksums = of_run.by_checksums if _run_table.get() else files.in_bucket(paths[0])
+    hash_of = _hash_of_checksum if by_checksums else _hash_of_content
     known = Table(np.concatenate([cached.rows(), of_run.rows()]))
 
     def hash_chunk(chunk: Sequence[str]) -> sharing.Arrays:
-        stamps, sizes = np.array(list(map(_stamp_and_size, chunk)), np.uint64).T
+        stamps, sizes = np.array(
+            [_stamp_and_size(path, by_checksums) for path in chunk], np.uint64
+        ).T
         hashes = known.look_up(stamps)
         for index in np.flatnonzero((hashes == hashing.UNKNOWN) & (sizes > 0)).tolist():
-            hashes[index] = _hash_of(chunk[index])
+            hashes[index] = hash_of(chunk[index])
         return [np.stack([stamps, hashes], axis=1)]
 
     starts = range(0, len(paths), _FILES_AT_ONCE)
@@ -120,8 +130,12 @@ def _cache_path(paths: Sequence[str]) -> Path:
     return files.cache_folder() / "file-hashes" / f"{hashing.of_bytes(os.fsencode(folder)):016x}"
 
 
-def _stamp_and_size(path: str) -> tuple[int, int]:
+def _stamp_and_size(path: str, by_checksums: bool) -> tuple[int, int]:
     """The size is 0 for what is no plain file, since reading a pipe would wait for ever."""
+    if files.in_bucket(path):
+        if not files.is_file(path):
+            return _NO_STAMP, 0
+        return hashing.of_bytes(repr((files.stamp(path), by_checksums)).encode()), files.size(path)
     try:
         status = os.stat(path)
     except (OSError, ValueError):
@@ -131,13 +145,20 @@ def _stamp_and_size(path: str) -> tuple[int, int]:
     if time.time_ns() - status.st_ctime_ns < _NANOSECONDS_TO_SETTLE:
         return _NO_STAMP, status.st_size
     fields = struct.pack("<QQdd", status.st_ino, status.st_size, status.st_mtime, status.st_ctime)
-    return hashing.of_bytes(fields), status.st_size
+    return hashing.of_bytes(fields + b"+" * by_checksums), status.st_size
 
 
-def _hash_of(path: str) -> int:
+def _hash_of_checksum(path: str) -> int:
+    try:
+        return hashing.of_bytes(files.checksum(path).encode())
+    except OSError:
+        return hashing.UNKNOWN
+
+
+def _hash_of_content(path: str) -> int:
     hasher = xxhash.xxh3_64()
     try:
-        with open(path, "rb", buffering=0) as file:
+        with files.open_bytes(path) as file:
             while content := file.read(_BYTES_AT_ONCE):
                 hasher.update(content)
     except OSError:  # Whatever reads the example names the fault.

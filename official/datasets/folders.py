@@ -57,7 +57,8 @@ def existing(path: str | Path, flag: str = "--data_dir") -> Path:
         flag: The flag that named it, for the message.
     """
     try:
-        os.stat(path)
+        if not files.exists(path):
+            files.size(path)  # This tells why.
     except OSError as error:
         fault = "may not be read" if isinstance(error, PermissionError) else "does not exist"
         raise UserError(f"{path} {fault}.", advice=f"Check {flag}.") from None
@@ -155,7 +156,7 @@ def nested(folder: Path) -> Iterator[Path]:
 
     Archives unpack into a folder of their own, and tensorflow-datasets nests a name and a version.
     """
-    while folder.is_dir():
+    while files.is_dir(folder):
         yield folder
         inner = folders_in(folder)
         if len(inner) != 1 or is_split(inner[0].name):
@@ -183,24 +184,24 @@ def images_below(
 
 def input_files(inputs: Path, suffixes: tuple[str, ...]) -> list[Path]:
     """The file that --inputs names, or those below the folder."""
-    if existing(inputs, "--inputs").is_file():
+    if files.is_file(existing(inputs, "--inputs")):
         return [inputs]
+    files.list_once(inputs)
     if not (found := list(map(Path, images_below(inputs, suffixes)))):
         raise UserError(f"{inputs} holds no files such as {suffixes[0]}.", advice="Check --inputs.")
     return found
 
 
-def scan(folder: str | Path) -> tuple[list[os.DirEntry[str]], int]:
+def scan(folder: str | Path) -> tuple[list[files.Entry], int]:
     """Returns the entries by name, and how many more are hidden or litter."""
-    with os.scandir(folder) as iterator:
-        entries = list(iterator)
+    entries = files.scan(folder)
     # Office marks an open file with one whose name starts with "~$".
     visible = [entry for entry in entries if not entry.name.startswith((".", "~$"))]
     kept = [entry for entry in visible if entry.name.lower() not in _LITTER]
     return sorted(kept, key=lambda entry: plain(entry.name)), len(entries) - len(kept)
 
 
-def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
+def _entries(folder: str | Path) -> list[files.Entry]:
     try:
         return scan(folder)[0]
     except OSError as error:

@@ -11,7 +11,8 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from official.datasets import binary, exif, jpeg, png
+from official import files
+from official.datasets import binary, exif, fetching, jpeg, png
 from official.errors import FIX_OR_REMOVE, UserError
 
 __all__ = ["decode_rgb", "decode_without_python", "load_rgb", "read", "read_rgb"]
@@ -32,9 +33,10 @@ def opened(file: File, page: int = 0, content: bytes | None = None) -> Iterator[
     """Opens an image by its content, whatever its name says. Any fault in it is a `UserError`."""
     name = os.fsdecode(file)
     try:
-        with Image.open(
-            name if content is None else io.BytesIO(content), formats=_FORMATS
-        ) as image:
+        with (
+            files.open_bytes(name) if content is None else io.BytesIO(content) as stream,
+            Image.open(stream, formats=_FORMATS) as image,
+        ):
             if page:
                 image.seek(page)
             check_size(name, image.height, image.width)
@@ -127,7 +129,7 @@ def load_rgb(path: tf.Tensor) -> tf.Tensor:
     Args:
         path: A string tensor [].
     """
-    return decode_rgb(tf.io.read_file(path), path)
+    return decode_rgb(fetching.read_file(path), path)
 
 
 def decode_rgb(content: tf.Tensor, name: tf.Tensor) -> tf.Tensor:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
+from official import files
 from official.datasets import folder_flags, folders, progress
 
 __all__ = ["Account", "Listing"]
@@ -68,6 +69,7 @@ class Listing:
 
     def __init__(self, root: Path) -> None:
         self.root = root
+        files.list_once(root)
         # Paths are spelled as `Path` spells them, so they do not begin with "./".
         self._prefix = os.path.join(root, "").removeprefix("./")
         self._hidden = 0
@@ -200,10 +202,10 @@ def _by_kind_and_place(paths: Iterable[str]) -> dict[str, dict[str, int]]:
     return {
         kind: dict(
             collections.Counter(
-                path if len(files) <= _PLACES_NAMED else f"{place(path)}/" for path in files
+                path if len(of_kind) <= _PLACES_NAMED else f"{place(path)}/" for path in of_kind
             ).most_common()
         )
-        for kind, files in sorted(by_kind.items(), key=lambda item: -len(item[1]))
+        for kind, of_kind in sorted(by_kind.items(), key=lambda item: -len(item[1]))
     }
 
 

@@ -4,13 +4,16 @@ A batch holds the source's fields, and `id` and `key` for each example. A field 
 padded with zeros, and comes with its true sizes as `<name>_shape`.
 """
 
-from collections.abc import Iterator
+import atexit
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from official import seeded_random
-from official.datasets import order
+from official import files, seeded_random
+from official.datasets import fetching, order
 from official.datasets.source import Batch, Example, Rows, Source
 from official.distribute.devices import allowed_cores
 from official.errors import UserError
@@ -50,6 +53,7 @@ class LocalBatchReader:
                 for name, spec in self.spec.items()
             }
         self._batches: Iterator[Batch] | None = None
+        _readers.add(self)
 
     def rewind(self) -> None:
         """Starts again at the first local batch, without tracing the source anew."""
@@ -70,6 +74,7 @@ class LocalBatchReader:
         try:
             return dict(next(self._batches))
         except tf.errors.OpError:
+            files.raise_if_a_read_has_failed()
             for index in self._order(epoch)[offset + rows.start : offset + rows.stop]:
                 if fault := find_fault(self._source, int(index)):
                     raise fault from None
@@ -103,7 +108,9 @@ class LocalBatchReader:
     def _epoch(self, epoch: tf.Tensor) -> tf.data.Dataset:
         ids, keys = tf.numpy_function(self._ids_and_keys, [epoch], [tf.int64, tf.int64])
         chosen = (tf.ensure_shape(ids, [None]), tf.ensure_shape(keys, [None, 2]))
-        examples = tf.data.Dataset.from_tensor_slices(chosen).map(self._load, parallel_reads())
+        examples = map_examples(
+            tf.data.Dataset.from_tensor_slices(chosen), self._source, self._load
+        )
         size = max(len(self._plan.local_rows(self._replica)), 1)
         same_shapes = all(s.shape.is_fully_defined() for s in examples.element_spec.values())
         return examples.batch(size) if same_shapes else examples.padded_batch(size)
@@ -119,6 +126,16 @@ class LocalBatchReader:
             if not value.shape.is_fully_defined()
         }
         return example | shapes | {"id": index, "key": key}
+
+
+_readers = weakref.WeakSet[LocalBatchReader]()
+
+
+@atexit.register
+def _stop_reading() -> None:
+    """Later, Python would freeze the threads that read ahead, and then wait for them for ever."""
+    for reader in list(_readers):
+        reader.rewind()
 
 
 def _refuse_state(graph: tf.Graph) -> None:
@@ -174,14 +191,20 @@ def find_fault(source: Source, index: int) -> UserError | None:
     return None
 
 
-def parallel_reads() -> int | None:
-    return min(cores, _MOST_PARALLEL_READS) if (cores := allowed_cores()) > 1 else None
+def map_examples(
+    examples: tf.data.Dataset, source: Source, load: Callable[..., Any]
+) -> tf.data.Dataset:
+    """Maps on all cores. Each element begins with the index of the example that `load` reads."""
+    threads = min(cores, _MOST_PARALLEL_READS) if (cores := allowed_cores()) > 1 else None
+    return fetching.map_examples(examples, source, load, threads)
 
 
 def options() -> tf.data.Options:
     chosen = tf.data.Options()
     chosen.deterministic = True
     chosen.threading.max_intra_op_parallelism = 1
+    if overlapping := files.reads_to_overlap():  # Each of them keeps a thread waiting.
+        chosen.threading.private_threadpool_size = overlapping + allowed_cores()
     # Freeing a finished iterator waits for the autotuner's thread, which sleeps up to a minute.
     chosen.autotune.enabled = False
     return chosen

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
+from official import files
 from official.datasets import pipeline
 from official.datasets.source import Source
 
@@ -26,8 +27,8 @@ def unreadable(
     failed = np.zeros(len(source), bool)
     failed[part::parts] = True
     with tf.device("CPU:0"):
-        loaded = tf.data.Dataset.range(part, len(source), parts).map(
-            load, pipeline.parallel_reads()
+        loaded = pipeline.map_examples(
+            tf.data.Dataset.range(part, len(source), parts), source, load
         )
         deadline = time.monotonic() + seconds
         for index, _ in loaded.ignore_errors().with_options(pipeline.options()):
@@ -36,4 +37,5 @@ def unreadable(
             if time.monotonic() > deadline:
                 failed[int(index) :] = False
                 break
+    files.raise_if_a_read_has_failed()
     return [int(index) for index in np.flatnonzero(failed)]

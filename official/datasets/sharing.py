@@ -15,6 +15,7 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
+from official import files
 from official.datasets import progress
 from official.datasets.source import digest
 from official.distribute.devices import allowed_cores
@@ -34,7 +35,7 @@ class Workers(Protocol):
 
 
 _workers = contextvars.ContextVar[Workers | None]("workers", default=None)
-_CHUNK = 256
+_CHUNK, _CHUNK_IN_A_BUCKET = 256, 8
 _LABEL = "Reading files"
 _LEAVING = b""  # What a worker asks for when it has nothing more to share.
 
@@ -80,7 +81,7 @@ def map_files(
 
     # This includes an item that failed on some worker, so its error is raised as it is alone.
     missing = [number for number in range(len(items)) if number not in results]
-    with ThreadPoolExecutor(allowed_cores()) as pool:
+    with ThreadPoolExecutor(_threads()) as pool:
         map_ = pool.map if len(missing) > 1 else map  # A thread would only delay a single item.
         arrays = map_(read, [items[number] for number in missing])
         results.update(zip(missing, progress.over(arrays, _LABEL, len(missing)), strict=True))
@@ -93,7 +94,8 @@ def map_headers(read: Callable[[str], Sequence[float]], paths: Sequence[str]) ->
     def read_chunk(chunk: Sequence[str]) -> Arrays:
         return [np.array([read(path) for path in chunk])]
 
-    chunks = [paths[start : start + _CHUNK] for start in range(0, len(paths), _CHUNK)]
+    size = _CHUNK_IN_A_BUCKET if files.reads_to_overlap() else _CHUNK
+    chunks = [paths[start : start + size] for start in range(0, len(paths), size)]
     results = map_files(read_chunk, chunks, lambda: identify_files(paths))
     return np.concatenate([rows for [rows] in results]) if results else np.empty([0, 0])
 
@@ -103,10 +105,14 @@ def identify_files(paths: Iterable[str]) -> str:
 
     def name_and_size(path: str) -> str:
         with contextlib.suppress(OSError):  # Reading the file names the fault.
-            return f"{os.path.basename(path)} {os.path.getsize(path)}"
+            return f"{os.path.basename(path)} {files.size(path)}"
         return ""
 
     return digest(map(name_and_size, paths))
+
+
+def _threads() -> int:
+    return max(allowed_cores(), files.reads_to_overlap())
 
 
 def _read_together(
@@ -115,7 +121,7 @@ def _read_together(
     """Each worker reads every n-th item, up to its first fault. Returns the results by number."""
     local = io.BytesIO()
     own = items[workers.index :: workers.size]
-    with contextlib.suppress(RunError), ThreadPoolExecutor(allowed_cores()) as pool:
+    with contextlib.suppress(RunError), ThreadPoolExecutor(_threads()) as pool:
         for arrays in progress.over(pool.map(read, own), _LABEL, len(own)):
             for array in (np.array(len(arrays)), *arrays):
                 np.save(local, array, allow_pickle=False)

@@ -19,6 +19,7 @@ __all__ = ["ArraySource", "Batch", "Example", "Source", "digest", "on_host"]
 Example = dict[str, tf.Tensor]  # One example's fields.
 Batch = dict[str, tf.Tensor]  # The same fields as [examples, ...].
 Rows = dict[str, np.ndarray]  # Those as arrays.
+FilePart = tuple[str, range | None]  # A path, and the places of some bytes or else None for all.
 
 
 class Source(abc.ABC):
@@ -56,6 +57,10 @@ class Source(abc.ABC):
 
     def take_at_once(self, ids: np.ndarray) -> Rows | None:
         """These examples at once, if they need only be copied. That is much faster."""
+        return None
+
+    def file_of(self, index: int) -> FilePart | None:
+        """The file that `example` reads. From a bucket, it is fetched ahead, many at once."""
         return None
 
     def name(self, index: int) -> str:
@@ -190,6 +195,9 @@ class _View(Source):
 
     def name(self, index: int) -> str:
         return self._source.name(index if self._indices is None else int(self._indices[index]))
+
+    def file_of(self, index: int) -> FilePart | None:
+        return self._source.file_of(index if self._indices is None else int(self._indices[index]))
 
     def before_split(self) -> "Part | None":
         inner = before_split(self._source) if self._indices is None else None

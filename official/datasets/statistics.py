@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from official import files
 from official.datasets import pipeline, progress
 from official.datasets.source import Source
 
@@ -61,6 +62,7 @@ def measure(source: Source, label: str) -> Statistics:
     for summary in progress.over(_summaries(source.as_read()), label, len(source)):
         is_unreadable[summary["id"]] = False
         found.add(summary)
+    files.raise_if_a_read_has_failed()
     found.unreadable = np.flatnonzero(is_unreadable).tolist()
     return found
 
@@ -78,7 +80,7 @@ def _summaries(source: Source) -> Iterable[dict[str, Any]]:
         return {"id": index, **_summarize(source.peek(index))}
 
     with tf.device("CPU:0"):
-        dataset = tf.data.Dataset.range(len(source)).map(read, pipeline.parallel_reads())
+        dataset = pipeline.map_examples(tf.data.Dataset.range(len(source)), source, read)
         return dataset.ignore_errors().with_options(pipeline.options()).as_numpy_iterator()
 
 

@@ -11,8 +11,9 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from official import files
 from official.datasets import folders, text
-from official.errors import UserError
+from official.errors import RunError, UserError
 
 __all__ = ["SUFFIXES", "Row", "read"]
 
@@ -144,15 +145,17 @@ def _sheets(path: Path) -> dict[str, list[Row]]:
         return rows
 
     try:
-        with zipfile.ZipFile(path) as archive:
+        with files.open_bytes(path) as file, zipfile.ZipFile(file) as archive:
             if sum(entry.file_size for entry in archive.infolist()) > MAX_WORKBOOK_BYTES:
                 raise ValueError(f"it unpacks to more than {MAX_WORKBOOK_BYTES:,} bytes")
             # Reading a part reserves all that the archive's directory declares.
-            if sum(entry.compress_size for entry in archive.infolist()) > path.stat().st_size:
+            if sum(entry.compress_size for entry in archive.infolist()) > files.size(path):
                 raise ValueError("it declares more bytes than it has")
-        with path.open("rb") as file:
+        with files.open_bytes(path) as file:
             workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
             return {sheet.title: rows_of(sheet) for sheet in workbook.worksheets} or {"": []}
+    except RunError:
+        raise
     except Exception as error:  # A damaged workbook can raise nearly anything.
         raise UserError(f"{path} cannot be read ({error}).", advice="Save it as CSV.") from None
 

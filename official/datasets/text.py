@@ -12,6 +12,7 @@ import chardet
 import defusedxml.ElementTree
 import yaml
 
+from official import files
 from official.errors import UserError
 
 __all__ = ["read_json", "read_lines", "read_text", "read_xml", "read_yaml"]
@@ -38,11 +39,11 @@ def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
         max_bytes: A larger one is refused.
     """
     try:
-        if path.stat().st_size > max_bytes:
+        if files.size(path) > max_bytes:
             raise UserError(
                 f"{path} is larger than the limit of {max_bytes:,} bytes.", advice="Split it."
             )
-        content = path.read_bytes()
+        content = files.read_bytes(path)
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
 
@@ -68,7 +69,7 @@ def ends_of(path: str) -> bytes:
     Zero bytes are left out, so that ASCII reads the same in UTF-16 as in UTF-8.
     """
     try:
-        with open(path, "rb") as file:
+        with files.open_bytes(path) as file:
             start = file.read(_BYTES_AT_EACH_END)
             file.seek(max(file.seek(0, os.SEEK_END) - _BYTES_AT_EACH_END, len(start)))
             return (start + file.read()).replace(b"\0", b"")

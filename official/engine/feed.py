@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from official.datasets.pipeline import LocalBatchReader
 from official.datasets.source import Batch
-from official.errors import UserError
+from official.errors import RunError
 
 # TensorFlow keeps these types in the host's memory, even for a GPU's kernels.
 _HOST_DTYPES = (tf.int32, tf.string)
@@ -18,7 +18,7 @@ class LocalBatches(NamedTuple):
     """A worker that cannot read has empty ones. It still joins the step, to tell the others."""
 
     batches: list[Batch]  # One for each local replica.
-    error: UserError | None
+    error: RunError | None
 
 
 class Feed:
@@ -38,10 +38,18 @@ class Feed:
         started, self._next = self._next, None
         return started.result() if started else self._read()
 
+    def close(self) -> None:
+        """Stops what reads ahead, without waiting for it.
+
+        The garbage collector must not do that. It may run on a thread that it would wait for.
+        """
+        for reader in self._readers:
+            self._thread.submit(reader.rewind)
+
     def _read(self) -> LocalBatches:
         try:
             batches, error = [reader.read() for reader in self._readers], None
-        except UserError as fault:
+        except RunError as fault:
             batches, error = [reader.empty for reader in self._readers], fault
         return LocalBatches(list(map(to_device, batches, self._devices)), error)
 

@@ -128,6 +128,7 @@ class TrainingLoop:
 
     def _train(self) -> None:
         with contextlib.ExitStack() as stack:
+            stack.callback(self._feed.close)
             for observer in self.observers:
                 stack.enter_context(observer.watching())
             while self._go_on():

@@ -8,6 +8,7 @@ import contextlib
 import logging
 from collections.abc import Callable
 
+from official import files
 from official.distribute.last_save import LastSave
 from official.distribute.process_group import ProcessGroup
 from official.engine.saving import Saver
@@ -57,11 +58,14 @@ class Survivor:
             is_same_run = is_chief or self._mark() == self._chiefs_mark
             if step and is_same_run:
                 self._saver.save_without_peers(take_snapshot)
+                files.finish_uploads(self._folder)
                 log.info(f"Saved {self._checkpoints.path(step)}.")
         return True
 
     def _mark(self) -> list[int] | None:
         """Tells the folder from a copy on another disk. Each start of a run changes it."""
+        if files.in_bucket(self._folder):  # No deputy can wait until the chief's lease has run out.
+            return None
         try:
             status = (self._folder / "config.json").stat()
         except OSError:

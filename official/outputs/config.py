@@ -18,6 +18,7 @@ class DataIdentity:
     facts: dict[str, Any]  # The task's own, such as the class names.
     left_out: list[int] = dataclasses.field(default_factory=list)  # In format 2: unreadable ids.
     listed_by: Release | None = None  # The release whose search finds this data.
+    by_checksums: bool = False  # Whether files are known by a bucket's checksums of them.
 
 
 @dataclasses.dataclass(frozen=True)

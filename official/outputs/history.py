@@ -26,7 +26,7 @@ class History:
     def rewind(self, step: int) -> None:
         """Drops what was recorded after `step`, which is about to be done again."""
         with files.writing(self._path):
-            content = self._path.read_bytes() if self._path.is_file() else b""
+            content = files.read_bytes(self._path) if files.is_file(self._path) else b""
         *lines, unended = content.split(b"\n")
         if not _RECORD_START.startswith(unended[: len(_RECORD_START)]):  # Else a crash cut it.
             lines.append(unended)

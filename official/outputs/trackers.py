@@ -144,10 +144,10 @@ TRACKERS: dict[str, type[Tracker]] = {kind.name: kind for kind in (Mlflow, Wandb
 
 
 def _read_ids(path: Path) -> dict[str, str]:
-    if not path.is_file():
+    if not files.is_file(path):
         return {}
     try:
-        return stored.typed(stored.parse(path.read_bytes()), _RunIds, path).ids
+        return stored.typed(stored.parse(files.read_bytes(path)), _RunIds, path).ids
     except (OSError, ValueError, UserError) as error:
         raise UserError(
             f"{path} is damaged.", advice="Remove it, and the tracker gets a new run."

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -152,7 +153,7 @@ class ResNetTask(Task[ResNetSettings]):
         source = self.data.eval
         if source is None or len(source) != count:  # A program has scored another source.
             return f"Example {index}"
-        return source.name(index).removeprefix(f"{self.settings.data_dir}/")
+        return source.name(index).removeprefix(f"{Path(self.settings.data_dir or '')}/")
 
     def draw_evaluation(self, evaluation: Mapping[str, Any]) -> Mapping[str, Image.Image]:
         if "confusion" not in evaluation:  # Images have several classes, or it is an old run's.

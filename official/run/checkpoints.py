@@ -3,7 +3,6 @@
 import contextlib
 import json
 import logging
-import os
 import re
 import zlib
 from collections.abc import Mapping
@@ -65,7 +64,7 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         try:
-            names = os.listdir(self.folder)
+            names = [entry.name for entry in files.scan(self.folder)]
         except (FileNotFoundError, NotADirectoryError):
             return []
         except OSError as error:
@@ -85,16 +84,16 @@ class Checkpoints:
         with files.writing(self.folder):
             steps = self.steps()
             for later in steps[steps.index(step) + 1 :]:  # A resume has skipped it.
-                self.path(later).replace(f"{self.path(later)}.damaged")
+                files.rename(self.path(later), Path(f"{self.path(later)}.damaged"))
             for old in steps[: steps.index(step) + 1][:-keep]:
                 if old != kept_step:
-                    self.path(old).unlink(missing_ok=True)
+                    files.remove(self.path(old))
 
     def remove_after(self, step: int) -> None:
         with files.writing(self.folder):
             for later in reversed(self.steps()):
                 if later > step:
-                    self.path(later).unlink()
+                    files.remove(self.path(later))
 
     def read(self, which: str = "last", falls_back: bool = False) -> bytes:
         """Returns the newest checkpoint, or the best one that this knows of.
@@ -141,9 +140,11 @@ class Checkpoints:
         """A file that cannot be read now may well be whole, so no older one takes its place."""
         path = self.last_read = self.path(step)
         try:
-            if not path.is_file():
+            if not files.is_file(path):
                 raise ValueError("it is missing")
-            content = path.read_bytes()
+            content = files.read_bytes(path)
+        except FileNotFoundError:
+            raise ValueError("it is missing") from None
         except OSError as error:
             raise UserError(
                 f"{path} cannot be read: {error.strerror}.",

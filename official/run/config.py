@@ -1,7 +1,6 @@
 """A run's `config.json`, from which a later command takes its settings and checks its data."""
 
 import dataclasses
-import os
 from pathlib import Path
 from typing import Any
 
@@ -26,17 +25,17 @@ def read(folder: str | Path | None, model: str) -> RunConfig | None:
     if folder is None:
         return None
     folder = Path(folder)
-    if os.path.isfile(folder):
+    if files.is_file(folder):
         raise UserError(f"{folder} is a file.", advice=_ADVICE)
-    if not os.path.exists(folder / "config.json"):
+    if not files.exists(folder / "config.json"):
         for name in _OTHER_OUTPUTS:
-            if os.path.exists(folder / name):
+            if files.exists(folder / name):
                 raise UserError(f"{folder} holds {name}, but no run's config.json.", advice=_ADVICE)
         return None
     config = read_file(folder / "config.json", model)
     if Checkpoints(folder).steps():
         return config
-    if os.path.exists(folder / "model.weights.h5"):
+    if files.exists(folder / "model.weights.h5"):
         raise UserError(
             f"{folder} holds a finished run whose checkpoints are gone.", advice=_ADVICE
         )
@@ -46,7 +45,7 @@ def read(folder: str | Path | None, model: str) -> RunConfig | None:
 def model_in(folder: str | Path) -> str | None:
     """The model whose run is in `folder`. None if that holds something else, or nothing."""
     path = Path(folder, "config.json")
-    content: Any = _content_of(path) if os.path.isfile(path) else None
+    content: Any = _content_of(path) if files.is_file(path) else None
     return str(content.get("model")) if _is_of_a_run(content) else None
 
 
@@ -78,7 +77,7 @@ def from_json(content: dict[str, Any], path: str | Path = "config.json") -> RunC
 
 def to_json(config: RunConfig) -> dict[str, Any]:
     data = vars(config.data).copy()
-    for name in ("left_out", "listed_by"):
+    for name in ("left_out", "listed_by", "by_checksums"):
         if not data[name]:
             del data[name]
     content = {"format_version": config.format_version, **vars(config), "data": data}
@@ -97,9 +96,9 @@ def _is_of_a_run(content: Any) -> bool:
 
 def _content_of(path: Path) -> Any:
     try:
-        if path.stat().st_size > MAX_BYTES:
+        if files.size(path) > MAX_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_BYTES:,} bytes")
-        return stored.parse(path.read_bytes()) if path.is_file() else None
+        return stored.parse(files.read_bytes(path)) if files.is_file(path) else None
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
     except ValueError as error:

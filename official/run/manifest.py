@@ -4,7 +4,6 @@ The first line is a header. Each other line is [split, name, hash, label, group]
 """
 
 import dataclasses
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
@@ -108,15 +107,15 @@ def describe(entries: Entries) -> str | None:
 
 
 def exists(folder: Path) -> bool:
-    return os.path.isfile(folder / FILE_NAME)
+    return files.is_file(folder / FILE_NAME)
 
 
 def read(folder: Path) -> Manifest:
     path = folder / FILE_NAME
     try:
-        if path.stat().st_size > MAX_BYTES:
+        if files.size(path) > MAX_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_BYTES:,} bytes")
-        first_line, _, lines = path.read_bytes().partition(b"\n")
+        first_line, _, lines = files.read_bytes(path).partition(b"\n")
         header = _read_header(first_line, path)
         # Git and editors may have changed the line ends.
         if header.checksum != _checksum(lines.replace(b"\r\n", b"\n")):

@@ -1,8 +1,6 @@
 """A run's folder: its name, its lock, and the links that someone may have left in it."""
 
 import contextlib
-import fcntl
-import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,8 +8,6 @@ from pathlib import Path
 from official import files
 from official.errors import UserError
 from official.run.checkpoints import Checkpoints
-
-log = logging.getLogger(__name__)
 
 # What each mode writes into, besides `EARLIER`. Any other output replaces a link of its name.
 _WRITTEN_INTO = {
@@ -40,20 +36,8 @@ def refuse_links_out(folder: Path, mode: str) -> None:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Makes `folder` and keeps other runs from writing to it. The lock dies with the process."""
-    with files.writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / ".lock").open("a")
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(
-                f"Another run is writing to {folder}.",
-                advice="Wait for it, or use another --model_dir.",
-            ) from None
-        except OSError:
-            log.warning(f"The file system of {folder} has no locks. Run one job in it at a time.")
+    """Keeps other runs from writing to `folder`, and clears away what a crash has left there."""
+    with files.locked(folder):
         checkpoints = Checkpoints(folder).folder
         if not files.leads_out(checkpoints, folder):  # The lock does not reach there.
             files.remove_partials(checkpoints)

@@ -63,8 +63,8 @@ def write(task: Task[Any], folder: Path) -> None:
         (staged / _MARK).parent.mkdir()
         (staged / _MARK).write_text("Samestep's next export to this folder replaces it.\n")
         _check_all_is_superseded(folder, staged)
-        if (folder / "saved_model.pb").exists() and not (folder / _MARK).exists():
-            _keep_beside(folder.resolve())
+        if files.exists(folder / "saved_model.pb") and not files.exists(folder / _MARK):
+            _keep_beside(folder if files.in_bucket(folder) else folder.resolve())
     log.info(f"The SavedModel is in {folder}")
 
 
@@ -171,11 +171,10 @@ def _check(task: Task[Any], loaded: Any, name: str, signature: _Signature) -> di
 
 
 def _check_all_is_superseded(folder: Path, staged: Path) -> None:
-    for path in folder.rglob("*"):
-        name = path.relative_to(folder)
+    for name in files.files_below(folder):
         is_replaced = _SAVED_MODEL_PART.fullmatch(str(name)) or (staged / name).exists()
         is_staging = name.parts[0].startswith(files.PARTIAL)
-        if not is_staging and (path.is_symlink() or not is_replaced):
+        if not is_staging and ((folder / name).is_symlink() or not is_replaced):
             raise UserError(
                 f"{folder} holds other files, such as {name}.",
                 advice="Give --export_dir a new folder.",
@@ -185,6 +184,9 @@ def _check_all_is_superseded(folder: Path, staged: Path) -> None:
 def _keep_beside(folder: Path) -> None:
     kept = folder.with_name(f"{folder.name}.{files.EARLIER}-{files.time_stamp()}")
     with files.replacing_folder(kept) as staged:
-        staging = shutil.ignore_patterns(f"{files.PARTIAL}*")
-        shutil.copytree(folder, staged, ignore=staging, dirs_exist_ok=True)
+        for name in files.files_below(folder):
+            if not name.parts[0].startswith(files.PARTIAL):
+                (staged / name).parent.mkdir(parents=True, exist_ok=True)
+                with files.open_bytes(folder / name) as old, (staged / name).open("wb") as new:
+                    shutil.copyfileobj(old, new)
     log.warning(f"{folder} held a SavedModel that may not be ours. It is kept as {kept}")

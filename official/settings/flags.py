@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from absl import flags
 
+from official import files
 from official.datasets import text
 from official.errors import UserError
 from official.settings.flag_set import FlagSet
@@ -52,12 +53,19 @@ def parse(settings: type[FlagSet], arguments: Sequence[str]) -> dict[str, Any]:
     }
     for name, value in given.items():
         is_place = name in _PLACES or settings.about()[name].is_path
-        if is_place and _URL.match(str(value)):
-            raise UserError(
-                f"--{name} is {value}, but must be a path on this machine.",
-                advice="Mount the bucket, as gcsfuse or s3fs do, or copy the files.",
-            )
+        if is_place or name == "pretrained":
+            _check_place(name, str(value))
     return given
+
+
+def _check_place(name: str, value: str) -> None:
+    if re.match(r"[^/]*//[^/]*@", value):  # The value is not repeated, since it holds a secret.
+        raise UserError(
+            f"--{name} has credentials in its URL, which the run would store.",
+            advice="Give them in the provider's own variables.",
+        )
+    if _URL.match(value) and not files.in_bucket(value):
+        raise UserError(f"--{name} is {value}, but must be a path, or begin with s3:// or gs://.")
 
 
 def _with_flag_files(arguments: Sequence[str], within: Sequence[Path] = ()) -> Iterator[str]:

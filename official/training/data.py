@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -159,7 +160,7 @@ class Data:
         if settings.folder_flags.group_by == NO_COLUMN and entries.kind == "files":
             entries = dataclasses.replace(entries, kind="images")
         listing = self.account.listing if self.account else None
-        prefix = os.path.join(listing.root if listing else settings.data_dir or "", "")
+        prefix = os.path.join(listing.root if listing else Path(settings.data_dir or ""), "")
         names = (name.removeprefix(prefix) for name in entries.names)
         as_text = (name if name.isascii() else folders.as_text(name) for name in names)
         return dataclasses.replace(entries, names=text_column(as_text))

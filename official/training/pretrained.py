@@ -11,6 +11,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from official import files
 from official.errors import UserError
 from official.outputs.config import RunConfig
 from official.run import checkpoints
@@ -51,10 +52,10 @@ class Pretrained:
             *models: The models whose weights will do. A renamed copy of one of our models takes
                 the weights of the original, and the other way round.
         """
-        is_local = Path(name).exists()
+        is_local = files.in_bucket(name) or Path(name).exists()
         folder = Path(name) if is_local else _download(name, "config.json")
         try:
-            config = dict(json.loads((folder / "config.json").read_bytes()))
+            config = dict(json.loads(files.read_bytes(folder / "config.json")))
             stored_model = _stored_model(config)
             candidates = [stored_model, *_architectures(config.get("settings", ()))]
         except (OSError, ValueError, TypeError, RecursionError):
@@ -117,8 +118,8 @@ class Pretrained:
                 f"{self.name} is no run, so it has no best checkpoint.", advice="Drop the flag."
             )
         try:
-            stored = safetensors.numpy.load_file(self.folder / "model.safetensors")
-        except (OSError, TypeError, safetensors.SafetensorError) as error:
+            stored = safetensors.numpy.load(files.read_bytes(self.folder / "model.safetensors"))
+        except (OSError, TypeError, KeyError, safetensors.SafetensorError) as error:
             raise UserError(
                 f"{self.name} needs a whole model.safetensors of fp32 or fp16 weights ({error}). "
                 "PyTorch's pickles are not read."
@@ -185,7 +186,7 @@ def _architectures_of_models(models: Container[object]) -> Iterator[str]:
 
 def downloaded_commit(name: str | None) -> str | None:
     """The commit that `Pretrained.find` has just taken for a name on Hugging Face."""
-    if not name or Path(name).exists():
+    if not name or files.in_bucket(name) or Path(name).exists():
         return None
     import huggingface_hub
 

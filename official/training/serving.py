@@ -19,6 +19,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from official import files
 from official.datasets.folders import IMAGE_SUFFIXES
 from official.datasets.formats import pages
 from official.errors import UserError
@@ -85,8 +86,8 @@ class Serving:
     def read(self, source: Input) -> np.ndarray:
         """Returns one row of `input`, from a file, one of its `pages`, or an array in memory."""
         if not isinstance(source, np.ndarray):
-            with pages.reporting_read_errors(source):
-                source = np.load(str(source), allow_pickle=False)
+            with pages.reporting_read_errors(source), files.open_bytes(str(source)) as file:
+                source = np.load(file, allow_pickle=False)
         return prediction.as_row_of(self.input, np.asarray(source), "The array")
 
     def preprocess(self, inputs: tf.Tensor) -> tf.Tensor:

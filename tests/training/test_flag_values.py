@@ -39,6 +39,9 @@ def test_every_numeric_flag_refuses_what_is_out_of_range(model, value):
 
 
 @pytest.mark.parametrize("name", ["model_dir", "output_dir", "export_dir", "data_dir", "inputs"])
-def test_a_bucket_is_refused_with_advice(name):
-    with pytest.raises(UserError, match=f"--{name} is gs://bucket/run.* Mount the bucket"):
-        parsed(classes_of("mnist")[0], f"--{name}=gs://bucket/run")
+def test_other_urls_than_a_buckets_are_refused(name):
+    with pytest.raises(UserError, match=f"--{name} is hdfs://a/run.* s3:// or gs://"):
+        parsed(classes_of("mnist")[0], f"--{name}=hdfs://a/run")
+    with pytest.raises(UserError, match="has credentials in its URL") as refusal:
+        parsed(classes_of("mnist")[0], f"--{name}=s3://me:hunter2@bucket/run")
+    assert "hunter2" not in str(refusal.value)

@@ -6,6 +6,7 @@ import shlex
 
 import numpy as np
 
+from official import files
 from official.command.data.stored_run import StoredRun
 from official.command.job import Job
 from official.datasets.order import epoch_order
@@ -63,9 +64,9 @@ def allow_mending(stored: Manifest, job: Job, train: Source, position: int) -> N
 
 
 def _new_run(job: Job) -> str:
-    folder, settings = str(job.folder), job.settings
+    folder, settings = files.as_given(job.folder), job.settings
     names = (f"{folder.rstrip(os.sep)}-{number}" for number in itertools.count(2))
-    flags = ["--config", folder, "--model_dir", next(itertools.filterfalse(os.path.exists, names))]
+    flags = ["--config", folder, "--model_dir", next(itertools.filterfalse(files.exists, names))]
     if settings.data_dir:
         flags += ["--data_dir", settings.data_dir]
     if isinstance(settings, PretrainedFlags):

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from official import files
 from official.command.data import bad_examples, changed_data, reading, stored_run
 from official.command.data.reading import Found
 from official.command.data.stored_run import StoredRun
@@ -53,7 +54,8 @@ class LoadedData:
 
     @property
     def identity(self) -> DataIdentity:
-        return DataIdentity(self.choice.train_digest, self.choice.eval_digest, self.data.facts)
+        digests = self.choice.train_digest, self.choice.eval_digest
+        return DataIdentity(*digests, self.data.facts, by_checksums=self.hash_table.by_checksums)
 
 
 def known_facts(job: Job) -> Facts | None:
@@ -66,10 +68,14 @@ def known_facts(job: Job) -> Facts | None:
 
 
 def load_data(job: Job) -> LoadedData:
+    _list_data_once(job)
     table = file_hashes.Table.read(job.folder / _FILE_HASHES)
     with file_hashes.also_using(table):
         known = known_facts(job)
         run = stored_run.find(job)
+        # Hashes of two kinds could not be compared, so weights keep the kind that they began with.
+        in_bucket = files.in_bucket(job.settings.data_dir)
+        table.by_checksums = run.config.data.by_checksums if run and run.has_manifest else in_bucket
         if job.settings.mode == "eval":
             loaded = _for_evaluation(job, run, _read_to_evaluate(job, run, known))
         else:
@@ -95,6 +101,17 @@ def store_manifest(job: Job, loaded: LoadedData) -> None:
     if not is_stored:
         loaded.manifest.write(job.folder)
     loaded.hash_table.write(job.folder / _FILE_HASHES)
+
+
+def _list_data_once(job: Job) -> None:
+    """The chief lists a bucket for all workers, so that all read the same versions."""
+    folder, process_group = job.settings.data_dir, job.process_group
+    if folder and files.in_bucket(folder):
+        own = process_group.together(
+            lambda: files.listing_for_others(folder) if process_group.is_chief else b""
+        )
+        files.forget_listings()  # An elastic job has listed it before.
+        files.take_listing(folder, process_group.gather_bytes(own)[0])
 
 
 def _for_training(job: Job, run: StoredRun | None, known: Facts | None) -> LoadedData:

@@ -11,6 +11,7 @@ import shlex
 from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 
+from official import files
 from official.datasets import folders, tables, text
 from official.datasets.formats import group_tables, name_lists
 from official.datasets.formats.image_index import ImageIndex
@@ -69,7 +70,7 @@ def check(
 
 
 def _speaks_of_images(path: str, index: ImageIndex) -> bool:
-    if not os.path.isfile(path):  # Reading a pipe would wait for ever.
+    if not files.is_file(path):
         return False
     if index.has_partner(path):
         return True

@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from official import files
+
 __all__ = ["read_dict"]
 
 _Name = str | bytes | int | float | np.number
@@ -32,7 +34,7 @@ def read_dict(path: Path) -> dict[str, Any]:
         pickle.UnpicklingError: It holds more than containers, strings, numbers and arrays of
             numbers. A damaged pickle may raise any other exception.
     """
-    content = _ArraysOnlyUnpickler(io.BytesIO(path.read_bytes()), encoding="bytes").load()
+    content = _ArraysOnlyUnpickler(io.BytesIO(files.read_bytes(path)), encoding="bytes").load()
     return {as_str(key): value for key, value in content.items() if isinstance(key, _Name)}
 
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from official import files
 from official.datasets import folders, text
 from official.datasets.formats import array_pickles, idx
 from official.errors import UserError
@@ -81,7 +82,7 @@ def _data_files(folder: Path, pattern: str) -> list[Path]:
 
 
 def _read_split(paths: list[Path], folder: Path) -> idx.Labelled:
-    total_bytes = sum(path.stat().st_size for path in paths)
+    total_bytes = sum(map(files.size, paths))
     if total_bytes > idx.MAX_BYTES:
         raise UserError(f"{folder} holds {total_bytes:,} bytes; the limit is {idx.MAX_BYTES:,}.")
 
@@ -99,7 +100,7 @@ def _read_binary_batch(path: Path) -> _Batch:
     is_cifar10 = "batch" in path.name
     label_bytes = 1 if is_cifar10 else 2
     row_bytes = label_bytes + _IMAGE_BYTES
-    content = np.fromfile(path, np.uint8)
+    content = np.frombuffer(files.read_bytes(path), np.uint8)
     if content.size == 0 or content.size % row_bytes != 0:
         raise UserError(f"{path} is cut off: its rows must have {row_bytes} bytes each.")
     rows = content.reshape(-1, row_bytes)
@@ -142,7 +143,7 @@ def _as_vector(value: Any) -> np.ndarray:
 
 
 def _read_class_names(folder: Path) -> list[str]:
-    paths = (folder / name for name in NAMES_FILES if (folder / name).is_file())
+    paths = (folder / name for name in NAMES_FILES if files.is_file(folder / name))
     path = next((p for p in paths if p.suffix != ".txt" or folders.is_own(p, folder)), None)
     if path is None:
         return []

@@ -14,6 +14,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from official import files
 from official.datasets import folders, tables, text
 from official.datasets.formats import class_scopes
 from official.datasets.listing import Listing
@@ -124,7 +125,9 @@ class Lists:
         scopes = class_scopes.by_scope(listing, paths, masks)
         chosen_scope = None
         if chosen:
-            of_chosen = (s for s, each in scopes.items() if any(map(chosen.samefile, each)))
+            of_chosen = (
+                s for s, each in scopes.items() if files.stamp(chosen) in map(files.stamp, each)
+            )
             chosen_scope = next(of_chosen, "")
             scopes.pop(chosen_scope, None)
         self._by_scope = {

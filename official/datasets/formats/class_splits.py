@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from official.datasets import file_hashes, folder_flags, folders
+from official.datasets import fetching, file_hashes, folder_flags, folders
 from official.datasets.cropping import Croppable, Encoded, ImageSource
 from official.datasets.entries import Entries
 from official.datasets.formats import assembly, idx, pixel_range
 from official.datasets.formats.assembly import Assembled
 from official.datasets.formats.image_records import Record
 from official.datasets.listing import Paths
-from official.datasets.source import ArraySource, Example, Source, digest, on_host
+from official.datasets.source import ArraySource, Example, FilePart, Source, digest, on_host
 from official.errors import UserError
 
 __all__ = ["ImageFiles", "Split", "Splits", "from_arrays", "from_files"]
@@ -188,7 +188,7 @@ class ImageFiles(ImageSource):
     def open(self, index: tf.Tensor) -> tuple[Croppable, Example]:
         path = tf.gather(self._paths, index)
         read_unusual = pixel_range.reader(self.pixel_range, self._converts)
-        image = Encoded(tf.io.read_file(path), path, read_unusual)
+        image = Encoded(fetching.read_file(path), path, read_unusual)
         field = "label" if self._labels.shape.rank == 1 else "has_class"
         return image, {field: tf.gather(self._labels, index)}
 
@@ -207,6 +207,9 @@ class ImageFiles(ImageSource):
         else:
             labels = (names[label] if names else str(label) for label in values.tolist())
         return Entries.of("files", self.paths, file_hashes.of_files(self.paths), labels)
+
+    def file_of(self, index: int) -> FilePart | None:
+        return self.paths[index], None
 
     def name(self, index: int) -> str:
         return self.paths[index]

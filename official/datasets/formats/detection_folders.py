@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
+from official import files
 from official.datasets import folders
 from official.datasets.formats import (
     assembly,
@@ -71,10 +72,10 @@ def open_splits(
     if not (data_dir or named):
         raise UserError("No data is named.", advice="Give --data_dir or --train_annotations.")
     root = folders.existing(data_dir) if data_dir else next(iter(named.values()))
-    looks_for_more = root.is_dir() and not (eval_only and "eval" in named)
-    if data_dir and root.is_file() and root not in named.values():
+    looks_for_more = files.is_dir(root) and not (eval_only and "eval" in named)
+    if data_dir and files.is_file(root) and root not in named.values():
         named.setdefault("train", root)
-    listing = Listing(root if root.is_dir() else _folder_around(root))
+    listing = Listing(root if files.is_dir(root) else _folder_around(root))
     data_format_named = _format_of_named(named, data_format) if named else data_format
     request = Request(
         data_format_named,

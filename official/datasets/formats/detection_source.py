@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from official.datasets import file_hashes, folder_flags, hashing
+from official.datasets import fetching, file_hashes, folder_flags, hashing
 from official.datasets.cropping import Croppable, Encoded, ImageSource, as_croppable
 from official.datasets.entries import Entries
 from official.datasets.formats import pixel_range
 from official.datasets.formats.objects import Box, ImageLoader, Picture
-from official.datasets.source import Example, digest, on_host
+from official.datasets.source import Example, FilePart, digest, on_host
 
 __all__ = ["DetectionSource"]
 
@@ -31,7 +31,7 @@ class FileLoader:
 
     def __call__(self, index: tf.Tensor) -> Encoded:
         path = tf.gather(self._path_tensor, index)
-        return Encoded(tf.io.read_file(path), path, self._read_unusual)
+        return Encoded(fetching.read_file(path), path, self._read_unusual)
 
 
 class DetectionSource(ImageSource):
@@ -131,6 +131,10 @@ class DetectionSource(ImageSource):
         ]
         # This version writes equal values as equal bytes, and is quick for COCO's polygons.
         return hashing.of_bytes(marshal.dumps(objects, 2))
+
+    def file_of(self, index: int) -> FilePart | None:
+        loader = self._load_image
+        return (loader.paths[index], None) if isinstance(loader, FileLoader) else None
 
     def name(self, index: int) -> str:
         return self.pictures[index].file_name

@@ -20,6 +20,7 @@ from typing import IO
 
 import numpy as np
 
+from official import files
 from official.datasets import folders
 from official.errors import UserError
 
@@ -103,8 +104,9 @@ def read_idx(path: Path) -> np.ndarray:
         A read-only array of the shape and type that the header declares.
     """
     try:
-        with path.open("rb") as file:
-            is_gzipped = file.peek().startswith(_GZIP_MAGIC)
+        with files.open_bytes(path) as file:
+            is_gzipped = file.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
+            file.seek(0)
             stream = gzip.GzipFile(fileobj=file) if is_gzipped else file
             return _read_array(stream, path)
     except (EOFError, struct.error, zlib.error, gzip.BadGzipFile):
@@ -148,7 +150,7 @@ def _read_at_most(stream: IO[bytes] | gzip.GzipFile, count: int) -> bytearray:
 
 def _find_idx_files(data_dir: Path) -> list[_IdxFile]:
     """Returns the IDX files on the highest level of folders that has any."""
-    if not data_dir.is_dir():
+    if not files.is_dir(data_dir):
         return []
     level = [data_dir]
     for _ in range(1 + _SEARCH_DEPTH):
@@ -222,7 +224,7 @@ def _read_upright_images(path: Path) -> np.ndarray:
 
 def _find_npz(data_dir: Path) -> Path | None:
     """Returns `mnist.npz`, or else the only `.npz` archive."""
-    paths = [data_dir] if data_dir.is_file() else folders.files_in(data_dir)
+    paths = [data_dir] if files.is_file(data_dir) else folders.files_in(data_dir)
     candidates = [path for path in paths if path.name.lower() == "mnist.npz"]
     if not candidates:
         candidates = [path for path in paths if path.suffix.lower() == ".npz"]
@@ -231,7 +233,7 @@ def _find_npz(data_dir: Path) -> Path | None:
 
 def _read_npz(path: Path) -> dict[str, Labelled]:
     try:
-        with zipfile.ZipFile(path) as archive:
+        with files.open_bytes(path) as file, zipfile.ZipFile(file) as archive:
             unpacked_bytes = sum(entry.file_size for entry in archive.infolist())
             if unpacked_bytes > MAX_BYTES:
                 raise UserError(

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from official import files
 from official.datasets import folders
 from official.datasets.formats import (
     assembly,
@@ -90,7 +91,7 @@ def open_splits(
         UserError: No format fits, two contradict each other, or files are damaged.
     """
     choices = choices or Choices()
-    if data_dir.is_file():
+    if files.is_file(data_dir):
         if arrays := idx.read_splits(data_dir):
             return LabelledImages("IDX", class_splits.from_arrays(arrays))
         raise UserError(

@@ -1,11 +1,11 @@
 """Recognises the formats that annotate objects, which DETR and the U-Net both read."""
 
-import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from official import files
 from official.datasets import progress, text
 from official.datasets.formats import coco_folders, cvat, labelme, via, voc, yolo
 from official.datasets.formats.image_records import Reading
@@ -42,13 +42,13 @@ def find(listing: Listing, eval_only: bool = False) -> Files:
         is_needed = not (eval_only and listing.split_of(path) == "train")
         if data_format := _format_of(path, is_needed):
             found.setdefault(data_format, []).append(path)
-    if files := yolo.find(listing):
-        found["yolo"] = files
+    if of_yolo := yolo.find(listing):
+        found["yolo"] = of_yolo
     return found
 
 
 def _format_of(path: str, is_needed: bool) -> str | None:
-    if not os.path.isfile(path):  # Reading a pipe would wait for ever.
+    if not files.is_file(path):
         return None
     ends = text.ends_of(path)
     if is_needed and not ends.strip() and not path.lower().endswith(".csv"):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from official import files
 from official.datasets import folders
 from official.datasets.formats import cifar, class_splits, idx, record_files, record_layouts
 from official.datasets.formats.class_splits import Splits
@@ -28,7 +29,7 @@ def find(
     nested = list(folders.nested(listing.root))
     if data_format in ("auto", "tfds"):
         for folder in nested:
-            if all((folder / name).exists() for name in _TFDS_FILES):
+            if all(files.exists(folder / name) for name in _TFDS_FILES):
                 return _tensorflow_datasets(folder, skip_bad_files)
 
     # A file of records may be called "train", as CIFAR-100's is, so records come first.
@@ -58,4 +59,4 @@ def _tensorflow_datasets(folder: Path, skip_bad_files: bool) -> Packed:
 
 
 def _matching(folder: Path, *patterns: str) -> list[Path]:
-    return [path for pattern in patterns for path in folder.glob(pattern)]
+    return [path for path in folders.files_in(folder) if any(map(path.match, patterns))]

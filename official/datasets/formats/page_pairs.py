@@ -1,13 +1,15 @@
 """The examples of a segmentation data set, before any is decoded, and how to read one."""
 
 import contextlib
+import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from official.datasets import sharing
 from official.datasets.formats import masks, pages, pictures
 from official.datasets.formats.class_list import ClassList
 from official.datasets.formats.drawn_masks import DrawnMask
@@ -53,13 +55,35 @@ class PairedDataset(NamedTuple):
         return numbers if are_few or self.folders_are_kinds else np.zeros_like(numbers)
 
 
+def possible_stacks(paths: Sequence[str]) -> set[str]:
+    """The TIFFs, and the files that cannot be read. The workers share the looking."""
+
+    def may_be_one(path: str) -> list[bool]:
+        try:
+            return [pages.is_tiff(path)]
+        except UserError:
+            return [True]
+
+    return set(itertools.compress(paths, sharing.map_headers(may_be_one, paths).ravel()))
+
+
 def of_files(
-    image: str, mask_paths: Sequence[str], classes: ClassList | None, skip_bad_files: bool
+    image: str,
+    mask_paths: Sequence[str],
+    classes: ClassList | None,
+    skip_bad_files: bool,
+    may_be_stacks: Container[str] | None = None,
 ) -> list[PagePair]:
-    """Each slice of a TIFF stack is an example. An image without masks is all background."""
+    """Each slice of a TIFF stack is an example. An image without masks is all background.
+
+    `may_be_stacks` is what `possible_stacks` has returned, if it has been asked.
+    """
     if not mask_paths:
         return [PagePair(Page(image), DrawnMask(image))]
     paths = (image, *mask_paths)
+    if may_be_stacks is not None and not any(path in may_be_stacks for path in paths):
+        first, mask, *more = map(Page, paths)
+        return [PagePair(first, mask, tuple(more), classes)]
     stacks = _list_what_can_be(paths) if skip_bad_files else list(map(pages.list_pages, paths))
     for path, stack in zip(paths, stacks, strict=True):
         if len(stack) != len(stacks[0]):

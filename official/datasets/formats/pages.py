@@ -1,6 +1,7 @@
 """Reads images of any channel count and depth, and the slices of TIFF stacks."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
@@ -8,9 +9,10 @@ import imagecodecs
 import numpy as np
 from PIL import ImageOps
 
+from official import files
 from official.datasets import images
 from official.datasets.formats import tiff, tiff_directories
-from official.errors import FIX_OR_REMOVE, UserError
+from official.errors import FIX_OR_REMOVE, RunError, UserError
 
 __all__ = ["Page", "convert", "list_pages", "read"]
 
@@ -161,8 +163,8 @@ def _read_values(page: Page) -> np.ndarray:
         if image.mode == "F" or image.mode.startswith("I"):
             return np.asarray(ImageOps.exif_transpose(image))
     if start.startswith(_PNG_SIGNATURE) and start[_PNG_DEPTH_AND_COLOUR] in (_DEEP_RGB, _DEEP_RGBA):
-        with open(page.path, "rb") as file:  # Pillow would keep only the upper 8 bits.
-            return imagecodecs.png_decode(file.read())[..., :3]
+        # Pillow would keep only the upper 8 bits.
+        return imagecodecs.png_decode(files.read_bytes(page.path))[..., :3]
     return images.read(page.path, number)
 
 
@@ -196,15 +198,23 @@ def is_npy(path: str) -> bool:
 
 def read_npy(path: str) -> np.ndarray:
     """Returns the numbers in a .npy file, as [height, width] or [height, width, channels]."""
-    with reporting_read_errors(path):
-        # Mapping the file lets its size be checked before it is loaded.
-        mapped = np.load(path, mmap_mode="r", allow_pickle=False)
-        is_numeric = mapped.dtype.kind in "buif"  # Boolean, unsigned, signed or float.
-        if mapped.ndim not in (2, 3) or not is_numeric:
-            shape = f"{mapped.dtype} {mapped.shape}"
-            raise ValueError(f"it holds {shape}, not height x width x channels")
-        images.check_size(path, height=mapped.shape[0], width=mapped.shape[1])
-        return np.array(mapped)
+    with reporting_read_errors(path), files.open_bytes(path) as file:
+        # The header is read first, so that the size is checked before anything is loaded.
+        is_first_version = np.lib.format.read_magic(file) == (1, 0)
+        read_header = (
+            np.lib.format.read_array_header_1_0
+            if is_first_version
+            else np.lib.format.read_array_header_2_0
+        )
+        shape, _, dtype = read_header(file)
+        is_numeric = dtype.kind in "buif"  # Boolean, unsigned, signed or float.
+        if len(shape) not in (2, 3) or not is_numeric:
+            raise ValueError(f"it holds {dtype} {shape}, not height x width x channels")
+        images.check_size(path, height=shape[0], width=shape[1])
+        if math.prod(shape) * dtype.itemsize > files.size(path):
+            raise ValueError("it is cut off")
+        file.seek(0)
+        return np.load(file, allow_pickle=False)
 
 
 def is_tiff(path: str) -> bool:
@@ -218,8 +228,8 @@ def is_plain_png(path: str) -> bool:
 
 
 def _start_of(path: str) -> bytes:
-    with reporting_read_errors(path), open(path, "rb", buffering=0) as file:
-        return file.read(32)
+    with reporting_read_errors(path):
+        return files.read_bytes(path, range(32))
 
 
 @contextlib.contextmanager
@@ -227,7 +237,7 @@ def reporting_read_errors(name: object) -> Iterator[None]:
     """Turns what a decoder raises for a damaged file, which may be anything, into a `UserError`."""
     try:
         yield
-    except UserError:
+    except RunError:
         raise
     except Exception as error:
         raise UserError(f"{name} cannot be read ({error}).", advice=FIX_OR_REMOVE) from None

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from official.datasets import file_hashes, folder_flags, folders, hashing
+from official.datasets import fetching, file_hashes, folder_flags, folders, hashing
 from official.datasets.caching import ExampleCache
 from official.datasets.entries import Entries
 from official.datasets.formats import depths, mask_codings, masks, page_pairs, pages, pair_decoding
@@ -137,7 +137,7 @@ class PairedFiles(Source):
 
         def with_tensorflow() -> pair_decoding.Decoded:
             try:
-                contents = tf.io.read_file(image_path), tf.io.read_file(mask_path)
+                contents = fetching.read_file(image_path), fetching.read_file(mask_path)
                 decoded = pair_decoding.decode(*contents, self._channels, dtype, self._coding)
             except tf.errors.OpError:  # Only outside a graph. Python's readers name the file.
                 self._read(index)

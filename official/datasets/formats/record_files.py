@@ -9,6 +9,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
+from official import files
 from official.datasets import folders, tables
 from official.datasets.formats import class_splits, record_index, record_layouts
 from official.datasets.formats.class_splits import Splits
@@ -73,9 +74,9 @@ def read_splits(
 
 
 def _holds_records(path: str) -> bool:
-    if not Path(path).is_file():  # Reading a pipe would wait for ever.
+    if not files.is_file(path):
         return False
-    with contextlib.suppress(OSError, zlib.error), open(path, "rb") as file:
+    with contextlib.suppress(OSError, zlib.error), files.open_bytes(path) as file:
         start = file.read(_BYTES_SNIFFED)
         if record_index.is_header(start):
             return True

@@ -91,7 +91,7 @@ def first_features(shard: Path) -> Mapping[str, tf.train.Feature]:
 
 def _signature(shard: Path) -> str:
     """Tells a shard from others of its name, on any host, by its size and its last bytes."""
-    with _reporting_read_errors(shard), shard.open("rb") as file:
+    with _reporting_read_errors(shard), files.open_bytes(shard) as file:
         size = file.seek(0, os.SEEK_END)
         file.seek(max(size - _SAMPLE_BYTES, 0))
         return f"{shard.name} {size} {file.read().hex()}"
@@ -107,9 +107,7 @@ def _reporting_read_errors(shard: Path) -> Iterator[None]:
 
 def _cache_path(shard: Path, keys: Keys) -> Path:
     """The path changes whenever the shard does, so a stale index is never read."""
-    status = shard.stat()
-    stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    identity = f"{_INDEX_VERSION} {shard.resolve()} {stamp} {keys}"
+    identity = f"{_INDEX_VERSION} {files.stamp(shard)} {keys}"
     return files.cache_folder() / "record-indexes" / f"{digest([identity])}.npz"
 
 
@@ -153,9 +151,9 @@ def _scan(shard: Path, keys: Keys) -> ShardIndex:
 
 def _records(shard: Path) -> Iterator[tuple[int, bytes, bool]]:
     """Yields the offset and the content of each record, and whether that fits its checksum."""
-    shard_bytes = shard.stat().st_size
+    shard_bytes = files.size(shard)
     cut_off_message = f"{shard} is cut off, damaged or compressed. Give whole, plain TFRecords."
-    with shard.open("rb") as file:
+    with files.open_bytes(shard) as file:
         while file.tell() < shard_bytes:
             header = file.read(_HEADER.size)
             if not is_header(header):

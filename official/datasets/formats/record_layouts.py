@@ -6,13 +6,13 @@ tensorflow-datasets  cifar10-train.tfrecord-00000-of-00001, dataset_info.json, f
 
 import collections
 import json
-import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from official import files
 from official.datasets import folders, text
 from official.datasets.formats.class_splits import Split, Splits
 from official.datasets.formats.records import Keys, RecordSource
@@ -65,7 +65,7 @@ def read_tensorflow_datasets(root: Path, skip_bad_files: bool = False) -> Splits
     Returns:
         The splits that are labelled, or nothing if this is no such folder.
     """
-    if not ((root / "dataset_info.json").exists() and (root / "features.json").exists()):
+    if not (files.exists(root / "dataset_info.json") and files.exists(root / "features.json")):
         return {}
     features = _read_features(root / "features.json")
     keys = Keys(
@@ -92,7 +92,7 @@ def read_tensorflow_datasets(root: Path, skip_bad_files: bool = False) -> Splits
         )
     name_by_label = {label: str(label) for label in range(largest_label + 1)}
     names_path = root / f"{keys.label}.labels.txt"
-    if os.path.exists(names_path) and folders.is_own(names_path, root):
+    if files.exists(names_path) and folders.is_own(names_path, root):
         name_by_label.update(enumerate(text.read_lines(names_path)))
     return {
         use: Split(source, source.labels, name_by_label, [shards[use]], _is_test(shards[use]))

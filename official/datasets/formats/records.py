@@ -7,11 +7,13 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
+from official import files
+from official.datasets import fetching
 from official.datasets.cropping import Croppable, Encoded, ImageSource
 from official.datasets.entries import Entries
 from official.datasets.formats import record_index
 from official.datasets.formats.record_index import Keys
-from official.datasets.source import Example, digest, on_host
+from official.datasets.source import Example, FilePart, digest, on_host
 from official.errors import UserError
 
 __all__ = ["Keys", "RecordSource"]
@@ -43,7 +45,7 @@ class RecordSource(ImageSource):
         self._rows = np.concatenate([index.rows for index in indexes])
         self._hashes = np.concatenate([index.hashes for index in indexes])
 
-        content_offsets, _lengths, labels = self._rows.T
+        content_offsets, lengths, labels = self._rows.T
         is_damaged = labels == record_index.DAMAGED
         if is_damaged.any() and not skip_bad_files:
             raise UserError(
@@ -57,11 +59,13 @@ class RecordSource(ImageSource):
                 f"{self.name(first)} has the label {labels[first]}, which does not fit 32 bits.",
                 advice="Number the classes anew.",
             )
+        lengths = np.where(is_damaged, 1, lengths)  # So it cannot be parsed, wherever it is read.
         self.labels = np.where(is_damaged, labels.max(initial=0), labels).astype(np.int32)
         shard_numbers = np.repeat(np.arange(len(shards)), shard_sizes)
         numbers_in_shard = np.arange(len(labels)) - self._shard_starts[shard_numbers]
-        record_offsets = content_offsets - record_index.HEADER_BYTES
-        self._places = on_host(np.stack([shard_numbers, numbers_in_shard, record_offsets], axis=1))
+        self._places = on_host(
+            np.stack([shard_numbers, numbers_in_shard, content_offsets, lengths], axis=1)
+        )
         self._paths = on_host([os.fsencode(shard) for shard in shards])
         self._label_tensor = on_host(self.labels)
         self.class_names: dict[int, str] = {}
@@ -73,10 +77,10 @@ class RecordSource(ImageSource):
         return len(self._rows)
 
     def open(self, index: tf.Tensor) -> tuple[Croppable, Example]:
-        shard_number, number_in_shard, offset = tf.unstack(tf.gather(self._places, index))
+        shard_number, number_in_shard, offset, length = tf.unstack(tf.gather(self._places, index))
         path = tf.gather(self._paths, shard_number)
         image_feature = {self._keys.image: tf.io.FixedLenFeature([], tf.string)}
-        features = tf.io.parse_single_example(_read_record(path, offset), image_feature)
+        features = tf.io.parse_single_example(_read_record(path, offset, length), image_feature)
         name = tf.strings.join(["Record ", tf.strings.as_string(number_in_shard), " of ", path])
         image = Encoded(features[self._keys.image], name)
         return image, {"label": tf.gather(self._label_tensor, index)}
@@ -94,17 +98,29 @@ class RecordSource(ImageSource):
         labels = (self.class_names.get(label) or str(label) for label in self.labels.tolist())
         return Entries.of("images", names, self._hashes, labels)
 
+    def file_of(self, index: int) -> FilePart | None:
+        offset, length, _ = self._rows[index].tolist()
+        return str(self._shards[self._shard_of(index)]), range(offset, offset + length)
+
+    def _shard_of(self, index: int) -> int:
+        return int(np.searchsorted(self._shard_starts, index, side="right")) - 1
+
     def name(self, index: int) -> str:
-        shard_number = int(np.searchsorted(self._shard_starts, index, side="right")) - 1
+        shard_number = self._shard_of(index)
         index_in_shard = index - self._shard_starts[shard_number]
         return f"Record {index_in_shard} of {self._shards[shard_number]}"
 
 
-def _read_record(path: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
-    """Returns the content of the record that starts at `offset`, once its checksum is verified."""
+def _read_record(path: tf.Tensor, offset: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+    """Returns the content of a record, which lies at `offset`, once that is known to be whole."""
+    if files.reads_to_overlap():  # A bucket gives only the version whose checksums were verified.
+        return fetching.read_span(path, offset, offset + length)
     # `tf.data.TFRecordDataset` has no argument for the offset, though its op does.
     records = tf.raw_ops.TFRecordDatasetV2(
-        filenames=path, compression_type="", buffer_size=_BUFFER_BYTES, byte_offsets=offset
+        filenames=path,
+        compression_type="",
+        buffer_size=_BUFFER_BYTES,
+        byte_offsets=offset - record_index.HEADER_BYTES,
     )
     one_string = {"output_types": [tf.string], "output_shapes": [[]]}
     first = tf.raw_ops.TakeDataset(input_dataset=records, count=1, **one_string)

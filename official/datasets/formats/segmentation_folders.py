@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+from official import files
 from official.datasets import folders, progress
 from official.datasets.formats import (
     assembly,
@@ -60,7 +61,7 @@ def find(
         data_format: "masks", or a format of outlines. By default, the folder must have only one.
         label_column: The attribute that names the class of VIA's regions.
     """
-    if data_dir.is_file():
+    if files.is_file(data_dir):
         raise UserError(
             f"{data_dir} is a file.", advice="Give --data_dir the folder that holds the data."
         )
@@ -134,13 +135,15 @@ def _with_mask_files(
     found = assembly.assemble(
         listing, reading.using(lists.files), how_to_use=_HOW_TO_USE, skip_bad_files=skip_bad_files
     )
+    used = [record for records in found.splits.values() for record in records]
+    stacks = page_pairs.possible_stacks([*(r.image for r in used), *assembly.files_of(used)])
     splits: dict[str, list[PagePair]] = {}
     for use, records in found.splits.items():
         splits[use] = []
         for record in progress.over(records, "Counting slices"):
             listed = lists.of(record.annotation[0]) if record.annotation else None
             splits[use] += page_pairs.of_files(
-                record.image, record.annotation, listed, skip_bad_files
+                record.image, record.annotation, listed, skip_bad_files, stacks
             )
 
     all_pairs = [pair for pairs in splits.values() for pair in pairs]

@@ -7,13 +7,13 @@ for each file, since a TIFF itself only leads from each page to the next.
 import functools
 import logging
 import math
-import os
 from typing import NamedTuple
 
 import numpy as np
 import tifffile
 from tifffile import PHOTOMETRIC
 
+from official import files
 from official.datasets import images
 
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # What matters comes as an exception.
@@ -54,7 +54,7 @@ def first_page(path: str, number: int) -> int:
 def read(path: str, number: int) -> Plane | None:
     """Returns None for a plane that needs a viewer's conversions, such as one in CMYK."""
     place = _places(path)[number]
-    with tifffile.TiffFile(path) as tiff:
+    with files.open_bytes(path) as file, tifffile.TiffFile(file) as tiff:
         pages = [_page_at(tiff, offset) for offset in place.directories]
         page = pages[0]
         images.check_size(path, page.imagelength, page.imagewidth)
@@ -77,14 +77,13 @@ def read(path: str, number: int) -> Plane | None:
 
 
 def _places(path: str) -> list[_Place]:
-    status = os.stat(path)
-    return _index(path, (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns))
+    return _index(path, files.stamp(path))
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _index(path: str, version: tuple[int, ...]) -> list[_Place]:
+def _index(path: str, version: tuple[object, ...]) -> list[_Place]:
     """`version` only keeps a file that has changed from getting its old index."""
-    with tifffile.TiffFile(path) as tiff:
+    with files.open_bytes(path) as file, tifffile.TiffFile(file) as tiff:
         if not tiff.pages:
             raise ValueError("it is cut off before its first page")
         # Thumbnails and the smaller levels of a pyramid repeat a picture.

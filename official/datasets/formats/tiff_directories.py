@@ -3,11 +3,12 @@
 import numpy as np
 import tifffile
 
+from official import files
 from official.datasets import images
 
 
 def count(path: str) -> int:
-    with tifffile.TiffFile(path) as tiff:
+    with files.open_bytes(path) as file, tifffile.TiffFile(file) as tiff:
         if not tiff.pages:
             raise ValueError("it is cut off before its first page")
         return len(tiff.pages)
@@ -15,7 +16,7 @@ def count(path: str) -> int:
 
 def read_beyond_pillow(path: str, number: int) -> np.ndarray | None:
     """Returns [height, width, channels], or None for grey and 8-bit colour, which Pillow reads."""
-    with tifffile.TiffFile(path) as tiff:
+    with files.open_bytes(path) as file, tifffile.TiffFile(file) as tiff:
         stored = tiff.pages[number].aspage()
         has_alpha = any(stored.extrasamples)  # 0 is an extra channel that is not alpha.
         is_colour = stored.photometric > 1 and (has_alpha or not stored.extrasamples)

@@ -6,9 +6,9 @@ val/val_annotations.txt    Each line has a file name, its WordNet id and a box.
 words.txt                  Each line has a WordNet id and its synonyms. It is optional.
 """
 
-import os
 from pathlib import Path
 
+from official import files
 from official.datasets import folders, text
 from official.datasets.formats import class_folders, class_splits
 from official.datasets.formats.class_splits import Names, Split, Splits
@@ -31,7 +31,7 @@ def read(listing: Listing) -> Reading[Names] | None:
                 Record[Names](str(path), (split.names[label],), split=_SPLIT_NAMES[use])
                 for use, split in splits.items()
                 for path, label in zip(split.files[0], split.labels.tolist(), strict=True)
-                if path in listed or not os.path.exists(path)  # Reading it names a missing one.
+                if path in listed or not files.exists(path)  # Reading it names a missing one.
             ]
             other_files = listing.with_suffix("words.txt", _ANNOTATIONS)
             boxes = listing.with_suffix("_boxes.txt")
@@ -51,7 +51,7 @@ def read_splits(root: Path) -> Splits:
     """
     train_folder = folders.child(root, ["train"])
     val_folder = folders.child(root, ["val"])
-    if train_folder is None or val_folder is None or not (val_folder / _ANNOTATIONS).exists():
+    if train_folder is None or val_folder is None or not files.exists(val_folder / _ANNOTATIONS):
         return {}
 
     name_by_id = _read_class_names(root / "words.txt")
@@ -100,7 +100,7 @@ def _read_annotations(path: Path, images_folder: Path) -> dict[str, list[str]]:
 
 def _read_class_names(path: Path) -> dict[str, str]:
     """Names each class by its id and first synonym. The id tells two kinds of "crane" apart."""
-    if not (path.exists() and folders.is_own(path, path.parent)):
+    if not (files.exists(path) and folders.is_own(path, path.parent)):
         return {}
     name_by_id = {}
     for line in text.read_lines(path):

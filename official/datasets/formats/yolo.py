@@ -8,6 +8,7 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 
+from official import files
 from official.datasets import folders, progress
 from official.datasets.formats import pictures, yolo_layout, yolo_lines, yolo_names
 from official.datasets.formats.image_index import ImageIndex
@@ -28,7 +29,7 @@ def find(listing: Listing) -> list[str]:
     if not (configs or texts):
         return []
     paths = list(filter(ImageIndex(listing).has_partner, texts))
-    filled = filter(os.path.getsize, filter(os.path.isfile, paths))
+    filled = filter(files.size, filter(files.is_file, paths))
     first_few = (path for path, _ in zip(filled, range(_FILES_SNIFFED), strict=False))
     return [*configs, *paths] if configs or any(map(yolo_lines.has_objects, first_few)) else []
 
@@ -57,12 +58,12 @@ def read(listing: Listing, paths: Sequence[str], request: Request) -> Reading[Ob
 
 
 def label_files_by_image(listing: Listing, index: ImageIndex) -> dict[str, str]:
-    files: dict[str, str] = {}
+    by_image: dict[str, str] = {}
     for path in listing.with_suffix(".txt"):
         image = index.partner_of(path)
-        if image and (other := files.setdefault(image, path)) != path:
+        if image and (other := by_image.setdefault(image, path)) != path:
             raise UserError(f"Both {other} and {path} could label {image}.", advice="Remove one.")
-    return files
+    return by_image
 
 
 def read_records(

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from official import files
 from official.datasets import folders, tables, text
 from official.datasets.formats import name_lists
 from official.datasets.formats.image_index import ImageIndex
@@ -59,18 +60,18 @@ def find(
     if not isinstance(config, dict):
         raise UserError(f"{path} must have the keys train, val and names.", advice="Fix it.")
     entries = {folders.split_named(key): config[key] for key in config if _is_split(key, config)}
-    files = [path]
+    used_files = [path]
     images: dict[str | None, list[str]] = {}
     for split, entry in folders.only_used(entries).items():
         places = [_resolve(each, config.get("path"), path, listing) for each in _as_list(entry)]
-        files += filter(os.path.isfile, places)
+        used_files += filter(files.is_file, places)
         found = (image for place in places for image in images_of(place, listing, index))
         paths = list(dict.fromkeys(found))
         # Many examples evaluate on their training images. A part of those is then held out.
         if paths and paths != images.get("train"):
             images[split] = paths
     images = images or _by_folder(listing, labelled)
-    return Layout(images, path, _names_in_config(config, path), files, "kpt_shape" in config)
+    return Layout(images, path, _names_in_config(config, path), used_files, "kpt_shape" in config)
 
 
 def with_listed_backgrounds(layout: Layout, listing: Listing, index: ImageIndex) -> Layout:
@@ -112,7 +113,7 @@ def _resolve(entry: Any, root: Any, config_file: str, listing: Listing) -> str:
         )
     for ending in _endings(root_parts, _parts(entry)):
         found_near, found_below = (
-            [place for base in bases if os.path.exists(place := base.joinpath(*ending))]
+            [place for base in bases if files.exists(place := base.joinpath(*ending))]
             for bases in (near, below)
         )
         if len(found_below) > 1 and not found_near:
@@ -145,7 +146,7 @@ def _endings(root: list[str], entry: list[str]) -> Iterator[list[str]]:
 
 def images_of(place: str, listing: Listing, index: ImageIndex) -> list[str]:
     """Those in a folder, or those that a list names."""
-    if os.path.isdir(place):
+    if files.is_dir(place):
         folder = os.path.join(os.path.normpath(place), "").removeprefix("./")
         return [
             path for path in listing.with_suffix(*folders.IMAGE_SUFFIXES) if path.startswith(folder)

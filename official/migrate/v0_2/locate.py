@@ -8,6 +8,7 @@ import urllib.parse
 from collections.abc import Mapping
 from pathlib import Path
 
+from official import files
 from official.datasets import folders
 from official.errors import UserError
 from official.migrate.v0_2 import images
@@ -18,8 +19,8 @@ _MOST_FOLDERS = 20  # A level with more holds images, not annotations.
 
 def annotation_files(root: Path, named: Mapping[str, Path]) -> dict[str, Path]:
     """Adds to the `named` files those for "train" and "eval". One of no split is for training."""
-    level, found = [root], [root] if root.is_file() else []
-    for _ in range(3 if root.is_dir() else 0):
+    level, found = [root], [root] if files.is_file(root) else []
+    for _ in range(3 if files.is_dir(root) else 0):
         found += [p for folder in level for p in folders.files_in(folder) if _may_be_coco(p)]
         level = [below for folder in level for below in folders.folders_in(folder)][:_MOST_FOLDERS]
     found = [path for path in found if path not in named.values()]
@@ -88,9 +89,9 @@ def _may_be_coco(path: Path) -> bool:
     """Goes by the two ends of the file, where COCO's keys are, in any encoding."""
     if path.suffix.lower() != ".json" or path.name.lower().startswith(_OTHER_TASKS):
         return False
-    with path.open("rb") as file:
+    with files.open_bytes(path) as file:
         ends = file.read(1 << 16)
-        file.seek(max(path.stat().st_size - (1 << 16), 0))
+        file.seek(max(files.size(path) - (1 << 16), 0))
         ends = (ends + file.read()).replace(b"\0", b"")
     return not ends.strip() or bool(re.search(rb'"(images|annotations|categories)"\s*:\s*\[', ends))
 

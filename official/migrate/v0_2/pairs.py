@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from official import files
 from official.datasets import folders, text
 from official.errors import UserError
 from official.migrate.v0_2 import images
@@ -34,7 +35,7 @@ Pair = tuple[str, str]  # The paths of an image and its mask.
 def find(data_dir: Path) -> dict[str, list[Pair]]:
     """Returns the pairs of "train", "eval" or both."""
     folder = data_dir
-    while folder.is_dir():
+    while files.is_dir(folder):
         if found := _voc(folder) or _split_folders(folder) or _unsplit(folder):
             return found
         if len(inner := folders.folders_in(folder)) != 1:
@@ -57,7 +58,7 @@ def _voc(root: Path) -> dict[str, list[Pair]]:
     found = {}
     for use, names in _SPLITS.items():
         lists = (root / "ImageSets/Segmentation" / f"{name}.txt" for name in names)
-        if listing := next(filter(Path.exists, lists), None):
+        if listing := next(filter(files.exists, lists), None):
             wanted = [folders.plain(line).lower() for line in text.read_lines(listing)]
             if missing := [name for name in wanted if name not in by_name]:
                 raise UserError(f"{listing} names {missing[0]}, which has no mask in {masks}.")

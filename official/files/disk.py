@@ -1,4 +1,4 @@
-"""Writing files so that a crash or a full disk never leaves half of one, or costs an earlier one.
+"""Writes and locks on a disk.
 
 Everything is first written into a hidden folder beside its place, and renamed once it is on disk.
 """
@@ -7,7 +7,7 @@ import contextlib
 import ctypes
 import errno
 import filecmp
-import json
+import logging
 import os
 import secrets
 import shutil
@@ -15,7 +15,6 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 try:
     import fcntl
@@ -24,7 +23,7 @@ except ImportError:
 
 from official.errors import UserError
 
-__all__ = ["cache_folder"]
+log = logging.getLogger(__name__)
 
 PARTIAL = ".partial-"
 EARLIER = "earlier"  # The folder in which `publishing` keeps what it replaces.
@@ -55,19 +54,16 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which takes the place of `path` once it is whole on disk."""
-    with writing(path), _staging(path.parent) as staged:
-        yield staged / path.name
-        _move_files(staged, path.parent)
+def staging(folder: Path) -> Iterator[Path]:
+    """Yields a folder to write into, whose files go to `folder` once all are whole on disk."""
+    with _staging(folder) as staged:
+        yield staged
+        _move_files(staged, folder)
 
 
 @contextlib.contextmanager
 def publishing(folder: Path) -> Iterator[Path]:
-    """Yields a folder to write into, whose files go to `folder` once all are whole on disk.
-
-    A file that is replaced by a different one is kept, under `EARLIER`.
-    """
+    """As `staging`, but a file that is replaced by a different one is kept, under `EARLIER`."""
     with contextlib.ExitStack() as stack:
         with writing(folder):
             staged = stack.enter_context(_staging(folder))
@@ -86,27 +82,31 @@ def replacing_folder(folder: Path) -> Iterator[Path]:
     place = folder.resolve()
     is_movable = not os.path.ismount(place) and not Path.cwd().is_relative_to(place)
     may_swap = is_movable and (not place.exists() or os.access(place.parent, os.W_OK))
-    with writing(folder), _staging(place.parent if may_swap else place) as staging:
-        staged = staging / place.name
+    with writing(folder), _staging(place.parent if may_swap else place) as hidden:
+        staged = hidden / place.name
         staged.mkdir()
         yield staged
         if not (may_swap and _swap(staged, place)):
             _move_files(staged, place)
 
 
-def write_bytes(path: Path, content: bytes) -> None:
-    with replacing(path) as partial:
-        partial.write_bytes(content)
-
-
-def write_json(path: Path, value: Any) -> None:
-    write_bytes(path, as_json(value))
-
-
-def publish_json(path: Path, value: Any) -> None:
-    """As `write_json`, but a different earlier file is kept."""
-    with publishing(path.parent) as staged, writing(path):
-        (staged / path.name).write_bytes(as_json(value))
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Makes `folder` and keeps other runs from writing to it. The lock dies with the process."""
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / ".lock").open("a")
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(
+                f"Another run is writing to {folder}.",
+                advice="Wait for it, or use another --model_dir.",
+            ) from None
+        except OSError:
+            log.warning(f"The file system of {folder} has no locks. Run one job in it at a time.")
+        yield
 
 
 def append_bytes(path: Path, content: bytes) -> None:
@@ -121,11 +121,6 @@ def append_bytes(path: Path, content: bytes) -> None:
             with contextlib.suppress(OSError):
                 os.truncate(path, size)
             raise
-
-
-def append_json(path: Path, value: Any) -> None:
-    """Adds a line to a file of JSON lines."""
-    append_bytes(path, json.dumps(value).encode() + b"\n")
 
 
 def leads_out(path: str | Path, folder: Path) -> bool:
@@ -145,15 +140,6 @@ def remove_partials(folder: Path) -> None:
 def time_stamp() -> str:
     """The random part keeps apart what starts in the same second, as the runs of a sweep do."""
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
-
-
-def cache_folder() -> Path:
-    """Where downloads and indexes are kept between runs."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "samestep"
-
-
-def as_json(value: Any) -> bytes:
-    return json.dumps(value, indent=2).encode() + b"\n"
 
 
 @contextlib.contextmanager
@@ -179,7 +165,7 @@ def _remove_abandoned(folder: Path) -> None:
                 shutil.rmtree(staged)  # It refuses a link.
 
 
-def _files_below(folder: Path) -> list[Path]:
+def files_below(folder: Path) -> list[Path]:
     """Their paths from `folder`. The deepest come first, since the others may refer to them."""
     paths = [path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()]
     return sorted((path.relative_to(folder) for path in paths), key=lambda path: -len(path.parts))
@@ -187,7 +173,7 @@ def _files_below(folder: Path) -> list[Path]:
 
 def _keep_earlier(staged: Path, folder: Path) -> None:
     kept = staged / EARLIER / time_stamp()
-    for name in _files_below(staged):
+    for name in files_below(staged):
         earlier = folder / name
         if earlier.is_file() and not filecmp.cmp(earlier, staged / name, shallow=False):
             (kept / name).parent.mkdir(parents=True, exist_ok=True)
@@ -196,7 +182,7 @@ def _keep_earlier(staged: Path, folder: Path) -> None:
 
 def _move_files(staged: Path, folder: Path) -> None:
     """All that needs room on the disk is done before the first file is replaced."""
-    names = _files_below(staged)
+    names = files_below(staged)
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         if not (staged / name).is_symlink():

@@ -1,0 +1,1 @@
+"""Measures training from a bucket, with a real S3 server on loopback."""

@@ -1,0 +1,1 @@
+"""Files in S3 and Google Cloud Storage. Only `official.files` imports this."""

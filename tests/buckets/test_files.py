@@ -1,0 +1,96 @@
+"""A bucket behaves as a disk does, through faults too. AWS's own client checks the objects."""
+
+import io
+import itertools
+import random
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from official import files
+from official.errors import RunError, UserError
+from official.files.buckets import client, lease
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_writes_leave_what_they_leave_on_disk(server, proxy, prefix, url, seed):
+    rng, folders = random.Random(seed), (Path("disk"), Path(url))
+    proxy.faults_every = 40
+    with files.locked(folders[0]), files.locked(folders[1]):
+        for _ in range(60):
+            name = rng.choice(["a", "b c", "sub/é+%41#", "sub/deep/d"])
+            content = rng.randbytes(rng.choice([0, 1, 5000]))
+            act = rng.choice([files.write_bytes, files.append_bytes, lambda p, _: files.remove(p)])
+            for folder in folders:
+                act(folder / name, content)
+            seen = [files.is_file(f / name) and files.read_bytes(f / name) for f in folders]
+            assert seen[0] == seen[1]
+    on_disk = {str(p): (folders[0] / p).read_bytes() for p in files.files_below(folders[0])}
+    del on_disk[".lock"]
+    assert {name: server.read(f"{prefix}/{name}") for name in server.names(prefix)} == on_disk
+
+
+def test_seeking_and_reading_through_faults(server, proxy, prefix, url):
+    rng = random.Random(0)
+    content = rng.randbytes(700_000)
+    server.write(f"{prefix}/blob", content)
+    proxy.faults_every = 10
+    with files.open_bytes(f"{url}/blob") as ours, io.BytesIO(content) as reference:
+        for _ in range(60):
+            place, count = rng.randrange(710_000), rng.choice([0, 7, 90_000])
+            assert ours.seek(place) == reference.seek(place)
+            assert ours.read(count) == reference.read(count)
+    assert len(proxy.faults) == 4
+
+
+def test_a_large_file_arrives_whole_through_faults(server, proxy, prefix, url):
+    content = random.Random(0).randbytes(23_000_000)
+    proxy.faults_every = 10
+    for _ in range(2):
+        files.write_bytes(Path(url, "large"), content)
+    assert server.read(f"{prefix}/large") == content
+    assert len(proxy.faults) == 4
+
+
+def test_a_listing_has_all_its_pages_and_is_made_once(server, proxy, prefix, url):
+    names = [f"{number:04}.jpg" for number in range(1100)]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda name: server.write(f"{prefix}/a/{name}", b"x"), names))
+    server.write(f"{prefix}/empty/", b"")  # As a console makes a folder.
+    server.write(f"{prefix}-other/b.jpg", b"x")
+    files.list_once(url)
+    assert sorted(entry.name for entry in files.scan(f"{url}/a")) == names
+    assert files.size(f"{url}/a/0007.jpg") == 1
+    assert not files.exists(f"{url}/b.jpg")
+    assert len(proxy.requests) == 2
+
+
+def test_a_slow_upload_stalls_no_write(server, proxy, prefix, url):
+    proxy.stalls = lambda request: request.target.endswith("/0")
+    with files.locked(Path(url)):
+        files.write_bytes(Path(url, "0"), b"first")
+        assert proxy.has_stalled.wait(30)
+        for earlier, later in itertools.pairwise(range(5)):
+            files.write_bytes(Path(url, str(later)), b"later")
+            files.remove(Path(url, str(earlier)))
+        assert server.names(prefix) == [".lock"]
+        proxy.resume.set()
+    assert server.names(prefix) == ["4"]
+
+
+def test_two_runs_cannot_share_a_folder(url):
+    with files.locked(Path(url)), pytest.raises(UserError, match="Another run is writing to s3://"):
+        lease.Lease(client.locate(url))
+    with files.locked(Path(url)):
+        pass
+
+
+def test_a_run_that_was_cut_off_writes_nothing_after_its_successor(url):
+    first = lease.Lease(client.locate(url))
+    first.stop_renewing()
+    second = lease.Lease(client.locate(url))
+    with pytest.raises(RunError, match="Another run has taken over"):
+        first.check()
+    second.check()
+    second.release()
