@@ -34,7 +34,7 @@ class Audit:
 
     def add(self, number: int, batch: GlobalBatch, logs: dict[str, Any], result: Result) -> None:
         """The model must have the weights of this step."""
-        examples = examples_in(batch.fields | {"id": np.arange(batch.size)})
+        examples = examples_in(batch.read().fields | {"id": np.arange(batch.size)})
         figures = {"examples": batch.size, **console.scalars(logs)}
         self._file.add_step(number, list(examples), figures, False, self._model)
         if number == 1 and result.gradients:

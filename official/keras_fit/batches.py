@@ -1,5 +1,6 @@
 """Whatever `Model.fit` takes as data, as epochs of global batches, in the user's process."""
 
+import dataclasses
 import functools
 import itertools
 import logging
@@ -16,6 +17,7 @@ from official.datasets import hashing, order
 from official.datasets.source import Rows
 from official.errors import UserError
 from official.internals import keras_hooks
+from official.keras_fit.sources import Source, Span, is_source
 
 log = logging.getLogger(__name__)
 
@@ -29,13 +31,77 @@ class Draw(NamedTuple):
     first_iteration: int  # The optimizer's, so that a second fit draws other numbers.
 
 
-_FIRST_DRAW = Draw(0, 0)
-
-
 class GlobalBatch(NamedTuple):
     structure: Any  # What the model's step takes, with the names of the fields in their places.
     fields: Rows  # [examples, ...]
     size: int
+    unread: "UnreadRows | None" = None  # For a `Source`. The fields are then only blanks.
+
+    def read(self) -> "GlobalBatch":
+        """The batch with the values of its fields."""
+        return self.unread.read() if self.unread else self
+
+    def row_hashes(self) -> np.ndarray:
+        """uint64 [examples]"""
+        if self.unread and self.unread.hashes is not None:
+            return self.unread.hashes
+        return hashing.of_rows(list(self.read().fields.values()))
+
+
+@dataclasses.dataclass
+class UnreadRows:
+    """The rows of a batch, which whoever computes them is to read."""
+
+    reader: "SourceReader"
+    span: Span
+    hashes: np.ndarray | None = None  # Those of the rows, once they have been read anywhere.
+
+    def read(self) -> GlobalBatch:
+        batch = self.reader.read(self.span)
+        self.hashes = hashing.of_rows(list(batch.fields.values()))
+        return batch
+
+
+class SourceReader:
+    """Makes batches of a source. All have the outline of its first example.
+
+    Args:
+        source: The user's.
+        class_weight: Becomes the sample weights.
+        threads: How many examples are read at once.
+    """
+
+    def __init__(
+        self, source: Source, class_weight: Mapping[int, float] | None, threads: int
+    ) -> None:
+        self._source = source
+        self._class_weight = class_weight
+        self._threads = threads
+        if not len(source):
+            raise UserError("The source has no examples.")
+        self._first = _standardize(source.read(Span(0, 0, False, 0, 1)), class_weight)
+
+    def blank(self, span: Span) -> GlobalBatch:
+        size = span.stop - span.start
+        fields = {
+            name: np.broadcast_to(array, (size, *array.shape[1:]))
+            for name, array in self._first.fields.items()
+        }
+        return GlobalBatch(self._first.structure, fields, size, UnreadRows(self, span))
+
+    def read(self, span: Span) -> GlobalBatch:
+        blank = self.blank(span)._replace(unread=None)
+        if not blank.size:
+            return blank
+        batch = _standardize(self._source.read(span, self._threads), self._class_weight)
+        shapes = [{name: a.shape[1:] for name, a in b.fields.items()} for b in (blank, batch)]
+        if batch.structure != blank.structure or shapes[0] != shapes[1]:
+            raise UserError(
+                f"The source's first example has the shapes {shapes[0]}, but another has "
+                f"{shapes[1]}.",
+                advice="Resize or pad them to one shape.",
+            )
+        return _in_types_of(blank, batch)
 
 
 def unpack(structure: Any, fields: Mapping[str, Any]) -> Any:
@@ -64,41 +130,47 @@ def split_off(data: Any, fraction: float) -> tuple[Any, Any]:
     return keras.utils.unpack_x_y_sample_weight(first), keras.utils.unpack_x_y_sample_weight(last)
 
 
+class Data(NamedTuple):
+    """The arguments of Keras's methods that say what the batches are."""
+
+    fields: tuple[Any, Any, Any]  # x, y and sample_weight. x may be a dataset that holds all.
+    batch_size: int | None  # For arrays and a source of single examples. A dataset has its own.
+    steps: int | None  # The batches of an epoch, after which the next goes on. None is one pass.
+    shuffle: bool | str = False  # For arrays, a source and a `PyDataset`.
+    class_weight: Mapping[int, float] | None = None  # Becomes the sample weights.
+
+
 class Epochs:
     """Goes through the data as Keras does, and makes each element once.
 
     Args:
-        data: (x, y, sample_weight), where x may be a dataset that holds all three.
-        batch_size: For arrays. A dataset has its own batches.
-        steps: The batches of an epoch, after which the next goes on. None is one pass.
-        shuffle: For arrays and a `PyDataset`.
-        draw: Decides the order of arrays.
-        class_weight: Becomes the sample weights.
+        given: The user's.
+        draw: Decides the order of arrays and of a source.
+        read_threads: For a source of single examples.
     """
 
-    def __init__(
-        self,
-        data: Any,
-        batch_size: int | None,
-        steps: int | None,
-        shuffle: bool | str = False,
-        draw: Draw = _FIRST_DRAW,
-        class_weight: Mapping[int, float] | None = None,
-    ) -> None:
+    def __init__(self, given: Data, draw: Draw, read_threads: int) -> None:
+        data, batch_size, steps, shuffle, class_weight = given
         for name, value in (("The batch size", batch_size), ("The number of steps", steps)):
             if value is not None and value < 1:
                 raise UserError(f"{name} is {value}, but must be at least 1.")
         self.are_arrays = _holds_arrays(data[0])
         self.is_generator = isinstance(data[0], Iterator)  # It cannot start again.
-        self.batch_size: int | None = None  # Only arrays have this and the next.
+        self.is_source = is_source(data[0])
+        self.batch_size: int | None = None  # Only arrays and sources have this and the next.
         self.shuffles: bool | None = None
         self._whole: GlobalBatch | None = None
-        if self.are_arrays:
-            whole = self._whole = _standardize(keras.utils.pack_x_y_sample_weight(*data), None)
-            size = batch_size or (ceil_div(whole.size, steps) if steps else _DEFAULT_BATCH_SIZE)
+        if self.are_arrays or self.is_source:
+            rows: GlobalBatch | SourceReader
+            if self.is_source:
+                rows, count = SourceReader(Source(*data), class_weight, read_threads), len(data[0])
+            else:
+                rows = self._whole = _standardize(keras.utils.pack_x_y_sample_weight(*data), None)
+                count = rows.size
+            size = batch_size or (ceil_div(count, steps) if steps else _DEFAULT_BATCH_SIZE)
             self.batch_size = int(size)
             self.shuffles = bool(shuffle) and shuffle != "batch"  # Within a batch, it is no matter.
-            self._adapter = _Arrays(whole, size, self.shuffles, draw)
+            self._adapter = _InOurOrder(rows, count, self.batch_size, self.shuffles, draw)
         else:
             self._adapter = _adapter_of(data, bool(shuffle))
         self.steps = steps
@@ -151,7 +223,7 @@ class Epochs:
 
     def digest_of_arrays(self) -> str | None:
         if self._whole is None:
-            return None
+            return f"{self._adapter.count:,} examples" if self.is_source else None
         hashed = hashing.of_arrays(self._whole.fields.values())
         return f"{self._whole.size:,} examples (digest {hashed[:12]})"
 
@@ -179,7 +251,7 @@ class Epochs:
 
     def _new_pass(self) -> Iterator[GlobalBatch]:
         for element in self._adapter.get_numpy_iterator():
-            yield _standardize(element, self.class_weight)
+            yield element if self.is_source else _standardize(element, self.class_weight)
 
     def _like_first(self, batch: GlobalBatch) -> GlobalBatch:
         """Types may differ, as those of a `PyDataset` do. Sizes may too, but not ranks."""
@@ -191,24 +263,36 @@ class Epochs:
                 f"{ranks[1]}.",
                 advice="Give all batches one structure.",
             )
-        for name, array in batch.fields.items():
-            dtype = first.fields[name].dtype
-            if not np.can_cast(array.dtype, dtype, "same_kind"):
-                raise UserError(f"{name} is {dtype} in the first batch, but later {array.dtype}.")
-            batch.fields[name] = array.astype(dtype, copy=False)
-        return batch
+        return _in_types_of(first, batch)
 
 
-class _Arrays:
+def _in_types_of(first: GlobalBatch, batch: GlobalBatch) -> GlobalBatch:
+    for name, array in batch.fields.items():
+        dtype = first.fields[name].dtype
+        if not np.can_cast(array.dtype, dtype, "same_kind"):
+            raise UserError(f"{name} is {dtype} in the first batch, but later {array.dtype}.")
+        batch.fields[name] = array.astype(dtype, copy=False)
+    return batch
+
+
+class _InOurOrder:
     """What Keras's adapter for arrays does, but by our seed, and with no copy of the whole."""
 
-    def __init__(self, whole: GlobalBatch, batch_size: int, shuffles: bool, draw: Draw) -> None:
-        self._whole = whole
+    def __init__(
+        self,
+        rows: GlobalBatch | SourceReader,
+        count: int,
+        batch_size: int,
+        shuffles: bool,
+        draw: Draw,
+    ) -> None:
+        self.count = count
+        self._rows = rows
         self._batch_size = batch_size
         self._shuffles = shuffles
         self._seed = draw.seed
         self._passes = itertools.count(draw.first_iteration)
-        self.num_batches = ceil_div(whole.size, batch_size)
+        self.num_batches = ceil_div(count, batch_size)
 
     def on_epoch_begin(self) -> None:
         pass
@@ -217,12 +301,19 @@ class _Arrays:
         pass
 
     def get_numpy_iterator(self) -> Iterator[Any]:
-        size = self._whole.size
-        ids = order.epoch_order(self._seed, next(self._passes), size) if self._shuffles else None
-        for start in range(0, size, self._batch_size):
-            rows = slice(start, start + self._batch_size)
-            fields = _take(self._whole.fields, rows if ids is None else ids[rows])
-            yield unpack(self._whole.structure, {k: _in_floatx(v) for k, v in fields.items()})
+        """Yields nests of arrays, or for a source batches that are still to be read."""
+        rows, number = self._rows, next(self._passes)
+        starts = range(0, self.count, self._batch_size)
+        if isinstance(rows, SourceReader):
+            whole_pass = Span(self._seed, number, self._shuffles, 0, self.count)
+            for start in starts:
+                yield rows.blank(whole_pass.part(slice(start, start + self._batch_size)))
+            return
+        ids = order.epoch_order(self._seed, number, self.count) if self._shuffles else None
+        for start in starts:
+            span = slice(start, start + self._batch_size)
+            fields = _take(rows.fields, span if ids is None else ids[span])
+            yield unpack(rows.structure, {k: _in_floatx(v) for k, v in fields.items()})
 
 
 def _holds_arrays(x: Any) -> bool:

@@ -12,14 +12,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from official import errors
+from official import errors, files
 from official.command import resuming
 from official.distribute.layout import Layout
 from official.distribute.watchdog import Watchdog
 from official.errors import Stopped, UserError
 from official.internals import keras_hooks
-from official.keras_fit import batches, executor, identity, pool, tracing
-from official.keras_fit.batches import Draw, Epochs
+from official.keras_fit import batches, executor, identity, own_rows, pool, tracing
+from official.keras_fit.batches import Data, Draw, Epochs
 from official.keras_fit.driver import Driver, InputFailed
 from official.keras_fit.fitting import stored_fit
 from official.keras_fit.inventory import Inventory
@@ -29,8 +29,8 @@ from official.keras_fit.settings import FitSettings
 from official.keras_fit.tracing import Purpose
 from official.outputs import console
 
-# For each purpose, what makes its data. Only the chief's script calls them.
-DataMakers = Mapping[Purpose, Callable[[Draw], Epochs]]
+# For each purpose, what makes its data. A model's own `evaluate` may take part in that.
+DataMakers = Mapping[Purpose, Callable[[], Data]]
 # Counts each model's calls, so that what is random in inference draws anew in each.
 _inferences = weakref.WeakKeyDictionary[keras.Model, Iterator[int]]()
 
@@ -47,16 +47,21 @@ def call(
     settings = FitSettings.create(given)
     layout = _layout(settings)
     if layout.cluster.index:
-        return _follow(model, next(iter(data)), layout, settings)
+        return _follow(model, {purpose: make() for purpose, make in data.items()}, layout, settings)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(_logging(verbose))
+        files.forget_listings()  # The credentials may have changed since the last call.
         stored = stored_fit(settings)
         if not stored and (seed := keras_hooks.global_seed()) is not None:
             given = {"seed": seed % 2**32, **given}
         settings = resuming.resolve(FitSettings, given, stored)
         draw = Draw(settings.seed, identity.first_iteration(model, stored))
-        epochs = {purpose: make(draw) for purpose, make in data.items()}
+        made = {purpose: make() for purpose, make in data.items()}
+        epochs = {
+            purpose: Epochs(each, draw if purpose == "train" else Draw(0, 0), settings.read_threads)
+            for purpose, each in made.items()
+        }
         for each in epochs.values():
             stack.callback(each.rewind)  # It ends a `PyDataset`'s threads.
         first_batches = [each.first for each in epochs.values()]  # Bad data starts no worker.
@@ -66,6 +71,7 @@ def call(
         if not executor.runs_in_process(model, layout, settings):
             kind = RestartingPool if settings.max_restarts else WorkerPool
             workers = stack.enter_context(pool.started(layout, settings, kind))
+            workers.sources = own_rows.for_workers(made, settings.deterministic)
         calls = _inferences.setdefault(model, itertools.count())
         first_draw = draw.first_iteration if "train" in data else next(calls)
         driver = Driver(model, epochs, settings, layout, workers, first_draw)
@@ -114,10 +120,13 @@ def _end(
         workers.tell_one(worker, verb="end", **content)
 
 
-def _follow(model: keras.Model, purpose: Purpose, layout: Layout, settings: FitSettings) -> Any:
+def _follow(
+    model: keras.Model, data: Mapping[Purpose, Data], layout: Layout, settings: FitSettings
+) -> Any:
     """Starts this host's worker, and gives the model the chief's values at the end."""
     with pool.started(layout, settings) as workers:
-        workers.assemble(purpose, settings)
+        workers.sources = own_rows.for_workers(data, settings.deterministic)
+        workers.assemble(next(iter(data)), settings)
         signals = Watchdog()
         with signals.stopping_gracefully():
             while not workers.connections[0].has_message(seconds=0.1):

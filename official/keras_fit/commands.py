@@ -2,7 +2,8 @@
 
 begin    The flags.
 program  A split step, with the captures that this worker has no copies of yet.
-batch    This worker's rows of the next global batch. They go to the devices at once.
+batch    This worker's rows of the next global batch. They go to the devices at once. For a source
+         of single examples it has only their span, and the worker reads them.
 compute  Runs a program on that batch. The answer has its outputs.
 python   The results of Python inside the step, for which the chief has asked.
 read     The chief answers with the values of some variables.
@@ -23,7 +24,9 @@ from official.distribute.process_group import ProcessGroup
 from official.engine.feed import to_device
 from official.errors import RunError
 from official.keras_fit.connection import Connection
+from official.keras_fit.own_rows import OwnRows
 from official.keras_fit.python_ops import Arrays, PythonCalls
+from official.keras_fit.sources import Span
 
 Command = dict[str, Any]
 
@@ -31,12 +34,13 @@ Command = dict[str, Any]
 class Commands:
     """Reads on a thread of its own, so that the next batch arrives while a step runs."""
 
-    def __init__(self, driver: Connection, process_group: ProcessGroup) -> None:
+    def __init__(self, driver: Connection, process_group: ProcessGroup, own_rows: OwnRows) -> None:
         self.python = PythonCalls(
             len(process_group.devices), self._ask if process_group.is_chief else None
         )
         self.has_ended = False
         self._driver = driver
+        self._own_rows = own_rows
         self._process_group = process_group
         self._queue = queue.SimpleQueue[Command | Exception]()
         threading.Thread(target=self._read, daemon=True).start()
@@ -77,6 +81,10 @@ class Commands:
                 if verb == "python":
                     self.python.deliver(command["token"], command["results"])
                     continue
+                if verb == "program":
+                    self._own_rows.note_program(command)
+                if verb == "batch" and "span" in command:
+                    command |= self._own_rows.read(command["key"], Span(*command["span"]))
                 if verb == "batch":
                     command["local_batches"] = list(
                         map(_place, command["local_batches"], self._process_group.devices)

@@ -199,9 +199,11 @@ class Driver:
     ) -> Iterator[Logs]:
         epochs = self.data[purpose]
         setattr(self.model, _STOP_FLAGS[purpose], False)
-        batches = reading.noting(epochs.next_epoch()) if reading else epochs.next_epoch()
-        numbered = (Numbered(index, 0, batch) for index, batch in enumerate(batches))
-        yield from (logs for _, logs, _ in self.run(purpose, numbered, callbacks))
+        numbered = (Numbered(index, 0, batch) for index, batch in enumerate(epochs.next_epoch()))
+        for batch, logs, _ in self.run(purpose, numbered, callbacks):
+            if reading:
+                reading.add(batch)
+            yield logs
         epochs.reset()
 
     def _prepare(self) -> None:

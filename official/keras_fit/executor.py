@@ -87,7 +87,7 @@ class InProcess:
     def load(self, purpose: Purpose, batch: GlobalBatch) -> None:
         self._step = self._steps.for_batch(purpose, batch)
         self._size = batch.size
-        self._fields = list(map(tf.convert_to_tensor, batch.fields.values()))
+        self._fields = list(map(tf.convert_to_tensor, batch.read().fields.values()))
 
     def compute(self, number: int) -> None:
         step = self._step

@@ -142,7 +142,7 @@ def _other_arrays(stored: RunConfig, now: DataIdentity, train: Epochs) -> str | 
         first_batch = digest(train.first.fields.values())[:12] if train.are_arrays else None
         return "arrays, or in other batches" if stored.data.train != first_batch else None
     if stored.data.train != now.train:
-        return "arrays"
+        return "data" if train.is_source else "arrays"
     both_validate = all(
         each.facts["arguments"].get("validation_data") for each in (stored.data, now)
     )

@@ -20,6 +20,7 @@ from official.distribute.process_group import ProcessGroup
 from official.errors import UserError
 from official.keras_fit.commands import Commands
 from official.keras_fit.connection import Connection
+from official.keras_fit.own_rows import OwnRows
 from official.keras_fit.settings import FitSettings
 from official.keras_fit.worker_loop import WorkerLoop
 from official.outputs.console import Console
@@ -66,6 +67,7 @@ def _work(parent: Connection, setup: dict[str, Any], process_group: ProcessGroup
     own = FitSettings.create(setup["flags"])
     shared = {
         "the call": setup["call"],
+        "the sources' lengths": setup["lengths"],
         "deterministic": own.deterministic,
         "portable": own.portable,
         "fp16_compression": own.fp16_compression,
@@ -83,7 +85,8 @@ def _work(parent: Connection, setup: dict[str, Any], process_group: ProcessGroup
     )
     used = Hardware.of(process_group, own)
     driver.send(replicas=process_group.replica_ids, hardware=used._asdict())
-    commands = Commands(driver, process_group)
+    own_rows = OwnRows(setup["sources"], process_group.replica_ids, own.read_threads)
+    commands = Commands(driver, process_group, own_rows)
     settings = FitSettings.create(commands.next()["flags"])
     loop = WorkerLoop(settings, commands, process_group, script=None if is_own else parent)
     with process_group.watchdog.stopping_gracefully():

@@ -13,7 +13,8 @@ import keras
 from official.errors import UserError
 from official.internals import keras_hooks
 from official.keras_fit import batches, calls, fitting, overrides
-from official.keras_fit.batches import Draw, Epochs
+from official.keras_fit.batches import Data
+from official.keras_fit.sources import is_source
 from official.keras_fit.tracing import Purpose
 
 
@@ -26,18 +27,19 @@ def fit(model: keras.Model, flags: Mapping[str, Any], **arguments: Any) -> keras
     if given.validation_split and held_out is None:
         train, held_out = batches.split_off(train, given.validation_split)
 
-    def training_data(draw: Draw) -> Epochs:
-        size, steps = given.batch_size, given.steps_per_epoch
-        return Epochs(train, size, steps, given.shuffle, draw, given.class_weight)
-
-    data: dict[Purpose, Any] = {"train": training_data}
+    size, steps = given.batch_size, given.steps_per_epoch
+    data: dict[Purpose, Any] = {
+        "train": lambda: Data(train, size, steps, given.shuffle, given.class_weight)
+    }
     validation = {}
     if held_out is not None:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(held_out)
+        if is_source(x) and is_source(given.x) and y is None and sample_weight is None:
+            y, sample_weight = given.y, given.sample_weight  # They name columns, or are None.
         validation = {"x": x, "y": y, "sample_weight": sample_weight}
         validation["batch_size"] = given.validation_batch_size or given.batch_size
         validation["steps"] = given.validation_steps
-        data["test"] = lambda _: _to_evaluate(overrides.validation_arguments(model, validation))
+        data["test"] = lambda: _to_evaluate(overrides.validation_arguments(model, validation))
 
     drive = functools.partial(
         fitting.train,
@@ -70,9 +72,9 @@ def _infer(
 ) -> Any:
     callbacks, verbose = arguments["callbacks"], arguments["verbose"]
     drive = functools.partial(calls.infer, purpose=purpose, callbacks=callbacks, verbose=verbose)
-    return calls.call(model, {purpose: lambda _: _to_evaluate(arguments)}, flags, verbose, drive)
+    return calls.call(model, {purpose: lambda: _to_evaluate(arguments)}, flags, verbose, drive)
 
 
-def _to_evaluate(arguments: Mapping[str, Any]) -> Epochs:
+def _to_evaluate(arguments: Mapping[str, Any]) -> Data:
     data = arguments["x"], arguments.get("y"), arguments.get("sample_weight")
-    return Epochs(data, arguments["batch_size"], arguments["steps"])
+    return Data(data, arguments["batch_size"], arguments["steps"])

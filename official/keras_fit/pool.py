@@ -41,10 +41,12 @@ class WorkerPool:
     Attributes:
         connections: To the workers that this process talks to. After `assemble`, in their order.
         members: After `assemble`, what each has said of itself.
+        sources: What `assemble` gives this process's workers, from `own_rows.for_workers`.
     """
 
     def __init__(self, layout: Layout, settings: FitSettings) -> None:
         self.layout = layout
+        self.sources: dict[str, Any] = {}
         self._settings = settings
         self._start()
 
@@ -82,7 +84,8 @@ class WorkerPool:
             with self._listening(settings) if has_guests else contextlib.nullcontext() as server:
                 token = secrets.token_hex(16)
                 invitation = server and [assembly.own_host(cluster), server.getsockname()[1], token]
-                self.tell(call=call, flags=dataclasses.asdict(settings), invitation=invitation)
+                flags = dataclasses.asdict(settings)
+                self.tell(call=call, flags=flags, invitation=invitation, **self.sources)
                 while server and len(self.connections) < cluster.size:
                     self._admit(self._accept(server), token)
         if cluster.index == 0:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from official.datasets import hashing
 from official.keras_fit.batches import GlobalBatch
 from official.stored import Count
 
@@ -26,8 +25,18 @@ class Reading:
             reading.add(batch)
         return reading
 
+    @classmethod
+    def restored(cls, digest: Digest | None, rows: object) -> "Reading":
+        """One that goes on from what a checkpoint holds."""
+        reading = cls()
+        if digest:
+            reading._batches, reading._sum = digest[0], int(digest[1], 16)
+        if isinstance(rows, np.ndarray):
+            reading._rows = [rows]
+        return reading
+
     def add(self, batch: GlobalBatch) -> None:
-        hashes = hashing.of_rows(list(batch.fields.values()))
+        hashes = batch.row_hashes()
         self._batches += 1
         self._sum = (self._sum + int(hashes.sum())) % 2**64
         if self._rows is not None:

@@ -17,7 +17,7 @@ from official.datasets.order import Plan
 from official.distribute.watchdog import Watchdog
 from official.errors import RunError
 from official.keras_fit import captures, python_ops, sharding
-from official.keras_fit.batches import GlobalBatch
+from official.keras_fit.batches import GlobalBatch, UnreadRows
 from official.keras_fit.captures import Captures
 from official.keras_fit.executor import Answer
 from official.keras_fit.pool import WorkerPool
@@ -76,7 +76,7 @@ class OnWorkers:
         self._captures = Captures(self.weights)
         self._splits: dict[TracedStep, _Split] = {}
         self._python: dict[str, Any] = {}  # The `NodeDef` of each such op, by its token.
-        self._running = collections.deque[_Split]()
+        self._running = collections.deque[tuple[_Split, UnreadRows | None]]()
         self._answered = collections.deque[Answer]()  # Those that a `read` has had to wait for.
         self._said: set[str] = set()
 
@@ -109,6 +109,12 @@ class OnWorkers:
         if self._pool.wants_values():
             self._pool.note_values(self.read(self.weights.numbers, compares=False))
 
+        self._unread = batch.unread
+        if batch.unread:
+            span = tuple(batch.unread.span)
+            self._pool.tell(verb="batch", key=split.key, span=span)
+            return
+
         def fields_of(replica: int) -> list[list[np.ndarray]]:
             return [
                 [
@@ -125,18 +131,20 @@ class OnWorkers:
     def compute(self, number: int) -> None:
         self.weights.before_step(self._loaded.written)
         self._pool.tell(verb="compute", number=number)
-        self._running.append(self._loaded)
+        self._running.append((self._loaded, self._unread))
 
     def answer(self) -> Answer:
         return self._answered.popleft() if self._answered else self._receive()
 
     def _receive(self) -> Answer:
-        split = self._running.popleft()
+        split, unread = self._running.popleft()
         chief, *others = range(len(self._pool.members))
         while "token" in (first := self._pool.answer_of(chief)):
             self._run_python(first["token"], first["arguments"])
         answers = [first, *map(self._pool.answer_of, others)]
         self._signals.stop_requested |= any(answer["stop_requested"] for answer in answers)
+        if unread:
+            unread.hashes = np.concatenate([answer["row_hashes"] for answer in answers])
 
         whole = iter(first["whole"])
         pieces = zip(*(shard for answer in answers for shard in answer["shards"]), strict=True)
@@ -197,6 +205,7 @@ class OnWorkers:
             program=program.encode(),
             sharding=dataclasses.asdict(shards),
             fields=[(spec.shape[1:].as_list(), spec.dtype.name) for spec in step.specs.values()],
+            are_whole=[name in whole_fields for name in step.specs],
             captures=numbers,
             new_captures=self._captures.unsent,
             calls_python=bool(python),

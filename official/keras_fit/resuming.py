@@ -74,7 +74,8 @@ def catch_up(
 
 def _must_read_all(data: Epochs, settings: FitSettings) -> bool:
     """Whether the next epoch depends on every element of this one, or must have the same bits."""
-    return data.steps is not None or (settings.deterministic and not data.are_arrays)
+    is_in_our_order = data.are_arrays or data.is_source
+    return data.steps is not None or (settings.deterministic and not is_in_our_order)
 
 
 class _Reader:
@@ -90,7 +91,8 @@ class _Reader:
         read_all = _must_read_all(data, self._settings)
         before = position.epochs_read.get(str(epoch))
         compares = self._compares and not data.are_arrays
-        if compares and before and (read_all or not self._has_evidence):
+        # A source need not be read for its later epochs to come right, so one of them is enough.
+        if compares and before and ((read_all and not data.is_source) or not self._has_evidence):
             may_be_cut_short = position.stop_training and len(position.epochs_read) == 1
             batches = itertools.islice(data.next_epoch(), before[0] if may_be_cut_short else None)
             self._check(Reading.of(batches).digest() == before, "another dataset")
@@ -114,7 +116,8 @@ class _Reader:
         """Reads as many batches as the epoch has trained, and returns whether it was on these."""
         position = self._position
         trained = itertools.islice(batches, position.batches)
-        if data.are_arrays:
+        if data.are_arrays or (data.is_source and (self._has_evidence or not self._compares)):
+            self.reading = Reading.restored(position.reading, position.first_rows)
             _exhaust(trained)
             return True
         if position.last_batch:
@@ -122,7 +125,9 @@ class _Reader:
             self._check(is_repeated or not self._compares, "another dataset")
             return is_repeated
         _exhaust(self.reading.noting(trained))
-        return self.reading.digest() == position.reading
+        is_repeated = self.reading.digest() == position.reading
+        self._check(is_repeated or not data.is_source, "another source")  # It has no other order.
+        return is_repeated
 
     def abandon_epoch(self, data: Epochs, rest: Iterator[GlobalBatch]) -> None:
         """Leaves `data` ready to give this epoch again."""

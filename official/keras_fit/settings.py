@@ -10,7 +10,7 @@ from official.training.settings import Hardware, Settings, command_flag
 
 HARDWARE = {field.name for field in dataclasses.fields(Hardware)}
 _COMPARED = ("data", "model", "loss", "metrics", "schedule")
-FOR_INFERENCE = HARDWARE | {"deterministic", "portable", "seed"}
+FOR_INFERENCE = HARDWARE | {"deterministic", "portable", "seed", "read_threads"}
 FOR_TRAINING = FOR_INFERENCE | {
     *("enable_xla", "fp16_compression", "max_train_steps", "profile_steps", "audit"),
     *("model_dir", "checkpoint_every_steps", "checkpoint_every_seconds", "keep_checkpoints"),
@@ -25,6 +25,9 @@ class FitSettings(Settings):
     model = "keras"
 
     assume_same: tuple[str, ...] = command_flag((), "What a resume need not show to be the same.")
+    read_threads: int = command_flag(
+        1, "How many examples of a source each worker reads at once.", least=1, below=1025
+    )
 
     def check(self) -> None:
         super().check()

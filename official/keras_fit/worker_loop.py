@@ -126,6 +126,7 @@ class WorkerLoop:
             whole=list(map(np.asarray, whole if self._process_group.is_chief else ())),
             shards=[list(map(np.asarray, pieces)) for pieces in shards],
             seconds=self._watch.seconds,
+            row_hashes=self._batch.get("row_hashes"),
         )
 
     def _read(self, numbers: Sequence[int], compares: bool) -> None:
