@@ -85,10 +85,10 @@ def append_json(path: Path, value: Any) -> None:
     append_bytes(path, json.dumps(value).encode() + b"\n")
 
 
-def remove(path: Path) -> None:
-    """It need not exist."""
+def remove(path: Path, is_referred_to: bool = False) -> None:
+    """It need not exist. If another file has referred to it, a bucket still gets it in between."""
     if in_bucket(path):
-        folders.remove(locate(path))
+        folders.remove(locate(path), is_referred_to)
     else:
         path.unlink(missing_ok=True)
 

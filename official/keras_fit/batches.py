@@ -163,7 +163,8 @@ class Epochs:
         if self.are_arrays or self.is_source:
             rows: GlobalBatch | SourceReader
             if self.is_source:
-                rows, count = SourceReader(Source(*data), class_weight, read_threads), len(data[0])
+                self._source = Source.of(data)
+                rows, count = SourceReader(self._source, class_weight, read_threads), len(data[0])
             else:
                 rows = self._whole = _standardize(keras.utils.pack_x_y_sample_weight(*data), None)
                 count = rows.size
@@ -194,6 +195,8 @@ class Epochs:
         return batch
 
     def next_epoch(self) -> Iterator[GlobalBatch]:
+        if self.is_source:
+            self._source.check_unchanged()
         self._begin_epoch()
         count = 0
         for _ in range(2):  # The last epoch may have ended just where its pass did.
@@ -269,8 +272,14 @@ class Epochs:
 def _in_types_of(first: GlobalBatch, batch: GlobalBatch) -> GlobalBatch:
     for name, array in batch.fields.items():
         dtype = first.fields[name].dtype
-        if not np.can_cast(array.dtype, dtype, "same_kind"):
-            raise UserError(f"{name} is {dtype} in the first batch, but later {array.dtype}.")
+        is_narrowed = dtype.kind in "iu" and not np.can_cast(array.dtype, dtype)
+        if not np.can_cast(array.dtype, dtype, "same_kind") or (
+            is_narrowed and (array.astype(dtype) != array).any()
+        ):
+            raise UserError(
+                f"{name} is {dtype} in the first batch, but later {array.dtype}.",
+                advice="Give it one type throughout.",
+            )
         batch.fields[name] = array.astype(dtype, copy=False)
     return batch
 

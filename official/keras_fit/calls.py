@@ -58,6 +58,9 @@ def call(
         settings = resuming.resolve(FitSettings, given, stored)
         draw = Draw(settings.seed, identity.first_iteration(model, stored))
         made = {purpose: make() for purpose, make in data.items()}
+        needs_workers = not executor.runs_in_process(model, layout, settings)
+        if needs_workers:
+            made = own_rows.with_copies(made, settings.deterministic)
         epochs = {
             purpose: Epochs(each, draw if purpose == "train" else Draw(0, 0), settings.read_threads)
             for purpose, each in made.items()
@@ -68,10 +71,10 @@ def call(
         settings = dataclasses.replace(settings, batch_size=max(first_batches[0].size, 1))
 
         workers = None
-        if not executor.runs_in_process(model, layout, settings):
+        if needs_workers:
             kind = RestartingPool if settings.max_restarts else WorkerPool
             workers = stack.enter_context(pool.started(layout, settings, kind))
-            workers.sources = own_rows.for_workers(made, settings.deterministic)
+            workers.sources = own_rows.for_workers(made)
         calls = _inferences.setdefault(model, itertools.count())
         first_draw = draw.first_iteration if "train" in data else next(calls)
         driver = Driver(model, epochs, settings, layout, workers, first_draw)
@@ -125,7 +128,7 @@ def _follow(
 ) -> Any:
     """Starts this host's worker, and gives the model the chief's values at the end."""
     with pool.started(layout, settings) as workers:
-        workers.sources = own_rows.for_workers(data, settings.deterministic)
+        workers.sources = own_rows.for_workers(own_rows.with_copies(data, settings.deterministic))
         workers.assemble(next(iter(data)), settings)
         signals = Watchdog()
         with signals.stopping_gracefully():

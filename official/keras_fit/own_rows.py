@@ -8,21 +8,31 @@ import numpy as np
 from official.datasets import hashing
 from official.errors import UserError
 from official.keras_fit.batches import Data, SourceReader
+from official.keras_fit.source_copies import SourceCopy
 from official.keras_fit.sources import Source, Span, is_source
 from official.keras_fit.tracing import Purpose
 from official.splitting.execution import Sharding
 
 
-def for_workers(data: Mapping[Purpose, Data], deterministic: bool) -> dict[str, Any]:
+def with_copies(data: Mapping[Purpose, Data], deterministic: bool) -> dict[Purpose, Data]:
+    """Puts a `SourceCopy` in the place of each source."""
+    return {
+        purpose: given._replace(
+            fields=(SourceCopy(Source(*given.fields), deterministic), None, None)
+        )
+        if is_source(given.fields[0])
+        else given
+        for purpose, given in data.items()
+    }
+
+
+def for_workers(data: Mapping[Purpose, Data]) -> dict[str, Any]:
     """What a script tells its own workers: the "sources" for `OwnRows`, and their "lengths"."""
     sources, lengths = {}, {}
     for purpose, given in data.items():
-        if is_source(given.fields[0]):
-            source = Source(*given.fields)
-            source.check_draws(deterministic)
-            weights = given.class_weight or {}
-            sources[purpose] = source.pack(), {int(k): float(weights[k]) for k in weights} or None
-            lengths[purpose] = len(source)
+        if isinstance(source := given.fields[0], SourceCopy):
+            weights = {int(k): float(v) for k, v in (given.class_weight or {}).items()}
+            sources[purpose], lengths[purpose] = (source.packed, weights or None), len(source)
     return {"sources": sources, "lengths": lengths}
 
 

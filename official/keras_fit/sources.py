@@ -14,14 +14,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-import cloudpickle
 import keras
 import numpy as np
 
-from official.datasets import hashing, order
+from official.datasets import order
 from official.errors import UserError
-
-_EXAMPLES_TRIED = 8
 
 
 class Span(NamedTuple):
@@ -42,7 +39,7 @@ def is_source(x: Any) -> bool:
     has_own_meaning = isinstance(x, str | bytes | list | tuple | Mapping | keras.utils.PyDataset)
     is_array = hasattr(x, "__array__") or hasattr(x, "toarray")
     is_indexed = hasattr(type(x), "__len__") and hasattr(type(x), "__getitem__")
-    return is_indexed and not (has_own_meaning or is_array)
+    return isinstance(x, Source) or (is_indexed and not (has_own_meaning or is_array))
 
 
 @dataclasses.dataclass
@@ -69,35 +66,19 @@ class Source:
     def __len__(self) -> int:
         return len(self.examples)
 
-    def pack(self) -> bytes:
-        try:
-            return cloudpickle.dumps(self)
-        except Exception as error:  # An object may raise anything when it is pickled.
-            raise UserError(
-                f"The source cannot be sent to a worker: {error}.",
-                advice="Open that object in `__getitem__`, when it is first needed.",
-            ) from None
+    @staticmethod
+    def of(fields: Sequence[Any]) -> "Source":
+        """From Keras's x, y and sample_weight. x may be one of ours already."""
+        return fields[0] if isinstance(fields[0], Source) else Source(*fields)
+
+    def check_unchanged(self) -> None:
+        """Call it before each epoch. Only a copy can be out of date."""
 
     @staticmethod
     def unpack(packed: bytes) -> "Source":
         """Only for what this process has packed, or its parent, whose socket is private."""
         source: Source = pickle.loads(packed)
         return source
-
-    def check_draws(self, deterministic: bool) -> None:
-        """Each worker would get a copy of a generator that the source owns, and draw the same."""
-        span = Span(0, 0, False, 0, min(len(self), _EXAMPLES_TRIED))
-        one, other = (Source.unpack(self.pack()) for _ in range(2))
-        first = _digest(one.read(span))
-        if _digest(one.read(span)) == first:
-            return
-        if deterministic or _digest(other.read(span)) == first:
-            raise UserError(
-                "The source has a random generator of its own, so its examples would depend on "
-                "the number of workers.",
-                advice="Draw from `np.random`, `random` or `torch`, which are seeded for each "
-                "example.",
-            )
 
     def read(self, span: Span, threads: int = 1) -> Any:
         """Returns the rows as a nest of arrays [examples, ...]."""
@@ -114,7 +95,10 @@ class Source:
                         "examples would differ from run to run.",
                         advice="Drop read_threads.",
                     )
-        return _stack(examples)
+        rows = _stack(examples)
+        if isinstance(rows, tuple) and len(rows) == 3:  # A weight may be 1 here and 0.5 there.
+            return *rows[:2], keras.tree.map_structure(_as_weights, rows[2])
+        return rows
 
     def _read_seeded(self, index: int, key: int) -> Any:
         """What an example draws must not depend on which others this worker has read."""
@@ -150,6 +134,8 @@ def _stack(examples: Sequence[Any]) -> Any:
             return tuple(map(_stack, zip(*examples, strict=True)))
         if first is None:
             return None
+        if isinstance(first, str | bytes):  # NumPy's own types would drop the zeros at their end.
+            return np.array(examples, object)
         stacked = np.stack([np.asarray(example) for example in examples])
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(
@@ -159,8 +145,8 @@ def _stack(examples: Sequence[Any]) -> Any:
     return stacked.astype(keras.config.floatx()) if stacked.dtype.kind == "f" else stacked
 
 
-def _digest(rows: Any) -> str:
-    return hashing.of_arrays(part for part in keras.tree.flatten(rows) if part is not None)
+def _as_weights(weights: np.ndarray | None) -> np.ndarray | None:
+    return None if weights is None else weights.astype(keras.config.floatx())
 
 
 def _is_nest(value: Any) -> bool:

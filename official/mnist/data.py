@@ -75,7 +75,7 @@ def _read(settings: MnistSettings) -> tuple[str, Splits, Account | None]:
     folder = Path(settings.data_dir)
     if settings.download:
         download.fetch_mnist(settings.download_url, folder)
-    return str(folder), *digits.read_folder(folder)
+    return settings.data_dir, *digits.read_folder(folder)
 
 
 def _noise() -> Splits:

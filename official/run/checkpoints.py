@@ -61,6 +61,7 @@ class Checkpoints:
     def __init__(self, model_dir: Path) -> None:
         self.folder = model_dir / "checkpoints"
         self.last_read: Path | None = None
+        self._once_kept: set[int | None] = set()  # Checkpoints name these as their best.
 
     def steps(self) -> list[int]:
         try:
@@ -81,13 +82,14 @@ class Checkpoints:
                 _write(partial, content)
             else:
                 partial.write_bytes(content)
+        self._once_kept.add(kept_step)
         with files.writing(self.folder):
             steps = self.steps()
             for later in steps[steps.index(step) + 1 :]:  # A resume has skipped it.
                 files.rename(self.path(later), Path(f"{self.path(later)}.damaged"))
             for old in steps[: steps.index(step) + 1][:-keep]:
                 if old != kept_step:
-                    files.remove(self.path(old))
+                    files.remove(self.path(old), is_referred_to=old in self._once_kept)
 
     def remove_after(self, step: int) -> None:
         with files.writing(self.folder):

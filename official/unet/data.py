@@ -102,7 +102,7 @@ def _load_files(settings: UNetSettings, known: Facts | None) -> Data:
     data = Data(
         train=sources.get("train"),
         eval=sources.get("eval"),
-        description=str(root),
+        description=str(settings.data_dir),
         facts=facts,
         account=dataset.account,
         eval_is_test=dataset.eval_is_test,

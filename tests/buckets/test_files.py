@@ -3,6 +3,7 @@
 import io
 import itertools
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 from official import files
 from official.errors import RunError, UserError
 from official.files.buckets import client, lease
+from official.run.checkpoints import Checkpoints
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -94,3 +96,33 @@ def test_a_run_that_was_cut_off_writes_nothing_after_its_successor(url):
         first.check()
     second.check()
     second.release()
+
+
+def test_on_a_slow_link_checkpoints_are_few_and_have_their_best(server, proxy, prefix, url):
+    """Each checkpoint holds the step of its best. The proxy looks before each request."""
+    seen = []
+
+    def look(_):
+        names = server.names(f"{prefix}/checkpoints")
+        if names:
+            best = server.read(f"{prefix}/checkpoints/{max(names)}").decode()
+            seen.append((len(names), best in names))
+        return False
+
+    proxy.seconds, proxy.stalls = 0.1, look
+    checkpoints = Checkpoints(Path(url))
+    with files.locked(Path(url)):
+        for step in range(1, 60):
+            best = max(each for each in (1, 2, 4, 7, 30) if each <= step)
+            checkpoints.save(step, checkpoints.path(best).name.encode(), keep=2, kept_step=best)
+            time.sleep(0.05)
+    assert all(has_best for _, has_best in seen)
+    assert max(count for count, _ in seen) <= 6
+    assert checkpoints.steps() == [30, 58, 59]
+    assert sum(request.method == "PUT" for request in proxy.requests) < 59
+
+
+def test_credentials_in_a_url_are_not_repeated():
+    with pytest.raises(UserError, match="has credentials") as refusal:
+        files.exists("s3://me:hunter2@samestep/a")
+    assert "hunter2" not in str(refusal.value)

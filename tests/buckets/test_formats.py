@@ -20,6 +20,7 @@ def assert_same_examples(read, server, prefix):
     url = server.upload(Path.cwd(), prefix)
     files.list_once(url)
     in_bucket = read(url)
+    assert in_bucket.description.startswith(url)
     assert in_bucket.facts == on_disk.facts
     for ours, reference in ((in_bucket.train, on_disk.train), (in_bucket.eval, on_disk.eval)):
         assert len(ours) == len(reference)

@@ -13,6 +13,7 @@ import pytest
 from official import api
 from official.errors import UserError
 from official.keras_fit.connection import Connection
+from official.keras_fit.sources import Source, Span
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("staying")]
 X = np.float32(np.sin(np.arange(63).reshape(21, 3)))
@@ -91,10 +92,35 @@ def test_what_is_refused():
         (Examples(lambda row: (X[row] + generator.random(), 0)), "a random generator of its own"),
         (Examples(lambda row: (X[row], int(lock.locked()))), "cannot be sent to a worker"),
         (Examples(lambda row: (X[row][: 3 - (row == 17)], 0)), "one shape"),
+        (Examples(lambda row: (X[row], 300 if row else np.int8(1))), "int8 in the first"),
         (Examples(lambda row: (X[row], 1 // (row != 17))), "Example 17 .*ZeroDivisionError"),
     ]:
         with pytest.raises(UserError, match=cause):
             fit(source, **WORKERS)
+
+
+def test_a_source_may_open_its_file_late_but_may_not_change():
+    class Lazy(Examples):
+        handle, scale = None, 1
+
+        def __getitem__(self, row):
+            self.handle = self.handle or threading.Lock()  # No more than a file can it be pickled.
+            return X[row] * self.scale, Y[row], 0.5 if row else 1
+
+    def after_each_epoch(act):
+        return [keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: act())]
+
+    weights = np.where(np.arange(21), 0.5, 1)
+    read, changed = Lazy(), Lazy()
+    with_reading = fit(read, callbacks=after_each_epoch(lambda: read[0]), **WORKERS)
+    assert with_reading == fit(X, Y, sample_weight=weights, **WORKERS)
+    with pytest.raises(UserError, match="The source has changed"):
+        fit(changed, callbacks=after_each_epoch(lambda: setattr(changed, "scale", 9)), **WORKERS)
+
+
+def test_bytes_keep_their_zeros():
+    rows = Source([b"ab\0\0", b"c"]).read(Span(0, 0, False, 0, 2))
+    assert rows.tolist() == [b"ab\0\0", b"c"]
 
 
 def test_random_draws_depend_on_no_layout():

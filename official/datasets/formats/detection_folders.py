@@ -96,7 +96,9 @@ def open_splits(
         if with_masks:
             objects.check_segmentations(annotations)
     opened = {use: _with_images(annotations) for use, annotations in splits.items()}
-    return DetectionSplits(str(listing.root), opened.get("train"), opened.get("eval"), account)
+    return DetectionSplits(
+        files.as_given(listing.root), opened.get("train"), opened.get("eval"), account
+    )
 
 
 def on_scale(dataset: DetectionSplits, black_and_white: Sequence[float]) -> DetectionSplits:

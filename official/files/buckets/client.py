@@ -64,6 +64,11 @@ class Unreachable(RunError):
 def locate(path: str | Path) -> Location:
     scheme, _, rest = posixpath.normpath(path).partition(":")
     name, _, key = rest.lstrip("/").partition("/")
+    if "@" in name or ":" in name:  # The URL is not repeated, since it holds a secret.
+        raise UserError(
+            "A bucket's URL has credentials in it.",
+            advice="Give them in the provider's own variables.",
+        )
     return Location(f"{scheme}://{name}", key)
 
 

@@ -108,9 +108,9 @@ def append(place: Location, content: bytes) -> None:
         client.put(place, (read(place) if version_of(place) else b"") + content)
 
 
-def remove(place: Location) -> None:
+def remove(place: Location, is_referred_to: bool) -> None:
     if uploads := _uploads_of(place):
-        uploads.remove(place)
+        uploads.remove(place, is_referred_to)
     else:
         client.delete(place)
 
