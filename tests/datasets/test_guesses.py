@@ -92,11 +92,12 @@ def test_what_may_be_a_split_stops_the_run(read, file, content):
 
 
 def test_a_list_of_voc_under_an_unknown_name_stops_the_run():
-    for path in write_images("JPEGImages", 10):
-        save(path.replace("JPEGImages", "SegmentationClass"), MASK)
-    write_lines("ImageSets/Segmentation/default.txt", [f"shot{n}" for n in range(10)])
+    for task in ("first", "second"):
+        for path in write_images(f"{task}/JPEGImages", 5):
+            save(path.replace("JPEGImages", "SegmentationClass"), MASK)
+        write_lines(f"{task}/ImageSets/Segmentation/default.txt", [f"shot{n}" for n in range(5)])
     assert sum(sizes(unet())) == 10
-    write_lines("ImageSets/Segmentation/minival.txt", ["shot0", "shot1"])
+    write_lines("first/ImageSets/Segmentation/minival.txt", ["shot0", "shot1"])
     with pytest.raises(UserError, match=r"minival\.txt speaks of the images"):
         unet()
 

@@ -127,14 +127,17 @@ def find(listing: Listing, reading: Reading[Any]) -> SplitLists:
             passed_over.append(path)
     if lists:
         return SplitLists(lists, passed_over)
-    in_doubt = [path for path in in_lists_folder if _names_a_part(path, index, len(annotated))]
+    in_doubt = [path for path in in_lists_folder if _names_a_part(path, index, annotated)]
     return SplitLists(lists, passed_over, in_doubt)
 
 
-def _names_a_part(path: str, index: ImageIndex, num_images: int) -> bool:
-    """A list of all images, such as CVAT's default.txt, divides nothing."""
-    is_list = path.lower().endswith(name_lists.SUFFIXES)
-    return is_list and len(name_lists.read(path, index.has)) < num_images
+def _names_a_part(path: str, index: ImageIndex, annotated: Iterable[str]) -> bool:
+    """A list of all the images of its export, such as CVAT's default.txt, divides nothing."""
+    if not path.lower().endswith(name_lists.SUFFIXES):
+        return False
+    export = path[: path.lower().rindex("imagesets/")]
+    num_images = sum(image.startswith(export) for image in annotated)
+    return len(name_lists.read(path, index.has)) < num_images
 
 
 def _of_other_splits(listing: Listing, annotated: Iterable[str]) -> list[str]:
