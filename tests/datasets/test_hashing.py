@@ -16,8 +16,10 @@ from tests.datasets.writers import write_text
 @pytest.fixture
 def reads(monkeypatch):
     """The files that have been read. None counts as too young to be remembered."""
-    paths, hash_of = [], file_hashes._hash_of
-    monkeypatch.setattr(file_hashes, "_hash_of", lambda path: paths.append(path) or hash_of(path))
+    paths, hash_of = [], file_hashes._hash_of_content
+    monkeypatch.setattr(
+        file_hashes, "_hash_of_content", lambda path: paths.append(path) or hash_of(path)
+    )
     monkeypatch.setattr(file_hashes, "_NANOSECONDS_TO_SETTLE", -(10**9))
     return paths
 

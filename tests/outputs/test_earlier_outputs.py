@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import tensorflow as tf
 
+from official import files
 from official.errors import UserError
 from official.run.checkpoints import Checkpoints
 from tests.outputs.support import contents, write_inputs, writer
@@ -69,7 +70,7 @@ def test_a_run_that_may_not_be_written_to_is_used_into_another_folder(monkeypatc
 
 def test_a_checkpoint_that_may_not_be_read_is_an_error_and_stays(monkeypatch):
     run(writer(), "--model_dir run --max_train_steps 3")
-    before, newest, read_bytes = contents("run"), Checkpoints(Path("run")).path(3), Path.read_bytes
+    before, newest, read_bytes = contents("run"), Checkpoints(Path("run")).path(3), files.read_bytes
 
     def read_unless_newest(path):
         if path == newest:
@@ -77,7 +78,7 @@ def test_a_checkpoint_that_may_not_be_read_is_an_error_and_stays(monkeypatch):
         return read_bytes(path)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "read_bytes", read_unless_newest)
+        patch.setattr(files, "read_bytes", read_unless_newest)
         with pytest.raises(UserError, match=f"{newest} cannot be read: Permission denied"):
             run(writer(), "--model_dir run")
     assert contents("run") == before
