@@ -1,8 +1,6 @@
-"""Counts the bytes that the script of `api.fit` sends to its workers in a step.
+"""Counts the bytes that the script of `api.fit` sends to its workers in a step."""
 
-python -m benchmarks.fit_source
-"""
-
+import argparse
 import socket
 from typing import Any
 from unittest import mock
@@ -49,6 +47,7 @@ def bytes_a_step(workers: int, x: Any, y: Any = None) -> float:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     arrays = np.stack([IMAGE] * len(Examples())), np.zeros(len(Examples()))
     print(f"arrays, 2 workers: {bytes_a_step(2, *arrays):,.0f} bytes a step")
     for count in (2, 4):
