@@ -16,10 +16,12 @@ def main() -> None:
     sys.path[:] = json.loads((folder / "path.json").read_text())
     from official import files
     from official.command import cli
+    from official.distribute import exits
 
     def receive(name: str) -> Any:
         return pickle.loads((folder / f"{name}.pickle").read_bytes())
 
+    exits.launchers_folders.append(folder)
     cli.main(
         receive("settings"),
         lambda: receive("task"),

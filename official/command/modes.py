@@ -4,12 +4,13 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from PIL import Image
 
 from official import errors, files
-from official.command import agreement, hardware, reporting, tuning
+from official.command import agreement, example_reports, hardware, reporting, tuning
 from official.command.data import changed_data, inspection, loading
 from official.command.data.loading import LoadedData
 from official.command.data.stored_run import StoredRun
@@ -36,6 +37,11 @@ from official.training import pretrained
 from official.training.task import Task
 
 log = logging.getLogger(__name__)
+
+
+class _Evaluation(NamedTuple):
+    metrics: dict[str, Any]
+    records: dict[str, np.ndarray]  # Of each example.
 
 
 def train(job: Job, prepared: Prepared, observers: Sequence[Observer] = ()) -> Results:
@@ -74,13 +80,12 @@ def train(job: Job, prepared: Prepared, observers: Sequence[Observer] = ()) -> R
             observers=[*observers, *standard],
         )
 
-    first_step = state.progress.step
     loop = process_group.together(make_loop)
     with process_group.watchdog.stopping_gracefully():
         _run_to_the_end(loop, job, loaded)
         with state.as_evaluated():
             process_group.on_chief(lambda: exports.write_weights(task.model, job.folder))
-            evaluation = state.progress.evaluation if task.data.eval else None
+            evaluation = None
             is_chosen = stopping.reason_to_stop_early(task, state.progress) is not None
             if task.data.test:
                 run = StoredRun(job.folder, run_config, has_manifest=True, manifest=loaded.manifest)
@@ -88,8 +93,10 @@ def train(job: Job, prepared: Prepared, observers: Sequence[Observer] = ()) -> R
                 task.data = loaded.data
                 evaluation = _score(job, task, "test")
                 is_chosen &= loaded.choice.is_monitored
-            elif evaluation and scored_data is None and state.progress.step == first_step:
-                evaluation = _score(job, task, "eval")  # 0.3.0 did not know what its files held.
+            elif loop.evaluator and loop.evaluator.records and state.progress.evaluation:
+                evaluation = _Evaluation(state.progress.evaluation, loop.evaluator.records)
+            elif task.data.eval:  # The run had ended already, and a checkpoint keeps no records.
+                evaluation = _score(job, task, "eval")
             return _write_results(job, prepared, loaded, "results.json", evaluation, is_chosen)
 
 
@@ -115,7 +122,7 @@ def evaluate(job: Job, prepared: Prepared) -> Results:
         stopped = stopping.reason_to_stop_early(task, prepared.state.progress)
         has_stopped_early = bool(stopped) if job.config else run.stops_early
         is_chosen = job.settings.checkpoint == "best" or has_stopped_early
-    metrics = _score(job, task, "eval")
+    evaluation = _score(job, task, "eval")
 
     if job.outputs == job.folder:
         if not job.config:
@@ -123,10 +130,10 @@ def evaluate(job: Job, prepared: Prepared) -> Results:
         elif run and run.is_rebuilt:
             process_group.on_chief(lambda: run.manifest.write(job.folder) if run.manifest else None)
     name = "results_best.json" if job.settings.checkpoint == "best" else "results.json"
-    return _write_results(job, prepared, loaded, name, metrics, is_chosen)
+    return _write_results(job, prepared, loaded, name, evaluation, is_chosen)
 
 
-def _score(job: Job, task: Task[Any], split: str) -> dict[str, Any]:
+def _score(job: Job, task: Task[Any], split: str) -> _Evaluation:
     """Evaluates the task's weights on `task.data.eval`, which the log calls `split`."""
     assert task.data.eval is not None
     process_group = job.process_group
@@ -146,7 +153,7 @@ def _score(job: Job, task: Task[Any], split: str) -> dict[str, Any]:
     if metrics is None:
         raise agreed(errors.stopped_without_saving())
     log.info(f"{split}  {console.describe(metrics)}  on {metrics['examples']:,} examples")
-    return metrics
+    return _Evaluation(metrics, evaluator.records)
 
 
 def predict(task: Task[Any], folder: Path) -> list[dict[str, Any]]:
@@ -216,7 +223,7 @@ def _write_results(
     prepared: Prepared,
     loaded: LoadedData,
     name: str,
-    evaluation: dict[str, Any] | None,
+    evaluation: _Evaluation | None,
     is_chosen: bool,
 ) -> Results:
     """`loaded` has the examples of `evaluation`. `is_chosen` is `Results.chosen_on_eval`."""
@@ -230,15 +237,18 @@ def _write_results(
         weights_sha256=prepared.state.weights_sha256(),
         data=prepared.loaded.data.description,
         skipped_files=prepared.loaded.skipped,
-        eval=evaluation,
+        eval=evaluation.metrics if evaluation else None,
         eval_data=loaded.choice.eval_digest,
         trained_on_eval=loaded.choice.trained_on_eval,
         chosen_on_eval=is_chosen,
     )
 
     def write() -> None:
-        pictures = prepared.task.draw_evaluation(evaluation) if evaluation else {}
-        results.write(job.outputs / name, pictures)
+        if evaluation is None:
+            return results.write(job.outputs / name)
+        tables, pictures = example_reports.files_of(prepared.task, evaluation.records)
+        pictures |= prepared.task.draw_evaluation(evaluation.metrics)
+        return results.write(job.outputs / name, pictures, tables)
 
     job.process_group.on_chief(write)
     return results

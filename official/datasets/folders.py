@@ -36,6 +36,8 @@ EVAL_NAMES = ("val", "valid", "validation", "test")  # The first that exists is 
 CONTACT_SHEET = "contact_sheet.png"  # Every run has one, and may lie inside its data folder.
 _RUN_FILES = (  # Those that would pass for images or for tables.
     *(CONTACT_SHEET, "confusion_matrix.png", "confusion_matrix_best.png"),
+    *("worst_mistakes.png", "worst_mistakes_best.png"),
+    *("scores_by_example.csv", "scores_by_example_best.csv"),
     *("metrics.jsonl", "audit.jsonl"),
 )
 _SYNONYMS = {

@@ -84,6 +84,37 @@ def summarize(
     }
 
 
+def count_matches(
+    pictures: Sequence[Picture],
+    labels: Mapping[int, int],
+    num_classes: int,
+    detections: Mapping[str, np.ndarray],
+    threshold: float,
+) -> dict[str, np.ndarray]:
+    """Counts each image's true objects that are "found" or "missed", and its "false_detections".
+
+    The arguments are as for `summarize`. A detection counts if its score reaches `threshold`, and
+    finds an object of its class at an IoU of a half. Crowds and difficult objects do not count.
+    """
+    image_ids = detections["picture"].tolist()
+    confident = [entry for entry in _detected_entries(detections) if entry["score"] >= threshold]
+    true_entries = _true_entries(pictures, image_ids, labels)
+    with contextlib.redirect_stdout(io.StringIO()):
+        truth, detected = (_as_coco(e, image_ids, num_classes) for e in (true_entries, confident))
+        evaluator = COCOeval(truth, detected, iouType="bbox")
+        evaluator.params.maxDets = [detections["scores"].shape[1]]
+        evaluator.params.areaRng = [evaluator.params.areaRng[_ALL_SIZES]]
+        evaluator.evaluate()
+
+    counts = {image_id: np.zeros(3, int) for image_id in image_ids}
+    for of_class in filter(None, evaluator.evalImgs):
+        is_found = of_class["gtMatches"][_IOU_50][of_class["gtIgnore"] == 0] > 0
+        is_true = of_class["dtMatches"][_IOU_50][~of_class["dtIgnore"][_IOU_50]] > 0
+        counts[of_class["image_id"]] += [is_found.sum(), (~is_found).sum(), (~is_true).sum()]
+    found, missed, false = np.array([counts[image_id] for image_id in image_ids]).T
+    return {"found": found, "missed": missed, "false_detections": false}
+
+
 def _overall(precision: np.ndarray, prefix: str = "") -> dict[str, float]:
     return {
         f"{prefix}ap": _mean(precision) or 0.0,

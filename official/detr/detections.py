@@ -141,6 +141,31 @@ def draw_example(example: Mapping[str, np.ndarray], facts: Facts) -> Drawing:
     return Drawing(picture, f"boxes: {len(labels)}", legend)
 
 
+def draw_over_truth(
+    example: Mapping[str, np.ndarray], detections: Sequence[Mapping[str, Any]], facts: Facts
+) -> Drawing:
+    """Draws an example's true boxes in white, and detections in the colours of their classes.
+
+    Args:
+        example: From `transforms.prepare`.
+        detections: From `as_coco_results`, in the pixels of the original image.
+        facts: The "category_ids" of the labels.
+    """
+    picture = ImageOps.contain(Image.fromarray(example["image"]), (_SAMPLE_SIZE, _SAMPLE_SIZE))
+    pen = ImageDraw.Draw(picture)
+    for centre, sides in example["boxes"].reshape(-1, 2, 2) * picture.size:
+        pen.rectangle([*(centre - sides / 2), *(centre + sides / 2)], outline="white", width=3)
+
+    scale = np.divide(picture.size, example["original_size"][::-1])
+    legend = {}
+    for detection in detections:
+        colour = _colour(detection["category_id"])
+        legend[facts["category_ids"].index(detection["category_id"])] = colour
+        corner, sides = np.reshape(detection["bbox"], (2, 2)) * scale
+        pen.rectangle([*corner, *(corner + sides)], outline=tuple(colour.tolist()), width=2)
+    return Drawing(picture, legend=legend)
+
+
 def _colour(category_id: int) -> np.ndarray:
     return PALETTE[category_id % len(PALETTE)]
 

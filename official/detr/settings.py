@@ -83,7 +83,9 @@ class DetrSettings(PretrainedFlags, ImageFileFlags, AveragingFlags, MirrorFlags,
         None, "The COCO file to train on, or YOLO's YAML file.", is_path=True
     )
     eval_annotations: str | None = flag(None, "The COCO file to evaluate on.", is_path=True)
-    score_threshold: float = flag(0.5, "The least score that predict reports.", least=0, below=1)
+    score_threshold: float = flag(
+        0.5, "The least score that a listed detection has.", least=0, below=1
+    )
 
     # These are new defaults for flags that every model has. They are the paper's recipe.
     batch_size: int = 64

@@ -14,6 +14,7 @@ A batch has these keys. Each is padded to the largest image or the most objects 
 With --masks, evaluation also has the keys of `mask_overlaps.annotations`.
 """
 
+import dataclasses
 import functools
 import logging
 from collections.abc import Mapping
@@ -25,7 +26,7 @@ import tensorflow as tf
 
 from official.arithmetic import round_up
 from official.errors import UserError
-from official.training import Batch, Data, Drawing, Facts, Outputs, Task
+from official.training import Batch, Data, Drawing, ExampleReport, Facts, Outputs, Task
 
 from . import (
     average_precision,
@@ -199,6 +200,23 @@ class DetrTask(Task[DetrSettings]):
             summary["mask_iou"] = float(metrics["mask_iou"] / num_masks)
         summary["cardinality_error"] = float(metrics["cardinality_error"]) / examples
         return summary
+
+    def report_examples(self, records: Mapping[str, np.ndarray]) -> ExampleReport:
+        truth, facts, threshold = self.data.extras, self.data.facts, self.settings.score_threshold
+        counts = average_precision.count_matches(
+            truth.pictures, truth.labels, len(facts["class_names"]), records, threshold
+        )
+        missed, false = counts["missed"], counts["false_detections"]
+
+        def draw(index: int, example: Mapping[str, np.ndarray]) -> Drawing:
+            decoded = {name: records[name][index] for name in ("scores", "labels", "boxes")}
+            sides = example["original_size"].tolist()
+            found = detections.as_coco_results(decoded, sides, facts, threshold)
+            caption = f"{missed[index]} missed, {false[index]} false; truth in white"
+            drawing = detections.draw_over_truth(example, found, facts)
+            return dataclasses.replace(drawing, caption=caption)
+
+        return ExampleReport(counts, wrongness=missed + false, draw=draw)
 
     def rate_factor(self, variable: keras.Variable) -> float:
         if not self.settings.pretrained:

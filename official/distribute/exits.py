@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import select
+import shutil
 import signal
 import sys
 import weakref
@@ -17,6 +19,7 @@ from official.errors import RunError, Stopped
 
 _SECONDS_TO_FINISH_SAVING = 2  # The launcher waits a little longer than this.
 saves_under_way: weakref.WeakSet[futures.Future[Any]] = weakref.WeakSet()
+launchers_folders: list[Path] = []  # The temporary ones, which it cannot remove if it is killed.
 
 
 def run_main(main: Callable[[], int | None]) -> NoReturn:
@@ -29,6 +32,8 @@ def run_main(main: Callable[[], int | None]) -> NoReturn:
         if not error.already_shown:
             announce(error)
         status = error.status
+    finally:
+        _tidy_up_if_orphaned()
     sys.exit(status or 0)
 
 
@@ -39,7 +44,16 @@ def abandon(error: RunError) -> NoReturn:
     with contextlib.suppress(OSError, RuntimeError):
         futures.wait(saves_under_way, _SECONDS_TO_FINISH_SAVING)
         sys.stdout.flush()
+    _tidy_up_if_orphaned()
     os._exit(error.status)
+
+
+def _tidy_up_if_orphaned() -> None:
+    """The launcher writes nothing to a worker's input, so that is ready only once it has ended."""
+    if launchers_folders and select.select([0], [], [], 0)[0]:
+        for folder in launchers_folders:
+            if folder.name.startswith("samestep-"):
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 def announce(error: RunError) -> None:

@@ -9,6 +9,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from types import FrameType
 
 import psutil
@@ -100,9 +101,12 @@ def follow_launcher() -> None:
     def wait() -> None:
         while os.read(0, 1024):
             pass
-        exits.abandon(RunError("The launcher has ended."))
+        error = RunError("The launcher has ended.")
+        error.already_shown = True  # Its terminal has gone on to other things.
+        exits.abandon(error)
 
-    if LAUNCHER_VARIABLE in os.environ:
+    if folder := os.environ.get(LAUNCHER_VARIABLE):
+        exits.launchers_folders.append(Path(folder))
         threading.Thread(target=wait, daemon=True).start()
 
 

@@ -31,7 +31,11 @@ class _Scores(NamedTuple):
 
 
 class ExactEvaluator:
-    """Scores `source` in micro-batches that are the same in every layout."""
+    """Scores `source` in micro-batches that are the same in every layout.
+
+    Attributes:
+        records: Those of all examples in the last finished `run`, ordered by id.
+    """
 
     def __init__(
         self,
@@ -42,6 +46,7 @@ class ExactEvaluator:
         parallel_micro_batches: int,
         observers: Sequence[Observer] = (),
     ) -> None:
+        self.records: dict[str, np.ndarray] = {}
         self._observers = observers
         self._task = task
         self._source = source
@@ -71,7 +76,7 @@ class ExactEvaluator:
         contents = process_group.gather_bytes(safetensors.numpy.save(local.records))
         records = _concatenate(map(safetensors.numpy.load, contents))
         by_id = np.argsort(records["id"])
-        records = {name: rows[by_id] for name, rows in records.items()}
+        self.records = records = {name: rows[by_id] for name, rows in records.items()}
         return process_group.on_chief(lambda: metrics.summarize(self._task, sums, records))
 
     def _score_local(self, on_progress: Callable[[int], object]) -> _Scores | None:

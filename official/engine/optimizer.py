@@ -62,6 +62,10 @@ class Optimizer:
     def variables(self) -> list[keras.Variable]:
         return [variable for group in self._groups for variable in group.optimizer.variables]
 
+    @property
+    def steps_taken(self) -> tf.Variable:
+        return self._groups[0].optimizer.iterations.value
+
     def on_first_replica(self) -> contextlib.AbstractContextManager[None]:
         """In this context, only the first replica's copy of any variable is changed."""
         return keras_hooks.updating_first_replica([group.optimizer for group in self._groups])
@@ -79,7 +83,7 @@ class Optimizer:
         for group in self._groups:
             group.optimizer.apply([gradients[index] for index in group.indices])
         if self.average:
-            self.average.update(step=self._groups[0].optimizer.iterations.value)
+            self.average.update(step=self.steps_taken)
 
     def _regularize(self, gradient: tf.Tensor, variable: keras.Variable) -> tf.Tensor:
         if variable.regularizer is not None:

@@ -271,7 +271,8 @@ class Step:
         def apply() -> None:
             # This traces the first replica's update. `TracedOnce` puts in each other's variables.
             with self._optimizer.on_first_replica():
-                self._moving_averages.update(totals.moving_averages)
+                step = self._optimizer.steps_taken + 1
+                self._moving_averages.update(totals.moving_averages, step)
                 self._optimizer.set_rate(totals.controls.learning_rate)
                 self._optimizer.apply(self._gradient(totals))
 

@@ -7,9 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from official.engine.sums import moving_averages
 from official.internals import keras_hooks
-
-_WARM_UP = 10  # Early on, the average spans only the last tenth of the steps so far.
 
 
 class WeightAverage:
@@ -33,8 +32,7 @@ class WeightAverage:
 
     def update(self, step: tf.Tensor) -> None:
         """Call it in the step's graph, after the update. The first `step` is 1."""
-        step = tf.cast(step, tf.float32)
-        rate = tf.maximum(1 - self._decay, _WARM_UP / (_WARM_UP + step - 1))
+        rate = moving_averages.rate_at(step, self._decay)
         for weight, average in self.pairs:
             average.value.assign_sub((average.value - weight.value) * rate)
 

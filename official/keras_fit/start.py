@@ -21,6 +21,7 @@ def main() -> None:
         joining.serve(folder / "socket", pickle.loads((folder / "layout.pickle").read_bytes()))
 
     process.collect_garbage_rarely()
+    exits.launchers_folders.append(folder)
     launcher.follow_launcher()
     exits.run_main(serve)
 

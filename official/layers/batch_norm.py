@@ -20,7 +20,7 @@ class BatchNorm(keras.layers.Layer):
     those averages in training too.
 
     Args:
-        momentum: The part of the moving averages that a step keeps.
+        momentum: The part of the moving averages that a step keeps. A run's first steps keep less.
         epsilon: Added to the variance.
         initial_scale: The first value of gamma.
     """

@@ -1,8 +1,11 @@
-"""Two-dimensional convolution that stays fast for a batch of one image.
+"""Two-dimensional convolution that stays fast for a batch of one image, and for tiny images.
 
 For a batch of one, TensorFlow pins the kernel of a 2-D convolution to a memory layout for which
 oneDNN has, on AVX2, only its reference code, which is some 150 times slower. 3-D convolutions are
 spared, and at a depth of one are the same sums at the same speed. So a CPU takes those.
+
+oneDNN also takes that code for the kernel's gradient if it must pad an input that has fewer rows
+than the kernel, as the last stage of a ResNet has at 64 pixels. So such an input is padded first.
 """
 
 import contextlib
@@ -50,12 +53,15 @@ def convolve(
         activation: Applied last. TensorFlow fuses a ReLU too.
     """
     kernel = tf.cast(kernel, inputs.dtype)
-    padding = "SAME"
-    if stride > 1 and kernel.shape[0] > 1:  # Here "SAME" would pad one side more than the other.
-        margin = [kernel.shape[0] // 2] * 2
-        inputs = tf.pad(inputs, [[0, 0], margin, margin, [0, 0]])
-        padding = "VALID"
     as_3d = not (_is_2d.get() or tf.config.get_visible_devices("GPU"))
+    height, size = inputs.shape[1], kernel.shape[0]
+    is_tiny = as_3d and height is not None and height < size
+    same_is_uneven = stride > 1 and size > 1  # It would pad one side more than the other.
+    padding = "SAME"
+    if is_tiny or same_is_uneven:
+        margins = [[side // 2] * 2 for side in kernel.shape[:2]]
+        inputs = tf.pad(inputs, [[0, 0], *margins, [0, 0]])
+        padding = "VALID"
     if as_3d:
         volumes, kernel = tf.expand_dims(inputs, 1), tf.expand_dims(kernel, 0)
         outputs = tf.nn.conv3d(volumes, kernel, [1, 1, stride, stride, 1], padding)

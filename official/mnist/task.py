@@ -7,7 +7,17 @@ import numpy as np
 import tensorflow as tf
 
 from official.layers import augment
-from official.training import Batch, Data, Drawing, Facts, Outputs, Task, classification
+from official.training import (
+    Batch,
+    Data,
+    Drawing,
+    ExampleReport,
+    Facts,
+    Outputs,
+    Task,
+    class_report,
+    classification,
+)
 
 from . import data, model
 from .serving import MnistServing
@@ -46,7 +56,8 @@ class MnistTask(Task[MnistSettings]):
 
         Returns:
             The "cross_entropy" of each example, and the number of correct ones as "accuracy".
-            The loop divides both by the size of the global batch.
+            The loop divides both by the size of the global batch. Evaluation also records each
+            example's answer.
         """
         settings = self.settings
         images = batch["image"]
@@ -55,13 +66,17 @@ class MnistTask(Task[MnistSettings]):
         logits = self.logits(tf.cast(images, tf.float32), training)
         scores = classification.outputs(logits, batch["label"])
         losses = {"cross_entropy": scores.losses["cross_entropy"]}  # Each term is [examples].
-        return Outputs(losses, scores.metrics)
+        records = {} if training else classification.records(logits, batch["label"])
+        return Outputs(losses, scores.metrics, records)
 
     def logits(self, pixels: tf.Tensor, training: bool = False) -> tf.Tensor:
         """From float32 [examples, height, width, channels] to [examples, classes]."""
         if self.settings.tta_flip and not training:  # It suits clothes, and not digits.
             return classification.with_mirror_image(self.model, pixels)
         return self.model(pixels, training=training)
+
+    def report_examples(self, records: Mapping[str, np.ndarray]) -> ExampleReport:
+        return class_report.of_examples(records, self.data.facts["class_names"])
 
     def serving(self) -> MnistServing:
         return MnistServing(self)

@@ -77,13 +77,17 @@ def scalars(metrics: Mapping[str, Any]) -> dict[str, float]:
 
 
 def describe(metrics: Mapping[str, Any]) -> str:
-    """The loss and the leading metrics on one line. The terms of the loss are in the files."""
-    shown = [
-        f"{name} {value:.4f}"
-        for name, value in scalars(metrics).items()
-        if name != "examples" and not name.startswith("loss_")
+    """The loss, its terms if it has several, and the leading metrics, on one line."""
+    figures = {name: f"{value:.4f}" for name, value in scalars(metrics).items()}
+    figures.pop("examples", None)
+    terms = [
+        f"{name.removeprefix('loss_')} {figures.pop(name)}"
+        for name in list(figures)
+        if name.startswith("loss_")
     ]
-    return "  ".join(shown[:_MOST_METRICS])
+    if len(terms) > 1 and "loss" in figures:
+        figures["loss"] += f" ({', '.join(terms)})"
+    return "  ".join([f"{name} {text}" for name, text in figures.items()][:_MOST_METRICS])
 
 
 def table(rows: Mapping[str, Mapping[str, Any]]) -> str:

@@ -28,9 +28,9 @@ class Tile(NamedTuple):
     origin: str  # Its split and its file.
 
 
-def write(path: Path, tiles: Sequence[Tile], legend: Mapping[str, np.ndarray]) -> None:
+def write(path: Path, sheet: Image.Image) -> None:
     with files.replacing(path) as partial:
-        draw(tiles, legend).save(partial, compress_level=1)
+        sheet.save(partial, compress_level=1)
 
 
 def draw(tiles: Sequence[Tile], legend: Mapping[str, np.ndarray]) -> Image.Image:

@@ -40,7 +40,11 @@ EXACT = _names("""
     FloorMod LeftShift Mul MulNoNan Neg RealDiv RightShift Round Sign Sqrt Square Sub
 
     DecodePaddedRaw DecodePng DecodeRaw ExtractJpegShape ParseExampleV2 ReadFile RegexFullMatch
-    StaticRegexFullMatch StaticRegexReplace StringFormat StringJoin StringLength Substr
+    ReduceJoin StaticRegexFullMatch StaticRegexReplace StringFormat StringJoin StringLength
+    StringSplitV2 StringToNumber Substr
+
+    AnonymousMutableHashTableOfTensors LookupTableFindV2 LookupTableInsertV2 ParseTensor
+    SerializeTensor
 
     StatelessRandomGetAlg StatelessRandomGetKeyCounter StatelessRandomUniformFullIntV2
     StatelessRandomUniformIntV2 StatelessRandomUniformV2

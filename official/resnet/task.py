@@ -18,6 +18,7 @@ from official.training import (
     Batch,
     Data,
     Drawing,
+    ExampleReport,
     Facts,
     Outputs,
     Pretrained,
@@ -154,6 +155,10 @@ class ResNetTask(Task[ResNetSettings]):
         if source is None or len(source) != count:  # A program has scored another source.
             return f"Example {index}"
         return source.name(index).removeprefix(f"{Path(self.settings.data_dir or '')}/")
+
+    def report_examples(self, records: Mapping[str, np.ndarray]) -> ExampleReport:
+        report = multi_label.of_examples if self.is_multi_label else class_report.of_examples
+        return report(records, self.data.facts["class_names"])
 
     def draw_evaluation(self, evaluation: Mapping[str, Any]) -> Mapping[str, Image.Image]:
         if "confusion" not in evaluation:  # Images have several classes, or it is an old run's.

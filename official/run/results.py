@@ -36,20 +36,28 @@ class Results:
     trained_on_eval: bool | None = False  # None if that is not known.
     chosen_on_eval: bool = False  # As the best checkpoint, or by stopping early.
 
-    def write(self, path: Path, pictures: Mapping[str, Image.Image] | None = None) -> None:
-        """Writes the file with its pictures, and logs its tables."""
+    def write(
+        self,
+        path: Path,
+        pictures: Mapping[str, Image.Image] | None = None,
+        tables: Mapping[str, bytes] | None = None,
+    ) -> None:
+        """Writes the file with its pictures and CSV tables, and logs its main parts."""
         remark = caveat(self.trained_on_eval, self.chosen_on_eval) if self.eval else ""
         ending = path.stem.removeprefix("results")  # Such as "_best".
         named = {f"{name}{ending}.png": picture for name, picture in (pictures or {}).items()}
+        named_tables = {f"{name}{ending}.csv": table for name, table in (tables or {}).items()}
         with files.publishing(path.parent) as staged, files.writing(path):
             for name, picture in named.items():
                 (_with_caption(picture, remark) if remark else picture).save(staged / name)
+            for name, table in named_tables.items():
+                (staged / name).write_bytes(table)
             content = {"format_version": FORMAT_VERSION, **vars(self)}
             (staged / path.name).write_bytes(files.as_json(content))
         _log_tables(self.eval or {})
         if remark:
             log.info(f"Scores: {remark}")
-        for name in named:
+        for name in [*named, *named_tables]:
             log.info(f"See also {path.with_name(name)}")
         log.info(f"Weights {self.weights_sha256[:16]}; results are in {path}")
 

@@ -9,6 +9,7 @@ from .classifier_serving import ClassifierServing as ClassifierServing
 from .classifier_serving import MultiLabelServing as MultiLabelServing
 from .drawing import PALETTE as PALETTE
 from .drawing import Drawing as Drawing
+from .example_report import ExampleReport as ExampleReport
 from .optional_flags import AveragingFlags as AveragingFlags
 from .optional_flags import BatchNormFlags as BatchNormFlags
 from .optional_flags import ExportSizeFlags as ExportSizeFlags

@@ -6,7 +6,10 @@ from typing import Any
 
 import numpy as np
 
-__all__ = ["summarize"]
+from official.training.drawing import Drawing, as_picture
+from official.training.example_report import ExampleReport
+
+__all__ = ["of_examples", "summarize"]
 
 _MOST_MISTAKES = 20
 
@@ -70,6 +73,33 @@ def summarize(
         "confusion": dict(confusion),
         "worst_mistakes": worst_mistakes,
     }
+
+
+def of_examples(records: Mapping[str, np.ndarray], class_names: Sequence[str]) -> ExampleReport:
+    """Returns each example's label, answer and probabilities, for `Task.report_examples`.
+
+    Args:
+        records: Those of `classification.records` for all examples, which have an "image".
+        class_names: The name of each label.
+    """
+    names = np.array(_told_apart(class_names), object)
+    labels, predicted = names[records["label"]], names[records["predicted"]]
+    probability = records["probability"]
+    columns = {
+        "label": labels,
+        "predicted": predicted,
+        "probability": probability,
+        "label_probability": records["label_probability"],
+    }
+    if "probabilities" in records:
+        for name, column in zip(names, records["probabilities"].T, strict=True):
+            columns[f"probability_{name}"] = column
+
+    def draw(index: int, example: Mapping[str, np.ndarray]) -> Drawing:
+        caption = f"{labels[index]}, taken for {predicted[index]} ({probability[index]:.0%})"
+        return Drawing(as_picture(example["image"]), caption)
+
+    return ExampleReport(columns, wrongness=probability * (labels != predicted), draw=draw)
 
 
 def _told_apart(names: Sequence[str]) -> list[str]:

@@ -20,6 +20,7 @@ __all__ = [
 ]
 
 TOP = 5  # How many classes top-5 accuracy and predictions take.
+_MOST_CLASSES_RECORDED = 100  # With ImageNet's 1,000, each evaluation would gather 200 MB.
 
 
 def outputs(
@@ -72,6 +73,8 @@ def normalizers(labels: tf.Tensor, weights: Sequence[float]) -> dict[str, tf.Ten
 def records(logits: tf.Tensor, labels: tf.Tensor) -> dict[str, tf.Tensor]:
     """Returns each example's "label", its "predicted" class, and that one's "probability".
 
+    The true class has "label_probability". Up to 100 classes, "probabilities" has those of all.
+
     Args:
         logits: [examples, classes].
         labels: Integers [examples].
@@ -80,8 +83,16 @@ def records(logits: tf.Tensor, labels: tf.Tensor) -> dict[str, tf.Tensor]:
     one_hot = tf.one_hot(labels, logits.shape[-1])
     best_other = tf.argmax(tf.where(one_hot > 0, -np.inf, logits), axis=1)
     predicted = tf.where(_ranks(logits, one_hot) == 1, labels, best_other)
-    probability = tf.reduce_max(tf.nn.softmax(logits), axis=1)
-    return {"label": labels, "predicted": predicted, "probability": probability}
+    probabilities = tf.nn.softmax(logits)
+    recorded = {
+        "label": labels,
+        "predicted": predicted,
+        "probability": tf.reduce_max(probabilities, axis=1),
+        "label_probability": tf.reduce_sum(probabilities * one_hot, axis=1),
+    }
+    if logits.shape[-1] <= _MOST_CLASSES_RECORDED:
+        recorded["probabilities"] = probabilities
+    return recorded
 
 
 def _ranks(logits: tf.Tensor, one_hot: tf.Tensor) -> tf.Tensor:

@@ -9,6 +9,7 @@ import tensorflow as tf
 from PIL import Image
 
 from official.training.drawing import Drawing
+from official.training.example_report import ExampleReport
 
 Facts = dict[str, Any]
 Endpoint: TypeAlias = (
@@ -82,6 +83,14 @@ class Hooks:
             evaluation: The losses, and what `summarize` returned.
         """
         return {}
+
+    def report_examples(self, records: Mapping[str, np.ndarray]) -> ExampleReport | None:
+        """Returns a row of scores for each evaluated example. By default there is no such table.
+
+        Args:
+            records: As for `summarize`.
+        """
+        return None
 
     # A SavedModel's further functions
 

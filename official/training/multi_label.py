@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from scipy.special import expit
 
 from official.training import classification
 from official.training.drawing import Drawing, as_picture
+from official.training.example_report import ExampleReport
 from official.training.task import Facts, Outputs
 
-__all__ = ["answer", "draw", "outputs", "records", "summarize"]
+__all__ = ["answer", "draw", "of_examples", "outputs", "records", "summarize"]
 
 _MOST_MISTAKES = 20
 
@@ -90,7 +92,7 @@ def summarize(
     present = [row for row in per_class.values() if row["examples"]]
 
     wrong_rows = np.flatnonzero((truth != predicted).any(axis=1))
-    confidence = np.where(truth != predicted, np.abs(logits), 0).max(axis=1)[wrong_rows]
+    confidence = _wrongness(logits, truth)[wrong_rows]
     worst_mistakes = [
         {
             "file": name_of(int(records["id"][row])),
@@ -106,6 +108,29 @@ def summarize(
         "per_class": per_class,
         "worst_mistakes": worst_mistakes,
     }
+
+
+def of_examples(records: Mapping[str, np.ndarray], class_names: Sequence[str]) -> ExampleReport:
+    """Returns each example's labels, answers and probabilities, for `Task.report_examples`.
+
+    Args:
+        records: Those of `records` for all examples, which have an "image".
+        class_names: The name of each label.
+    """
+    logits, truth = records["logits"], records["has_class"] > 0
+    labels, predicted = (
+        np.array(["|".join(_names(row, class_names)) for row in has_class], object)
+        for has_class in (truth, logits > 0)
+    )
+    columns = {"label": labels, "predicted": predicted}
+    for name, column in zip(class_names, expit(logits).T, strict=True):
+        columns[f"probability_{name}"] = column
+
+    def draw(index: int, example: Mapping[str, np.ndarray]) -> Drawing:
+        caption = f"{labels[index] or '(no class)'}, taken for {predicted[index] or '(no class)'}"
+        return Drawing(as_picture(example["image"]), caption)
+
+    return ExampleReport(columns, _wrongness(logits, truth), draw)
 
 
 def answer(logits: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -134,6 +159,11 @@ def report(outputs: Mapping[str, np.ndarray], class_names: Sequence[str]) -> dic
     labels = _names(outputs["has_class"], class_names)
     top = classification.report(outputs["probabilities"], class_names)["top"]
     return {"labels": labels, "top": top, "summary": ", ".join(labels) or "(no class)"}
+
+
+def _wrongness(logits: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """How confident each example's most confident wrong answer is, or 0 if it has none."""
+    return np.where(truth != (logits > 0), np.abs(logits), 0).max(axis=1)
 
 
 def _average_precision(scores: np.ndarray, truth: np.ndarray) -> float | None:

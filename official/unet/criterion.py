@@ -13,7 +13,7 @@ from .settings import UNetSettings
 
 
 class PixelSums(NamedTuple):
-    """Sums over each image's valid pixels. Those of an image's tiles add up to the image's."""
+    """Sums over each image's valid pixels. Those of an image's blocks add up to the image's."""
 
     by_term: dict[str, Any]  # From `Term.sum_over_pixels`.
     confusion: tf.Tensor  # int64 [images, true class, predicted class]

@@ -14,7 +14,7 @@ from .settings import UNetSettings
 
 
 class Pixels(NamedTuple):
-    """Each is float32 [images, height, width, classes]. In evaluation they cover one tile."""
+    """Each is float32 [images, height, width, classes]. Evaluation has one image at a time."""
 
     one_hot: tf.Tensor  # The true classes. It is 0 for all classes at an ignored pixel.
     probabilities: tf.Tensor  # Also 0 at an ignored pixel.
@@ -36,8 +36,8 @@ class Term(abc.ABC):
     def sum_over_pixels(self, pixels: Pixels) -> Any:
         """Returns a tensor [images, ...], or a tuple of them.
 
-        Evaluation calls this for each tile of a large image, and adds up the results. So what a
-        pixel adds must not depend on its neighbours, which may be in another tile.
+        It may compare neighbouring pixels. Evaluation cuts an image into fixed blocks only if its
+        pixels times the classes pass 33 million or so, and then adds up their results.
         """
 
     def loss(self, sums: Any, class_pixels: tf.Tensor) -> tf.Tensor:

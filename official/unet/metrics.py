@@ -98,6 +98,27 @@ def summarize(metrics: Mapping[str, np.ndarray], class_names: Sequence[str]) -> 
     }
 
 
+def records(confusions: tf.Tensor) -> dict[str, tf.Tensor]:
+    """Returns each image's "true", "predicted" and "correct" pixels, as int64 [images, classes]."""
+    diagonal = tf.constant(np.eye(confusions.shape[-1], dtype=np.int64))
+    return {
+        "true": tf.reduce_sum(confusions, axis=2),
+        "predicted": tf.reduce_sum(confusions, axis=1),
+        "correct": tf.reduce_sum(confusions * diagonal, axis=2),
+    }
+
+
+def by_image(pixels: Mapping[str, np.ndarray], class_names: Sequence[str]) -> dict[str, np.ndarray]:
+    """From the `records` of all images to each one's scores. NaN marks a class that is absent."""
+    with np.errstate(invalid="ignore"):
+        dice = 2 * pixels["correct"] / (pixels["true"] + pixels["predicted"])  # [images, classes]
+        return {
+            "dice": np.nansum(dice, axis=1) / np.isfinite(dice).sum(axis=1),
+            "pixel_accuracy": pixels["correct"].sum(axis=1) / pixels["true"].sum(axis=1),
+            **{f"dice_{name}": dice[:, label] for label, name in enumerate(class_names)},
+        }
+
+
 def _ratio(total: np.ndarray, count: np.ndarray) -> np.ndarray:
     """Divides by a count. Where nothing was counted the total is 0, and so is the result."""
     return total / np.maximum(count, 1)

@@ -87,6 +87,14 @@ def draw_example(image: np.ndarray, labels: np.ndarray, facts: Facts) -> drawing
     return drawing.Drawing(_tinted(picture, labels, colours), legend=shown)
 
 
+def draw_mistakes(
+    image: np.ndarray, mask: np.ndarray, labels: np.ndarray, facts: Facts
+) -> drawing.Drawing:
+    """Like `draw_example`, with only the wrong pixels of `labels` tinted, as predicted."""
+    is_wrong = (labels != mask) & (mask != IGNORED)
+    return draw_example(image, np.where(is_wrong, labels, np.uint8(IGNORED)), facts)
+
+
 def _tinted(picture: Image.Image, labels: np.ndarray, colours: np.ndarray) -> Image.Image:
     tints = mask_picture(labels, colours).convert("RGB")
     opacity = np.where(labels == IGNORED, 0, _OPACITY).astype(np.uint8)

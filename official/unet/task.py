@@ -1,6 +1,8 @@
 """The U-Net's task, which gives each pixel a class. data.py describes its examples and facts."""
 
+import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,9 +13,9 @@ import tensorflow as tf
 from official.arithmetic import round_up
 from official.datasets.formats import mask_survey
 from official.errors import UserError
-from official.training import Batch, Data, Drawing, Facts, Outputs, Task
+from official.training import Batch, Data, Drawing, ExampleReport, Facts, Outputs, Task
 
-from . import data, model, overlays, tiles, weights
+from . import data, metrics, model, overlays, tiles, weights
 from .criterion import Criterion, PixelSums
 from .metrics import summarize
 from .serving import UNetServing
@@ -23,6 +25,7 @@ ENCODER_RATE_FACTOR = 0.25  # A pretrained ResNet has less to learn than the dec
 HEAD_RATE_FACTOR = 4  # Behind a ResNet, the head starts at zero.
 _NUM_SAMPLES = 3  # TensorBoard shows this many evaluation images.
 _MAX_SAMPLE_SIDE = 512  # Of a larger one, it shows the top left corner.
+_MOST_LOGITS = 2**25  # An image with more is scored in blocks, to bound the memory.
 
 
 class UNetTask(Task[UNetSettings]):
@@ -110,8 +113,7 @@ class UNetTask(Task[UNetSettings]):
 
         # The sides are padded, so that the network can halve them evenly.
         multiple = 2**self.settings.halvings
-        height = tf.shape(images)[1]
-        width = tf.shape(images)[2]
+        height, width = keras.ops.shape(images)[1:3]  # Those of crops are known while tracing.
         extra_rows = round_up(height, multiple) - height
         extra_columns = round_up(width, multiple) - width
         padded = tf.pad(normalized, [[0, 0], [0, extra_rows], [0, extra_columns], [0, 0]])
@@ -137,25 +139,29 @@ class UNetTask(Task[UNetSettings]):
         if training:
             sums = self.criterion.sum_over_pixels(self.logits(images, training=True), masks)
         else:  # An evaluation micro-batch is a single image.
-            sums = self._sum_over_tiles(images[0], masks[0])
-        return self.criterion.outputs(sums)
+            sums = self._sum_over_blocks(images[0], masks[0])
+        outputs = self.criterion.outputs(sums)
+        if training:
+            return outputs
+        return dataclasses.replace(outputs, records=metrics.records(sums.confusion))
 
-    def _sum_over_tiles(self, image: tf.Tensor, mask: tf.Tensor) -> PixelSums:
-        """Scores one whole image, without ever holding all of its logits."""
+    def _sum_over_blocks(self, image: tf.Tensor, mask: tf.Tensor) -> PixelSums:
+        """Scores one whole image. What the loss is shown does not depend on --tile_size."""
 
         @tf.function(autograph=False)
-        def score(logits: tf.Tensor, tile_mask: tf.Tensor) -> PixelSums:
-            return self.criterion.sum_over_pixels(logits[None], tile_mask[None])
+        def score(logits: tf.Tensor, block_mask: tf.Tensor) -> PixelSums:
+            return self.criterion.sum_over_pixels(logits[None], block_mask[None])
 
         any_logits = tf.TensorSpec([None, None, self.criterion.classes])
         graph = score.get_concrete_function(any_logits, tf.TensorSpec([None, None], tf.uint8))
         spec = tf.nest.map_structure(tf.TensorSpec.from_tensor, graph.structured_outputs)
 
-        def score_tile(logits: tf.Tensor, corner: tf.Tensor) -> PixelSums:
+        def score_block(logits: tf.Tensor, corner: tf.Tensor) -> PixelSums:
             return graph(logits, tiles.window(mask, corner, sides=tf.shape(logits)[:2]))
 
-        per_tile = self.tiler.map(score_tile, image, spec)
-        return tf.nest.map_structure(lambda sums: tf.reduce_sum(sums, axis=0), per_tile)
+        block_size = math.isqrt(_MOST_LOGITS // self.criterion.classes)
+        per_block = self.tiler.map(score_block, image, spec, block_size)
+        return tf.nest.map_structure(lambda sums: tf.reduce_sum(sums, axis=0), per_block)
 
     def normalizers(self, batch: Batch) -> Mapping[str, tf.Tensor]:
         return self.criterion.normalizers(batch["mask"])
@@ -167,6 +173,18 @@ class UNetTask(Task[UNetSettings]):
         self, metrics: Mapping[str, np.ndarray], examples: int, records: Mapping[str, np.ndarray]
     ) -> dict[str, Any]:
         return summarize(metrics, self.class_names)
+
+    def report_examples(self, records: Mapping[str, np.ndarray]) -> ExampleReport:
+        columns = metrics.by_image(records, self.class_names)
+        dice = columns["dice"]
+
+        def draw(index: int, example: Mapping[str, np.ndarray]) -> Drawing:
+            image, mask = example["image"], example["mask"]
+            labels = self._segment(image).numpy()
+            drawing = overlays.draw_mistakes(image, mask, labels, self.data.facts)
+            return dataclasses.replace(drawing, caption=f"Dice {dice[index]:.2f}, mistakes tinted")
+
+        return ExampleReport(columns, wrongness=1 - dice, draw=draw)
 
     def pictures(self) -> Mapping[str, np.ndarray]:
         """A few images, each beside its true and its predicted classes."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from PIL import Image
 
 from official import files
 from official.command.data.loading import LoadedData
@@ -114,18 +115,23 @@ def save_contact_sheet(job: Job, data: Data) -> bool:
     """Returns whether there is one. A task need not draw its examples."""
     if getattr_static(job.task_class, "draw_example") is getattr_static(Task, "draw_example"):
         return False
-    class_names = data.facts.get("class_names", [])
-    tiles = []
-    colours: dict[int, Any] = {}
-    for use, source in _sources(data).items():
-        for index, drawing in _drawings(job, data, source, _TILES[use]):
-            origin = f"{use}: {os.path.basename(source.name(index))}"
-            tiles.append(contact_sheet.Tile(drawing.picture, drawing.caption, origin))
-            colours |= drawing.legend
-    legend = {f"{label}: {_name(label, class_names)}": colours[label] for label in sorted(colours)}
+    drawings = [
+        (drawing, f"{use}: {os.path.basename(source.name(index))}")
+        for use, source in _sources(data).items()
+        for index, drawing in _drawings(job, data, source, _TILES[use])
+    ]
+    sheet = sheet_of(drawings, data.facts.get("class_names", []))
     with files.publishing(job.outputs) as staged:
-        contact_sheet.write(staged / folders.CONTACT_SHEET, tiles, legend)
+        contact_sheet.write(staged / folders.CONTACT_SHEET, sheet)
     return True
+
+
+def sheet_of(drawings: Sequence[tuple[Drawing, str]], class_names: Sequence[str]) -> Image.Image:
+    """Lays out drawings, each with the name of its example, above one legend."""
+    tiles = [contact_sheet.Tile(each.picture, each.caption, origin) for each, origin in drawings]
+    colours = {label: colour for each, _ in drawings for label, colour in each.legend.items()}
+    legend = {f"{label}: {_name(label, class_names)}": colours[label] for label in sorted(colours)}
+    return contact_sheet.draw(tiles, legend)
 
 
 def _drawings(job: Job, data: Data, source: Source, count: int) -> Iterator[tuple[int, Drawing]]:
