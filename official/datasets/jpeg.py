@@ -44,6 +44,7 @@ class Header(NamedTuple):
     orientation: tf.Tensor  # int32 []: see `exif`.
 
 
+@tf.function(autograph=False)  # A run traces its sources several times, and this only once.
 def read_header(content: tf.Tensor, max_pixels: int) -> Header:
     """Reads the header of any file. One with more than `max_pixels` does not count as plain."""
 

@@ -14,6 +14,7 @@ from official.internals import tf_hooks
 
 log = logging.getLogger(__name__)
 
+LARGE_TENSOR = 1 << 14  # From this many values on, a tensor may take another way.
 _names = weakref.WeakKeyDictionary[tf.distribute.Strategy, str]()
 
 

@@ -7,6 +7,7 @@ is replaced.
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import json
 import logging
@@ -17,9 +18,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from official.distribute import all_reduce, network
+from official.distribute import all_reduce, network, shared_memory
 from official.distribute.cluster import Cluster, bypass_proxies, is_loopback, split_address
 from official.distribute.ports.worker_network import PROTECTED_VARIABLE
+from official.distribute.shared_memory import SharedMemory
 from official.errors import UserError, agreed
 from official.internals import strategy_hooks
 
@@ -32,6 +34,8 @@ _instance_keys = itertools.count(1)
 
 class MultiWorkerStrategy(tf.distribute.MultiWorkerMirroredStrategy):
     """Mirrors variables over `devices` on each worker of `cluster`. Waits until all have come."""
+
+    memory: SharedMemory | None = None  # Large tensors go through it, if there is any.
 
     def __init__(self, cluster: Cluster, devices: list[str], all_reduce_alg: str | None) -> None:
         if cluster.addresses:
@@ -50,6 +54,10 @@ class MultiWorkerStrategy(tf.distribute.MultiWorkerMirroredStrategy):
         if _agree_on_nccl(cluster, devices, all_reduce_alg):
             options.implementation = _Implementation.NCCL
             all_reduce.record(self, "NCCL")
+        elif memory := _agree_on_shared_memory(cluster, devices, all_reduce_alg):
+            self.memory = memory
+            extended.sum_over_workers = functools.partial(_sum_in_shared_memory, memory)
+            all_reduce.record(self, "shared memory")
         else:
             all_reduce.record(self, "ring over gRPC" if cluster.size > 1 else "ring")
 
@@ -57,12 +65,10 @@ class MultiWorkerStrategy(tf.distribute.MultiWorkerMirroredStrategy):
 @contextlib.contextmanager
 def _private_if_local(cluster: Cluster) -> Iterator[None]:
     """Anyone who reaches the port that the block opens can run code."""
-    addresses = list(map(split_address, cluster.addresses))
-    is_local = addresses and all(is_loopback(host) for host, _ in addresses)
-    if not is_local or PROTECTED_VARIABLE in os.environ:
+    if not _is_local(cluster) or PROTECTED_VARIABLE in os.environ:
         yield
         return
-    _, port = addresses[cluster.index]
+    _, port = split_address(cluster.addresses[cluster.index])
     with network.closing_to_other_machines(port) as is_closed:
         yield
     if not is_closed.result():
@@ -71,6 +77,32 @@ def _private_if_local(cluster: Cluster) -> Iterator[None]:
             "reaches it can run code here. Use a firewall, or --distribution_strategy mirrored, "
             "which opens no port."
         )
+
+
+def _is_local(cluster: Cluster) -> bool:
+    hosts = [split_address(address)[0] for address in cluster.addresses]
+    return bool(hosts) and all(map(is_loopback, hosts))
+
+
+def _agree_on_shared_memory(
+    cluster: Cluster, devices: list[str], requested: str | None
+) -> SharedMemory | None:
+    """It serves workers on one machine that have one CPU replica each."""
+    if requested or cluster.size == 1 or devices != ["/device:CPU:0"] or not _is_local(cluster):
+        return None
+    gather = functools.partial(_gather_on_hosts, cluster=cluster)
+    return shared_memory.connect(cluster.index, cluster.size, gather)
+
+
+def _sum_in_shared_memory(memory: SharedMemory, tensor: Any) -> tf.Tensor | None:
+    """A small tensor stays with gRPC, which need not wait for Python's lock."""
+    count = tensor.shape.num_elements() if isinstance(tensor, tf.Tensor) else None
+    if count is None or count < all_reduce.LARGE_TENSOR:
+        return None
+    # Being stateful, these ops run in the order in which they were made, as all workers must.
+    with tf.name_scope("portable"):
+        total = tf.numpy_function(memory.sum, [tensor], tensor.dtype, name="CollectiveSum")
+    return tf.ensure_shape(total, tensor.shape)
 
 
 def _agree_on_nccl(cluster: Cluster, devices: list[str], requested: str | None) -> bool:

@@ -12,8 +12,10 @@ import numpy as np
 import tensorflow as tf
 
 from official import errors
+from official.distribute.multi_worker import MultiWorkerStrategy
 from official.distribute.watchdog import Watchdog
 from official.errors import RunError, agreed
+from official.internals import strategy_hooks
 
 T = TypeVar("T")
 _WORDS_AT_ONCE = 1 << 22  # 32 MB, which bounds the memory that sending a checkpoint takes.
@@ -115,6 +117,12 @@ class ProcessGroup:
                 each.append(tf.identity(np.zeros_like(words) if position else words))
         with self.watchdog.waiting():
             return np.asarray(self.strategy.reduce("SUM", self._per_replica(each), axis=None))
+
+    def abort_collectives(self) -> None:
+        """Has them fail, now and from now on. Any thread may call it."""
+        strategy_hooks.abort_collectives()
+        if isinstance(self.strategy, MultiWorkerStrategy) and self.strategy.memory:
+            self.strategy.memory.abort()
 
     def _per_replica(self, each: Sequence[Any]) -> Any:
         return self.strategy.experimental_distribute_values_from_function(

@@ -14,6 +14,7 @@ from official.distribute.process_group import ProcessGroup
 from official.errors import UserError
 
 _ALL_TO_ALL = "all-to-all"
+_LARGE_SUM = "all-reduce of a large tensor"
 _BEYOND_32_BITS = 2**40 + 1
 
 
@@ -50,6 +51,7 @@ def _check_replicas(
     def on_replica(inputs: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         replica = tf.distribute.get_replica_context()
         outputs = {_sum_of(t): replica.all_reduce("SUM", inputs[_sum_of(t)]) for t in dtypes}
+        outputs[_LARGE_SUM] = replica.all_reduce("SUM", inputs[_LARGE_SUM])
         if has_all_to_all:
             outputs[_ALL_TO_ALL] = exchange.all_to_all(inputs[_ALL_TO_ALL])
         return outputs
@@ -72,12 +74,14 @@ def _check_replicas(
 
 def _inputs(replica: int, count: int, dtypes: Sequence[tf.DType]) -> dict[str, np.ndarray]:
     addends = {_sum_of(dtype): _addend(replica, count, dtype) for dtype in dtypes}
+    addends[_LARGE_SUM] = np.resize(_addend(replica, count, tf.float32), all_reduce.LARGE_TENSOR)
     sender_and_receiver = [(replica, receiver) for receiver in range(count)]
     return addends | {_ALL_TO_ALL: np.array(sender_and_receiver, np.float32)}
 
 
 def _expected(replica: int, count: int, dtypes: Sequence[tf.DType]) -> dict[str, np.ndarray]:
     totals = {_sum_of(dtype): _total(count, dtype) for dtype in dtypes}
+    totals[_LARGE_SUM] = np.resize(_total(count, tf.float32), all_reduce.LARGE_TENSOR)
     sender_and_receiver = [(sender, replica) for sender in range(count)]
     return totals | {_ALL_TO_ALL: np.array(sender_and_receiver, np.float32)}
 

@@ -13,7 +13,6 @@ from official.distribute.last_save import LastSave
 from official.distribute.process_group import ProcessGroup
 from official.engine.saving import Saver
 from official.engine.state import Snapshot
-from official.internals import strategy_hooks
 from official.run import model_dir
 from official.run.checkpoints import Checkpoints
 
@@ -28,7 +27,7 @@ class Survivor:
         self._saver = saver
         self._checkpoints = checkpoints
         self._folder = checkpoints.folder.parent
-        self._last_save = LastSave(strategy_hooks.abort_collectives)
+        self._last_save = LastSave(process_group.abort_collectives)
         self._chiefs_mark: list[int] | None = None
 
     def __enter__(self) -> None:

@@ -20,12 +20,14 @@ from official import internals
 
 HOOKS = {
     collective_all_reduce_strategy: [
+        "CollectiveAllReduceExtended._batch_reduce_to",
         "CollectiveAllReduceExtended._call_for_each_replica",
         "CollectiveAllReduceExtended._enable_check_health",
         "CollectiveAllReduceExtended._experimental_distribute_dataset",
         "CollectiveAllReduceExtended._get_variable_creator_initial_value",
         "CollectiveAllReduceExtended._initialize_local_devices",
         "CollectiveAllReduceExtended._initialize_single_worker",
+        "CollectiveAllReduceExtended._local_results",
         "CollectiveAllReduceExtended._use_merge_call",
     ],
     collective_ops: ["all_to_all_v2"],
@@ -77,13 +79,34 @@ def all_to_all_between_workers(replica: tf.distribute.ReplicaContext, rows: tf.T
 
 
 class ExtendedOnDevices(collective_all_reduce_strategy.CollectiveAllReduceExtended):
-    """The inside of a MultiWorkerMirroredStrategy that takes `devices`, and not all GPUs."""
+    """The inside of a MultiWorkerMirroredStrategy that takes `devices`, and not all GPUs.
+
+    Attributes:
+        sum_over_workers: Another all-reduce, for workers with one device. It may return None,
+            to leave a tensor to TensorFlow's.
+    """
 
     _enable_check_health = False  # The watchdog does this, and can tell slow from dead.
 
     def __init__(self, devices: list[str], *arguments: object) -> None:
         self._chosen_devices = devices
+        self.sum_over_workers: Callable[[Any], tf.Tensor | None] | None = None
         super().__init__(*arguments)
+
+    def _batch_reduce_to(self, op: Any, pairs: Sequence[tuple[Any, Any]], options: Any) -> Any:
+        """On a CPU, a replica's `all_reduce` comes here."""
+        if self.sum_over_workers is None or op != tf.distribute.ReduceOp.SUM:
+            return super()._batch_reduce_to(op, pairs, options)
+        totals = []
+        for value, destination in pairs:
+            [local] = self._local_results(value)
+            with tf.device(self.worker_devices[0]):
+                total = self.sum_over_workers(local)
+            if total is None:
+                totals += super()._batch_reduce_to(op, [(value, destination)], options)
+            else:
+                totals.append(values.Mirrored([total]))
+        return totals
 
     def _initialize_local_devices(
         self, _: object, worker_device: str

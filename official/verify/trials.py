@@ -11,6 +11,7 @@ from official.distribute import cards, launcher
 from official.errors import UserError
 
 STRATEGIES = ("one_device", "mirrored", "multi_worker_mirrored", "horovod")
+ONE_DEVICE = ["-ds", "one_device"]
 _OUR_FLAGS = {
     *("num_gpus", "ng", "num_workers", "distribution_strategy", "ds", "worker_hosts"),
     *("mode", "model_dir", "max_train_steps"),
@@ -74,7 +75,7 @@ def layouts(strategies: Sequence[str], replicas: Sequence[int]) -> dict[str, lis
     if cards.has_nvidia_card() and launcher.count_gpus() < max(replicas):
         print("There are too few GPUs for these layouts, so the CPU runs them.")
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    found = {"one_device": ["-ds", "one_device"]} if "one_device" in strategies else {}
+    found = {"one_device": ONE_DEVICE} if "one_device" in strategies else {}
     for strategy in strategies:
         if strategy != "one_device":
             flag = "--num_gpus" if strategy == "mirrored" else "--num_workers"

@@ -9,7 +9,7 @@ from pathlib import Path
 from official.arithmetic import ceil_div, round_up
 from official.errors import UserError
 
-from . import compare, runs
+from . import compare, runs, trials
 from .compare import Difference
 from .runs import Run
 
@@ -28,6 +28,7 @@ class Verifier:
         self._module, self._flags, self._steps = module, list(flags), steps
         self._folders = (scratch / str(number) for number in itertools.count())
         self.findings: list[str] = []
+        self._by_threads: dict[int, Run] = {}
         self._reference = self._run_reference()
         if self._reference.num_micro_batches < 2:  # All replicas but one would be idle.
             third_of_batch = ceil_div(len(self._reference.steps[1]["examples"]), 3)
@@ -51,7 +52,7 @@ class Verifier:
         else:
             self._verify_other_micro_batches(2 * facts["micro_batch_size"])
         for name, flags in layouts.items():
-            whole = self._run(flags)
+            whole = self._run_again(flags)
             cells = self._judge(name, whole, compare.exactly(reference, whole))
             resumed = self._run(flags, after=self._steps // 2)
             later = self._judge(f"{name}, resumed", resumed, compare.exactly(reference, resumed))
@@ -60,11 +61,24 @@ class Verifier:
             _print_row(name, cells)
             shutil.rmtree(whole.folder, ignore_errors=True)
 
+    def _run_again(self, flags: Sequence[str]) -> Run:
+        """On one device, a run with other threads, which is due anyway, serves if it agrees."""
+        if flags == trials.ONE_DEVICE:
+            run = self._with_threads(_INTER_OP_THREADS[0])
+            if not (run.status or compare.exactly(self._reference, run)):
+                return run
+        return self._run(flags)
+
+    def _with_threads(self, count: int) -> Run:
+        if count not in self._by_threads:
+            self._by_threads[count] = self._run([], threads=count)
+        return self._by_threads[count]
+
     def verify_threads(self) -> None:
         """Adds the row that repeats the run on one device with other counts of inter-op threads."""
         cells = ["same"] * len(COLUMNS)
         for threads in _INTER_OP_THREADS:
-            run = self._run([], threads=threads)
+            run = self._with_threads(threads)
             differences = compare.exactly(self._reference, run)
             if not self.findings:  # Else the cause that is already found explains this too.
                 differences = [dataclasses.replace(d, cause=_TIMING) for d in differences]

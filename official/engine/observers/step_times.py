@@ -13,6 +13,7 @@ import tensorflow as tf
 from official import files
 from official.distribute.process_group import ProcessGroup
 from official.engine.observers.observer import Observer, StepReport
+from official.internals import tf_hooks
 from official.outputs.timing import VARIABLE, Request, Timing
 from official.training.settings import Settings
 
@@ -44,7 +45,8 @@ class AllReduceClock:
         self.is_in_graph = True
         with tf.device("CPU:0"):
             with tf.control_dependencies(sent):
-                started = tf.timestamp()
+                # Else it would come after every stateful op so far, as some all-reduces are.
+                started = tf_hooks.always_run(tf.timestamp())
             with tf.control_dependencies(received):
                 self._seconds.assign(tf.timestamp() - started)
 
