@@ -97,8 +97,16 @@ def configure_tensorflow(settings: Settings, layout: Layout) -> int:
     with contextlib.suppress(RuntimeError):  # A script has run an op already.
         tf.config.threading.set_intra_op_parallelism_threads(threads_per_op)
         if "TF_NUM_INTEROP_THREADS" not in os.environ:
-            tf.config.threading.set_inter_op_parallelism_threads(cores)
+            # Only an idle thread starts a collective, so one that is to overlap needs a second.
+            can_overlap = layout.cluster.size > 1 and _takes_one_pass(settings, layout, replicas)
+            tf.config.threading.set_inter_op_parallelism_threads(max(cores, 1 + can_overlap))
     return ceil_div(cores, replicas) if threads_per_op == 1 else 1
+
+
+def _takes_one_pass(settings: Settings, layout: Layout, replicas: int) -> bool:
+    """Whether gradients are final as soon as the backward pass has computed them."""
+    plan = make_plan(settings, layout.cluster.size * replicas, on_gpu=False)
+    return plan.num_micro_batches <= plan.num_replicas
 
 
 def _threads_per_op(settings: Settings, workers: int, replicas: int, cores: int) -> int:

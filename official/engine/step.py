@@ -234,16 +234,17 @@ class Step:
         )
 
     def _all_reduce(self, local: PartialSums, controls: Controls) -> GlobalSums:
-        num_replicas = self._process_group.num_replicas
-        signals = tf.cast(tf.stack([controls.stop_requested, controls.input_failed]), tf.int64)
-        signals, packed_sums, moving_averages = fixed_point.all_reduce_together(
-            [signals, local.packed_sums, local.moving_averages], num_replicas
-        )
-
+        # Collectives run in the order in which they are made. The gradients come first, since the
+        # executor may put off the sums below until the backward pass is over.
         messages = self._order.as_messages(local.gradients)
         gradients = self._order.all_reduce(messages)
         for observer in self._observers:
             observer.on_all_reduce(messages, gradients)
+
+        signals = tf.cast(tf.stack([controls.stop_requested, controls.input_failed]), tf.int64)
+        signals, packed_sums, moving_averages = fixed_point.all_reduce_together(
+            [signals, local.packed_sums, local.moving_averages], self._process_group.num_replicas
+        )
         return GlobalSums(gradients, packed_sums, moving_averages, signals, controls)
 
     def _check_sums(

@@ -1,15 +1,13 @@
-"""Two-dimensional convolution that stays fast for a batch of one image, and for tiny images.
+"""Two-dimensional convolution that avoids oneDNN's slow cases on a CPU. A GPU takes the plain op.
 
 For a batch of one, TensorFlow pins the kernel of a 2-D convolution to a memory layout for which
 oneDNN has, on AVX2, only its reference code, which is some 150 times slower. 3-D convolutions are
 spared, and at a depth of one are the same sums at the same speed. So a CPU takes those.
-
-oneDNN also takes that code for the kernel's gradient if it must pad an input that has fewer rows
-than the kernel, as the last stage of a ResNet has at 64 pixels. So such an input is padded first.
 """
 
 import contextlib
 import contextvars
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,6 +18,10 @@ from official.compat import keras_names
 from official.layers import stock
 
 __all__ = ["Conv2D", "convolve"]
+
+# oneDNN copies a kernel into a layout of its own at each call. Kernels with this many weights see
+# small feature maps, so that copy takes as long as the sums. A matrix product needs none.
+_LARGE_KERNEL = 1 << 20
 
 _is_2d = contextvars.ContextVar("is_2d", default=False)
 
@@ -53,25 +55,56 @@ def convolve(
         activation: Applied last. TensorFlow fuses a ReLU too.
     """
     kernel = tf.cast(kernel, inputs.dtype)
-    as_3d = not (_is_2d.get() or tf.config.get_visible_devices("GPU"))
-    height, size = inputs.shape[1], kernel.shape[0]
-    is_tiny = as_3d and height is not None and height < size
-    same_is_uneven = stride > 1 and size > 1  # It would pad one side more than the other.
+    on_cpu = not (_is_2d.get() or tf.config.get_visible_devices("GPU"))
+    size, height = kernel.shape[0], inputs.shape[1]
+
+    def finish(outputs: tf.Tensor) -> tf.Tensor:
+        if bias is not None:
+            outputs = tf.nn.bias_add(outputs, tf.cast(bias, outputs.dtype))
+        return outputs if activation is None else activation(outputs)
+
+    if on_cpu and size == 1:  # With a stride, the kernel's gradient would take five times as long.
+        inputs, stride = _subsampled(inputs, stride), 1
+    if on_cpu and kernel.shape.num_elements() >= _LARGE_KERNEL:
+        return _as_matrix_product(inputs, kernel, stride, finish)
+
+    same_is_uneven = stride > 1 and size > 1  # "SAME" would pad one side more than the other.
+    # oneDNN takes its reference code for the kernel's gradient if it has to pad so few rows.
+    is_tiny = on_cpu and height is not None and height < size
     padding = "SAME"
-    if is_tiny or same_is_uneven:
-        margins = [[side // 2] * 2 for side in kernel.shape[:2]]
-        inputs = tf.pad(inputs, [[0, 0], *margins, [0, 0]])
-        padding = "VALID"
-    if as_3d:
-        volumes, kernel = tf.expand_dims(inputs, 1), tf.expand_dims(kernel, 0)
-        outputs = tf.nn.conv3d(volumes, kernel, [1, 1, stride, stride, 1], padding)
-    else:
-        outputs = tf.nn.conv2d(inputs, kernel, stride, padding)
-    if bias is not None:
-        outputs = tf.nn.bias_add(outputs, tf.cast(bias, outputs.dtype))
-    if activation is not None:
-        outputs = activation(outputs)
-    return tf.squeeze(outputs, 1) if as_3d else outputs
+    if same_is_uneven or is_tiny:
+        inputs, padding = _padded(inputs, kernel), "VALID"
+    if not on_cpu:
+        return finish(tf.nn.conv2d(inputs, kernel, stride, padding))
+    volumes, kernel = tf.expand_dims(inputs, 1), tf.expand_dims(kernel, 0)
+    outputs = tf.nn.conv3d(volumes, kernel, [1, 1, stride, stride, 1], padding)
+    return tf.squeeze(finish(outputs), 1)
+
+
+def _as_matrix_product(
+    inputs: tf.Tensor, kernel: tf.Tensor, stride: int, finish: Callable[[tf.Tensor], tf.Tensor]
+) -> tf.Tensor:
+    """Multiplies the kernel with a matrix that has each output pixel's patch as a row (im2col)."""
+    rows, columns, channels, filters = kernel.shape
+    patches = inputs  # [examples, new height, new width, values of a patch]
+    if rows * columns > 1:
+        padded, shape = _padded(inputs, kernel), keras.ops.shape(inputs)
+        corners = itertools.product(range(rows), range(columns))
+        shifted = [tf.slice(padded, [0, top, left, 0], shape) for top, left in corners]
+        patches = tf.concat([_subsampled(each, stride) for each in shifted], axis=-1)
+    matrix = tf.reshape(patches, [-1, rows * columns * channels])
+    outputs = finish(tf.matmul(matrix, tf.reshape(kernel, [-1, filters])))
+    return tf.reshape(outputs, [*keras.ops.shape(patches)[:-1], filters])
+
+
+def _subsampled(inputs: tf.Tensor, stride: int) -> tf.Tensor:
+    """As `inputs[:, ::stride, ::stride]`, which would copy one value at a time."""
+    return inputs if stride == 1 else tf.nn.max_pool2d(inputs, 1, stride, "VALID")
+
+
+def _padded(inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    margins = [[side // 2] * 2 for side in kernel.shape[:2]]
+    return tf.pad(inputs, [[0, 0], *margins, [0, 0]])
 
 
 @keras.saving.register_keras_serializable("official")

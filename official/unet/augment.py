@@ -2,7 +2,8 @@
 
 The geometric changes are applied to a grid of points, one for each pixel of the crop, which says
 where in the image that pixel comes from. So the image is interpolated only once, and the mask is
-sampled at the same points. Points are (y, x), in pixels of the image.
+sampled at the same points. Points are (y, x), in pixels of the image. That pair is their first axis,
+since TensorFlow's elementwise ops are slow along a last axis as short as two.
 """
 
 import dataclasses
@@ -39,25 +40,26 @@ def crop(example: Example, key: tf.Tensor, settings: UNetSettings, fill: list[fl
     keys = tf.random.experimental.stateless_split(key, num=3)
     grid_key, warp_key, intensity_key = tf.unstack(keys)
 
-    image_sides = tf.shape(example["mask"])
-    points = _random_grid(example["mask"], grid_key, settings)  # [crop_size, crop_size, 2]
+    height, width = tf.unstack(tf.shape(example["mask"]), num=2)
+    points = _random_grid(example["mask"], grid_key, settings)  # [2, crop_size, crop_size]
     if settings.elastic:
         points += _elastic_displacements(warp_key, settings)
 
     # Labels must not be blended, so the mask takes the nearest pixel.
-    nearest = tf.cast(tf.round(points), tf.int32)
-    is_inside = tf.reduce_all((nearest >= 0) & (nearest < image_sides), axis=-1)
-    mask = _gather_pixels(example["mask"], nearest)
+    y, x = tf.unstack(tf.cast(tf.round(points), tf.int32))
+    is_inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
+    mask = _gather_pixels(example["mask"][..., None], y, x)[0]
     mask = tf.where(is_inside, mask, tf.constant(IGNORED, mask.dtype))
 
-    image = _sample_bilinear(example["image"], points)
-    image = _jitter_intensity(image, intensity_key, strength=settings.intensity, mean=fill)
-    image = tf.where(is_inside[..., None], image, fill)
-    return {"image": image, "mask": mask}
+    planes = _sample_bilinear(example["image"], points)  # [channels, crop_size, crop_size]
+    mean = tf.constant(fill)[:, None, None]
+    planes = _jitter_intensity(planes, intensity_key, strength=settings.intensity, mean=mean)
+    planes = tf.where(is_inside, planes, mean)
+    return {"image": tf.transpose(planes, [1, 2, 0]), "mask": mask}
 
 
 def _random_grid(mask: tf.Tensor, key: tf.Tensor, settings: UNetSettings) -> tf.Tensor:
-    """The points of a mirrored, rotated, scaled and shifted square: [crop_size, crop_size, 2]."""
+    """The points of a mirrored, rotated, scaled and shifted square: [2, crop_size, crop_size]."""
     size = settings.crop_size
     draws = tf.random.stateless_uniform([3, 2], key)  # Between 0 and 1.
     position_draws = draws[0]  # For y and x.
@@ -79,7 +81,7 @@ def _random_grid(mask: tf.Tensor, key: tf.Tensor, settings: UNetSettings) -> tf.
     angle = signed_draw * math.radians(settings.rotation)
     cos = tf.cos(angle)
     sin = tf.sin(angle)
-    rotated = tf.stack([cos * y + sin * x, cos * x - sin * y], axis=-1)
+    rotated = tf.stack([cos * y + sin * x, cos * x - sin * y])
 
     scale = settings.zoom ** (2 * zoom_draw - 1)  # The image's pixels for one of the crop.
     extent = tf.round(size * scale)
@@ -102,7 +104,7 @@ def _random_grid(mask: tf.Tensor, key: tf.Tensor, settings: UNetSettings) -> tf.
         has_class = tf.reduce_any(mask != IGNORED)
         is_placed = (use_draw < settings.rare_crops) & has_class
         corner = tf.cond(is_placed, corner_near_a_class, lambda anywhere=corner: anywhere)
-    return rotated * scale + corner + (extent - 1) / 2
+    return rotated * scale + corner[:, None, None] + (extent - 1) / 2
 
 
 def _pixel_of_any_class(mask: tf.Tensor, class_draw: tf.Tensor, pixel_draw: tf.Tensor) -> tf.Tensor:
@@ -118,33 +120,32 @@ def _pixel_of_any_class(mask: tf.Tensor, class_draw: tf.Tensor, pixel_draw: tf.T
 
 
 def _elastic_displacements(key: tf.Tensor, settings: UNetSettings) -> tf.Tensor:
-    """A smooth random field [crop_size, crop_size, 2], interpolated from a coarse one."""
+    """A smooth random field [2, crop_size, crop_size], interpolated from a coarse one."""
     size = settings.crop_size
     knots = size // _WARP_SPACING + 2
     coarse = tf.random.stateless_normal([knots, knots, 2], key, stddev=settings.elastic)
-    return tf.image.resize(coarse, [size, size], method="bicubic")
+    return tf.transpose(tf.image.resize(coarse, [size, size], method="bicubic"), [2, 0, 1])
 
 
 def _jitter_intensity(
-    image: tf.Tensor, key: tf.Tensor, strength: float, mean: list[float]
+    image: tf.Tensor, key: tf.Tensor, strength: float, mean: tf.Tensor
 ) -> tf.Tensor:
     """Scales the contrast and the brightness, each by a factor within `strength` of one."""
     changes = tf.random.stateless_uniform([2], key, minval=-1, maxval=1) * strength
     contrast_change, brightness_change = tf.unstack(changes)
     deviation = (image - mean) * (1 + contrast_change)
-    brightness = tf.constant(mean) * (1 + brightness_change)
+    brightness = mean * (1 + brightness_change)
     return deviation + brightness
 
 
 def _sample_bilinear(image: tf.Tensor, points: tf.Tensor) -> tf.Tensor:
-    """Interpolates an image at points [height, width, 2], to float32 [height, width, channels]."""
+    """Interpolates an image at points [2, height, width], to float32 [channels, height, width]."""
     floored = tf.floor(points)
-    y_fraction, x_fraction = tf.split(points - floored, 2, axis=-1)
-    top_left_points = tf.cast(floored, tf.int32)
+    y_fraction, x_fraction = tf.unstack(points - floored)
+    y, x = tf.unstack(tf.cast(floored, tf.int32))
 
     def neighbour(down: int, right: int) -> tf.Tensor:
-        pixels = _gather_pixels(image, top_left_points + tf.constant([down, right]))
-        return tf.cast(pixels, tf.float32)
+        return tf.cast(_gather_pixels(image, y + down, x + right), tf.float32)
 
     top = _lerp(neighbour(down=0, right=0), neighbour(down=0, right=1), x_fraction)
     bottom = _lerp(neighbour(down=1, right=0), neighbour(down=1, right=1), x_fraction)
@@ -155,7 +156,9 @@ def _lerp(start: tf.Tensor, end: tf.Tensor, fraction: tf.Tensor) -> tf.Tensor:
     return start + (end - start) * fraction
 
 
-def _gather_pixels(array: tf.Tensor, points: tf.Tensor) -> tf.Tensor:
-    """The pixels at integer points. A point outside the array takes the nearest edge pixel."""
-    last_point = tf.shape(array)[:2] - 1
-    return tf.gather_nd(array, tf.clip_by_value(points, 0, last_point))
+def _gather_pixels(image: tf.Tensor, y: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    """Returns [channels, *y.shape]. A point outside the image takes the nearest edge pixel."""
+    height, width = tf.unstack(tf.shape(image)[:2])
+    indices = tf.clip_by_value(y, 0, height - 1) * width + tf.clip_by_value(x, 0, width - 1)
+    pixels = tf.gather(tf.reshape(image, [height * width, image.shape[-1]]), indices)
+    return tf.transpose(pixels, [2, 0, 1])
