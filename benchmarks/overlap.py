@@ -19,6 +19,7 @@ from benchmarks.speed.cases import OURS, WORKLOADS, Case
 from benchmarks.speed.trial import Trial
 
 _BACKWARD_SHARE = 2 / 3  # Of a step: it has two products for each one of the forward pass.
+_TRAINERS = (OURS, "pytorch")
 _INSIDE = "--inside_namespace"
 
 
@@ -52,15 +53,17 @@ def measure(case: Case, rounds: int, seconds: float) -> str:
             hidden.append(1 - (slow - fast) / sending)
     low, median, high = statistics.quantiles(hidden)
     return (
-        f"{case}: a step takes {first['step_seconds']:.2f} s, and sends {bytes_a_step / 1e6:.0f} MB "
-        f"in {sending:.2f} s, of which {median:.0%} ({low:.0%} to {high:.0%}) are hidden"
+        f"{case}: a step takes {first['step_seconds']:.2f} s. Its {bytes_a_step / 1e6:.0f} MB "
+        f"take {sending:.2f} s, of which {median:.0%} ({low:.0%} to {high:.0%}) are hidden."
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=WORKLOADS, default="resnet50")
-    parser.add_argument("--trainers", nargs="+", choices=(OURS, "pytorch"), default=[OURS, "pytorch"])
+    parser.add_argument(
+        "--trainers", nargs="+", choices=_TRAINERS, default=_TRAINERS
+    )
     parser.add_argument("--flags", default="", help="More flags of ours.")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1, help="The least length of a turn.")

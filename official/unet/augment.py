@@ -2,8 +2,8 @@
 
 The geometric changes are applied to a grid of points, one for each pixel of the crop, which says
 where in the image that pixel comes from. So the image is interpolated only once, and the mask is
-sampled at the same points. Points are (y, x), in pixels of the image. That pair is their first axis,
-since TensorFlow's elementwise ops are slow along a last axis as short as two.
+sampled at the same points. Points are (y, x), in pixels of the image. That pair is their first
+axis, since TensorFlow's elementwise ops are slow along a last axis as short as two.
 """
 
 import dataclasses

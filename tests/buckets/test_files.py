@@ -88,6 +88,16 @@ def test_two_runs_cannot_share_a_folder(url):
         pass
 
 
+def test_nor_can_they_in_a_store_without_conditional_writes(url, monkeypatch):
+    def put_anyway(place, content, expected):
+        client._request(place, lambda store: store.put(place.key, content), is_writing=True)
+        return client.get_with_expectation(place)[1]
+
+    monkeypatch.setattr(client, "put_if", put_anyway)
+    with files.locked(Path(url)), pytest.raises(UserError, match="Another run is writing to s3://"):
+        lease.Lease(client.locate(url))
+
+
 def test_a_run_that_was_cut_off_writes_nothing_after_its_successor(url):
     first = lease.Lease(client.locate(url))
     first.stop_renewing()

@@ -175,7 +175,10 @@ def test_numbered_labels_go_by_the_class_list_of_their_folder():
         assert source.as_read().peek(index)["label"] == first
 
 
-@pytest.mark.parametrize(("third", "is_split"), [("crash_test_dummies", False), ("test", True)])
+@pytest.mark.parametrize(
+    ("third", "is_split"),
+    [("crash_test_dummies", False), ("test", True), ("garden_val", True), ("test-kitchen", True)],
+)
 def test_a_word_in_one_folders_name_makes_no_split(third, is_split):
     paths = [path for name in ("kitchen", "garden", third) for path in write_images(name, 6)]
     write_coco("annotations.json", paths)

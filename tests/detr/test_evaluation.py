@@ -98,3 +98,19 @@ def test_a_query_is_averaged_only_with_its_own_mirror_image():
     expected = [[0.7, 0.1, 0.2], [0.1, 0.05, 0.85], [0.05, 0.3, 0.65]]
     np.testing.assert_allclose(tf.nn.softmax(logits)[0], expected, atol=1e-6)
     np.testing.assert_allclose(merged[0], [[0.21, 0.5, 0.2, 0.22], *boxes[1:]], atol=1e-6)
+
+
+def test_each_images_matches_are_counted():
+    here, there, crowd = (0, 0, 10, 10), (20, 20, 10, 10), (0, 15, 10, 10)
+    things = [Thing(0, 0, here), Thing(1, 1, there), Thing(2, 0, crowd, is_crowd=True)]
+    pictures = [Picture("", SIZE, []), Picture("", SIZE, things)]
+    rows = {
+        "picture": np.array([1, 0]),
+        # Right; a second of it; of the wrong class; in the crowd; right, but unsure.
+        "boxes": np.float32([[here, here, there, crowd, there]] * 2),
+        "labels": np.array([[0, 0, 0, 0, 1]] * 2),
+        "scores": np.array([[0.9, 0.8, 0.7, 0.6, 0.4], [0.9, 0.1, 0.1, 0.1, 0.1]]),
+    }
+    counts = average_precision.count_matches(pictures, {0: 0, 1: 1}, 2, rows, threshold=0.5)
+    by_name = {name: values.tolist() for name, values in counts.items()}
+    assert by_name == {"found": [1, 0], "missed": [1, 0], "false_detections": [2, 1]}

@@ -69,12 +69,13 @@ def test_statistics_are_averaged_with_the_weights_of_the_same_step():
         return keras.Sequential([keras.Input([1]), BatchNorm(momentum=0.5)])
 
     def forward(model, batch):
-        return 0 * model(batch["x"], training=True)
+        [norm] = model.layers  # The mean of what it sees is 8, and then 16.
+        return 0 * model(batch["x"] + norm.moving_mean, training=True)
 
     _, task = toy(forward, source(x=[[8], [8]]), model=model)
     run((Flags, task), "--ema_decay 0.9 -te 2 -bs 2 --bn_group_size 2 --micro_batch_size 2")
     [norm] = task.last.model.layers
-    assert norm.moving_mean.numpy() == 6
+    assert norm.moving_mean.numpy() == pytest.approx(second := 8 + 8 * 10 / 11)
     run_folder = next(Path("runs").iterdir())
     task.last.model.load_weights(run_folder / "model.weights.h5")
-    assert norm.moving_mean.numpy() == pytest.approx(4 + (6 - 4) * 10 / 11)
+    assert norm.moving_mean.numpy() == pytest.approx(8 + (second - 8) * 10 / 11)

@@ -41,8 +41,9 @@ def test_tiles_give_the_logits_of_the_whole_image(depth):
     def error(logits, corner):
         return tf.reduce_max(tf.abs(logits - tiles.window(whole, corner, tf.shape(logits))))
 
-    errors = tiler.map(error, image, tf.float32)
-    assert (len(errors), np.max(errors) < 1e-4) == (9, True)
+    for block_size, blocks in ((70, 9), (100, 4), (1000, 1)):
+        errors = tiler.map(error, image, tf.float32, block_size)
+        assert (len(errors), np.max(errors) < 1e-4) == (blocks, True)
     assert np.mean(tiler.labels(image).numpy() != np.argmax(whole, -1)) < 1e-3
 
 

@@ -125,7 +125,10 @@ def _by_paths(listing: Listing, records: Sequence[Record[A]]) -> Sequence[Record
 def _do_folders_divide(
     listing: Listing, records: Sequence[Record[A]], splits: Sequence[str | None]
 ) -> bool:
-    """Beside kitchen/ and garden/, val/ is a split, but crash_test_dummies/ is a third subject."""
+    """Beside kitchen/ and garden/, val/ is a split, but crash_test_dummies/ is a third subject.
+
+    cats_val/ is a split beside cats/.
+    """
     if len(set(splits)) < 2:
         return False
     if len(set(splits) - {None}) > 1:
@@ -134,6 +137,12 @@ def _do_folders_divide(
     names = {name for folder in named for name in listing.relative(folder).split(os.sep)}
     if any(map(name_lists.split_listed_by, names)):
         return True
+    others = {_folder_of(record) for record in records} - named
+    other_words = {tuple(folders.words(listing.relative(folder))) for folder in others}
+    for folder in named:
+        words = folders.words(listing.relative(folder))
+        if tuple(word for word in words if not folders.split_named(word)) in other_words:
+            return True
     log.warning(
         f"{min(named)} is read as a folder like the others. If it is a split, call it train, val "
         "or test."

@@ -57,15 +57,17 @@ class Lease:
                 client.delete(self._place)
 
     def _take(self) -> None:
+        self._wait_for_holder()  # First, since a store without conditions would take any write.
         if not self._write():
-            self._wait_for_holder()
-            if not self._write():
-                raise self._refusal()
+            raise self._refusal()
         try:
             client.put_if(self._place, self._content(), expected=None)
         except client.Changed:
             return
-        log.warning(f"The store of {self._folder} has no locks. Run one job in it at a time.")
+        log.warning(
+            f"The store of {self._folder} has no conditional writes. Two runs that start there in "
+            "the same moment, or one that wakes after it was cut off, would go unnoticed."
+        )
 
     def _wait_for_holder(self) -> None:
         """Returns once the lock is gone or has stood still, with what to expect of it."""
