@@ -61,9 +61,7 @@ def measure(case: Case, rounds: int, seconds: float) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=WORKLOADS, default="resnet50")
-    parser.add_argument(
-        "--trainers", nargs="+", choices=_TRAINERS, default=_TRAINERS
-    )
+    parser.add_argument("--trainers", nargs="+", choices=_TRAINERS, default=_TRAINERS)
     parser.add_argument("--flags", default="", help="More flags of ours.")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1, help="The least length of a turn.")

@@ -19,9 +19,11 @@ class ExampleCache:
         self._dtypes = dtypes
         self._max_bytes = max_bytes
         with tf.init_scope(), tf.device("CPU:0"):
-            self._examples = _table(tf.constant([b""] * len(dtypes)))  # Each field, serialized.
+            self._examples = anonymous_table(
+                tf.constant([b""] * len(dtypes))
+            )  # Each field, serialized.
             # Its one entry is the bytes in use. A variable would be mirrored under a strategy.
-            self._used_bytes = _table(tf.constant(0, tf.int64))
+            self._used_bytes = anonymous_table(tf.constant(0, tf.int64))
 
     def get(self, index: tf.Tensor, read: Callable[[], Example]) -> Example:
         """Returns the example that is kept for `index`, int64 [], or else what `read` returns."""
@@ -52,8 +54,8 @@ class ExampleCache:
         tf.cond(used_bytes <= self._max_bytes, keep, lambda: None)
 
 
-def _table(default: tf.Tensor) -> tf.lookup.experimental.MutableHashTable:
-    """An anonymous table is freed with the last reference to it."""
+def anonymous_table(default: tf.Tensor) -> tf.lookup.experimental.MutableHashTable:
+    """A table with int64 keys, which is freed with the last reference to it."""
     return tf.lookup.experimental.MutableHashTable(
         tf.int64, default.dtype, default, checkpoint=False, experimental_is_anonymous=True
     )

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from official.datasets import images, jpeg
+from official.datasets import images, jpeg, jpeg_headers
 from official.datasets.entries import Entries
 from official.datasets.jpeg import Resize
 from official.datasets.source import Example, FilePart, Source
@@ -101,7 +101,7 @@ class Encoded(Croppable):
         self._content = content
         self._name = name
         with images.explaining_faults(content, name):
-            self._header = jpeg.read_header(content, images.MAX_PIXELS)
+            self._header = jpeg_headers.of(content)
         pixels = tf.cond(
             self._header.is_plain,
             lambda: tf.zeros([0, 0, 3], tf.uint8),

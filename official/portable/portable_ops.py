@@ -43,8 +43,8 @@ EXACT = _names("""
     ReduceJoin StaticRegexFullMatch StaticRegexReplace StringFormat StringJoin StringLength
     StringSplitV2 StringToNumber Substr
 
-    AnonymousMutableHashTableOfTensors LookupTableFindV2 LookupTableInsertV2 ParseTensor
-    SerializeTensor
+    LookupTableFindV2 LookupTableInsertV2 LookupTableSizeV2 ParseTensor SerializeTensor
+    StringToHashBucketFast
 
     StatelessRandomGetAlg StatelessRandomGetKeyCounter StatelessRandomUniformFullIntV2
     StatelessRandomUniformIntV2 StatelessRandomUniformV2

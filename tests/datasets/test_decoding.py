@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageOps, PngImagePlugin
 
-from official.datasets import cropping, images, pipeline, resampling, screening
+from official.datasets import cropping, images, jpeg_headers, pipeline, resampling, screening
 from official.datasets.formats import class_splits
 from official.datasets.windows import Window
 from official.errors import UserError
@@ -288,3 +288,17 @@ def test_a_damaged_file_gets_pillows_message(content):
     with pytest.raises(UserError) as expected:
         images.read_rgb("bad.jpg")
     assert str(pipeline.find_fault(top_left_pixels(["bad.jpg"]), 0)) == str(expected.value)
+
+
+def test_a_remembered_header_is_that_of_the_files_present_bytes():
+    def jpeg_of(orientation):
+        tags, file = Image.Exif(), io.BytesIO()
+        tags[0x0112] = orientation
+        Image.new("RGB", (40_000, 3)).save(file, "JPEG", exif=tags)
+        return tf.constant(file.getvalue())
+
+    read = tf.function(jpeg_headers.of)
+    for _ in range(2):
+        assert read(jpeg_of(1)).size.numpy().tolist() == [3, 40_000]
+        assert read(jpeg_of(6)).size.numpy().tolist() == [40_000, 3]
+        assert not read(tf.constant(b"no image")).is_plain
