@@ -27,8 +27,7 @@ class Files(NamedTuple):
 def files_of(task: Task[Any], records: Mapping[str, np.ndarray]) -> Files:
     """`records` are those of an evaluation of `task.data.eval`, with the model's weights."""
     source = task.data.eval
-    # A task that was changed to record nothing has only the ids.
-    report = task.report_examples(records) if len(records) > 1 else None
+    report = task.report_examples(records)
     if source is None or report is None:
         return Files({}, {})
     folder = os.path.join(task.settings.data_dir or "", "")

@@ -244,11 +244,13 @@ def _write_results(
     )
 
     def write() -> None:
-        if evaluation is None:
-            return results.write(job.outputs / name)
-        tables, pictures = example_reports.files_of(prepared.task, evaluation.records)
-        pictures |= prepared.task.draw_evaluation(evaluation.metrics)
-        return results.write(job.outputs / name, pictures, tables)
+        tables, pictures = example_reports.Files({}, {})
+        try:
+            if evaluation:
+                tables, pictures = example_reports.files_of(prepared.task, evaluation.records)
+                pictures |= prepared.task.draw_evaluation(evaluation.metrics)
+        finally:  # A fault in a task's drawing must not cost the scores.
+            results.write(job.outputs / name, pictures, tables)
 
     job.process_group.on_chief(write)
     return results

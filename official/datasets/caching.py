@@ -19,9 +19,8 @@ class ExampleCache:
         self._dtypes = dtypes
         self._max_bytes = max_bytes
         with tf.init_scope(), tf.device("CPU:0"):
-            self._examples = anonymous_table(
-                tf.constant([b""] * len(dtypes))
-            )  # Each field, serialized.
+            # An entry has each field, serialized.
+            self._examples = anonymous_table(tf.constant([b""] * len(dtypes)))
             # Its one entry is the bytes in use. A variable would be mirrored under a strategy.
             self._used_bytes = anonymous_table(tf.constant(0, tf.int64))
 

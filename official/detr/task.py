@@ -201,7 +201,9 @@ class DetrTask(Task[DetrSettings]):
         summary["cardinality_error"] = float(metrics["cardinality_error"]) / examples
         return summary
 
-    def report_examples(self, records: Mapping[str, np.ndarray]) -> ExampleReport:
+    def report_examples(self, records: Mapping[str, np.ndarray]) -> ExampleReport | None:
+        if "picture" not in records:  # A subclass has a `forward` of its own.
+            return None
         truth, facts, threshold = self.data.extras, self.data.facts, self.settings.score_threshold
         counts = average_precision.count_matches(
             truth.pictures, truth.labels, len(facts["class_names"]), records, threshold

@@ -52,7 +52,7 @@ def _tidy_up_if_orphaned() -> None:
     """The launcher writes nothing to a worker's input, so that is ready only once it has ended."""
     if launchers_folders and select.select([0], [], [], 0)[0]:
         for folder in launchers_folders:
-            if folder.name.startswith("samestep-"):
+            if folder.name.startswith("samestep-"):  # One is named by a variable, and is checked.
                 shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -94,11 +94,11 @@ def _as_matrix_product(
         patches = tf.concat([_subsampled(each, stride) for each in shifted], axis=-1)
     matrix = tf.reshape(patches, [-1, rows * columns * channels])
     outputs = finish(tf.matmul(matrix, tf.reshape(kernel, [-1, filters])))
-    return tf.reshape(outputs, [*keras.ops.shape(patches)[:-1], filters])
+    return tf.reshape(outputs, [*keras.ops.shape(patches)[:-1], outputs.shape[-1]])
 
 
 def _subsampled(inputs: tf.Tensor, stride: int) -> tf.Tensor:
-    """As `inputs[:, ::stride, ::stride]`, which would copy one value at a time."""
+    """As `inputs[:, ::stride, ::stride]` for all but NaN. That would copy value by value."""
     return inputs if stride == 1 else tf.nn.max_pool2d(inputs, 1, stride, "VALID")
 
 

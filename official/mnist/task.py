@@ -75,7 +75,7 @@ class MnistTask(Task[MnistSettings]):
             return classification.with_mirror_image(self.model, pixels)
         return self.model(pixels, training=training)
 
-    def report_examples(self, records: Mapping[str, np.ndarray]) -> ExampleReport:
+    def report_examples(self, records: Mapping[str, np.ndarray]) -> ExampleReport | None:
         return class_report.of_examples(records, self.data.facts["class_names"])
 
     def serving(self) -> MnistServing:

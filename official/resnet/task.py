@@ -156,7 +156,7 @@ class ResNetTask(Task[ResNetSettings]):
             return f"Example {index}"
         return source.name(index).removeprefix(f"{Path(self.settings.data_dir or '')}/")
 
-    def report_examples(self, records: Mapping[str, np.ndarray]) -> ExampleReport:
+    def report_examples(self, records: Mapping[str, np.ndarray]) -> ExampleReport | None:
         report = multi_label.of_examples if self.is_multi_label else class_report.of_examples
         return report(records, self.data.facts["class_names"])
 

@@ -75,13 +75,18 @@ def summarize(
     }
 
 
-def of_examples(records: Mapping[str, np.ndarray], class_names: Sequence[str]) -> ExampleReport:
+def of_examples(
+    records: Mapping[str, np.ndarray], class_names: Sequence[str]
+) -> ExampleReport | None:
     """Returns each example's label, answer and probabilities, for `Task.report_examples`.
 
     Args:
         records: Those of `classification.records` for all examples, which have an "image".
+            For other records there is no report.
         class_names: The name of each label.
     """
+    if "label_probability" not in records:
+        return None
     names = np.array(_told_apart(class_names), object)
     labels, predicted = names[records["label"]], names[records["predicted"]]
     probability = records["probability"]

@@ -88,7 +88,7 @@ class Hooks:
         """Returns a row of scores for each evaluated example. By default there is no such table.
 
         Args:
-            records: As for `summarize`.
+            records: As for `summarize`. In a subclass, `forward` may have recorded other things.
         """
         return None
 

@@ -110,13 +110,18 @@ def summarize(
     }
 
 
-def of_examples(records: Mapping[str, np.ndarray], class_names: Sequence[str]) -> ExampleReport:
+def of_examples(
+    records: Mapping[str, np.ndarray], class_names: Sequence[str]
+) -> ExampleReport | None:
     """Returns each example's labels, answers and probabilities, for `Task.report_examples`.
 
     Args:
-        records: Those of `records` for all examples, which have an "image".
+        records: Those of `records` for all examples, which have an "image". For other records
+            there is no report.
         class_names: The name of each label.
     """
+    if not {"logits", "has_class"} <= records.keys():
+        return None
     logits, truth = records["logits"], records["has_class"] > 0
     labels, predicted = (
         np.array(["|".join(_names(row, class_names)) for row in has_class], object)

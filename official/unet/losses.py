@@ -37,7 +37,7 @@ class Term(abc.ABC):
         """Returns a tensor [images, ...], or a tuple of them.
 
         It may compare neighbouring pixels. Evaluation cuts an image into fixed blocks only if its
-        pixels times the classes pass 33 million or so, and then adds up their results.
+        pixels times the classes pass 8 million or so, and then adds up their results.
         """
 
     def loss(self, sums: Any, class_pixels: tf.Tensor) -> tf.Tensor:

@@ -25,7 +25,8 @@ ENCODER_RATE_FACTOR = 0.25  # A pretrained ResNet has less to learn than the dec
 HEAD_RATE_FACTOR = 4  # Behind a ResNet, the head starts at zero.
 _NUM_SAMPLES = 3  # TensorBoard shows this many evaluation images.
 _MAX_SAMPLE_SIDE = 512  # Of a larger one, it shows the top left corner.
-_MOST_LOGITS = 2**25  # An image with more is scored in blocks, to bound the memory.
+_MOST_LOGITS = 2**23  # An image with more is scored in blocks, to bound the memory.
+_LEAST_BLOCK_SIZE = 768
 
 
 class UNetTask(Task[UNetSettings]):
@@ -159,7 +160,7 @@ class UNetTask(Task[UNetSettings]):
         def score_block(logits: tf.Tensor, corner: tf.Tensor) -> PixelSums:
             return graph(logits, tiles.window(mask, corner, sides=tf.shape(logits)[:2]))
 
-        block_size = math.isqrt(_MOST_LOGITS // self.criterion.classes)
+        block_size = max(math.isqrt(_MOST_LOGITS // self.criterion.classes), _LEAST_BLOCK_SIZE)
         per_block = self.tiler.map(score_block, image, spec, block_size)
         return tf.nest.map_structure(lambda sums: tf.reduce_sum(sums, axis=0), per_block)
 
@@ -174,7 +175,9 @@ class UNetTask(Task[UNetSettings]):
     ) -> dict[str, Any]:
         return summarize(metrics, self.class_names)
 
-    def report_examples(self, records: Mapping[str, np.ndarray]) -> ExampleReport:
+    def report_examples(self, records: Mapping[str, np.ndarray]) -> ExampleReport | None:
+        if "correct" not in records:  # A subclass has a `forward` of its own.
+            return None
         columns = metrics.by_image(records, self.class_names)
         dice = columns["dice"]
 

@@ -174,6 +174,19 @@ def test_a_run_that_was_killed_before_its_results_writes_them_all():
     assert np.mean(right) == first["eval"]["accuracy"]
 
 
+@pytest.mark.slow
+def test_a_subclass_may_record_other_things():
+    settings, template = classes_of("mnist")
+
+    class Recording(template):
+        def forward(self, batch, training):
+            outputs = super().forward(batch, training)
+            return dataclasses.replace(outputs, records={"loss": outputs.losses["cross_entropy"]})
+
+    results = run((settings, Recording), "--use_synthetic_data --max_train_steps 0 --model_dir run")
+    assert results["eval"] and not Path("run/scores_by_example.csv").exists()
+
+
 def test_the_console_shows_the_terms_of_a_loss_that_has_several():
     one = {"examples": 4, "loss": 3, "loss_dice": 1, "accuracy": 0.5}
     assert console.describe(one) == "loss 3.0000  accuracy 0.5000"

@@ -20,6 +20,8 @@ def rate_at(step: tf.Tensor, momentum: float) -> tf.Tensor:
     Early on, the average spans only the last tenth of the steps so far. At a fixed momentum, a
     short run would end with averages that still hold their initial values and its first steps.
     """
+    if momentum == 1:  # It is meant to stand still.
+        return tf.zeros([])
     return tf.maximum(1 - momentum, _WARM_UP / (_WARM_UP + tf.cast(step, tf.float32) - 1))
 
 
