@@ -40,7 +40,7 @@ def test_output_names_the_data_first_and_has_no_noise(trained):
     lines = trained[1].splitlines()
     assert "embedded digits" in lines[0]
     assert "2 CPU replicas stand in" in lines[1]
-    ours = ("Data", "Warning: No GPU", "Model", "Layout", "step", "Finished", "Weights")
+    ours = ("Data", "Warning: No GPU", "Model", "Layout", "step", "Finished", "See also", "Weights")
     assert [line for line in lines if not line.startswith(ours)] == []
 
 

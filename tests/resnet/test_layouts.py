@@ -33,6 +33,6 @@ def test_sync_bn_is_batch_norm_over_the_whole_batch(observed, layout):
             / 5
         )
     expected = [w - g for w, g in zip(weights, tape.gradient(loss, weights), strict=True)]
-    expected += [0.1 * ROWS.mean(0), 0.9 + 0.1 * ROWS.var(0, ddof=1)]
+    expected += [ROWS.mean(0), ROWS.var(0, ddof=1)]  # The first step replaces the averages.
     for ours, theirs in zip(observed(layout)["sync_bn"], expected, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=2e-5)
