@@ -111,7 +111,7 @@ def _projection(results: Results) -> Iterator[Row]:
                 for figure in ("bytes_sent", "communication_seconds", "step_seconds")
             )
             for case in results.trials
-            if case == plain(case) and case.strategy == strategy
+            if case.strategy == strategy and _crosses_a_network(case)
         }
         network = projection.fit([(c.replicas, v[0], v[1]) for c, v in observed.items()])
         if network is None:
@@ -127,6 +127,13 @@ def _projection(results: Results) -> Iterator[Row]:
                     for count in projection.WORKERS
                 ),
             ]
+
+
+def _crosses_a_network(case: Case) -> bool:
+    """Multi-workers on a CPU share memory by default, which says nothing of a cluster."""
+    shares_memory = case.strategy == "multi_worker_mirrored" and not case.on_gpu
+    flags = "--all_reduce_alg ring" if shares_memory else ""
+    return case == dataclasses.replace(plain(case), flags=flags)
 
 
 def _number(value: float | None) -> str:
