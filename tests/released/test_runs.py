@@ -71,8 +71,8 @@ def test_a_stored_run_evaluates_alike(model):
 @every_release
 @pytest.mark.slow
 def test_a_stored_run_resumes_on_the_examples_that_its_release_would_give_it(model, monkeypatch):
-    # The releases' averages of batch norm had no warm-up. All else must reach their results.
-    monkeypatch.setattr("official.engine.sums.moving_averages._WARM_UP", 1e-3)
+    if model == "resnet":  # The releases' batch norm had no warm-up. All else must be as it was.
+        monkeypatch.setattr("official.engine.sums.moving_averages._WARM_UP", 1e-3)
     earlier = records("run", "eval")
     results = run(model, "--model_dir run --data_dir data --audit")
     assert examples_in(model, "run") == read_json("examples.json")
