@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
-from official.command.data import inspection
+from official.command.data import sheets
 from official.datasets.source import Source
 from official.outputs import contact_sheet, example_table
 from official.training.example_report import ExampleReport
@@ -30,7 +30,7 @@ def files_of(task: Task[Any], records: Mapping[str, np.ndarray]) -> Files:
     report = task.report_examples(records)
     if source is None or report is None:
         return Files({}, {})
-    folder = os.path.join(task.settings.data_dir or "", "")
+    folder = task.data.name_prefix(task.settings)
     names = [source.name(index).removeprefix(folder) for index in range(len(source))]
     columns = {title: np.asarray(values).tolist() for title, values in report.columns.items()}
     table = example_table.as_csv({"example": names, **columns})
@@ -47,4 +47,4 @@ def _draw_mistakes(report: ExampleReport, source: Source, class_names: list[str]
         drawings.append((report.draw(index, example), os.path.basename(source.name(index))))
     if not drawings:
         return contact_sheet.draw([], legend={"No mistakes": np.full(3, 255)})
-    return inspection.sheet_of(drawings, class_names)
+    return sheets.sheet_of(drawings, class_names)

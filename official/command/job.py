@@ -18,6 +18,7 @@ from official.distribute.process_group import ProcessGroup
 from official.errors import UserError, agreed
 from official.outputs.config import RunConfig
 from official.run import config, model_dir
+from official.run.config import FILE_NAME as CONFIG_FILE
 from official.training.settings import Settings
 from official.training.task import Task
 
@@ -113,7 +114,7 @@ def suited_to(job: Job, model: keras.Model) -> Job:
 
 def check_facts(task_class: type[Task[Any]], run_config: RunConfig, folder: Path) -> None:
     if facts_type := vars(task_class).get("facts_type"):
-        stored.typed(run_config.data.facts, facts_type, folder / "config.json", "data.facts")
+        stored.typed(run_config.data.facts, facts_type, folder / CONFIG_FILE, "data.facts")
 
 
 def _check_set_up(

@@ -11,7 +11,7 @@ from PIL import Image
 
 from official import errors, files
 from official.command import agreement, example_reports, hardware, reporting, tuning
-from official.command.data import changed_data, inspection, loading
+from official.command.data import changed_data, loading, sheets
 from official.command.data.loading import LoadedData
 from official.command.data.stored_run import StoredRun
 from official.command.job import Job, suited_to
@@ -65,7 +65,7 @@ def train(job: Job, prepared: Prepared, observers: Sequence[Observer] = ()) -> R
     run_config = _run_config(job, loaded)
     process_group.on_chief(lambda: _store(job, loaded, run_config))
     if not (job.config or job.settings.use_synthetic_data):
-        process_group.on_chief(lambda: inspection.save_contact_sheet(job, task.data))
+        process_group.on_chief(lambda: sheets.save(job, task.data))
 
     def make_loop() -> TrainingLoop:
         standard = standard_observers(task, state.progress, process_group, job.plan, job.folder)

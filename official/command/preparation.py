@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from official import files
-from official.command.data import inspection, loading
+from official.command.data import loading, summary
 from official.command.data.loading import LoadedData
 from official.command.job import Job
 from official.engine.optimizer import Optimizer
@@ -53,7 +53,7 @@ def with_data(job: Job, console: Console, carried: State | None = None) -> Itera
         is_saved = restore(job, task, state, carried)
         if not job.config:  # Only now, so that wrong pretrained weights leave no folder behind.
             lock(job, stack)
-        console.begin(inspection.first_lines(loaded))
+        console.begin(summary.describe(loaded))
         yield Prepared(task, state, loaded, is_saved)
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from official import files, stored
 from official.errors import UserError
 from official.outputs.config import RunConfig
+from official.run.config import FILE_NAME as CONFIG_FILE
 from official.run.config import read_file
 from official.settings.flag_fields import OnResume
 from official.settings.flags import show
@@ -40,7 +41,7 @@ class Change(NamedTuple):
 
 def resolve(settings_class: type[S], given: Mapping[str, Any], config: RunConfig | None) -> S:
     """Returns checked settings. `given` are the flags, and `config` is the run's, if it exists."""
-    origin, path = config, Path(given.get("model_dir") or "", "config.json")
+    origin, path = config, Path(given.get("model_dir") or "", CONFIG_FILE)
     if config is None and given.get("config"):
         path = _config_file(given["config"])
         origin = read_file(path, settings_class.model, advice="Check --config.")
@@ -73,7 +74,7 @@ def changes(settings: Settings, config: RunConfig | None) -> Iterator[Change]:
 
 
 def _config_file(run: str) -> Path:
-    path = Path(run) if files.is_file(run) else Path(run, "config.json")
+    path = Path(run) if files.is_file(run) else Path(run, CONFIG_FILE)
     if not files.is_file(path):
         raise UserError(f"{run} has no config.json.", advice="Give --config the folder of a run.")
     return path

@@ -98,15 +98,12 @@ def configure_tensorflow(settings: Settings, layout: Layout) -> int:
         tf.config.threading.set_intra_op_parallelism_threads(threads_per_op)
         if "TF_NUM_INTEROP_THREADS" not in os.environ:
             # Only an idle thread starts a collective, so one that is to overlap needs a second.
-            can_overlap = layout.cluster.size > 1 and _takes_one_pass(settings, layout, replicas)
+            workers = layout.cluster.size
+            can_overlap = (
+                workers > 1 and make_plan(settings, workers * replicas, on_gpu=False).takes_one_pass
+            )
             tf.config.threading.set_inter_op_parallelism_threads(max(cores, 1 + can_overlap))
     return ceil_div(cores, replicas) if threads_per_op == 1 else 1
-
-
-def _takes_one_pass(settings: Settings, layout: Layout, replicas: int) -> bool:
-    """Whether gradients are final as soon as the backward pass has computed them."""
-    plan = make_plan(settings, layout.cluster.size * replicas, on_gpu=False)
-    return plan.num_micro_batches <= plan.num_replicas
 
 
 def _threads_per_op(settings: Settings, workers: int, replicas: int, cores: int) -> int:

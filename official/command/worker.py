@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from official import errors, files
 from official.command import modes, preparation, tuning
-from official.command.data import bad_examples, inspection, loading
+from official.command.data import bad_examples, inspection, loading, summary
 from official.command.job import Job, agree_on_job
 from official.command.process import QUIET_START, NeedsRestart
 from official.distribute import devices, exits, last_save
@@ -107,7 +107,7 @@ def run_job(
             return {"export_dir": files.as_given(modes.export(task))}
         case "inspect":
             loaded = loading.load_data(job)
-            console.begin(inspection.first_lines(loaded))
+            console.begin(summary.describe(loaded))
             return inspection.inspect(job, loaded)
 
 

@@ -23,6 +23,11 @@ class Plan:
     def num_micro_batches(self) -> int:
         return ceil_div(self.batch_size, self.micro_batch_size)
 
+    @property
+    def takes_one_pass(self) -> bool:
+        """Whether no replica has a second micro-batch. A gradient is then final when computed."""
+        return self.num_micro_batches <= self.num_replicas
+
     def local_rows(self, replica: int, size: int | None = None) -> range:
         """The rows of a global batch that are `replica`'s; `size` is that of a short batch."""
         rows = range(self.batch_size if size is None else size)

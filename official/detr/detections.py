@@ -127,7 +127,7 @@ def draw_example(example: Mapping[str, np.ndarray], facts: Facts) -> Drawing:
         example: From `transforms.prepare`.
         facts: The "category_ids" of the labels.
     """
-    picture = ImageOps.contain(Image.fromarray(example["image"]), (_SAMPLE_SIZE, _SAMPLE_SIZE))
+    picture = _thumbnail(example)
     pen = ImageDraw.Draw(picture)
     labels = example["labels"].tolist()
     legend = {label: _colour(facts["category_ids"][label]) for label in labels}
@@ -136,8 +136,7 @@ def draw_example(example: Mapping[str, np.ndarray], facts: Facts) -> Drawing:
         if "masks" in example:
             opacity = Image.fromarray((example["masks"][index] * _MASK_OPACITY).astype(np.uint8))
             picture.paste(colour, mask=opacity.resize(picture.size))
-        centre, sides = example["boxes"][index].reshape(2, 2) * picture.size
-        pen.rectangle([*(centre - sides / 2), *(centre + sides / 2)], outline=colour, width=2)
+        pen.rectangle(_corners(example["boxes"][index], picture), outline=colour, width=2)
     return Drawing(picture, f"boxes: {len(labels)}", legend)
 
 
@@ -151,10 +150,10 @@ def draw_over_truth(
         detections: From `as_coco_results`, in the pixels of the original image.
         facts: The "category_ids" of the labels.
     """
-    picture = ImageOps.contain(Image.fromarray(example["image"]), (_SAMPLE_SIZE, _SAMPLE_SIZE))
+    picture = _thumbnail(example)
     pen = ImageDraw.Draw(picture)
-    for centre, sides in example["boxes"].reshape(-1, 2, 2) * picture.size:
-        pen.rectangle([*(centre - sides / 2), *(centre + sides / 2)], outline="white", width=3)
+    for box in example["boxes"]:
+        pen.rectangle(_corners(box, picture), outline="white", width=3)
 
     scale = np.divide(picture.size, example["original_size"][::-1])
     legend = {}
@@ -164,6 +163,16 @@ def draw_over_truth(
         corner, sides = np.reshape(detection["bbox"], (2, 2)) * scale
         pen.rectangle([*corner, *(corner + sides)], outline=tuple(colour.tolist()), width=2)
     return Drawing(picture, legend=legend)
+
+
+def _thumbnail(example: Mapping[str, np.ndarray]) -> Image.Image:
+    return ImageOps.contain(Image.fromarray(example["image"]), (_SAMPLE_SIZE, _SAMPLE_SIZE))
+
+
+def _corners(box: np.ndarray, picture: Image.Image) -> list[float]:
+    """From a centre and sides, as fractions, to the left, top, right and bottom in pixels."""
+    centre, sides = box.reshape(2, 2) * picture.size
+    return [*(centre - sides / 2), *(centre + sides / 2)]
 
 
 def _colour(category_id: int) -> np.ndarray:

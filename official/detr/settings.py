@@ -64,7 +64,11 @@ class DetrSettings(PretrainedFlags, ImageFileFlags, AveragingFlags, MirrorFlags,
         False, "Adds the mask head, and trains it from the segmentations.", everyday=True
     )
     image_size: int = flag(
-        800, "The shorter side; the longer is at most 1333/800 of it.", least=16, everyday=True
+        800,
+        "The shorter side; the longer is at most 1333/800 of it.",
+        least=16,
+        everyday=True,
+        decides_scores=True,
     )
     augment: bool = flag(True, "Flips, scales and crops training images.")
     dropout: float = flag(0.1, "The rate of dropout in the transformer.", least=0, below=1)
@@ -103,6 +107,12 @@ class DetrSettings(PretrainedFlags, ImageFileFlags, AveragingFlags, MirrorFlags,
         if cls._starts_from_published(given):
             recipe = {**FINE_TUNING_RECIPE, "image_size": FINE_TUNING_IMAGE_SIZE}
             is_training = given.get("mode", "train") == "train"  # To inspect needs no weights.
+            if is_training and given.get("num_queries", cls.num_queries) != cls.num_queries:
+                raise UserError(
+                    f"The published DETR has {cls.num_queries} queries, and from random weights "
+                    "it learns very little.",
+                    advice="Drop --num_queries, or give --pretrained microsoft/resnet-50 or none.",
+                )
             return recipe | {"pretrained": PUBLISHED} if is_training else recipe
         if given.get("pretrained"):
             source = Pretrained.find(given["pretrained"], cls.model, "resnet")
@@ -115,12 +125,9 @@ class DetrSettings(PretrainedFlags, ImageFileFlags, AveragingFlags, MirrorFlags,
     def _starts_from_published(cls, given: Mapping[str, Any]) -> bool:
         """From random weights, DETR-R50 needs far more images than most people have."""
         has_files = any(given.get(name) for name in _FILE_FLAGS)
-        has_their_shape = all(
-            given.get(name, getattr(cls, name)) == getattr(cls, name)
-            for name in ("detr_size", "num_queries")
-        )
+        is_r50 = given.get("detr_size", cls.detr_size) == cls.detr_size
         is_new_run = given.get("mode", "train") in ("train", "inspect")
-        return has_files and has_their_shape and is_new_run and "pretrained" not in given
+        return has_files and is_r50 and is_new_run and "pretrained" not in given
 
     @property
     def recipe_micro_batch_size(self) -> int:

@@ -13,7 +13,7 @@ from concurrent import futures
 from pathlib import Path
 from typing import Any, NoReturn
 
-from official import errors
+from official import errors, files
 from official.distribute.cluster import LAUNCHER_VARIABLE
 from official.errors import RunError, Stopped
 
@@ -52,7 +52,7 @@ def _tidy_up_if_orphaned() -> None:
     """The launcher writes nothing to a worker's input, so that is ready only once it has ended."""
     if launchers_folders and select.select([0], [], [], 0)[0]:
         for folder in launchers_folders:
-            if folder.name.startswith("samestep-"):  # One is named by a variable, and is checked.
+            if folder.name.startswith(files.TEMPORARY):  # A variable names one, so check.
                 shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Collection, Mapping, Sequence
@@ -14,6 +13,7 @@ from types import FrameType
 
 import psutil
 
+from official import files
 from official.distribute import cards, exits, pinning, rendezvous
 from official.distribute.cluster import LAUNCHER_VARIABLE
 from official.distribute.layout import Layout
@@ -76,7 +76,7 @@ def _launch_once(
         count = max(len(cards.mig_slices()) or count_gpus(), 1)
     cpus = pinning.plan(count, layout.num_gpus)
     with (
-        tempfile.TemporaryDirectory(prefix="samestep-") as folder,
+        files.temporary_folder() as folder,
         rendezvous.for_workers(layout.strategy, count, network) as environments,
         contextlib.ExitStack() as cleanup,
     ):

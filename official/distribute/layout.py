@@ -4,11 +4,13 @@ import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
+from typing import Literal, get_args
 
 from official.distribute.cluster import LAUNCHER_VARIABLE, Cluster, find_cluster
 from official.errors import UserError
 
-STRATEGIES = ("auto", "off", "one_device", "mirrored", "multi_worker_mirrored", "horovod")
+StrategyName = Literal["auto", "off", "one_device", "mirrored", "multi_worker_mirrored", "horovod"]
+STRATEGIES: tuple[str, ...] = get_args(StrategyName)
 ALL_REDUCE_ALGORITHMS = {
     "mirrored": ("nccl", "hierarchical_copy"),
     "multi_worker_mirrored": ("ring", "nccl"),

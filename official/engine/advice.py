@@ -54,4 +54,7 @@ def _how_to_use_less_memory(settings: Settings, size: int) -> str:
         half = size // 2
         return f"Try --micro_batch_size {half} --bn_group_size {half}, which changes batch norm."
     half = max(size // 2 // group, 1) * group
-    return f"Try --micro_batch_size {half}. The batch and its gradient stay the same."
+    return (
+        f"Try --micro_batch_size {half}. The batch and its gradient stay the same, unless a task "
+        "has Keras's own batch norm or random layers."
+    )

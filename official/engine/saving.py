@@ -64,17 +64,17 @@ class Saver:
         self.finish()
         self._last_start = time.monotonic()
         snapshot = take_snapshot()
-        examine = functools.partial(_examine, snapshot)
+        check = functools.partial(_check_and_hash, snapshot)
         write = functools.partial(self._write, snapshot, prunes)
 
         def both_stages() -> None:
-            state.check_same_hashes(examine(), snapshot.step)
+            state.check_same_hashes(check(), snapshot.step)
             write()
 
         if self._process_group.size == 1:
             self._start_stage(both_stages)
         else:
-            self._start_stage(examine)
+            self._start_stage(check)
             self._unverified = _Unverified(snapshot, write)
 
     def verify_and_start_writing(self) -> None:
@@ -106,7 +106,7 @@ class Saver:
         for snapshot in (*snapshots, take_snapshot()):
             if snapshot.kept_step not in (None, snapshot.step, *self._checkpoints.steps()):
                 raise RunError("It would name a best checkpoint that the chief has not written.")
-            state.check_same_hashes(_examine(snapshot), snapshot.step)
+            state.check_same_hashes(_check_and_hash(snapshot), snapshot.step)
             self._checkpoints.save(snapshot.step, snapshot.content, sys.maxsize, snapshot.kept_step)
 
     @contextlib.contextmanager
@@ -166,7 +166,7 @@ class Saver:
             self._checkpoints.save(snapshot.step, snapshot.content, keep, snapshot.kept_step)
 
 
-def _examine(snapshot: Snapshot) -> list[str]:
+def _check_and_hash(snapshot: Snapshot) -> list[str]:
     """Returns a hash for each replica."""
     state.check_finite(snapshot.must_be_finite, snapshot.step)
     return list(map(state.sha256, snapshot.replicas))

@@ -117,7 +117,7 @@ class State:
         if self.loads_average:
             arrays = checkpoints.with_averages(arrays)
         for name in self._averages():  # An average that the run has not had starts at the weight.
-            weight = arrays.get(f"model/{name.removeprefix(checkpoints.AVERAGE)}")
+            weight = arrays.get(checkpoints.averaged_by(name))
             if weight is not None:
                 arrays.setdefault(name, weight)
         variables = self._variables()
@@ -138,12 +138,9 @@ class State:
         """A hash of every weight, moving averages included."""
         return sha256(variable.numpy() for variable in self.model.weights)
 
-    def check_agreement(self, process_group: ProcessGroup) -> None:
-        check_agreement(self.model, process_group, self.progress.step)
-
     def _variables(self) -> dict[str, keras.Variable]:
         slots = self.optimizer.variables if self.optimizer else []
-        weights = by_name(self.model.weights, "model/")
+        weights = by_name(self.model.weights, checkpoints.MODEL)
         return {**weights, **by_name(slots, "optimizer/"), **self._averages()}
 
     def _averages(self) -> dict[str, keras.Variable]:
@@ -178,13 +175,6 @@ def weights_by_replica(model: keras.Model, process_group: ProcessGroup) -> list[
     return [list(map(frozen, replica)) for replica in zip(*copies, strict=True)]
 
 
-def check_agreement(model: keras.Model, process_group: ProcessGroup, step: int) -> None:
-    """Raises if any replica's weights differ from the first one's."""
-    if process_group.num_replicas > 1:
-        local = list(map(sha256, weights_by_replica(model, process_group)))
-        check_same_hashes([sha for worker in process_group.gather(local) for sha in worker], step)
-
-
 def check_same_hashes(hashes: Sequence[str], step: int) -> None:
     if differing := [replica for replica, sha in enumerate(hashes) if sha != hashes[0]]:
         raise agreed(
@@ -199,7 +189,7 @@ def check_same_hashes(hashes: Sequence[str], step: int) -> None:
 
 def weights_that_must_be_finite(model: keras.Model) -> dict[str, keras.Variable]:
     """All but those that are infinite by design, as a mask or a running maximum may start out."""
-    weights = by_name(model.weights, "model/")
+    weights = by_name(model.weights, checkpoints.MODEL)
     return {name: w for name, w in weights.items() if w.trainable or _is_finite(frozen(w.value))}
 
 

@@ -117,9 +117,7 @@ class Step:
         # Grappler fuses other ops in a function that stands apart, which changes the rounding.
         inline = is_small or task.settings.deterministic
         # After a single pass, a GPU sends its first gradients while it computes the rest.
-        overlaps = (
-            process_group.device_type == "GPU" and plan.num_micro_batches <= plan.num_replicas
-        )
+        overlaps = process_group.device_type == "GPU" and plan.takes_one_pass
         self._add_up_micro_batches = graphs.TracedOnce(
             self._add_up, process_group.strategy, inline or overlaps
         )

@@ -42,16 +42,24 @@ def check_step(result: StepResult, step: int, batch_size: int, can_lower_scale: 
         raise agreed(not_finite(step, "the gradient"))
 
 
+def is_lower_better(metric: str) -> bool:
+    """Of losses and errors it is. They are known by their names, such as "abs_error"."""
+    return metric.startswith("loss") or metric.endswith(("loss", "error"))
+
+
 def score(task: Task[Any], value: float) -> float:
     """A value of the monitored metric, turned so that higher is better."""
-    return -value if task.monitor == "loss" else value
+    return -value if is_lower_better(task.monitor) else value
 
 
 def follow_scoring(task: Task[Any], progress: Progress) -> None:
     """Forgets the scores so far if the flags make later ones mean something else."""
     abouts = task.settings.about()
     scoring = {name: getattr(task.settings, name) for name in abouts if abouts[name].decides_scores}
-    scoring = json.loads(json.dumps({**scoring, "monitor": task.monitor}))  # As it is stored.
+    # Up to 0.3.0, "loss" alone counted from below, so the others' scores had the opposite sign.
+    is_error = is_lower_better(task.monitor) and task.monitor != "loss"
+    scoring["monitor"] = f"lowest {task.monitor}" if is_error else task.monitor
+    scoring = json.loads(json.dumps(scoring))  # As it is stored.
     # A checkpoint of 0.2.0 has no record.
     before = progress.scoring or {"monitor": type(task).monitor}
     changed = [name for name, value in scoring.items() if before.get(name, value) != value]

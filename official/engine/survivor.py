@@ -15,6 +15,7 @@ from official.engine.saving import Saver
 from official.engine.state import Snapshot
 from official.run import model_dir
 from official.run.checkpoints import Checkpoints
+from official.run.config import FILE_NAME as CONFIG_FILE
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +67,7 @@ class Survivor:
         if files.in_bucket(self._folder):  # No deputy can wait until the chief's lease has run out.
             return None
         try:
-            status = (self._folder / "config.json").stat()
+            status = (self._folder / CONFIG_FILE).stat()
         except OSError:
             return None
         return [status.st_ino, status.st_mtime_ns]

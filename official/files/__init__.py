@@ -9,9 +9,11 @@ from pathlib import Path
 from official.files.buckets.client import locate
 from official.files.disk import EARLIER as EARLIER
 from official.files.disk import PARTIAL as PARTIAL
+from official.files.disk import TEMPORARY as TEMPORARY
 from official.files.disk import WriteError as WriteError
 from official.files.disk import leads_out as leads_out
 from official.files.disk import remove_partials as remove_partials
+from official.files.disk import temporary_folder as temporary_folder
 from official.files.disk import time_stamp as time_stamp
 from official.files.disk import writing as writing
 from official.files.reading import Entry as Entry

@@ -26,9 +26,10 @@ from official.errors import UserError
 log = logging.getLogger(__name__)
 
 PARTIAL = ".partial-"
+TEMPORARY = "samestep-"  # How the names of our temporary folders begin.
 EARLIER = "earlier"  # The folder in which `publishing` keeps what it replaces.
 
-_STAGING = f"{PARTIAL}samestep-"
+_STAGING = f"{PARTIAL}{TEMPORARY}"
 _SECONDS_TO_TAKE_A_LOCK = 60
 _NO_ROOM = (None, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # TensorFlow gives no number.
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # From Linux's headers.
@@ -36,6 +37,11 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # From Linux's headers.
 
 class WriteError(UserError):
     """The disk is full, or a folder may not be written to."""
+
+
+def temporary_folder() -> "tempfile.TemporaryDirectory[str]":
+    """One that only this user can enter."""
+    return tempfile.TemporaryDirectory(prefix=TEMPORARY)
 
 
 @contextlib.contextmanager
@@ -100,13 +106,16 @@ def locked(folder: Path) -> Iterator[None]:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise UserError(
-                f"Another run is writing to {folder}.",
-                advice="Wait for it, or use another --model_dir.",
-            ) from None
+            raise in_use(folder) from None
         except OSError:
             log.warning(f"The file system of {folder} has no locks. Run one job in it at a time.")
         yield
+
+
+def in_use(folder: object) -> UserError:
+    return UserError(
+        f"Another run is writing to {folder}.", advice="Wait for it, or use another --model_dir."
+    )
 
 
 def append_bytes(path: Path, content: bytes) -> None:

@@ -1,7 +1,7 @@
 """Finds the images, numbers their classes, and makes the training and evaluation sources."""
 
 import dataclasses
-import re
+import hashlib
 
 import numpy as np
 import tensorflow as tf
@@ -18,13 +18,15 @@ from official.datasets import (
 )
 from official.datasets.formats import Split, Splits, class_splits, labelled_images, pixel_range
 from official.errors import UserError
-from official.training import Data, Facts, HoldOut, class_weights
+from official.training import Data, Facts, HoldOut, Pretrained, class_weights
 
 from . import labels, preprocessing
 from .settings import IMAGENET_SIZES, ResNetSettings
 
 HELD_OUT = 0.1  # The fraction of each class to evaluate on, if a part must be held out.
 _IMAGENET_CLASSES = 1000
+# The SHA-256 of their WordNet ids, in order and with spaces between: "n01440764 n01443537 ...".
+_DIGEST_OF_IMAGENET_IDS = "791ce0333040dd249d13133f90d28ef0263ffc01e5de0afd85b3e32048d7d456"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,9 +92,7 @@ def load(settings: ResNetSettings, known: Facts | None) -> Data:
             f"{dataset.description} has only the class {model_classes[0]}.",
             advice="Give it two or more.",
         )
-    if len(model_classes) == _IMAGENET_CLASSES and _are_imagenet_ids(dataset.class_names):
-        # Published weights call a class "tench", and ImageNet's files call it "n01440764". Both
-        # list the classes in the same order, so the data's names can stand for the model's.
+    if are_same(dataset.class_names, facts):  # Only the spelling may differ.
         model_classes = dataset.class_names
     if settings.class_weights == "auto" and "train" in dataset.splits:
         facts.setdefault("class_counts", labels.count(dataset.splits["train"], model_classes))
@@ -139,10 +139,14 @@ def weights_of(settings: ResNetSettings, facts: Facts) -> list[float] | None:
 
 
 def are_same(class_names: list[str], pretrained: Facts) -> bool:
-    """Whether a pretrained head has learned these classes, in this order."""
+    """Whether a pretrained head has learned these classes, in this order.
+
+    Published weights call a class "tench", where ImageNet's files call it "n01440764".
+    """
     theirs = pretrained["class_names"]
-    is_imagenet = _are_imagenet_ids(class_names) and not _are_imagenet_ids(theirs)
-    return class_names == theirs or (is_imagenet and len(theirs) == _IMAGENET_CLASSES)
+    if _are_imagenet_ids(class_names) and theirs == Pretrained.imagenet_labels():
+        return True
+    return bool(class_names == theirs)
 
 
 def _check_monitor(settings: ResNetSettings, is_multi_label: bool) -> None:
@@ -210,6 +214,5 @@ def _synthetic_dataset(settings: ResNetSettings) -> _Dataset:
 
 
 def _are_imagenet_ids(names: list[str]) -> bool:
-    """Whether these are 1000 WordNet ids, such as n01440764."""
-    are_wordnet_ids = all(re.fullmatch(r"n\d{8}", name) for name in names)
-    return are_wordnet_ids and len(names) == _IMAGENET_CLASSES
+    text = " ".join(names).encode(errors="replace")
+    return hashlib.sha256(text).hexdigest() == _DIGEST_OF_IMAGENET_IDS

@@ -120,7 +120,11 @@ class ResNetSettings(BatchNormFlags, PretrainedFlags, ImageFileFlags, AveragingF
     )
     class_depth: int | None = flag(None, "How many levels of folders name a class.", least=1)
     image_size: int = flag(
-        32, "The side of the square that the model sees.", least=8, everyday=True
+        32,
+        "The side of the square that the model sees.",
+        least=8,
+        everyday=True,
+        decides_scores=True,
     )
     augment: bool = flag(
         True,

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -154,7 +153,7 @@ class ResNetTask(Task[ResNetSettings]):
         source = self.data.eval
         if source is None or len(source) != count:  # A program has scored another source.
             return f"Example {index}"
-        return source.name(index).removeprefix(f"{Path(self.settings.data_dir or '')}/")
+        return source.name(index).removeprefix(self.data.name_prefix(self.settings))
 
     def report_examples(self, records: Mapping[str, np.ndarray]) -> ExampleReport | None:
         report = multi_label.of_examples if self.is_multi_label else class_report.of_examples

@@ -1,1 +1,1 @@
-"""What a run knows of its data: the manifest, and the examples that follow from it."""
+"""What a run keeps in its folder: the config, the manifest, checkpoints and results."""

@@ -17,7 +17,8 @@ from official import files, stored
 from official.errors import UserError
 
 FORMAT_VERSION = 1
-AVERAGE = "average/"  # The names of averaged weights have this in place of "model/".
+MODEL = "model/"  # A weight's name is this, and then its Keras path.
+AVERAGE = "average/"  # The name of its average has this in place of that.
 _NAME = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})\.safetensors")
 log = logging.getLogger(__name__)
 
@@ -45,13 +46,14 @@ def decode(content: bytes) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         raise ValueError("it is cut short or is no checkpoint") from None
 
 
+def averaged_by(average: str) -> str:
+    """From the name of an average to that of its weight."""
+    return MODEL + average.removeprefix(AVERAGE)
+
+
 def with_averages(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Returns a checkpoint's arrays, with any averaged weights in place of the model's."""
-    averages = {
-        f"model/{name.removeprefix(AVERAGE)}": array
-        for name, array in arrays.items()
-        if name.startswith(AVERAGE)
-    }
+    averages = {averaged_by(name): arrays[name] for name in arrays if name.startswith(AVERAGE)}
     return {**arrays, **averages}
 
 

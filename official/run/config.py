@@ -10,6 +10,7 @@ from official.outputs.config import FORMAT_VERSION, Release, RunConfig
 from official.run import config_upgrade
 from official.run.checkpoints import Checkpoints
 
+FILE_NAME = "config.json"
 MAX_BYTES = 1 << 28
 _OTHER_OUTPUTS = ("checkpoints", "results.json", "metrics.jsonl", "model.weights.h5")
 _RELEASE_OF_FORMAT: dict[int, Release] = {1: "0.2.0", 2: "0.3.0"}
@@ -27,12 +28,12 @@ def read(folder: str | Path | None, model: str) -> RunConfig | None:
     folder = Path(folder)
     if files.is_file(folder):
         raise UserError(f"{folder} is a file.", advice=_ADVICE)
-    if not files.exists(folder / "config.json"):
+    if not files.exists(folder / FILE_NAME):
         for name in _OTHER_OUTPUTS:
             if files.exists(folder / name):
                 raise UserError(f"{folder} holds {name}, but no run's config.json.", advice=_ADVICE)
         return None
-    config = read_file(folder / "config.json", model)
+    config = read_file(folder / FILE_NAME, model)
     if Checkpoints(folder).steps():
         return config
     if files.exists(folder / "model.weights.h5"):
@@ -44,7 +45,7 @@ def read(folder: str | Path | None, model: str) -> RunConfig | None:
 
 def model_in(folder: str | Path) -> str | None:
     """The model whose run is in `folder`. None if that holds something else, or nothing."""
-    path = Path(folder, "config.json")
+    path = Path(folder, FILE_NAME)
     content: Any = _content_of(path) if files.is_file(path) else None
     return str(content.get("model")) if _is_of_a_run(content) else None
 
@@ -62,7 +63,7 @@ def read_file(path: Path, model: str | None = None, advice: str = _ADVICE) -> Ru
     return from_json(content, path)
 
 
-def from_json(content: dict[str, Any], path: str | Path = "config.json") -> RunConfig:
+def from_json(content: dict[str, Any], path: str | Path = FILE_NAME) -> RunConfig:
     """Checks the types, and fills in what an earlier format lacks."""
     config = stored.typed(content, RunConfig, path)
     version = config.format_version
@@ -87,7 +88,7 @@ def to_json(config: RunConfig) -> dict[str, Any]:
 
 
 def write(config: RunConfig, folder: Path) -> None:
-    files.publish_json(folder / "config.json", to_json(config))
+    files.publish_json(folder / FILE_NAME, to_json(config))
 
 
 def _is_of_a_run(content: Any) -> bool:

@@ -3,7 +3,6 @@
 import logging
 import re
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -125,7 +124,7 @@ def _for_bytes(serving: ImageServing, predictions: Predictions) -> _Signature:
         return serving.in_one_shape({name: rows[0] for name, rows in outputs.items()})
 
     def cases() -> Iterator[tuple[Sequence[Any], Arrays]]:
-        with tempfile.TemporaryDirectory(prefix="samestep-") as folder:
+        with files.temporary_folder() as folder:
             for path in examples.write_files(serving, Path(folder)):
                 outputs = tf.nest.map_structure(tf.constant, predictions.outputs_of(path))
                 yield [[path.read_bytes()]], _as_batch(as_arrays(serving.in_one_shape(outputs)))

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import logging
-import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -128,7 +127,7 @@ def _beside_prediction(
     size = _size_asked_for(serving)
     input_type = graph.inputs[0].dtype.as_numpy_dtype
     has_steps = hasattr(python, "preprocess")
-    with tempfile.TemporaryDirectory(prefix="samestep-") as folder:
+    with files.temporary_folder() as folder:
         sources: list[Any] = list(examples.rows(serving, size))
         if examples.takes_usual_images(serving):
             sources += examples.write_files(serving, Path(folder), size)

@@ -11,7 +11,7 @@ from official.training.example_report import ExampleReport
 
 __all__ = ["of_examples", "summarize"]
 
-_MOST_MISTAKES = 20
+MOST_MISTAKES = 20
 
 
 def summarize(
@@ -42,8 +42,8 @@ def summarize(
     per_class = {
         name: {
             "examples": int(examples[label]),
-            "recall": _ratio(right[label], examples[label]),
-            "precision": _ratio(right[label], answers[label]),
+            "recall": ratio(right[label], examples[label]),
+            "precision": ratio(right[label], answers[label]),
         }
         for label, name in enumerate(names)
     }
@@ -63,7 +63,7 @@ def summarize(
             "predicted": names[predicted[row]],
             "probability": float(probabilities[row]),
         }
-        for row in most_confident_first[:_MOST_MISTAKES]
+        for row in most_confident_first[:MOST_MISTAKES]
     ]
 
     recalls = [row["recall"] for row in per_class.values() if row["recall"] is not None]
@@ -113,5 +113,5 @@ def _told_apart(names: Sequence[str]) -> list[str]:
     return [f"{name} ({label})" if uses[name] > 1 else name for label, name in enumerate(names)]
 
 
-def _ratio(part: int, whole: int) -> float | None:
+def ratio(part: float, whole: float) -> float | None:
     return float(part / whole) if whole else None

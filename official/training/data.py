@@ -159,11 +159,15 @@ class Data:
             entries = dataclasses.replace(entries, groups=text_column(groups))
         if settings.folder_flags.group_by == NO_COLUMN and entries.kind == "files":
             entries = dataclasses.replace(entries, kind="images")
-        listing = self.account.listing if self.account else None
-        prefix = os.path.join(listing.root if listing else Path(settings.data_dir or ""), "")
+        prefix = self.name_prefix(settings)
         names = (name.removeprefix(prefix) for name in entries.names)
         as_text = (name if name.isascii() else folders.as_text(name) for name in names)
         return dataclasses.replace(entries, names=text_column(as_text))
+
+    def name_prefix(self, settings: Settings) -> str:
+        """The data's folder, with which its examples' names begin. It may move, so none keep it."""
+        listing = self.account.listing if self.account else None
+        return os.path.join(listing.root if listing else Path(settings.data_dir or ""), "")
 
     def evaluates_its_training_images(self) -> bool:
         """Whether `eval` and `train` are copies of each other."""

@@ -12,13 +12,12 @@ import tensorflow as tf
 from scipy.special import expit
 
 from official.training import classification
+from official.training.class_report import MOST_MISTAKES, ratio
 from official.training.drawing import Drawing, as_picture
 from official.training.example_report import ExampleReport
 from official.training.task import Facts, Outputs
 
 __all__ = ["answer", "draw", "of_examples", "outputs", "records", "summarize"]
-
-_MOST_MISTAKES = 20
 
 
 def outputs(
@@ -83,9 +82,9 @@ def summarize(
         name: {
             "examples": int(examples[label]),
             "ap": _average_precision(logits[:, label], truth[:, label]),
-            "f1": _ratio(2 * right[label], examples[label] + answers[label]),
-            "precision": _ratio(right[label], answers[label]),
-            "recall": _ratio(right[label], examples[label]),
+            "f1": ratio(2 * right[label], examples[label] + answers[label]),
+            "precision": ratio(right[label], answers[label]),
+            "recall": ratio(right[label], examples[label]),
         }
         for label, name in enumerate(class_names)
     }
@@ -99,12 +98,12 @@ def summarize(
             "labels": _names(truth[row], class_names),
             "predicted": _names(predicted[row], class_names),
         }
-        for row in wrong_rows[np.argsort(-confidence, kind="stable")[:_MOST_MISTAKES]]
+        for row in wrong_rows[np.argsort(-confidence, kind="stable")[:MOST_MISTAKES]]
     ]
     return {
-        "mean_ap": _ratio(sum(row["ap"] or 0 for row in present), len(present)) or 0.0,
-        "f1": _ratio(sum(row["f1"] or 0 for row in present), len(present)) or 0.0,
-        "micro_f1": _ratio(2 * right.sum(), examples.sum() + answers.sum()) or 0.0,
+        "mean_ap": ratio(sum(row["ap"] or 0 for row in present), len(present)) or 0.0,
+        "f1": ratio(sum(row["f1"] or 0 for row in present), len(present)) or 0.0,
+        "micro_f1": ratio(2 * right.sum(), examples.sum() + answers.sum()) or 0.0,
         "per_class": per_class,
         "worst_mistakes": worst_mistakes,
     }
@@ -183,7 +182,3 @@ def _average_precision(scores: np.ndarray, truth: np.ndarray) -> float | None:
 
 def _names(has_class: np.ndarray, class_names: Sequence[str]) -> list[str]:
     return [class_names[label] for label in np.flatnonzero(has_class).tolist()]
-
-
-def _ratio(part: float, whole: float) -> float | None:
-    return float(part / whole) if whole else None

@@ -92,6 +92,11 @@ class Pretrained:
             return None
         return run_config.from_json(self.config, self.folder / "config.json")
 
+    @staticmethod
+    def imagenet_labels() -> list[str]:
+        """The names that published weights give to ImageNet's 1,000 classes."""
+        return _IMAGENET_CLASSES.read_text().splitlines()
+
     def labels(self) -> list[str]:
         """The class names of published weights."""
         if self.is_timm:
@@ -112,7 +117,8 @@ class Pretrained:
         if self.is_run:
             stored, _ = checkpoints.decode(checkpoints.Checkpoints(self.folder).read(which))
             stored = checkpoints.with_averages(stored)
-            return {path: stored[f"model/{path}"] for path in paths if f"model/{path}" in stored}
+            names = {path: checkpoints.MODEL + path for path in paths}
+            return {path: stored[name] for path, name in names.items() if name in stored}
         if which != "last":
             raise UserError(
                 f"{self.name} is no run, so it has no best checkpoint.", advice="Drop the flag."
@@ -166,7 +172,7 @@ def _timm_labels(config: Mapping[str, Any]) -> list[str]:
     names = config.get("label_names")
     if isinstance(names, list) and len(names) == count:
         return list(map(str, names))
-    imagenet = _IMAGENET_CLASSES.read_text().splitlines()
+    imagenet = Pretrained.imagenet_labels()
     return imagenet if count == len(imagenet) else [str(label) for label in range(count)]
 
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, Self, TypeVar
 from official.arithmetic import round_up
 from official.datasets.folder_flags import FolderFlags
 from official.distribute import layout
+from official.distribute.layout import StrategyName
 from official.errors import UserError
 from official.settings.flag_fields import command_flag, fixed_flag, flag
 from official.settings.flag_set import FlagSet
@@ -30,9 +31,9 @@ class Hardware:
         below=1025,
         everyday=True,
     )
-    distribution_strategy: Literal[
-        "auto", "off", "one_device", "mirrored", "multi_worker_mirrored", "horovod"
-    ] = command_flag("auto", "auto goes by the launcher and the other flags.", short="ds")
+    distribution_strategy: StrategyName = command_flag(
+        "auto", "auto goes by the launcher and the other flags.", short="ds"
+    )
     num_workers: int = command_flag(
         1, "Starts this many workers on this machine.", least=1, below=1025, everyday=True
     )

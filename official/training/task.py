@@ -52,7 +52,7 @@ class Task(hooks.Hooks, abc.ABC, Generic[S]):
         data: What `load_data` returned, kept as `self.data`.
     """
 
-    # The metric that picks the best checkpoint. Higher is better, except for "loss".
+    # The metric that picks the best checkpoint. Higher is better, except for losses and errors.
     monitor: str = "loss"
 
     def __init__(self, settings: S, data: Data) -> None:

@@ -3,6 +3,7 @@
 import io
 import itertools
 import random
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -88,17 +89,35 @@ def test_two_runs_cannot_share_a_folder(url):
         pass
 
 
-def test_nor_can_they_in_a_store_without_conditional_writes(url, monkeypatch):
+@pytest.fixture
+def no_conditions(monkeypatch):
     def put_anyway(place, content, expected):
         client._request(place, lambda store: store.put(place.key, content), is_writing=True)
         return client.get_with_expectation(place)[1]
 
     monkeypatch.setattr(client, "put_if", put_anyway)
+
+
+def test_nor_can_they_in_a_store_without_conditional_writes(url, no_conditions):
     with files.locked(Path(url)), pytest.raises(UserError, match="Another run is writing to s3://"):
         lease.Lease(client.locate(url))
 
 
-def test_a_run_that_was_cut_off_writes_nothing_after_its_successor(url):
+def test_there_one_of_two_that_start_at_once_is_refused(url, no_conditions, monkeypatch):
+    both_have_looked = threading.Barrier(2, timeout=30)
+    monkeypatch.setattr(lease.Lease, "_wait_for_holder", lambda _: both_have_looked.wait())
+    with ThreadPoolExecutor(2) as pool:
+        runs = [pool.submit(lease.Lease, client.locate(url)) for _ in range(2)]
+    [loser] = [run for run in runs if run.exception()]
+    [winner] = [run for run in runs if not run.exception()]
+    winner.result().release()
+    assert "Another run is writing" in str(loser.exception())
+
+
+@pytest.mark.parametrize("has_conditions", [True, False])
+def test_a_run_that_was_cut_off_writes_nothing_after_its_successor(url, has_conditions, request):
+    if not has_conditions:
+        request.getfixturevalue("no_conditions")
     first = lease.Lease(client.locate(url))
     first.stop_renewing()
     second = lease.Lease(client.locate(url))

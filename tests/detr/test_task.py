@@ -11,6 +11,7 @@ from official.datasets import images
 from official.datasets.order import example_keys
 from official.detr import mask_head, model
 from official.detr.settings import DetrSettings
+from official.errors import UserError
 from official.layers import context
 from tests.datasets.writers import write_text
 from tests.detr.scenarios import TINY
@@ -129,6 +130,13 @@ def test_own_files_start_from_the_published_weights(given, pretrained, epochs, h
     settings = DetrSettings.create({"data_dir": "data", **given})
     assert (settings.pretrained, settings.train_epochs) == (pretrained, epochs)
     assert settings.head_rate_factor == head_rate_factor
+
+
+def test_other_queries_do_not_quietly_cost_the_published_weights():
+    given = {"data_dir": "data", "num_queries": 300}
+    with pytest.raises(UserError, match="published DETR has 100 queries"):
+        DetrSettings.create(given)
+    assert DetrSettings.create({**given, "pretrained": "none"}).num_queries == 300
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from official.engine.optimizer import learning_rate
 from official.errors import RunError, UserError
@@ -90,6 +91,20 @@ def test_a_damaged_checkpoint_is_passed_over_with_a_warning(damage, capsys):
     assert run(squares(), "--model_dir run")["weights_sha256"] == whole["weights_sha256"]
     assert "Using step 8" in capsys.readouterr().err
     assert [record["step"] for record in records("run", "eval")] == [4, 8, 12]
+
+
+def test_of_an_error_the_lowest_is_the_best():
+    """From 0, steps of a half take the weight to 4, 6 and 7. The evaluation wants 6."""
+    task = toy(
+        regression,
+        source(x=[8] * 4),
+        source(x=[6]),
+        metrics=lambda model, batch: {"abs_error": tf.reduce_sum(abs(model.w - batch["x"]))},
+        monitor="abs_error",
+    )
+    run(task, "--model_dir run -lr 0.5 -te 3")
+    best = run(task, "--model_dir run --mode eval --checkpoint best")
+    assert (best["step"], best["eval"]["abs_error"]) == (2, 0)
 
 
 def test_early_stopping_keeps_the_best_and_prunes_the_rest():

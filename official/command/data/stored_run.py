@@ -104,7 +104,7 @@ def _pretrained_run(settings: Settings) -> dict[str, Any] | None:
         return None
     return {
         "folder": folder,
-        "config": config.to_json(config.read_file(Path(folder, "config.json"))),
+        "config": config.to_json(config.read_file(Path(folder, config.FILE_NAME))),
     }
 
 

@@ -73,7 +73,7 @@ class Audit(Observer):
                 group_size=task.settings.group_size or 1,
                 dtype=task.settings.dtype,
                 portable=task.settings.portable,
-                micro_batch_is_fixed=keras_layers.shape_the_recipe(task.model),
+                micro_batch_is_fixed=keras_layers.depends_on_micro_batch_size(task.model),
             )
 
     def after_step(self, report: StepReport) -> None:

@@ -40,7 +40,7 @@ class AnyOrder:
         return ()
 
     def add_up(self, micro_batches: MicroBatches, place: Any) -> PartialSums:
-        if self._plan.num_micro_batches <= self._plan.num_replicas:
+        if self._plan.takes_one_pass:
             return micro_batches.only_one()
         return accumulation.one_by_one(micro_batches, self._at_once)
 
@@ -85,7 +85,7 @@ class FixedOrder:
 
     def add_up(self, micro_batches: MicroBatches, place: tf.Tensor) -> PartialSums:
         """The gradients of several subtrees are not added, but stacked."""
-        if self._plan.num_micro_batches <= self._plan.num_replicas:
+        if self._plan.takes_one_pass:
             return micro_batches.only_one()
         return accumulation.on_a_stack(micro_batches, place, self._most_subtrees, self._at_once)
 

@@ -136,7 +136,11 @@ def forward(task: Task[Any], batch: Batch, training: bool, batch_size: Any) -> O
 def _check_size_is_fixed(task: Task[Any], training: bool, what: str) -> None:
     """For a result that depends on where the batch is cut into micro-batches."""
     settings = task.settings
-    is_chosen = settings.micro_batch_size or settings.deterministic or shape_the_recipe(task.model)
+    is_chosen = (
+        settings.micro_batch_size
+        or settings.deterministic
+        or depends_on_micro_batch_size(task.model)
+    )
     if is_chosen and not (training and settings.couples_whole_batch):
         return
     if task.eval_micro_batch_size and not training:
@@ -150,7 +154,7 @@ def _check_size_is_fixed(task: Task[Any], training: bool, what: str) -> None:
     )
 
 
-def shape_the_recipe(model: keras.Model) -> bool:
+def depends_on_micro_batch_size(model: keras.Model) -> bool:
     """Whether another micro-batch size gives other results, and not just other rounding."""
     return has_batch_norm(model) or has_random_layer(model)
 

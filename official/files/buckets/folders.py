@@ -5,7 +5,6 @@ import errno
 import functools
 import io
 import os
-import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
@@ -118,7 +117,7 @@ def remove(place: Location, is_referred_to: bool) -> None:
 @contextlib.contextmanager
 def staging(folder: Location, keeps_earlier: bool = False) -> Iterator[Path]:
     """Yields a local folder, whose files then go to `folder`. Each is whole there, or absent."""
-    with tempfile.TemporaryDirectory(prefix="samestep-") as temporary:
+    with disk.temporary_folder() as temporary:
         staged = Path(temporary)
         yield staged
         with disk.writing(staged):

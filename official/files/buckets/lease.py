@@ -3,19 +3,20 @@
 The holder rewrites one object every few seconds, each time on the condition that it is still the
 version that it wrote last. Another run may take the object over once it has watched it stand still.
 Neither compares its clock with the other's.
+
+Some stores ignore the condition. There a run reads before each write, and a new one waits to see
+that its first write was also the last (Fischer's mutual exclusion).
 """
 
 import contextlib
-import logging
 import secrets
 import threading
 import time
 
-from official.errors import RunError, UserError
+from official.errors import RunError
+from official.files import disk
 from official.files.buckets import client
 from official.files.buckets.client import Location
-
-log = logging.getLogger(__name__)
 
 NAME = ".lock"
 SECONDS_TO_RENEW = 4.0  # Google takes one write a second to an object.
@@ -33,6 +34,7 @@ class Lease:
         self._is_released = threading.Event()
         self._expected: dict[str, str] | None = None
         self._renewed = 0.0
+        self._store_has_conditions = True
         self._take()
         threading.Thread(target=self._keep, daemon=True).start()
 
@@ -59,15 +61,15 @@ class Lease:
     def _take(self) -> None:
         self._wait_for_holder()  # First, since a store without conditions would take any write.
         if not self._write():
-            raise self._refusal()
+            raise disk.in_use(self._folder)
         try:
             client.put_if(self._place, self._content(), expected=None)
         except client.Changed:
             return
-        log.warning(
-            f"The store of {self._folder} has no conditional writes. Two runs that start there in "
-            "the same moment, or one that wakes after it was cut off, would go unnoticed."
-        )
+        self._store_has_conditions = False
+        time.sleep(SECONDS_TO_RENEW)
+        if not self._write():
+            raise disk.in_use(self._folder)
 
     def _wait_for_holder(self) -> None:
         """Returns once the lock is gone or has stood still, with what to expect of it."""
@@ -77,7 +79,7 @@ class Lease:
             time.sleep(SECONDS_TO_RENEW / 4)
             now = client.get_with_expectation(self._place)
             if now not in (first, None):
-                raise self._refusal()
+                raise disk.in_use(self._folder)
         self._expected = now[1] if now else None
 
     def _keep(self) -> None:
@@ -89,24 +91,24 @@ class Lease:
     def _write(self) -> bool:
         """Returns whether the lock is ours now."""
         started = time.monotonic()
+        if not (self._store_has_conditions or self._is_still_ours()):
+            return False
         try:
             self._expected = client.put_if(self._place, self._content(), self._expected)
         except client.Changed:
             # A write whose answer was lost has been repeated, and has then met itself.
-            found = client.get_with_expectation(self._place)
-            if found is None or not found[0].startswith(self._own_mark.encode()):
-                return False
-            self._expected = found[1]
-            return self._write()
+            return self._is_still_ours() and self._write()
         self._renewed = started
+        return True
+
+    def _is_still_ours(self) -> bool:
+        """Reads the lock, and if it is ours notes what the next write is to expect."""
+        found = client.get_with_expectation(self._place)
+        if found is None or not found[0].startswith(self._own_mark.encode()):
+            return False
+        self._expected = found[1]
         return True
 
     def _content(self) -> bytes:
         """It differs each time, so that its ETag does."""
         return f"{self._own_mark} {secrets.token_hex(8)}\n".encode()
-
-    def _refusal(self) -> UserError:
-        return UserError(
-            f"Another run is writing to {self._folder}.",
-            advice="Wait for it, or use another --model_dir.",
-        )

@@ -7,12 +7,12 @@ import errno
 import itertools
 import os
 import shutil
-import tempfile
 import threading
 from pathlib import Path
 from typing import NamedTuple
 
 from official.errors import RunError
+from official.files import disk
 from official.files.buckets import client
 from official.files.buckets.client import Location, Version
 from official.files.buckets.lease import Lease
@@ -33,7 +33,7 @@ class Uploads:
         self.folder = folder
         self._lease = Lease(folder)
         self.tree = Tree(client.list_below(folder))
-        self._spool = tempfile.TemporaryDirectory(prefix="samestep-")
+        self._spool = disk.temporary_folder()
         self._numbers = itertools.count()
         self._changed = threading.Condition()
         self._queue: dict[_Change, Path | bytes | None] = {}  # With the content of each upload.
