@@ -12,6 +12,7 @@ from official.outputs.console import scalars
 
 from .runs import Run
 
+COLUMNS = ("examples", "loss", "metrics", "weights")
 # What rounding may explain when the micro-batches change, in float32.
 _ROUNDING, _METRIC_ROUNDING, _GRADIENT_ROUNDING = 1e-4, 1e-3, 1e-2
 _LOOSER_IN_16_BITS = 30
@@ -23,16 +24,17 @@ _COUPLED = (
 
 @dataclasses.dataclass(frozen=True)
 class Difference:
-    column: str  # examples, loss, metrics or weights
+    column: str  # One of `COLUMNS`.
     where: str
     cause: str
 
 
-def exactly(reference: Run, other: Run) -> list[Difference]:
-    """The first difference of each kind, in the order in which they arose."""
+def exactly(reference: Run, other: Run, after: int = 0) -> list[Difference]:
+    """The first difference of each kind, in their order. `other` has resumed `after` that step."""
+    due = [] if other.status else [number for number in reference.steps if number > after]
     found: dict[str, Difference] = {}
-    for number, ours in other.steps.items():
-        for difference in _of_step(number, reference.steps[number], ours):
+    for number in sorted({*due, *other.steps}):
+        for difference in _of_step(number, reference.steps.get(number), other.steps.get(number)):
             found.setdefault(difference.column, difference)
     if not other.status and (names := _unlike(reference.evaluation or {}, other.evaluation or {})):
         cause = "Evaluation is random, or the model keeps state outside its weights."
@@ -42,6 +44,8 @@ def exactly(reference: Run, other: Run) -> list[Difference]:
 
 def up_to_rounding(reference: Run, other: Run) -> list[Difference]:
     """For a first step in other micro-batches, as other hardware would choose them."""
+    if not other.steps:
+        return exactly(reference, other)
     theirs, ours = reference.steps[1], other.steps[1]
     found = [d for d in _of_step(1, theirs, ours) if d.column == "examples"]
     passes = other.num_micro_batches / reference.num_micro_batches
@@ -85,9 +89,13 @@ def _slack(reference: Run) -> float:
 
 
 def _of_step(
-    number: int, theirs: Mapping[str, Any], ours: Mapping[str, Any]
+    number: int, theirs: Mapping[str, Any] | None, ours: Mapping[str, Any] | None
 ) -> Iterator[Difference]:
     step = f"step {number}"
+    if theirs is None or ours is None:
+        cause = "When training ends depends on the layout, or on state that no checkpoint holds."
+        yield from (Difference(each, f"{step}: only one run took it", cause) for each in COLUMNS)
+        return
     if [e["id"] for e in theirs["examples"]] != [e["id"] for e in ours["examples"]]:
         cause = "`load_data` gives another number of examples in each process."
         yield Difference("examples", f"{step}: other examples", cause)

@@ -10,10 +10,9 @@ from official.arithmetic import ceil_div, round_up
 from official.errors import UserError
 
 from . import compare, runs, trials
-from .compare import Difference
+from .compare import COLUMNS, Difference
 from .runs import Run
 
-COLUMNS = ("examples", "loss", "metrics", "weights")
 _INTER_OP_THREADS = (1, 8)  # With one, ops run in a fixed order. With many, timing decides.
 _TIMING = (
     "The result depends on the order in which ops run. Look for a Python function with state, an "
@@ -54,8 +53,10 @@ class Verifier:
         for name, flags in layouts.items():
             whole = self._run_again(flags)
             cells = self._judge(name, whole, compare.exactly(reference, whole))
-            resumed = self._run(flags, after=self._steps // 2)
-            later = self._judge(f"{name}, resumed", resumed, compare.exactly(reference, resumed))
+            half = self._steps // 2
+            resumed = self._run(flags, after=half)
+            differences = compare.exactly(reference, resumed, after=half)
+            later = self._judge(f"{name}, resumed", resumed, differences)
             cells.append(next((cell for cell in later if cell != "same"), "same"))
             shutil.rmtree(resumed.folder)
             _print_row(name, cells)
@@ -105,7 +106,7 @@ class Verifier:
         """`--deterministic` fixes the micro-batches, which hides a fault that depends on them."""
         name = f"micro-batches of {size}"
         run = self._run(["--micro_batch_size", str(size), "--max_train_steps", "1"])
-        differences = compare.up_to_rounding(self._reference, run) if run.steps else []
+        differences = compare.up_to_rounding(self._reference, run)
         if (
             self._reference.evaluation
             and self._reference.facts.get("has_modes", True)
@@ -123,7 +124,7 @@ class Verifier:
         if differences:
             first = differences[0]
             variable = [d.where for d in differences[1:] if d.column == "weights"]
-            where = "; then at ".join([first.where, *variable])
+            where = "; then at ".join(dict.fromkeys([first.where, *variable]))
             self._note(f"{name}: differs first at {where}.", [first.cause])
         elif run.status:
             self._note(f"{name}: failed with status {run.status}.\n{run.error}", [])

@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 from examples import next_letter
+from official.verify import runs
 from official.verify.verifier import Verifier
 from tests.support import processes, run
 from tests.support.processes import PYTHON
@@ -90,6 +91,26 @@ def test_ops_that_may_not_be_portable_are_named(function, sentence, verifier_her
     verifier = verifier_here(classes, "-te 4")
     verifier.verify_ops()
     assert sentence in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("taken", [0, 3])
+def test_a_layout_that_ends_too_soon_differs(taken, monkeypatch, tmp_path):
+    def run_of(module, flags, folder, threads):
+        folder.mkdir()
+        step = {"examples": [{"id": 0}, {"id": 1}], "figures": {}, "weights": {}}
+        steps = dict.fromkeys(range(1, 1 + (4 if "--keep_checkpoints" in flags else taken)), step)
+        header = {"batch_size": 2, "micro_batch_size": 1, "dtype": "fp32"}
+        return runs.Run(folder, 0, "", header, steps, None)
+
+    monkeypatch.setattr(runs, "run", run_of)
+    monkeypatch.setattr(runs, "rewind", lambda *_: None)
+    verifier = Verifier("model", [], 4, tmp_path)
+    verifier.verify({"two": []})
+    assert [finding.splitlines()[0] for finding in verifier.findings] == [
+        *["micro-batches of 2: differs first at step 1: only one run took it."] * (not taken),
+        f"two: differs first at step {taken + 1}: only one run took it.",
+        f"two, resumed: differs first at step {max(taken + 1, 3)}: only one run took it.",
+    ]
 
 
 @pytest.mark.slow
