@@ -8,6 +8,7 @@ import numpy as np
 
 from official.engine.observers.audit import AuditFile, examples_in
 from official.engine.tracing import keras_layers
+from official.internals import keras_hooks
 from official.keras_fit import sharding
 from official.keras_fit.batches import GlobalBatch
 from official.keras_fit.settings import FitSettings
@@ -19,14 +20,12 @@ class Audit:
     def __init__(self, model: keras.Model, settings: FitSettings) -> None:
         self._model = model
         self._file = AuditFile(Path(str(settings.model_dir)))
-        has_16_bits = any(
-            layer.compute_dtype != "float32" for layer in model.layers if layer.weights
-        )
+        dtypes = {layer.compute_dtype for layer in keras_hooks.all_layers(model)}
         self._file.begin(
             batch_size=settings.batch_size,
             micro_batch_size=sharding.fixed_shard_size(settings, settings.batch_size),
             group_size=1,
-            dtype="fp16" if has_16_bits else "fp32",
+            dtype="fp16" if dtypes & {"float16", "bfloat16"} else "fp32",
             portable=settings.portable,
             micro_batch_is_fixed=keras_layers.has_batch_norm(model),  # It would take groups.
             has_modes=False,

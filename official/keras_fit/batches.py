@@ -28,7 +28,7 @@ class Draw(NamedTuple):
     """What a fit's random numbers follow from."""
 
     seed: int
-    first_iteration: int  # The optimizer's, so that a second fit draws other numbers.
+    first_iteration: int  # The optimizers', so that a second fit draws other numbers.
 
 
 class GlobalBatch(NamedTuple):
@@ -39,7 +39,7 @@ class GlobalBatch(NamedTuple):
 
     def read(self) -> "GlobalBatch":
         """The batch with the values of its fields."""
-        return self.unread.read() if self.unread else self
+        return self.unread.batch if self.unread else self
 
     def row_hashes(self) -> np.ndarray:
         """uint64 [examples]"""
@@ -52,14 +52,13 @@ class GlobalBatch(NamedTuple):
 class UnreadRows:
     """The rows of a batch, which whoever computes them is to read."""
 
-    reader: "SourceReader"
+    read: Callable[[Span], GlobalBatch]
     span: Span
-    hashes: np.ndarray | None = None  # Those of the rows, once they have been read anywhere.
+    hashes: np.ndarray | None = None  # Those of the rows, if workers have read and hashed them.
 
-    def read(self) -> GlobalBatch:
-        batch = self.reader.read(self.span)
-        self.hashes = hashing.of_rows(list(batch.fields.values()))
-        return batch
+    @functools.cached_property
+    def batch(self) -> GlobalBatch:
+        return self.read(self.span)
 
 
 class SourceReader:
@@ -87,7 +86,7 @@ class SourceReader:
             name: np.broadcast_to(array, (size, *array.shape[1:]))
             for name, array in self._first.fields.items()
         }
-        return GlobalBatch(self._first.structure, fields, size, UnreadRows(self, span))
+        return GlobalBatch(self._first.structure, fields, size, UnreadRows(self.read, span))
 
     def read(self, span: Span) -> GlobalBatch:
         blank = self.blank(span)._replace(unread=None)

@@ -15,6 +15,7 @@ from official.datasets import hashing
 from official.datasets.source import digest
 from official.engine.tracing import graphs
 from official.errors import UserError
+from official.internals import keras_hooks
 from official.keras_fit import code_digest, graph_digest
 from official.keras_fit.batches import Epochs
 from official.keras_fit.graph_digest import Digest
@@ -41,10 +42,23 @@ class _Facts:
 
 
 def first_iteration(model: keras.Model, stored: RunConfig | None) -> int:
+    """How many steps the model's optimizers had taken before the fit. A GAN has several."""
     if stored:
         return _facts_of(stored.data).first_iteration
-    optimizer = getattr(model, "optimizer", None)
-    return int(optimizer.iterations) if optimizer else 0
+    optimizers = {
+        id(each): each
+        for layer in keras_hooks.all_layers(model)
+        for each in _optimizers_in(list(vars(layer).values()))
+    }
+    return sum(int(optimizer.iterations) for optimizer in optimizers.values())
+
+
+def _optimizers_in(value: Any) -> Iterator[keras.Optimizer]:
+    if isinstance(value, keras.Optimizer):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _optimizers_in(part)
 
 
 def describe(

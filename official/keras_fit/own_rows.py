@@ -50,15 +50,16 @@ class OwnRows:
         self._replicas = replicas
         self._threads = threads
         self._readers: dict[str, SourceReader] = {}
-        self._programs: dict[int, tuple[str, Sharding, list[bool]]] = {}
+        self._programs: dict[int, tuple[str, Sharding, list[bool], bool]] = {}
 
     def note_program(self, command: Mapping[str, Any]) -> None:
         sharding = Sharding(**command["sharding"])
-        self._programs[command["key"]] = command["purpose"], sharding, command["are_whole"]
+        are_whole, hashes_rows = command["are_whole"], command["hashes_rows"]
+        self._programs[command["key"]] = command["purpose"], sharding, are_whole, hashes_rows
 
     def read(self, key: int, span: Span) -> dict[str, Any]:
         """Returns "local_batches", and the "row_hashes" by which a resume knows the data."""
-        purpose, sharding, are_whole = self._programs[key]
+        purpose, sharding, are_whole, hashes_rows = self._programs[key]
         reader = self._reader_for(purpose)
         # A field such as text is not split, and then all rows are needed.
         everything = list(reader.read(span).fields.values()) if any(are_whole) else None
@@ -76,7 +77,7 @@ class OwnRows:
                     choices = zip(are_whole, everything, own, strict=True)
                     fields = [whole if is_whole else part for is_whole, whole, part in choices]
                 local_batches[-1].append(fields)
-                if has_own_shards:
+                if hashes_rows and has_own_shards:
                     hashes.append(hashing.of_rows(own))
         return {"local_batches": local_batches, "row_hashes": np.concatenate(hashes)}
 

@@ -143,7 +143,7 @@ class OnWorkers:
             self._run_python(first["token"], first["arguments"])
         answers = [first, *map(self._pool.answer_of, others)]
         self._signals.stop_requested |= any(answer["stop_requested"] for answer in answers)
-        if unread:
+        if unread and self._settings.model_dir:
             unread.hashes = np.concatenate([answer["row_hashes"] for answer in answers])
 
         whole = iter(first["whole"])
@@ -206,6 +206,7 @@ class OnWorkers:
             sharding=dataclasses.asdict(shards),
             fields=[(spec.shape[1:].as_list(), spec.dtype.name) for spec in step.specs.values()],
             are_whole=[name in whole_fields for name in step.specs],
+            hashes_rows=bool(settings.model_dir),
             captures=numbers,
             new_captures=self._captures.unsent,
             calls_python=bool(python),

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from official import stored
+from official.datasets import hashing
 from official.engine import state
 from official.errors import UserError
 from official.keras_fit.reading import Digest
@@ -64,7 +65,7 @@ class Storage:
                 name = type(callback).__name__
                 self._callbacks[f"{name}#{seen[name]}"] = callback
                 seen[name] += 1
-        self._at_start: dict[str, dict[str, Any]] = {}
+        self._at_start: dict[str, dict[str, str]] = {}
         self._arrays: dict[str, np.ndarray] = {}
         self._notes: dict[str, dict[str, Any]] = {}
 
@@ -74,16 +75,18 @@ class Storage:
 
     def note_start(self) -> None:
         """Attributes that stay as they are now are settings, which a later call may change."""
-        self._at_start = {name: _attributes(c, {}) for name, c in self._callbacks.items()}
+        self._at_start = {name: _fingerprints(c) for name, c in self._callbacks.items()}
 
     def snapshot(self, position: Position, keeps_epoch_start: bool) -> state.Snapshot:
         weights = {name: state.frozen(weight.value) for name, weight in self._weights.items()}
         arrays = {name: state.frozen(variable) for name, variable in self._variables.items()}
         notes = {}
         for name, callback in self._callbacks.items():
-            now, before = _attributes(callback, arrays), self._at_start[name]
+            before, restored = self._at_start[name], self._notes.get(name, {})
             notes[name] = {
-                key: now[key] for key in now if key not in before or now[key] != before[key]
+                key: _encode(vars(callback)[key], arrays)
+                for key, now in _fingerprints(callback).items()
+                if now != before.get(key) or key in restored
             }
         where = _encode(vars(position), arrays)
         progress = {"fit_version": FORMAT_VERSION, "position": where, "callbacks": notes}
@@ -141,14 +144,16 @@ def _read_position(content: Any, path: Path | None) -> Position:
     return position
 
 
-def _attributes(callback: Any, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
-    """Those that are numbers, text or arrays, or containers of them."""
+def _fingerprints(callback: Any) -> dict[str, str]:
+    """Of its attributes that are numbers, text or arrays, or containers of them."""
     found = {}
     for name, value in vars(callback).items():
+        arrays: dict[str, np.ndarray] = {}
         try:
-            found[name] = _encode(value, arrays)
+            content = _encode(value, arrays)
         except TypeError:
             continue
+        found[name] = f"{content!r} {hashing.of_arrays(map(np.atleast_1d, arrays.values()))}"
     return found
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import optree
 import tensorflow as tf
 
+from official.engine.sums import moving_averages
 from official.errors import UserError
 from official.internals import graph_hooks, keras_hooks, tf_hooks
 from official.keras_fit import batches, fused_norm, fused_updates, guard
@@ -113,7 +114,7 @@ class TracedStep:
             if self.purpose == "train":
                 stack.enter_context(watch.watching())
             returned = tf_hooks.undecorated_method(self._model, f"{self.purpose}_step")(data)
-            _move_averages(layers)
+            _move_averages(layers, watch.optimizers)
             draws.end_step(has_used_keys=bool(keys.consumers()))
         self.optimizers = watch.optimizers
         return self.flatten(returned, watch.gradients if self._settings.audit else {})
@@ -183,9 +184,17 @@ def explaining(model: keras.Model, purpose: Purpose) -> Iterator[None]:
         raise UserError(f"`{step}` cannot be traced with this data. {error}") from error
 
 
-def _move_averages(layers: context.Context) -> None:
-    """Those of our own batch norm, which leaves that to the step."""
+def _move_averages(layers: context.Context, optimizers: Sequence[keras.Optimizer]) -> None:
+    """Those of our own batch norm, which leaves that to the step. They warm up as in a task."""
+
+    @functools.cache
+    def rate_for(momentum: float) -> Any:
+        if not optimizers:
+            return 1 - momentum
+        step = tf.maximum(optimizers[0].iterations, 1)  # It is 0 while gradients accumulate.
+        return moving_averages.rate_at(step, momentum)
+
     for key, (variable, momentum) in layers.averages.items():
         weight, values = layers.totals[key][0], layers.totals[key][1:]
         mean = tf.reshape(values / weight, variable.shape)
-        variable.assign_sub((variable - mean) * (1 - momentum))
+        variable.assign_sub((variable - mean) * tf.cast(rate_for(momentum), mean.dtype))

@@ -199,3 +199,22 @@ def a_step_in_a_tf_function(rng):
     model = Decorated([keras.Input([3]), layers.Dense(1)])
     model.compile(optimizers.SGD(0.1, momentum=0.5), "mse")
     return model, {"x": noise(rng, 3), "y": noise(rng, 1), "batch_size": BATCH}
+
+
+class Mixup(layers.Layer):
+    def call(self, rows):
+        partners = tf.random.shuffle(tf.range(tf.shape(rows)[0]))
+        return 0.7 * rows + 0.3 * tf.gather(rows, partners)
+
+
+@program
+def mixup_by_tf_random(rng):
+    def step(self, data):
+        with tf.GradientTape() as tape:
+            mixed = self.mixup(ops.concatenate([self.encoder(data[0]), data[1]], axis=1))
+            loss = ops.mean(ops.square(self.head(mixed[:, :2]) - mixed[:, 2:]))
+        descend(self.optimizer, tape, loss, self.trainable_weights)
+        return {"loss": loss}
+
+    model = WithStep(step, encoder=network(3, 2), mixup=Mixup(), head=network(2, 1))
+    return model, {"x": noise(rng, 3), "y": noise(rng, 1), "batch_size": BATCH}

@@ -24,7 +24,7 @@ from official.errors import RunError, Stopped, UserError
 from official.keras_fit import feeding, fused_norm
 from official.layers import keyed
 from official.layers.batch_norm import BatchNorm
-from tests.fitting import programs
+from tests.fitting import own_steps, programs
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 X = np.float32([[1], [2], [3]])
@@ -106,12 +106,26 @@ def test_stock_dropout_gives_each_example_and_step_another_mask(two):
     assert min((a != b).sum() for a, b in itertools.combinations(masks, 2)) > 12
 
 
-def test_each_call_shuffles_and_draws_anew(two):
-    model, orders = counter(8), []
+def counter_with_its_own_optimizer(size):
+    """As in Keras's example of a GAN, `model.optimizer` is never used."""
+
+    def step(self, data):
+        with tf.GradientTape() as tape:
+            loss = ops.sum(self.table(data[0]))
+        own_steps.descend(self.own["table"], tape, loss, self.table.trainable_weights)
+        return {"loss": loss}
+
+    return own_steps.WithStep(step, table=counter(size), own={"table": keras.optimizers.SGD(1.0)})
+
+
+@pytest.mark.parametrize("make", [counter, counter_with_its_own_optimizer])
+def test_each_call_shuffles_and_draws_anew(make, two):
+    model, orders = make(8), []
+    table = getattr(model, "table", model)
     for _ in range(2):
-        before = model.get_weights()[0]
+        before = table.get_weights()[0]
         api.fit(model, np.arange(8), np.zeros(8), 1, steps_per_epoch=4, verbose=0, **two)
-        orders.append(np.flatnonzero(model.get_weights()[0] - before).tolist())
+        orders.append(np.flatnonzero(table.get_weights()[0] - before).tolist())
     assert orders[0] != orders[1] and len(orders[0]) == len(orders[1]) == 4
 
     inputs = keras.Input([64])
@@ -264,7 +278,7 @@ def test_our_own_layers_work_as_in_a_task(two):
     model.compile(keras.optimizers.SGD(1.0), lambda _, outputs: ops.sum(outputs))
     x = [np.arange(4), np.arange(4.0)[:, None]]
     api.fit(model, x, np.zeros(4), epochs=2, shuffle=False, verbose=0, **two)
-    assert float(norm.moving_mean[0]) == pytest.approx(0.75 * 1.5)
+    assert float(norm.moving_mean[0]) == pytest.approx(1.5)  # The first step replaces it.
     fallen = table.get_weights()[0]
     assert set(fallen.ravel()) == {0, -2, -4} and len(np.unique(fallen, axis=0)) == 4
 

@@ -1,5 +1,9 @@
 """`api.fit` resumes the same job, with each example once an epoch, and refuses any other."""
 
+import argparse
+import functools
+import json
+import logging
 import os
 import signal
 from pathlib import Path
@@ -103,6 +107,22 @@ def test_symmetric_arrays_frozen_layers_and_constraints_count():
             fit_with(**change)
 
 
+def reading(source, **objects):
+    return eval(f"lambda epoch: {source}", objects)
+
+
+class Decay:
+    def __init__(self, rate):
+        self._rate = rate
+
+    def at(self, epoch):
+        return self._rate**epoch
+
+
+def decayed(args, epoch):
+    return args.decay**epoch
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -111,11 +131,62 @@ def test_symmetric_arrays_frozen_layers_and_constraints_count():
         lambda rate: lambda epoch, rates=np.full(3, rate): rates[epoch],  # noqa: B008
         lambda rate: (lambda helper: lambda epoch: helper())(lambda: rate),
         lambda rate: eval(f"lambda epoch: [{rate} for _ in range(3)][epoch]"),
+        lambda rate: reading("[rate for _ in range(3)][epoch]", rate=rate),
+        lambda rate: reading("rate", rate=tf.constant(rate)),
+        lambda rate: reading("args.decay**epoch", args=argparse.Namespace(decay=rate)),
+        lambda rate: reading("args.kind == 'cosine'", args=argparse.Namespace(kind=str(rate))),
+        lambda rate: reading("Config.rate", Config=type("Config", (), {"rate": rate})),
+        lambda rate: reading("float(cosine(epoch))", cosine=schedules.CosineDecay(rate, 8)),
+        lambda rate: reading("decay.at(epoch)", decay=Decay(rate)),
+        lambda rate: reading("f(args, epoch)", f=decayed, args=argparse.Namespace(decay=rate)),
+        lambda rate: functools.partial(decayed, argparse.Namespace(decay=rate)),
+        lambda rate: reading("model.rate", model=layers.Dropout(rate)),
+        lambda rate: functools.cache(lambda epoch: rate),
     ],
 )
 def test_a_schedulers_numbers_are_found_wherever_it_keeps_them(make):
     describe = code_digest.describe
     assert describe(make(0.1)) == describe(make(0.1)) != describe(make(0.2))
+
+
+def test_what_a_scheduler_does_not_read_and_what_training_changes_may_differ(monkeypatch):
+    model, args, log = counter(2), argparse.Namespace(lr=0.1, epochs=1), logging.getLogger("rates")
+    source = "log.info((model.history.history, os.environ['HOME'])) or args.lr"
+    schedule = reading(source, model=model, args=args, log=log, os=os)
+    before = code_digest.describe(schedule)
+    api.fit(model, np.arange(2), np.zeros(2), verbose=0)
+    args.epochs, log.level = 2, logging.ERROR
+    monkeypatch.setenv("RESTARTS", "1")
+    assert code_digest.describe(schedule) == before
+
+
+def test_a_callbacks_arrays_are_restored_only_if_training_has_changed_them():
+    class Counting(keras.callbacks.Callback):
+        def __init__(self, value):
+            self.floor, self.labels, self.seen = (
+                np.float32(value),
+                np.full(9999, value),
+                np.zeros(1),
+            )
+
+        def on_epoch_end(self, epoch, logs):
+            self.seen += 1
+
+    fit(callbacks=[Counting(1)])
+    assert Checkpoints(Path("run")).path(4).stat().st_size < 9999
+    fit(callbacks=[later := Counting(2)], epochs=2)
+    assert (later.floor, set(later.labels), later.seen.tolist()) == (2, {2}, [2])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "nested", "expected"), [("float64", False, "fp32"), ("mixed_bfloat16", True, "fp16")]
+)
+def test_the_audit_says_whether_any_layer_has_16_bits(dtype, nested, expected):
+    dense = layers.Dense(1, dtype=dtype)
+    model = keras.Sequential([keras.Input([2]), keras.Sequential([dense]) if nested else dense])
+    model.compile("sgd", "mse")
+    api.fit(model, X[:8], Y[:8], verbose=0, model_dir="run", audit=True)
+    assert json.loads(Path("run/audit.jsonl").read_text().splitlines()[0])["dtype"] == expected
 
 
 def test_text_in_the_model_and_the_groups_of_batch_norm_count():
