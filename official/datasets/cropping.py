@@ -90,6 +90,7 @@ class Encoded(Croppable):
         name: What messages call it, a string [].
         read_unusual: From `name`, which is then a path, to uint8 [height, width, 3]. It reads the
             files that TensorFlow cannot, in place of `images.read_rgb`.
+        read_content: The same from `name` and the bytes, for an image that is no file of its own.
     """
 
     def __init__(
@@ -97,6 +98,7 @@ class Encoded(Croppable):
         content: tf.Tensor,
         name: tf.Tensor,
         read_unusual: Callable[[str], np.ndarray] | None = None,
+        read_content: images.ReadContent = images.read_rgb,
     ) -> None:
         self._content = content
         self._name = name
@@ -105,7 +107,7 @@ class Encoded(Croppable):
         pixels = tf.cond(
             self._header.is_plain,
             lambda: tf.zeros([0, 0, 3], tf.uint8),
-            lambda: images.decode_other_than_plain_jpeg(content, name, read_unusual),
+            lambda: images.decode_other_than_plain_jpeg(content, name, read_unusual, read_content),
         )
         self._other = Decoded(pixels)
         self.size = tf.where(self._header.is_plain, self._header.size, self._other.size)

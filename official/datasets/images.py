@@ -1,6 +1,7 @@
 """The one image reader: any file comes out as a viewer shows it, or is refused by name."""
 
 import contextlib
+import functools
 import io
 import os
 import warnings
@@ -24,6 +25,7 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
 _ORIENTATION = 0x0112
 _BMP_SIDES, _BMP_DEPTH = 18, 28  # Their places in the file.
 File = str | bytes | Path
+ReadContent = Callable[[File, bytes], np.ndarray]  # As `read_rgb`, given a name and the bytes.
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # Ours is the limit.
 
@@ -79,9 +81,9 @@ def upright_size(image: Image.Image) -> tuple[int, int]:
     return (image.width, image.height) if is_swapped else (image.height, image.width)
 
 
-def is_deep(file: File) -> bool:
+def is_deep(file: File, content: bytes | None = None) -> bool:
     """Whether it has more than 8 bits a channel, which Pillow hides for colour."""
-    with opened(file) as image:
+    with opened(file, content=content) as image:
         return image.mode.startswith(("I", "F")) or ";16" in str(getattr(image, "tile", ""))
 
 
@@ -150,11 +152,14 @@ def decode_rgb(content: tf.Tensor, name: tf.Tensor) -> tf.Tensor:
 
 
 def decode_other_than_plain_jpeg(
-    content: tf.Tensor, name: tf.Tensor, read_unusual: Callable[[str], np.ndarray] | None = None
+    content: tf.Tensor,
+    name: tf.Tensor,
+    read_unusual: Callable[[str], np.ndarray] | None = None,
+    read_content: ReadContent = read_rgb,
 ) -> tf.Tensor:
     """The rest of `decode_rgb`, for a caller that has read the JPEG header itself.
 
-    `read_unusual` stands in for Pillow, and gets the file's name.
+    `read_unusual` stands in for Pillow, and gets the file's name. Without it, `read_content` does.
     """
 
     def read_named(path: np.ndarray) -> np.ndarray:
@@ -164,9 +169,8 @@ def decode_other_than_plain_jpeg(
     def with_pillow() -> tf.Tensor:
         if read_unusual:
             return tf.numpy_function(read_named, [name], tf.uint8, stateful=False, name="portable")
-        return tf.numpy_function(
-            _read_content, [content, name], tf.uint8, stateful=False, name="portable"
-        )
+        read = functools.partial(_read_content, read=read_content)
+        return tf.numpy_function(read, [content, name], tf.uint8, stateful=False, name="portable")
 
     header = png.read_header(content, MAX_PIXELS)
     is_plain_png = header.is_plain & (header.bit_depth <= 8)
@@ -264,8 +268,10 @@ def explaining_faults(content: tf.Tensor, name: tf.Tensor) -> Iterator[None]:
         raise
 
 
-def _read_content(content: np.ndarray, name: np.ndarray) -> np.ndarray:
-    return read_rgb(np.asarray(name, object).item(), np.asarray(content, object).item())
+def _read_content(
+    content: np.ndarray, name: np.ndarray, read: ReadContent = read_rgb
+) -> np.ndarray:
+    return read(np.asarray(name, object).item(), np.asarray(content, object).item())
 
 
 def as_16_bits(values: np.ndarray) -> np.ndarray:

@@ -29,6 +29,7 @@ _MAX_SHEET_ROWS = 1 << 20  # Excel's own limit.
 _NUMBER = re.compile(r"[-+]?\d{1,18}([.,](0{1,2}|0{4,})|([.,]\d+)?[eE][-+][01]?\d)?")
 _DELIMITERS = ",;\t|"
 _ROWS_TO_FIND_THE_DELIMITER = 200
+_ROWS_SEARCHED_FOR_TITLES = 20
 
 
 class Row(NamedTuple):
@@ -51,6 +52,20 @@ def read(path: Path) -> list[Row]:
     rows = [row for row in rows if any(row.cells)]
     _check_padding(path, len(rows), width, sum(len(row.cells) for row in rows))
     return [Row(line, cells + [""] * (width - len(cells))) for line, cells in rows]
+
+
+def possible_titles(path: Path) -> set[str]:
+    """The `column_key` of each cell in the first rows."""
+    return {
+        column_key(cell) for row in read(path)[:_ROWS_SEARCHED_FOR_TITLES] for cell in row.cells
+    }
+
+
+def other_sheets(path: Path) -> dict[str, list[Row]]:
+    """The sheets of a workbook that `read` leaves out, by title."""
+    sheets = _sheets(path)
+    del sheets[max(sheets, key=lambda title: _size(sheets[title]))]
+    return sheets
 
 
 def column_key(title: str) -> str:
@@ -115,7 +130,7 @@ def _json_lines(path: Path) -> list[Row]:
 
 def _fullest_sheet(path: Path) -> list[Row]:
     sheets = _sheets(path)
-    sizes = {title: sum(any(row.cells[1:]) for row in rows) for title, rows in sheets.items()}
+    sizes = {title: _size(rows) for title, rows in sheets.items()}
     fullest = max(sizes, key=sizes.__getitem__)
     if others := [title for title, size in sizes.items() if size > 1 and title != fullest]:
         log.warning(
@@ -123,6 +138,10 @@ def _fullest_sheet(path: Path) -> list[Row]:
             "of its own if it is needed."
         )
     return sheets[fullest]
+
+
+def _size(sheet: list[Row]) -> int:
+    return sum(any(row.cells[1:]) for row in sheet)
 
 
 def _sheets(path: Path) -> dict[str, list[Row]]:

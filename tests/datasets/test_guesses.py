@@ -4,12 +4,26 @@ import json
 import shlex
 from pathlib import Path
 
+import numpy as np
+import openpyxl
 import pytest
+import tensorflow as tf
 
+from official.datasets import pipeline
+from official.datasets.formats import detection_folders, searches
 from official.errors import UserError
-from tests.datasets.reading import detr, resnet, sizes, unet
+from official.migrate.v0_3.search import SecondSearch
+from tests.datasets.reading import as_read, detr, resnet, sizes, unet
 from tests.datasets.test_splits import MASK, READERS, every_reader
-from tests.datasets.writers import bands, noise, save, write_class_folders, write_text
+from tests.datasets.writers import (
+    bands,
+    noise,
+    save,
+    write_class_folders,
+    write_idx_set,
+    write_text,
+)
+from tests.resnet.support import write_shard
 
 
 def write_lines(path, lines):
@@ -221,3 +235,201 @@ def test_a_title_that_is_the_name_of_an_image():
         save(f"case{number}/masks/image.png", MASK)
     write_lines("info.csv", ["image,notes", "first,blurred"])
     assert sum(sizes(unet())) == 4
+
+
+def as_released(read, *arguments, **flags):
+    with searches.using(SecondSearch()):
+        return read(*arguments, **flags)
+
+
+def write_voc(image):
+    box = "<xmin>2</xmin><ymin>2</ymin><xmax>9</xmax><ymax>9</ymax>"
+    thing = f"<object><name>ant</name><bndbox>{box}</bndbox></object>"
+    write_text(Path(image).with_suffix(".xml"), f"<annotation>{thing}</annotation>")
+
+
+def write_labelme(image):
+    shape = {"label": "ant", "shape_type": "rectangle", "points": [[2, 2], [9, 9]]}
+    write_text(Path(image).with_suffix(".json"), json.dumps({"shapes": [shape]}))
+
+
+@pytest.mark.parametrize("annotate", [write_voc, write_labelme])
+def test_the_name_of_an_images_own_file_names_no_split(annotate):
+    flat = ["flat/crash_test_1", "flat/crash_test_2", "flat/crash_test_3", "flat/a", "flat/b"]
+    for number, stem in enumerate(["in/train/a", "in/train/test_01", "in/val/train_001", *flat]):
+        annotate(save(f"{stem}.png", noise(number)))
+    data = detr("in")
+    assert names(data.train) == {"in/train/a.png", "in/train/test_01.png"}
+    assert names(data.eval) == {"in/val/train_001.png"}
+    assert sizes(detr("flat")) == (4, 1)
+    assert sum(sizes(detr("in/train"))) == 2
+
+
+def test_a_folder_that_ends_in_a_splits_name_is_asked_about():
+    paths = [path for name in ("kitchen", "garden", "final_val") for path in write_images(name, 2)]
+    write_coco("annotations.json", paths)
+    with pytest.raises(UserError, match=r"final_val .* Call it val"):
+        detr()
+    write_lines("val.txt", paths[:1])
+    assert sizes(detr()) == (5, 1)
+
+
+def write_categories(folder, name_by_id, used):
+    paths = write_images(folder, len(used))
+    write_coco(path := Path(folder, "coco.json"), [Path(path).name for path in paths])
+    content = json.loads(path.read_text())
+    content["categories"] = [{"id": id, "name": name} for id, name in name_by_id.items()]
+    for annotation, id in zip(content["annotations"], used, strict=True):
+        annotation["category_id"] = id
+    path.write_text(json.dumps(content))
+
+
+def test_categories_of_one_name_are_the_same_classes_in_all_files():
+    cranes = {1: "crane", 2: "crane"}
+    for folder, used in {"train/a": [1, 2], "train/b": [2], "val": [2]}.items():
+        write_categories(folder, cranes, used)
+    data = detr()
+    assert data.facts["class_names"] == ["crane (1)", "crane (2)"]
+    assert np.concatenate(as_read(data, "labels")).tolist() == [0, 1, 1, 1]
+    write_categories("val", {7: "crane"}, [7])
+    with pytest.raises(UserError, match="several categories called 'crane'"):
+        detr()
+
+
+def test_one_file_with_two_spellings_of_a_class_stops_the_run():
+    write_categories("images", {1: "A", 2: "a", 3: "red_ant", 4: "Red ant"}, [1, 2, 3, 4])
+    with pytest.raises(UserError, match=r"'red_ant' in .* 'Red ant' in"):
+        detr()
+
+
+def test_boxes_past_the_edge_are_refused_without_the_command_line_too():
+    write_coco("coco.json", write_images("images", 5), bbox=[9, 9, 30, 5])
+    with pytest.raises(UserError, match="--clip_boxes"):
+        detection_folders.open_splits(".")
+
+
+def test_a_split_column_that_no_table_has_stops_the_run():
+    write_table("image,label,phase", lambda n: f"{n % 2},{'val' if n < 4 else 'train'}")
+    with pytest.raises(UserError, match=r"column 'phaze'.* --split_column"):
+        resnet(split_column="phaze")
+    assert sizes(resnet(split_column="phase")) == (8, 4)
+
+
+def test_two_columns_of_splits_must_agree():
+    def write(header, first, num_valid):
+        write_table(header, lambda n: f"{n % 2},{first[n >= 4]},{n < num_valid}")
+
+    write("image,label,dataset,is_valid", ("vienna", "cairns"), 6)
+    assert sizes(resnet()) == (6, 6)
+    write("image,label,split,is_valid", ("val", "train"), 4)
+    assert sizes(resnet()) == (8, 4)
+    write("image,label,split,is_valid", ("val", "train"), 6)
+    with pytest.raises(UserError, match=r"split or is_valid.* --split_column"):
+        resnet()
+    assert sizes(resnet(split_column="is_valid")) == (6, 6)
+    assert sizes(as_released(resnet)) == (8, 4)
+
+
+def test_the_parts_of_a_split_add_up_and_its_versions_do_not():
+    write_class_folders(Path(), train_part1=3, train_part2=2, val=1)
+    assert sizes(resnet()) == (10, 2)
+    assert sizes(as_released(resnet)) == (6, 2)
+    write_class_folders(Path(), val_small=1)
+    with pytest.raises(UserError, match=r"val and val_small .* --ignore_files"):
+        resnet()
+
+
+def test_a_yolo_split_without_labels_stops_the_run():
+    for path in write_images("images/train", 5):
+        write_text(Path(path.replace("images", "labels")).with_suffix(".txt"), "0 0.5 0.5 0.5 0.5")
+    save("images/test/secret.png", noise(1))
+    save("images/val/other.png", noise(2))
+    with pytest.raises(UserError, match=r"images/val is the val split.* --ignore_files"):
+        detr()
+    assert sum(sizes(detr(ignore_files=("images/val",)))) == 5
+
+
+def write_records(path, pixels, **labels):
+    image = tf.train.BytesList(value=[tf.io.encode_png(pixels).numpy()])
+    with tf.io.TFRecordWriter(path) as writer:
+        for row in zip(*labels.values(), strict=True):
+            example = tf.train.Example()
+            example.features.feature["image"].bytes_list.CopyFrom(image)
+            for name, label in zip(labels, row, strict=True):
+                example.features.feature[name].int64_list.value.append(label)
+            writer.write(example.SerializeToString())
+
+
+def write_tfds(**labels):
+    features = {"image": {"type": "tfds.Image"}} | {n: {"type": "tfds.ClassLabel"} for n in labels}
+    write_text("features.json", json.dumps({"features": features}))
+    write_text("dataset_info.json", "{}")
+    for seed, split in enumerate(["train", "validation"]):
+        write_records(f"pets-{split}.tfrecord-00000-of-00001", noise(seed), **labels)
+
+
+def test_the_flag_chooses_among_the_labels_of_tensorflow_datasets():
+    write_tfds(species=[0, 0, 1], breed=[2, 0, 1])
+    for flags in ({}, {"label_column": "bread"}):
+        with pytest.raises(UserError, match=r"species, breed.* --label_column"):
+            resnet(**flags)
+    assert as_read(resnet(label_column="breed"), "label") == [2, 0, 1] * 2
+    assert as_read(as_released(resnet, label_column="breed"), "label") == [0, 0, 1] * 2
+
+
+def test_only_the_records_without_a_label_are_left_out():
+    write_tfds(label=[1, -1, 0])
+    assert as_read(resnet(), "label") == [1, 0] * 2
+
+
+def test_validation_records_without_the_label_stop_the_run():
+    write_shard(Path("data/train.tfrec"), "image", "label", [0, 1, 0])
+    write_shard(Path("data/val.tfrec"), "image", "target", [0, 1])
+    with pytest.raises(UserError, match=r"val\.tfrec .* lacks the feature label"):
+        resnet("data")
+    assert sum(sizes(as_released(resnet, "data"))) == 3
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_twelve_bits_in_records_are_not_read_as_black(channels):
+    for split, white in {"train": 4095, "val": 65535}.items():
+        pixels = np.full([16, 16, channels], white, np.uint16)
+        write_records(f"{split}.tfrec", pixels, label=[0, 1])
+    data = resnet()
+    assert "--convert_images" in str(pipeline.find_fault(data.train, 0))
+    assert data.eval.as_read().peek(0)["image"].numpy().min() == 255
+    assert pipeline.find_fault(resnet(convert_images=True).train, 0) is None
+
+
+def test_two_packed_formats_need_the_flag():
+    write_idx_set(Path("data"))
+    write_shard(Path("data/train.tfrec"), "image", "label", [0, 1, 0])
+    with pytest.raises(UserError, match="--data_format records or --data_format idx"):
+        resnet("data")
+    assert sizes(resnet("data", data_format="idx")) == (20, 10)
+
+
+def test_a_column_that_seldom_repeats_must_be_named():
+    write_table("image,caption", lambda n: f"photo{n % 20}", count=24)
+    with pytest.raises(UserError, match=r"20 classes for 24 images.* --label_column"):
+        resnet()
+    assert len(resnet(label_column="caption").facts["class_names"]) == 20
+
+
+def test_a_second_sheet_of_other_images_stops_the_run():
+    rows = [[path, "ab"[n % 2]] for n, path in enumerate(write_images("images"))]
+    workbook = openpyxl.Workbook()
+    for title, part in {"train": rows[:8], "val": rows[8:]}.items():
+        sheet = workbook.create_sheet(title)
+        for row in [["image", "label"], *part]:
+            sheet.append(row)
+    workbook.save("labels.xlsx")
+    with pytest.raises(UserError, match="'val' names other images"):
+        resnet()
+
+
+def test_a_line_that_may_be_a_comment_is_no_class():
+    write_ten(unet)
+    write_lines("classes.txt", ["#names", "road"])
+    with pytest.raises(UserError, match=r"'#names' .* a comment or a class"):
+        unet()

@@ -211,7 +211,7 @@ def test_a_class_that_the_splits_spell_differently_is_named():
 def test_perfect_detections_of_300_objects_score_1():
     boxes = [[10 * column, 10 * row, 8, 8] for row in range(15) for column in range(20)]
     write_one_file([{"bbox": box} for box in boxes], side=200)
-    truth = detr(num_queries=300).extras
+    truth = detr(num_queries=300, pretrained="none").extras
     detections = {
         "picture": np.array([0]),
         "labels": np.zeros([1, 300], int),
@@ -405,6 +405,6 @@ def test_classes_that_may_be_numbered_from_one_are_pointed_out(caplog):
 def test_a_split_of_the_yaml_file_without_labels_is_not_dropped():
     write_yolo()
     shutil.rmtree("labels/val")
-    with pytest.raises(UserError, match=r"names images/val as the val split.* --ignore_files"):
+    with pytest.raises(UserError, match=r"images/val is the val split.* --ignore_files"):
         detr()
     assert sum(sizes(detr(ignore_files=("images/val",)))) == 3

@@ -18,7 +18,6 @@ from official.datasets.formats import (
     class_splits,
     detection_folders,
     idx,
-    label_tables,
     labelled_images,
     masks,
     record_files,
@@ -68,7 +67,8 @@ def tensorflow_datasets(folder, skip_bad_files=False):
 
 
 def label_table(folder):
-    _check_splits(label_tables.read_splits(Listing(folder), named_tables={}))
+    choices = labelled_images.Choices(data_format="table")
+    _check_splits(labelled_images.open_splits(folder, choices).splits)
 
 
 def _check_splits(splits):

@@ -138,12 +138,13 @@ def test_faults_in_a_table_are_named_by_line(last_row, message):
         resnet()
 
 
-def test_a_val_folder_without_classes_is_pointed_out(caplog):
+def test_a_val_folder_without_classes_needs_a_flag():
     photos("train/cat", 10)
     photos("train/dog", 10)
     photos("val", 2, "JPEG")
-    assert sizes(resnet()) == (18, 2)
-    assert "val has no class folders" in caplog.text
+    with pytest.raises(UserError, match=r"val has no class folders.* --eval_labels"):
+        resnet()
+    assert sizes(resnet(ignore_files=("val",))) == (18, 2)
     write_text("solution.csv", "id,label\nval/0,dog\nval/1,cat\n")
     data = resnet(eval_labels="solution.csv")
     assert (sizes(data), classes(data)["val/0.JPEG"]) == ((20, 2), "dog")
@@ -253,11 +254,12 @@ def test_a_second_copy_of_the_classes_is_no_class():
     assert (data.facts["class_names"], sum(sizes(data))) == (["ill", "well"], 8)
 
 
-def test_a_class_that_has_only_folders_is_pointed_out(caplog):
+def test_a_class_that_has_only_folders_needs_a_flag():
     for folder in ("flowers/rose", "flowers/tulip", "samples"):
         photos(folder)
-    resnet()
-    assert "flowers is read as one class, but has folders such as rose and tulip" in caplog.text
+    with pytest.raises(UserError, match=r"flowers could be one class.* --class_depth 1"):
+        resnet()
+    assert resnet(class_depth=1).facts["class_names"] == ["flowers", "samples"]
 
 
 @pytest.mark.parametrize("names", ["Ca K Na", "EU NA SA", "None Mild null", "nan n/a other"])

@@ -5,6 +5,7 @@ Such a file may hold labels or splits, and to go on without them would be wrong 
 
 import contextlib
 import glob
+import itertools
 import os
 import re
 import shlex
@@ -44,6 +45,9 @@ def check(
     listing = account.listing
     assert listing is not None
     unused = set(account.unused_files).difference(map(listing.relative, set_aside))
+    for path in listing.with_suffix(".xlsx"):
+        if listing.relative(path) not in account.unused_files:
+            _check_other_sheets(Path(path), listing)
     unread = [
         path
         for path in listing.with_suffix(*_SUFFIXES)
@@ -67,6 +71,22 @@ def check(
                 "not use it.",
                 advice=f"{how_to_use} Or set it aside: --ignore_files {pattern}",
             )
+
+
+def _check_other_sheets(workbook: Path, listing: Listing) -> None:
+    """Refuses a sheet with images that the one in use lacks, as where each split has a sheet."""
+    if not (sheets := tables.other_sheets(workbook)):
+        return
+    index = ImageIndex(listing)
+    in_use = {cell for row in tables.read(workbook) for cell in row.cells}
+    for title, rows in sheets.items():
+        for column in itertools.zip_longest(*(row.cells for row in rows[:_ROWS_SAMPLED])):
+            if _are_names([cell for cell in column if cell and cell.strip() not in in_use], index):
+                raise UserError(
+                    f"Only the fullest sheet of {workbook} is read, but {title!r} names other "
+                    "images.",
+                    advice="Join the sheets, or save each as a file such as val.csv.",
+                )
 
 
 def _speaks_of_images(path: str, index: ImageIndex) -> bool:

@@ -48,8 +48,10 @@ def assemble(
         skip_bad_files: Keeps the records whose image is missing. They are an error otherwise.
         searches: If False, the user has named the files to read, and no others count.
     """
-    records = reading.records if reading.states_all_splits else _by_paths(listing, reading.records)
     lists = split_lists.find(listing, reading) if searches else split_lists.NONE
+    records = reading.records
+    if not reading.states_all_splits:
+        records = _by_paths(listing, reading, has_lists=bool(lists.lists))
     by_split = collections.defaultdict(list)
     for record in lists.apply(records, skip_bad_files):
         by_split[record.split].append(record)
@@ -63,6 +65,7 @@ def assemble(
     used = {use: [[r.image for r in each], files_of(each)] for use, each in splits.items()}
     account = listing.account(reading.format, used, [*reading.other_files, *lists.files])
     if searches:
+        split_lists.check_column(listing, [*files_of(records), *lists.files])
         # Beside a training split, records of no split are left out although nothing says so.
         unplaced = by_split.get(None, []) if "train" in by_split else []
         understood = set(files_of(records)) - set(files_of(unplaced))
@@ -88,9 +91,14 @@ def describe_missing(records: Sequence[Record[A]]) -> str:
     )
 
 
-def _by_paths(listing: Listing, records: Sequence[Record[A]]) -> Sequence[Record[A]]:
+def _by_paths(listing: Listing, reading: Reading[A], has_lists: bool) -> Sequence[Record[A]]:
     """Gives a record that states no split the one that its paths name."""
+    records = reading.records
     of_path = functools.cache(listing.split_of)
+
+    def place_of(record: Record[A]) -> str:
+        file = record.files[0]
+        return (os.path.dirname(file) or ".") if reading.has_file_per_image else file
 
     @functools.cache
     def inside(file: str) -> str:
@@ -106,9 +114,9 @@ def _by_paths(listing: Listing, records: Sequence[Record[A]]) -> Sequence[Record
         own_part = listing.relative(file).removeprefix(around_both)
         return of_path(listing.root / own_part.lstrip(os.sep)) or of_path(image_folder)
 
-    splits = [record.split or split_of(record.files[0], _folder_of(record)) for record in records]
-    is_any_stated = any(record.split or of_path(inside(record.files[0])) for record in records)
-    if not (is_any_stated or _do_folders_divide(listing, records, splits)):
+    splits = [record.split or split_of(place_of(record), _folder_of(record)) for record in records]
+    is_any_stated = any(record.split or of_path(inside(place_of(record))) for record in records)
+    if not (is_any_stated or _do_folders_divide(listing, records, splits, has_lists)):
         return records
 
     # Where one file names images in val/ and others in no such folder, those are for training.
@@ -123,11 +131,11 @@ def _by_paths(listing: Listing, records: Sequence[Record[A]]) -> Sequence[Record
 
 
 def _do_folders_divide(
-    listing: Listing, records: Sequence[Record[A]], splits: Sequence[str | None]
+    listing: Listing, records: Sequence[Record[A]], splits: Sequence[str | None], has_lists: bool
 ) -> bool:
     """Beside kitchen/ and garden/, val/ is a split, but crash_test_dummies/ is a third subject.
 
-    cats_val/ is a split beside cats/.
+    cats_val/ is a split beside cats/. final_val/ could be either, unless lists give the splits.
     """
     if len(set(splits)) < 2:
         return False
@@ -143,6 +151,13 @@ def _do_folders_divide(
         words = folders.words(listing.relative(folder))
         if tuple(word for word in words if not folders.split_named(word)) in other_words:
             return True
+    for name in sorted(names) if not has_lists else ():
+        words = list(filter(str.isalpha, folders.words(name)))
+        if any(map(folders.split_named, words[:1] + words[-1:])):
+            raise UserError(
+                f"The folder {name} in {listing.root} could be a split, or one like the others.",
+                advice=f"Call it {folders.split_named(name)}, or take that word out of its name.",
+            )
     log.warning(
         f"{min(named)} is read as a folder like the others. If it is a split, call it train, val "
         "or test."

@@ -6,9 +6,9 @@ Splits may number their categories differently, so categories are matched by nam
 
 import collections
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from official.datasets import folders
+from official.datasets.formats import class_naming
 from official.datasets.formats.objects import Annotations
 from official.errors import UserError
 
@@ -29,34 +29,28 @@ def merge(splits: Sequence[Annotations]) -> dict[str, int]:
         The id of each category by its name, ordered by id and then by name.
     """
     ids_by_name: dict[str, int] = {}
+    shared = shared_names(annotations.categories for annotations in splits)
     for annotations in splits:
-        for category_id, name in _distinct_names(annotations).items():
+        for category_id, name in annotations.categories.items():
             if abs(category_id) > MAX_ID:
                 raise UserError(
                     f"The id of the category {name[:80]!r} in {annotations.origin} does not fit "
                     "64 bits.",
                     advice="Number the categories anew.",
                 )
-            ids_by_name.setdefault(name, category_id)
+            class_name = _numbered(name, category_id) if name in shared else name
+            ids_by_name.setdefault(class_name, category_id)
     ordered_names = sorted(ids_by_name, key=lambda name: (ids_by_name[name], name))
     return {name: ids_by_name[name] for name in ordered_names}
 
 
 def check_spelling(splits: Sequence[Annotations]) -> None:
     """Refuses one class under two spellings, and warns of a class that only evaluation has."""
-    first_seen: dict[str, tuple[str, Annotations]] = {}
+    places: dict[str, str] = {}
     for annotations in splits:
-        own_names = set(annotations.categories.values())
-        for name in sorted(own_names):
-            other, owner = first_seen.setdefault(_spelling(name), (name, annotations))
-            if other != name and owner is not annotations and other not in own_names:
-                raise UserError(
-                    f"{owner.origin} has the category {other!r}, and {annotations.origin} has "
-                    f"{name!r}.",
-                    advice="Spell them alike, or more unlike if they are two classes.",
-                )
-            if other != name and owner is annotations:
-                log.warning(f"{owner.origin} has both {other!r} and {name!r}, as two classes.")
+        for name in annotations.categories.values():
+            places.setdefault(name, annotations.origin)
+    class_naming.check_spelling(places)
     for evaluated in splits[1:]:
         if unseen := set(evaluated.categories.values()) - set(splits[0].categories.values()):
             log.warning(
@@ -65,8 +59,22 @@ def check_spelling(splits: Sequence[Annotations]) -> None:
             )
 
 
-def _spelling(name: str) -> str:
-    return folders.class_name(name).casefold().replace("_", " ").replace("-", " ")
+def check_shared_names(splits: Sequence[Annotations]) -> None:
+    """Only their ids tell categories of one name apart, so the splits must agree on those."""
+    for name in sorted(shared_names(annotations.categories for annotations in splits)):
+        ids = [{id for id, own in each.categories.items() if own == name} for each in splits]
+        if set().union(*ids) not in ids:
+            origins = " and ".join(annotations.origin for annotations in splits)
+            raise UserError(
+                f"{origins} have several categories called {name[:80]!r}, under different ids.",
+                advice="Give each its own name.",
+            )
+
+
+def shared_names(lists: Iterable[Mapping[int, str]]) -> set[str]:
+    """The names that any one of these lists gives to several ids."""
+    counts = (collections.Counter(names.values()) for names in lists)
+    return {name for of_list in counts for name, count in of_list.items() if count > 1}
 
 
 def labels_by_id(annotations: Annotations, class_names: Sequence[str]) -> dict[int, int]:
@@ -84,7 +92,11 @@ def labels_by_id(annotations: Annotations, class_names: Sequence[str]) -> dict[i
     """
     labels_by_name = {name: label for label, name in enumerate(class_names)}
     labels = {}
-    for category_id, name in _distinct_names(annotations).items():
+    shared = shared_names([annotations.categories])
+    for category_id, name in annotations.categories.items():
+        numbered = _numbered(name, category_id)
+        if name in shared or (name not in labels_by_name and numbered in labels_by_name):
+            name = numbered
         if name not in labels_by_name:
             raise UserError(
                 f"{annotations.origin} has the category {name!r}, which these weights do not know.",
@@ -94,11 +106,6 @@ def labels_by_id(annotations: Annotations, class_names: Sequence[str]) -> dict[i
     return labels
 
 
-def _distinct_names(annotations: Annotations) -> dict[int, str]:
-    """Returns the names by id. Categories that share a name get their id added: "crane (7)"."""
-    name_counts = collections.Counter(annotations.categories.values())
-    names = {}
-    for category_id, name in annotations.categories.items():
-        is_shared = name_counts[name] > 1
-        names[category_id] = f"{name} ({category_id})" if is_shared else name
-    return names
+def _numbered(name: str, category_id: int) -> str:
+    """The class of a category that shares its name, such as "crane (7)"."""
+    return f"{name} ({category_id})"

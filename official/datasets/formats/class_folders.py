@@ -19,6 +19,7 @@ from official.datasets.formats import class_splits, mask_names
 from official.datasets.formats.class_splits import Names, Splits
 from official.datasets.formats.image_records import Reading, Record
 from official.datasets.listing import Listing
+from official.errors import UserError
 
 __all__ = ["ClassFolders", "find", "images_by_class"]
 
@@ -29,8 +30,10 @@ FORMAT = "class folders"
 # The images in each folder that has any. A key is the names that lead to the folder.
 Tree = dict[tuple[str, ...], list[str]]
 TreeBySplit = dict[str | None, tuple[Path, Tree]]  # With the folder that each tree starts at.
+Parts = dict[str, tuple[Path, Tree]]  # Likewise for the folders of one split, by name.
 
 _PART_OF_A_DOWNLOAD = re.compile(r"(.*[-_ ])?(part|batch|chunk|shard|fold|images?)[-_ ]?\d+")
+_PART_OF_A_SPLIT = re.compile(r".*(part|batch|chunk|shard)[-_ ]?\d+")
 
 
 class ClassFolders(NamedTuple):
@@ -47,15 +50,17 @@ class Layout(NamedTuple):
 
     # For each split that is used: its folder, and the paths of each class's images.
     by_split: dict[str | None, tuple[Path, dict[str, list[str]]]]
-    objection: str
+    rejection_reason: str
     warnings: list[str]
     unlabelled: Path | None
     copies: list[Path]  # Folders that hold the classes once more.
+    split_folders: list[list[Path]]  # Those of each split that is used, shortest name first.
+    doubts: list[UserError]  # Each stops the run, if this reading is taken.
 
     @property
     def are_classes(self) -> bool:
         has_two_classes = any(len(classes) > 1 for _, classes in self.by_split.values())
-        return has_two_classes and not self.objection
+        return has_two_classes and not self.rejection_reason
 
     def read(self) -> Reading[Names]:
         records = [
@@ -72,12 +77,14 @@ class Layout(NamedTuple):
         splits = {use: split for use, split in made.items() if split}
         return class_splits.marking_test(splits, self.by_split)
 
-    def warn(self, has_evaluation: bool) -> None:
+    def check(self, has_evaluation: bool) -> None:
+        if self.doubts:
+            raise self.doubts[0]
         if self.unlabelled and not has_evaluation:
-            log.warning(
-                f"{self.unlabelled} has no class folders, so its images have no labels and are "
-                "not used. Sort them into folders, or name a table of their labels with "
-                "--eval_labels."
+            raise UserError(
+                f"{self.unlabelled} has no class folders, so its images have no labels.",
+                advice="Sort them into folders, name a table of their labels with --eval_labels, "
+                "or set it aside with --ignore_files.",
             )
         for warning in dict.fromkeys(self.warnings):
             log.warning(warning)
@@ -92,24 +99,54 @@ def find(listing: Listing, class_depth: int | None = None) -> ClassFolders:
             the first only sorts the classes by letter.
     """
     found = layout(listing, class_depth)
-    return ClassFolders(found.splits(), found.objection, found.warnings, found.unlabelled)
+    warnings = [*found.warnings, *map(str, found.doubts)]
+    return ClassFolders(found.splits(), found.rejection_reason, warnings, found.unlabelled)
 
 
 def layout(listing: Listing, class_depth: int | None) -> Layout:
     root, tree = _innermost(listing.root, _tree(listing))
-    trees, unlabelled = _splits_above(root, tree)
+    parts_by_split, unlabelled = _splits_above(root, tree)
+    parts_by_split = folders.only_used(parts_by_split)
+    trees = {split: _joined(root, parts) for split, parts in parts_by_split.items()}
     trees = trees or _splits_inside(root, tree)
-    objections = [] if trees else [_objection(tree)]
+    reasons = [] if trees else [_rejection_reason(tree)]
+    split_folders = [[root / name for name in parts] for parts in parts_by_split.values()]
+    doubts = list(map(_doubt_of_parts, split_folders))
 
     by_split, warnings, copies = {}, list[str](), []
     for split, (folder, of_split) in folders.only_used(trees or {None: (root, tree)}).items():
-        if classes := _by_class(folder, of_split, class_depth, warnings):
+        if classes := _by_class(of_split, class_depth, warnings):
             by_split[split] = folder, classes
-        if class_depth is None and (copy := _nested_copy(of_split)):
+        if class_depth is not None:
+            continue
+        doubts.append(_doubt_of_depths(folder, of_split))
+        if copy := _nested_copy(of_split):
             copies.append(folder / copy)
-            objections.append(f"there twice, since {folder / copy} repeats those beside it")
-    objection = next(filter(None, objections), "") if by_split else ""
-    return Layout(by_split, objection, warnings, unlabelled, copies)
+            reasons.append(f"there twice, since {folder / copy} repeats those beside it")
+    reason = next(filter(None, reasons), "") if by_split else ""
+    return Layout(
+        by_split, reason, warnings, unlabelled, copies, split_folders, list(filter(None, doubts))
+    )
+
+
+def _joined(root: Path, parts: Parts) -> tuple[Path, Tree]:
+    if len(parts) == 1:
+        return next(iter(parts.values()))
+    joined: Tree = {}
+    for _, tree in parts.values():
+        for names, paths in tree.items():
+            joined.setdefault(names, []).extend(paths)
+    return root, joined
+
+
+def _doubt_of_parts(of_split: list[Path]) -> UserError | None:
+    """train_part1 and train_part2 add up, but train_small may be a version of train."""
+    if len(of_split) == 1 or all(_PART_OF_A_SPLIT.fullmatch(f.name.lower()) for f in of_split):
+        return None
+    return UserError(
+        f"Both {of_split[0]} and {of_split[1]} are named for one split.",
+        advice="Set one aside with --ignore_files, or move their images into one.",
+    )
 
 
 def _nested_copy(tree: Tree) -> str | None:
@@ -164,9 +201,9 @@ def _innermost(root: Path, tree: Tree) -> tuple[Path, Tree]:
     return root, tree
 
 
-def _splits_above(root: Path, tree: Tree) -> tuple[TreeBySplit, Path | None]:
+def _splits_above(root: Path, tree: Tree) -> tuple[dict[str | None, Parts], Path | None]:
     """A folder without subfolders is no split: it holds unlabelled images, or the class "train"."""
-    by_split: TreeBySplit = {}
+    by_split: dict[str | None, Parts] = {}
     flat = []
     children = _children(tree)
     for name in sorted(filter(folders.split_named, children), key=len):
@@ -178,7 +215,7 @@ def _splits_above(root: Path, tree: Tree) -> tuple[TreeBySplit, Path | None]:
                 break
             folder, inner = folder / only, below[only]
         if below:
-            by_split.setdefault(folders.split_named(name), (folder, inner))
+            by_split.setdefault(folders.split_named(name), {})[name] = folder, inner
         elif folders.split_named(name) not in ("train", "test"):  # Tests often have no labels.
             flat.append(folder)
     return by_split, flat[0] if by_split and flat else None
@@ -195,7 +232,7 @@ def _splits_inside(root: Path, tree: Tree) -> TreeBySplit:
     return by_split
 
 
-def _objection(tree: Tree) -> str:
+def _rejection_reason(tree: Tree) -> str:
     """Looks at folders that would be the classes of data without splits."""
     names = list(_children(tree))
     like_splits = [name for name in names if folders.split_named(name)]
@@ -212,16 +249,12 @@ def _objection(tree: Tree) -> str:
     return ""
 
 
-def _by_class(
-    folder: Path, tree: Tree, class_depth: int | None, warnings: list[str]
-) -> dict[str, list[str]]:
+def _by_class(tree: Tree, class_depth: int | None, warnings: list[str]) -> dict[str, list[str]]:
     tree = {parts: paths for parts, paths in tree.items() if parts}
     has_two_levels = all(len(parts) > 1 for parts in tree)
     by_letter = has_two_levels and all(len(p[0]) == 1 and _starts_with(*p[:2]) for p in tree)
     if class_depth is None and has_two_levels and not by_letter:
         _warn_of_second_level(tree, warnings)
-    elif class_depth is None and not has_two_levels:
-        _warn_of_mixed_depths(folder, tree, warnings)
 
     paths_by_class: dict[str, list[str]] = collections.defaultdict(list)
     for parts, paths in tree.items():
@@ -247,14 +280,18 @@ def _warn_of_second_level(tree: Tree, warnings: list[str]) -> None:
         )
 
 
-def _warn_of_mixed_depths(folder: Path, tree: Tree, warnings: list[str]) -> None:
+def _doubt_of_depths(folder: Path, tree: Tree) -> UserError | None:
+    """Beside a folder of images, one that has only folders may hold all the classes."""
+    if all(len(parts) != 1 for parts in tree):
+        return None
     for name, inner in _children(tree).items():
         if () not in inner and len(below := _children(inner)) > 1:
-            warnings.append(
-                f"{folder / name} is read as one class, but has folders such as {_listed(below)}. "
-                "If those are the classes, give it as --data_dir. --class_depth 1 keeps it."
+            return UserError(
+                f"{folder / name} could be one class, but has folders such as {_listed(below)}.",
+                advice="If those are the classes, give it as --data_dir. If it is one, give "
+                "--class_depth 1.",
             )
-            return
+    return None
 
 
 def _listed(names: Iterable[str]) -> str:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from official import files
 from official.datasets import folders, tables, text
-from official.datasets.formats import class_scopes
+from official.datasets.formats import class_naming, class_scopes
 from official.datasets.listing import Listing
 from official.errors import UserError
 
@@ -31,10 +31,8 @@ _FILE_WORDS = {"class", "classes", "labelmap", "map", "names", "colors", "colour
 _MORE_FILE_WORDS = {"label", "labels", "dict", "list", "seg"}
 _SUFFIXES = (".txt", ".csv", ".tsv", ".xlsx")
 # A comment, a spreadsheet's empty row, and what LabelMe lists before the classes.
-_NO_CLASS = re.compile(r"#+(\s.*)?|[\s,;]*|__ignore__")
+_NO_CLASS = re.compile(rf"#+(\s.*)?|[\s,;]*|{class_naming.LABELME_IGNORED}")
 _QUOTED = re.compile(r'"([^"]*)"')
-_VOID_NAMES = {"void", "ignore", "ignored", "unlabeled", "unlabelled", "unknown", "nodata", "none"}
-_BACKGROUND_NAMES = {"background", "bg"}
 
 _RGB = r"[\s,;]+".join(rf"(?P<{channel}>\d+(\.\d+)?([eE]\+\d+)?)" for channel in "rgb")
 _LINE_FORMS = (
@@ -81,15 +79,15 @@ class ClassList:
         return len(self.names) if len(self.names) > 1 else None
 
     def is_void(self, number: int) -> bool:
-        return tables.column_key(self.names[number]) in _VOID_NAMES
+        return class_naming.is_void(self.names[number])
 
     def is_no_object(self, number: int) -> bool:
-        return tables.column_key(self.names[number]) in _VOID_NAMES | _BACKGROUND_NAMES
+        return self.is_void(number) or class_naming.is_background(self.names[number])
 
     def names_of_object(self) -> list[str]:
         """The names of the background and the objects, if the list is just of those."""
         if len(self.names) == 1:
-            return ["background", *self.names]
+            return [class_naming.BACKGROUND, *self.names]
         return self.names if len(self.names) == 2 and self.is_no_object(0) else []
 
     def check_colours_differ(self) -> None:
@@ -222,8 +220,14 @@ def _line_records(path: Path) -> list[_Record]:
         elif "r" in form.groupindex and matches and 2 * len(matches) >= len(uncommented):
             odd_line = next(line for line in uncommented if not form.fullmatch(line))
             raise UserError(f"{odd_line!r} in {path} needs a colour, as in {matches[0][0]!r}.")
-    if len(uncommented) < len(lines):
-        name = next(line for line in lines if line.startswith("#"))
+    marked = [line for line in lines if line.startswith("#")]
+    if comment := next((line for line in marked if not line[1:2].isdigit()), None):
+        raise UserError(
+            f"{comment!r} in {path} could be a comment or a class.",
+            advice="Put a space after the # of a comment, or each class's value before its name.",
+        )
+    if marked:
+        name = marked[0]
         log.warning(f"{name!r} in {path} is taken for a class. A comment has a space after its #.")
     return [{"name": line} for line in lines]
 

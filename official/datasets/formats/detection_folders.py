@@ -10,6 +10,7 @@ from official.datasets import folders
 from official.datasets.formats import (
     assembly,
     box_checks,
+    categories,
     object_formats,
     object_splits,
     objects,
@@ -42,7 +43,7 @@ def open_splits(
     with_masks: bool = False,
     skip_bad_files: bool = False,
     label_column: str | None = None,
-    clip_boxes: bool = True,
+    clip_boxes: bool = False,
 ) -> DetectionSplits:
     """Opens COCO, YOLO, VOC, LabelMe, VIA or CVAT data, given its folder or its COCO files.
 
@@ -133,6 +134,7 @@ def _read(
         searches=request.searches,
     )
     splits = object_splits.annotations(found, request.skip_bad_files)
+    categories.check_shared_names(list(splits.values()))
     for annotations in splits.values():
         box_checks.check(annotations, clip_boxes)
     return splits, found.account

@@ -7,14 +7,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from official.datasets import hashing
-from official.datasets.formats import masks
+from official.datasets.formats import class_naming, masks
 from official.datasets.formats.objects import Annotations, Thing
 from official.errors import UserError
-
-BACKGROUND = "background"
-
-_BACKGROUND_NAMES = (BACKGROUND, "_background_")
-_IGNORED_NAME = "__ignore__"  # LabelMe's.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,9 +38,9 @@ class DrawnMask:
         return hashing.of_bytes(marshal.dumps(outlines, 2))  # It writes equal values alike.
 
     def _label(self, name: str, class_names: Sequence[str]) -> int:
-        if name in _BACKGROUND_NAMES:
+        if class_naming.is_background(name):
             return 0
-        if name == _IGNORED_NAME:
+        if name == class_naming.LABELME_IGNORED:
             return masks.IGNORED
         if name not in class_names:
             raise UserError(
@@ -69,4 +64,5 @@ def of_split(annotations: Annotations) -> list[DrawnMask]:
 def class_names(splits: Iterable[Annotations]) -> list[str]:
     """The background, and then the classes that have objects, by name."""
     names = {name for annotations in splits for name in annotations.categories.values()}
-    return [BACKGROUND, *sorted(names - {*_BACKGROUND_NAMES, _IGNORED_NAME})]
+    names -= {*filter(class_naming.is_background, names), class_naming.LABELME_IGNORED}
+    return [class_naming.BACKGROUND, *sorted(names)]

@@ -12,8 +12,6 @@ from official.datasets.formats.label_columns import GROUP_TITLES
 from official.datasets.listing import Account
 from official.errors import UserError
 
-_ROWS_SEARCHED_FOR_TITLES = 20
-
 
 class Groups(NamedTuple):
     """What the tables say."""
@@ -75,12 +73,11 @@ def in_use(paths: Sequence[str], index: ImageIndex, num_examples: int) -> set[st
 
 def _possible_titles(path: Path, must_be_readable: bool) -> set[str]:
     try:
-        rows = tables.read(path)[:_ROWS_SEARCHED_FOR_TITLES]
+        return tables.possible_titles(path)
     except UserError:
         if must_be_readable:
             raise
         return set()  # It is counted among the files that are not used.
-    return {tables.column_key(cell) for row in rows for cell in row.cells}
 
 
 def _read_column(index: ImageIndex, paths: Sequence[Path], pattern: str) -> Groups | None:

@@ -32,6 +32,7 @@ class Reading(Generic[A]):
         passed_over: Files that the format knows to be of no use here, such as COCO's captions.
         lists_folder: Where its lists of splits are, if it has such lists for other tasks too.
         states_all_splits: Whether a record without a split has none, whatever its path says.
+        has_file_per_image: Whether its files are named for images, and so not for splits.
     """
 
     format: str
@@ -40,6 +41,7 @@ class Reading(Generic[A]):
     passed_over: Sequence[str] = ()
     lists_folder: str = ""
     states_all_splits: bool = False
+    has_file_per_image: bool = False
 
     def passing_over(self, paths: Sequence[str]) -> "Reading[A]":
         return dataclasses.replace(self, passed_over=[*self.passed_over, *paths])

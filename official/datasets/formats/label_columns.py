@@ -81,10 +81,21 @@ class Table(NamedTuple):
 
     def split_reader(self) -> Callable[[Row], str | None]:
         """Returns what gives a row's split, as `folders.split_named` names it."""
-        columns = self._split_columns()[:1]
+        by_column = {column: self.splits_by_cell(column) for column in self.split_columns()}
+        columns = [column for column, by_cell in by_column.items() if any(by_cell.values())]
         if not columns:
             return lambda row: None
-        [column] = columns
+        rows = [row for row in self.body if row.cells[self.image_column]]
+        first, *others = ([by_column[at].get(row.cells[at]) for row in rows] for at in columns)
+        if not all(_are_same_splits(first, other) for other in others):
+            named = " or ".join(self.titles[column] for column in columns)
+            raise UserError(
+                f"The splits in {self.path} could be in the column {named}.",
+                advice="Give --split_column its title.",
+            )
+        return lambda row: by_column[columns[0]].get(row.cells[columns[0]])
+
+    def splits_by_cell(self, column: int) -> dict[str, str | None]:
         title = self.titles[column]
         cells = {row.cells[column] for row in self.body if row.cells[self.image_column]}
         split_by_cell = {
@@ -94,16 +105,16 @@ class Table(NamedTuple):
         }
         is_text = all(tables.whole_number(cell) is None for cell in cells)
         if tables.column_key(title) == "dataset" and is_text and not any(split_by_cell.values()):
-            return lambda row: None  # It says where each image is from.
+            return {}  # It says where each image is from.
         if len(cells) > 1 and None in split_by_cell.values():
             row = next(row for row in self.body if not split_by_cell.get(row.cells[column], "-"))
             raise UserError(
                 f"The {title} {row.cells[column]!r} in line {row.line} of {self.path} is unknown.",
-                advice="Make it train, val or test, or give --split_column none.",
+                advice="Make it train, val or test, or give --split_column none or another title.",
             )
-        return lambda row: split_by_cell.get(row.cells[column])
+        return split_by_cell
 
-    def _split_columns(self) -> list[int]:
+    def split_columns(self) -> list[int]:
         title = folder_flags.current().split_column
         if title == folder_flags.NO_COLUMN:
             return []
@@ -137,7 +148,7 @@ class Table(NamedTuple):
 
     def _other_columns(self) -> list[int]:
         """Those that might hold labels: not the images, the splits, or pandas's row numbers."""
-        taken = [self.image_column, *self.titled(_SPLIT_TITLE), *self._split_columns()]
+        taken = [self.image_column, *self.titled(_SPLIT_TITLE), *self.split_columns()]
         has_header = any(self.titles)
         return [
             column
@@ -266,6 +277,12 @@ def read(path: Path, is_image: Callable[[str], bool]) -> Table | None:
 def are_alike(first: Sequence[object], second: Sequence[object]) -> bool:
     """Whether two lists of labels sort the examples into the same groups."""
     return len(set(first)) == len(set(second)) == len(set(zip(first, second, strict=True)))
+
+
+def _are_same_splits(first: Sequence[str | None], second: Sequence[str | None]) -> bool:
+    """One column may say "val" where another says "valid"."""
+    pairs = zip(first, second, strict=True)
+    return are_alike(first, second) and all((a == "train") == (b == "train") for a, b in pairs)
 
 
 def _header(rows_above: Sequence[Row], image_column: int) -> list[str]:

@@ -12,7 +12,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from official.datasets import folders, tables
-from official.datasets.formats import assembly, class_splits, label_cells, label_columns, name_lists
+from official.datasets.formats import (
+    assembly,
+    class_naming,
+    class_splits,
+    label_cells,
+    label_columns,
+    name_lists,
+)
 from official.datasets.formats.class_splits import Names, Splits
 from official.datasets.formats.image_index import ImageIndex
 from official.datasets.formats.image_records import Reading, Record
@@ -97,7 +104,8 @@ def read(
     if has_several and separator == "none":
         raise _several_classes_error(entries)
     entries = _without_unlabelled(entries, has_several)
-    _warn_of_many_classes(entries)
+    if not label_column:
+        _check_class_count(entries, chosen)
 
     records = _records(entries, index, has_several)
     records.sort(key=lambda record: folders.plain(record.image))
@@ -247,16 +255,12 @@ def _several_classes_error(entries: Sequence[_Entry]) -> UserError:
 
 
 def _check_spelling(entries: Sequence[_Entry]) -> None:
-    first_of_spelling: dict[str, tuple[str, _Entry]] = {}
+    places: dict[str, str] = {}
     for entry in entries:
         for name in entry.names:
-            other, first = first_of_spelling.setdefault(name.casefold(), (name, entry))
-            if other != name:
-                raise UserError(
-                    f"There is the class {other!r} in {first.place}, and {name!r} in "
-                    f"{entry.place}.",
-                    advice="Spell them alike.",
-                )
+            if name not in places:
+                places[name] = entry.place
+    class_naming.check_spelling(places)
 
 
 def _check_one_table_a_folder(entries: Sequence[_Entry]) -> None:
@@ -271,10 +275,13 @@ def _check_one_table_a_folder(entries: Sequence[_Entry]) -> None:
             )
 
 
-def _warn_of_many_classes(entries: Sequence[_Entry]) -> None:
+def _check_class_count(entries: Sequence[_Entry], chosen: Sequence[Table]) -> None:
+    """A column whose cells seldom repeat may hold ids or captions."""
     names = {name for entry in entries for name in entry.names}
-    if len(entries) >= _LEAST_ROWS_TO_EXPECT_REPEATS and len(names) > len(entries) / 2:
-        log.warning(
-            f"{entries[0].table} has {len(names):,} classes for {len(entries):,} images. "
-            "Check that the right column is read, or give --label_column."
-        )
+    if len(entries) < _LEAST_ROWS_TO_EXPECT_REPEATS or len(names) <= len(entries) / 2:
+        return
+    table = next(table for table in chosen if table.path == entries[0].table)
+    cause = f"{table.path} has {len(names):,} classes for {len(entries):,} images."
+    if any(table.titles) and not table.names_its_labels():
+        raise UserError(cause, advice="Give --label_column the title of the labels.")
+    log.warning(f"{cause} Check that the right column is read.")

@@ -19,6 +19,7 @@ from official.datasets.formats import (
     numbered_classes,
     packed_images,
     searches,
+    split_lists,
     tiny_imagenet,
 )
 from official.datasets.formats.class_splits import ImageFiles, Names, Splits
@@ -104,6 +105,7 @@ def open_splits(
     in_folders = class_folders.layout(listing, choices.class_depth)
     packed = _find_packed(listing, choices, in_folders, skip_bad_files)
     if packed and (splits := packed.open()):
+        split_lists.check_column(listing, files_read=[])
         used = {use: split.files for use, split in splits.items()}
         account = listing.account(packed.name, used, packed.other_files)
         return LabelledImages(packed.name, splits, account)
@@ -113,7 +115,7 @@ def open_splits(
         listing, reading, how_to_use=label_tables.HOW_TO_USE, skip_bad_files=skip_bad_files
     )
     if reading.format == class_folders.FORMAT:
-        in_folders.warn(has_evaluation="eval" in found.splits)
+        in_folders.check(has_evaluation="eval" in found.splits)
     # Folders are numbered as torchvision and Keras do it, and a table's class 2 comes before 10.
     order = folders.natural_order if reading.format == label_tables.FORMAT else str
     splits = class_splits.from_records(listing.root, found, order)
@@ -164,7 +166,7 @@ def _read_image_files(
         reading = _joined(listing, in_folders.read(), by_table, named)
     else:
         reading = _read_tables(listing, choices, only_if_plain=False)
-        if not (reading.records or in_folders.objection or data_format == "table"):
+        if not (reading.records or in_folders.rejection_reason or data_format == "table"):
             reading = in_folders.read()  # They are one class, which can be evaluated.
     if not reading.records:
         raise _nothing_found(listing, choices, in_folders)
@@ -234,9 +236,10 @@ def _nothing_found(
     root = listing.root
     if choices.data_format != "auto":
         return UserError(f"{root} does not have --data_format {choices.data_format}.")
-    if in_folders.objection:
+    if in_folders.rejection_reason:
         return UserError(
-            f"No table in {root} labels its images, and its folders are {in_folders.objection}.",
+            f"No table in {root} labels its images, and its folders are "
+            f"{in_folders.rejection_reason}.",
             advice="Name a table with --labels, set folders aside with --ignore_files, or give "
             "--data_format folders if they are classes.",
         )

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from official.datasets import images, progress, text
-from official.datasets.formats import shapes
+from official.datasets.formats import class_naming, shapes
 from official.datasets.formats.image_index import ImageIndex
 from official.datasets.formats.image_records import Reading
 from official.datasets.formats.objects import Objects, Request
@@ -25,7 +25,7 @@ from official.errors import UserError
 
 SIGNATURE = re.compile(rb'"shapes"\s*:\s*\[')
 
-_NO_OBJECTS = ("_background_", "__ignore__")  # They only paint over others in a mask.
+_NO_OBJECTS = (class_naming.LABELME_BACKGROUND, class_naming.LABELME_IGNORED)
 _LINE_WIDTH = 10
 _POINT_RADIUS = 5
 
@@ -35,7 +35,9 @@ def read(listing: Listing, paths: Sequence[str], request: Request) -> Reading[Ob
     sheets = [
         _read_sheet(path, index, request) for path in progress.over(paths, "Reading annotations")
     ]
-    return Reading("LabelMe", shapes.as_records(sheets, request.with_masks))
+    return Reading(
+        "LabelMe", shapes.as_records(sheets, request.with_masks), has_file_per_image=True
+    )
 
 
 def _read_sheet(path: str, index: ImageIndex, request: Request) -> Sheet:

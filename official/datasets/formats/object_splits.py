@@ -53,22 +53,24 @@ class _Numbering:
             _, ids = used.setdefault(id(names), (names, set()))
             ids.update(thing.category for thing in picture.things)
 
+        lists = {
+            key: {own_id: names.get(own_id, str(own_id)) for own_id in sorted(ids)}
+            for key, (names, ids) in used.items()
+        }
         self.names: dict[int, str] = {}
-        self._id_by_class: dict[tuple[str, int], int] = {}
-        self._new_ids = {key: self._add(names, ids) for key, (names, ids) in used.items()}
+        self._shared_names = categories.shared_names(lists.values())
+        self._id_by_class: dict[tuple[str, int | None], int] = {}
+        self._new_ids = {key: self._add(names) for key, names in lists.items()}
         self.names = dict(sorted(self.names.items()))
 
     def new_ids(self, objects: Objects) -> Mapping[int, int]:
         return self._new_ids[id(objects.names)]
 
-    def _add(self, names: Mapping[int, str], ids: set[int]) -> dict[int, int]:
+    def _add(self, names: Mapping[int, str]) -> dict[int, int]:
         """Two classes of one list stay apart, although they may have one name."""
         new_ids = {}
-        namesakes: dict[str, int] = {}
-        for own_id in sorted(ids):
-            name = names.get(own_id, str(own_id))
-            namesakes[name] = namesakes.get(name, 0) + 1
-            key = name, namesakes[name]
+        for own_id, name in names.items():
+            key = name, own_id if name in self._shared_names else None
             if key not in self._id_by_class:
                 free_id = max(self.names) + 1 if own_id in self.names else own_id
                 self._id_by_class[key] = free_id

@@ -31,7 +31,7 @@ def read(listing: Listing) -> Reading[Sequence[str]] | None:
         for image, mask in sorted(mask_by_image.items())
     ]
     without_split = list(itertools.filterfalse(name_lists.split_listed_by, used))
-    return Reading("lists of pairs", records, other_files=without_split)
+    return Reading("lists of pairs", records, other_files=without_split, has_file_per_image=True)
 
 
 def are_all_for_evaluation(listing: Listing) -> bool:

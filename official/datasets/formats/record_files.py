@@ -50,18 +50,18 @@ def read_splits(
         label_feature: The name of the label. By default the first record's features decide.
         skip_bad_files: As for `RecordSource`.
     """
-    by_split = collections.defaultdict(list)
-    for shard in shards:
-        by_split[listing.split_of(shard)].append(shard)
-    first = folders.by_use(by_split).get("train", shards)[0]
-    keys = _choose_keys(record_index.first_features(first), first, label_feature)
-
-    # A contest's test records have no labels.
-    labelled = {
-        split: paths
-        for split, paths in by_split.items()
-        if keys.label in record_index.first_features(paths[0])
-    }
+    found = by_split(listing, shards)
+    keys = choose_keys(found, label_feature)
+    labelled = {}
+    for split, paths in found.items():
+        features = next(filter(None, map(record_index.first_features, paths)), None)
+        if features and keys.label in features:
+            labelled[split] = paths
+        elif features and split not in ("test", None):  # A contest's test records have no labels.
+            raise UserError(
+                f"{paths[0]} is of the {split} split, but lacks the feature {keys.label}.",
+                advice="Write it with that label, or set the split aside with --ignore_files.",
+            )
     by_use = folders.by_use(labelled)
     for paths in by_use.values():
         if other := next((path for path in paths if path.parent != paths[0].parent), None):
@@ -71,6 +71,13 @@ def read_splits(
             )
     splits = record_layouts.open_splits(by_use, keys, skip_bad_files)
     return class_splits.marking_test(splits, labelled)
+
+
+def by_split(listing: Listing, shards: Sequence[Path]) -> dict[str | None, list[Path]]:
+    found = collections.defaultdict(list)
+    for shard in shards:
+        found[listing.split_of(shard)].append(shard)
+    return found
 
 
 def _holds_records(path: str) -> bool:
@@ -86,9 +93,10 @@ def _holds_records(path: str) -> bool:
     return bool(re.search(r"(\.tfrec(ords?)?|\.record|\d-of-\d+)$", path))
 
 
-def _choose_keys(
-    features: Mapping[str, tf.train.Feature], shard: Path, label_feature: str | None
-) -> Keys:
+def choose_keys(found: Mapping[str | None, Sequence[Path]], label_feature: str | None) -> Keys:
+    """Goes by the first record for training. `found` is what `by_split` returns."""
+    shard = folders.by_use(found).get("train", next(iter(found.values())))[0]
+    features = record_index.first_features(shard)
     names = sorted(features)
     images = [name for name in names if _is_image(features[name])]
     numbers = [name for name in names if len(features[name].int64_list.value) == 1]

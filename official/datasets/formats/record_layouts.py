@@ -5,7 +5,9 @@ tensorflow-datasets  cifar10-train.tfrecord-00000-of-00001, dataset_info.json, f
 """
 
 import collections
+import dataclasses
 import json
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -20,12 +22,15 @@ from official.errors import UserError
 
 __all__ = ["open_splits", "read_tensorflow_datasets"]
 
+log = logging.getLogger(__name__)
+
 Shards = Mapping[str, Sequence[Path]]  # Under "train", "eval" or both.
 
 MAX_TFDS_CLASSES = 1_000_000  # Each label below the largest is a class, used or not.
 
 # In these patterns for the names of shards, {split} stands for a word such as "train" or "val".
 IMAGENET_SHARD = r"{split}(\.tfrecords?)?-\d+-of-\d+(\.tfrecords?)?"
+TFDS_FILES = ("dataset_info.json", "features.json")
 _TFDS_SHARD = r".+-{split}\.tfrecord-\d+-of-\d+"
 IMAGENET_KEYS = Keys(
     image="image/encoded", label="image/class/label", class_name="image/class/synset"
@@ -55,35 +60,40 @@ def open_splits(shards: Shards, keys: Keys, skip_bad_files: bool = False) -> Spl
     }
 
 
-def read_tensorflow_datasets(root: Path, skip_bad_files: bool = False) -> Splits:
+def read_tensorflow_datasets(
+    root: Path, skip_bad_files: bool = False, label_feature: str | None = None
+) -> Splits:
     """Opens a data set that tensorflow-datasets has prepared, without needing that library.
 
     Args:
         root: The folder of one version, which holds `dataset_info.json` and `features.json`.
         skip_bad_files: As for `RecordSource`.
+        label_feature: The name of the label. By default it is "label", or the only class label.
 
     Returns:
         The splits that are labelled, or nothing if this is no such folder.
     """
-    if not (files.exists(root / "dataset_info.json") and files.exists(root / "features.json")):
+    if not is_tfds(root):
         return {}
-    features = _read_features(root / "features.json")
-    keys = Keys(
-        image=_feature_name(features, root, feature_class="Image", preferred_name="image"),
-        label=_feature_name(features, root, feature_class="ClassLabel", preferred_name="label"),
-    )
-    shards = shards_named(folders.files_in(root), _TFDS_SHARD)
-    sources = _open_sources(shards, keys, skip_bad_files)
-    # A test split whose labels are secret has the label -1.
-    labelled_sources = {
-        split_name: source for split_name, source in sources.items() if source.labels.min() >= 0
-    }
-    if not labelled_sources:
+    keys = _choose_tfds_keys(root, label_feature)
+    splits = open_tfds(root, keys, skip_bad_files)
+    labelled = {use: _labelled(split) for use, split in splits.items()}
+    if not any(labelled.values()):
         raise UserError(
             f"{root} has no labelled TFRecords.", advice="Prepare it with file_format='tfrecord'."
         )
+    return {use: split for use, split in labelled.items() if split}
 
-    largest_label = max(int(source.labels.max()) for source in labelled_sources.values())
+
+def is_tfds(folder: Path) -> bool:
+    return all(files.exists(folder / name) for name in TFDS_FILES)
+
+
+def open_tfds(root: Path, keys: Keys, skip_bad_files: bool) -> Splits:
+    """Keeps the examples that have no label, which is written as -1."""
+    shards = shards_named(folders.files_in(root), _TFDS_SHARD)
+    sources = _open_sources(shards, keys, skip_bad_files)
+    largest_label = max((int(source.labels.max()) for source in sources.values()), default=0)
     if largest_label >= MAX_TFDS_CLASSES:
         raise UserError(
             f"The records in {root} have the label {largest_label:,}; the limit is "
@@ -96,8 +106,29 @@ def read_tensorflow_datasets(root: Path, skip_bad_files: bool = False) -> Splits
         name_by_label.update(enumerate(text.read_lines(names_path)))
     return {
         use: Split(source, source.labels, name_by_label, [shards[use]], _is_test(shards[use]))
-        for use, source in labelled_sources.items()
+        for use, source in sources.items()
     }
+
+
+def _labelled(split: Split) -> Split | None:
+    """Leaves out the examples without a label. Those of a test split may all be secret."""
+    has_label = split.labels >= 0
+    if has_label.all():
+        return split
+    first = split.source.name(int(has_label.argmin()))
+    if not has_label.any():
+        if split.is_test:
+            return None
+        raise UserError(
+            f"{first} has no label, nor has any other record of its split.",
+            advice="Check --label_column, or move that split's files out of the folder.",
+        )
+    log.warning(
+        f"{np.sum(~has_label):,} of the records have no label and are not used. The first is "
+        f"{first}."
+    )
+    rows = np.flatnonzero(has_label)
+    return dataclasses.replace(split, source=split.source.select(rows), labels=split.labels[rows])
 
 
 def shards_named(paths: Sequence[Path], pattern: str) -> Shards:
@@ -132,10 +163,26 @@ def _read_features(path: Path) -> dict[str, str]:
         raise fault from None
 
 
-def _feature_name(
-    features: Mapping[str, str], root: Path, feature_class: str, preferred_name: str
-) -> str:
-    """Returns the name of a feature of this class: the preferred one, or else the first."""
+def _choose_tfds_keys(root: Path, label_feature: str | None) -> Keys:
+    images, labels = tfds_features(root, "Image"), tfds_features(root, "ClassLabel")
+    image = images[0] if len(images) == 1 else "image"
+    if image not in images:
+        raise UserError(
+            f"The data set in {root} has the images {', '.join(images)}.",
+            advice="Prepare it with only one.",
+        )
+    label = label_feature or (labels[0] if len(labels) == 1 else "label")
+    if label not in labels:
+        raise UserError(
+            f"The data set in {root} has the class labels {', '.join(labels)}.",
+            advice="Give --label_column one of them.",
+        )
+    return Keys(image=image, label=label)
+
+
+def tfds_features(root: Path, feature_class: str) -> list[str]:
+    """Returns the names of the features of this class. There must be one."""
+    features = _read_features(root / "features.json")
     # A description has the full name of its class, such as "...image_feature.Image". The key it
     # is under differs between versions, so the description is searched as text.
     end_of_class_name = f'.{feature_class}"'
@@ -144,7 +191,7 @@ def _feature_name(
         raise UserError(
             f"The data set in {root} has no {feature_class} feature, so it is of no use here."
         )
-    return preferred_name if preferred_name in names else names[0]
+    return names
 
 
 def _open_sources(shards: Shards, keys: Keys, skip_bad_files: bool) -> dict[str, RecordSource]:

@@ -8,10 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from official import files
-from official.datasets import fetching
+from official.datasets import fetching, folder_flags, images
 from official.datasets.cropping import Croppable, Encoded, ImageSource
 from official.datasets.entries import Entries
-from official.datasets.formats import record_index
+from official.datasets.formats import depths, record_index
 from official.datasets.formats.record_index import Keys
 from official.datasets.source import Example, FilePart, digest, on_host
 from official.errors import UserError
@@ -39,6 +39,8 @@ class RecordSource(ImageSource):
     def __init__(self, shards: Sequence[Path], keys: Keys, skip_bad_files: bool = False) -> None:
         self._shards = shards
         self._keys = keys
+        converts = folder_flags.current().convert_images
+        self._read_content: images.ReadContent = images.read_rgb if converts else _read_checked
         indexes = record_index.index_shards(shards, keys)
         shard_sizes = [len(index.rows) for index in indexes]
         self._shard_starts = np.cumsum([0, *shard_sizes])  # The number of each one's first example.
@@ -82,7 +84,7 @@ class RecordSource(ImageSource):
         image_feature = {self._keys.image: tf.io.FixedLenFeature([], tf.string)}
         features = tf.io.parse_single_example(_read_record(path, offset, length), image_feature)
         name = tf.strings.join(["Record ", tf.strings.as_string(number_in_shard), " of ", path])
-        image = Encoded(features[self._keys.image], name)
+        image = Encoded(features[self._keys.image], name, read_content=self._read_content)
         return image, {"label": tf.gather(self._label_tensor, index)}
 
     def fingerprint(self) -> str:
@@ -109,6 +111,16 @@ class RecordSource(ImageSource):
         shard_number = self._shard_of(index)
         index_in_shard = index - self._shard_starts[shard_number]
         return f"Record {index_in_shard} of {self._shards[shard_number]}"
+
+
+def _read_checked(name: images.File, content: bytes) -> np.ndarray:
+    """Records have no measured scale, so a deep image must fill its 16 bits."""
+    pixels = images.read(name, content=content)
+    if images.is_deep(name, content):
+        # Of deep colour, Pillow gives only the upper 8 bits.
+        values = pixels if pixels.dtype == np.uint16 else pixels * np.uint16(256) + np.uint16(255)
+        depths.check_for_8_bits(values, os.fsdecode(name))
+    return images.as_rgb(pixels)
 
 
 def _read_record(path: tf.Tensor, offset: tf.Tensor, length: tf.Tensor) -> tf.Tensor:

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from official.datasets import folders, tables
+from official.datasets import folder_flags, folders, tables
 from official.datasets.formats import label_columns, name_lists
 from official.datasets.formats.image_index import ImageIndex
 from official.datasets.formats.image_records import A, Reading, Record
@@ -129,6 +129,19 @@ def find(listing: Listing, reading: Reading[Any]) -> SplitLists:
         return SplitLists(lists, passed_over)
     in_doubt = [path for path in in_lists_folder if _names_a_part(path, index, annotated)]
     return SplitLists(lists, passed_over, in_doubt)
+
+
+def check_column(listing: Listing, files_read: Iterable[str]) -> None:
+    """Refuses a --split_column that none of the tables among these files has."""
+    title = folder_flags.current().split_column
+    if not title or title == folder_flags.NO_COLUMN:
+        return
+    paths = (Path(path) for path in files_read if path.lower().endswith(tables.SUFFIXES))
+    if not any(tables.column_key(title) in tables.possible_titles(path) for path in paths):
+        raise UserError(
+            f"No table in {listing.root} has splits of its images in a column {title!r}.",
+            advice="Check --split_column, or give --split_column none.",
+        )
 
 
 def _names_a_part(path: str, index: ImageIndex, annotated: Iterable[str]) -> bool:

@@ -36,6 +36,7 @@ def read(listing: Listing, paths: Sequence[str], request: Request) -> Reading[Ob
         shapes.as_records(sheets, request.with_masks),
         passed_over=listing.below("ImageSets"),  # Most are for a single class or another task.
         lists_folder="ImageSets/Main",
+        has_file_per_image=True,
     )
 
 

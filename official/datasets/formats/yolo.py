@@ -41,10 +41,11 @@ def read(listing: Listing, paths: Sequence[str], request: Request) -> Reading[Ob
     _warn_of_orphans(listing, label_files)
     if not layout.config:
         layout = yolo_layout.with_listed_backgrounds(layout, listing, index)
+        _check_no_split_is_left_out(listing, layout, request.eval_only)
     labelled = {
         split: images
         for split, images in layout.images.items()
-        if _has_labels(split, images, label_files, layout)
+        if _has_labels(split, images, label_files)
     }
     needed = folders.needed(folders.by_use({split: split for split in labelled}), request.eval_only)
     of_needed = {split: labelled[split] for split in needed.values()}
@@ -96,9 +97,7 @@ def read_records(
     return records
 
 
-def _has_labels(
-    split: str | None, images: Sequence[str], label_files: Mapping[str, str], layout: Layout
-) -> bool:
+def _has_labels(split: str | None, images: Sequence[str], label_files: Mapping[str, str]) -> bool:
     without_file = [image for image in images if image not in label_files]
     if not without_file:
         return bool(images)
@@ -111,9 +110,23 @@ def _has_labels(
         return True
     if split == "test":  # Its labels are often secret.
         return False
-    raise UserError(
-        f"{layout.config} names {folder} as the {split} split, but no image there has a .txt file "
-        "of labels.",
+    raise _no_labels_error(folder, split)
+
+
+def _check_no_split_is_left_out(listing: Listing, layout: Layout, eval_only: bool) -> None:
+    """Without a YAML file, the layout has only the folders in which some images have labels."""
+    known = {image for images in layout.images.values() for image in images}
+    others = (path for path in listing.with_suffix(*folders.IMAGE_SUFFIXES) if path not in known)
+    folder_by_split = {listing.split_of(f): f for f in sorted(set(map(os.path.dirname, others)))}
+    by_use = folders.by_use({split: split for split in [*layout.images, *folder_by_split]})
+    for split in folders.needed(by_use, eval_only).values():
+        if split not in (*layout.images, None, "test"):
+            raise _no_labels_error(folder_by_split[split], split)
+
+
+def _no_labels_error(folder: str, split: str | None) -> UserError:
+    return UserError(
+        f"{folder} is the {split or 'train'} split, but no image there has a .txt file of labels.",
         advice="Add them, or set that folder aside with --ignore_files.",
     )
 

@@ -7,13 +7,13 @@ from official.datasets import folders
 from official.datasets.formats import cifar, class_splits, idx, record_layouts, tiny_imagenet
 from official.datasets.formats.class_splits import Splits
 from official.errors import UserError
-from official.migrate.v0_2 import class_folders
+from official.migrate.v0_2 import class_folders, tfds
 
 
 def recognise(data_dir: Path) -> tuple[str, Splits]:
     """Returns the name of the format, and the splits. A damaged record fails only when read."""
     readers: dict[str, Callable[[Path], Splits]] = {
-        "tensorflow-datasets": lambda folder: record_layouts.read_tensorflow_datasets(folder, True),
+        "tensorflow-datasets": lambda folder: tfds.read_splits(folder, skip_bad_files=True),
         "TFRecords": _imagenet_records,
         "CIFAR": lambda folder: class_splits.from_arrays(*cifar.read_splits(folder)),
         "Tiny ImageNet": tiny_imagenet.read_splits,

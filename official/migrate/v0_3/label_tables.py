@@ -102,8 +102,9 @@ def _rows(
 
     splits: list[str | None] = [None] * len(kept)
     with contextlib.suppress(UserError):  # A column of unknown splits was passed over.
-        split_of = table._replace(body=[row for row, _ in kept]).split_reader()
-        splits = [split_of(row) for row, _ in kept]
+        for column in table.split_columns()[:1]:
+            by_cell = table._replace(body=[row for row, _ in kept]).splits_by_cell(column)
+            splits = [by_cell.get(row.cells[column]) for row, _ in kept]
     if not any(splits):
         by_folder = [listing.split_of(os.path.dirname(row.image)) for _, row in kept]
         of_table = listing.split_of_file(table.path)

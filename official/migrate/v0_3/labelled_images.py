@@ -9,6 +9,7 @@ from official.datasets.formats import (
     label_columns,
     packed_images,
     record_files,
+    record_index,
     record_layouts,
     tiny_imagenet,
 )
@@ -16,6 +17,7 @@ from official.datasets.formats.class_splits import Split, Splits
 from official.datasets.formats.labelled_images import Choices, LabelledImages
 from official.datasets.listing import Listing
 from official.errors import UserError
+from official.migrate.v0_2 import tfds
 from official.migrate.v0_3 import label_tables
 
 
@@ -42,10 +44,15 @@ def _readings(
             found = packed_images.find(listing, data_format, choices.label_column, skip_bad_files)
             yield from [(found.name, found.open())] if found else []
 
+    def records() -> Iterator[tuple[str, Splits]]:
+        if is_wanted("records"):
+            yield "TFRecords", _records(listing, choices.label_column, skip_bad_files)
+
     shards = record_files.find(listing)
-    yield from packed("tfds")
+    for folder in folders.nested(listing.root) if is_wanted("tfds") else ():
+        yield "tensorflow-datasets", tfds.read_splits(folder, skip_bad_files)
     if record_layouts.shards_named(shards, record_layouts.IMAGENET_SHARD):
-        yield from packed("records")
+        yield from records()
     if not shards:
         yield from packed("cifar")
     for folder in folders.nested(listing.root) if is_wanted("tiny_imagenet") else ():
@@ -55,7 +62,7 @@ def _readings(
         name, splits = _table_or_folders(listing, choices)
         if is_wanted("table" if name == "a table of labels" else "folders"):
             yield name, splits
-    yield from packed("records")
+    yield from records()
 
 
 def _table_or_folders(listing: Listing, choices: Choices) -> tuple[str, Splits]:
@@ -84,13 +91,34 @@ def _table_or_folders(listing: Listing, choices: Choices) -> tuple[str, Splits]:
 
 
 def _class_folders(listing: Listing, choices: Choices) -> Splits:
-    """A second copy of the classes was left out, and a folder called "test" could be a class."""
+    """A split's second folder and a copy of the classes were left out. "test" could be a class."""
     layout = class_folders.layout(listing, choices.class_depth)
-    if copies := layout.copies:
-        in_copies = (p for p in listing.files if any(map(Path(p).is_relative_to, copies)))
-        layout = class_folders.layout(listing.without(in_copies), choices.class_depth)
-    is_refused = layout.objection and not layout.objection.startswith("in part")
+    if later := [folder for of_split in layout.split_folders for folder in of_split[1:]]:
+        listing = _without(listing, later)
+        layout = class_folders.layout(listing, choices.class_depth)
+    if layout.copies:
+        layout = class_folders.layout(_without(listing, layout.copies), choices.class_depth)
+    is_refused = layout.rejection_reason and not layout.rejection_reason.startswith("in part")
     return {} if is_refused and choices.data_format != "folders" else layout.splits()
+
+
+def _without(listing: Listing, left_out: list[Path]) -> Listing:
+    return listing.without(p for p in listing.files if any(map(Path(p).is_relative_to, left_out)))
+
+
+def _records(listing: Listing, label_column: str | None, skip_bad_files: bool) -> Splits:
+    """Any split whose first record had no label was left out."""
+    if not (shards := record_files.find(listing)):
+        return {}
+    by_split = record_files.by_split(listing, shards)
+    keys = record_files.choose_keys(by_split, label_column)
+    labelled = [
+        shard
+        for of_split in by_split.values()
+        if keys.label in record_index.first_features(of_split[0])
+        for shard in of_split
+    ]
+    return record_files.read_splits(listing, labelled, label_column, skip_bad_files)
 
 
 def _agree(first: Split, second: Split) -> bool:
