@@ -126,6 +126,8 @@ def run(
     process.check_nothing_came_early(settings)
     os.environ.update(process.environment(settings, layout))
     console.adopt(settings_class.__module__)
+    if not settings.verbose:
+        process.load_tensorflow_quietly()
     with contextlib.nullcontext() if settings.verbose else process.loading_quietly():
         task_class = load_task()
         from official.command import worker

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from official.command import late_imports
 from official.distribute.layout import Layout
 from official.errors import UserError
 from official.training.settings import Settings
@@ -112,8 +113,9 @@ def starting_quietly(command: list[str]) -> list[str]:
 
 def load_tensorflow_quietly() -> None:
     """It writes some banners whatever TF_CPP_MIN_LOG_LEVEL says."""
-    with loading_quietly():
+    with loading_quietly(), late_imports.putting_off():
         importlib.import_module("tensorflow")
+        importlib.import_module("keras")
 
 
 def environment(settings: Settings, layout: Layout) -> dict[str, str]:

@@ -144,3 +144,21 @@ def test_a_script_starts_without_banners_on_every_worker():
     assert done.status == 0, done.output
     banner = r"WARNING|^[IWE]\d{4} "
     assert not re.search(banner, done.output.partition("imported")[2], re.MULTILINE), done.output
+
+
+def test_what_keras_rarely_needs_is_imported_when_it_is_used():
+    Path("script.py").write_text(
+        """
+import sys
+from official import api
+import keras, numpy as np
+assert not {"matplotlib", "scipy.signal", "sklearn"} & set(sys.modules)
+keras.visualization.plot_image_gallery(np.zeros([1, 8, 8, 3]), path="gallery.png")
+import matplotlib.pyplot, scipy.signal, sklearn.base
+assert issubclass(keras.wrappers.SKLearnClassifier, sklearn.base.BaseEstimator)
+assert matplotlib.pyplot.__file__ and scipy.signal.__file__
+"""
+    )
+    script = processes.finish(PYTHON, "script.py")
+    assert script.status == 0, script.output
+    assert Path("gallery.png").stat().st_size
