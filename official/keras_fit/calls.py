@@ -9,20 +9,16 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
-import numpy as np
-import tensorflow as tf
 
-from official import errors, files
+from official import files
 from official.command import resuming
 from official.distribute.layout import Layout
-from official.distribute.watchdog import Watchdog
 from official.errors import Stopped, UserError
 from official.internals import keras_hooks
-from official.keras_fit import batches, executor, identity, own_rows, pool, tracing
-from official.keras_fit.batches import Data, Draw, Epochs
+from official.keras_fit import executor, hand_over, identity, own_rows, pool, tracing
 from official.keras_fit.driver import Driver, InputFailed
+from official.keras_fit.epochs import Data, Epochs, Seeding
 from official.keras_fit.fitting import stored_fit
-from official.keras_fit.inventory import Inventory
 from official.keras_fit.pool import WorkerPool
 from official.keras_fit.restarts import RestartingPool
 from official.keras_fit.settings import FitSettings
@@ -47,7 +43,9 @@ def call(
     settings = FitSettings.create(given)
     layout = _layout(settings)
     if layout.cluster.index:
-        return _follow(model, {purpose: make() for purpose, make in data.items()}, layout, settings)
+        return hand_over.follow(
+            model, {purpose: make() for purpose, make in data.items()}, layout, settings
+        )
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(_logging(verbose))
@@ -56,13 +54,15 @@ def call(
         if not stored and (seed := keras_hooks.global_seed()) is not None:
             given = {"seed": seed % 2**32, **given}
         settings = resuming.resolve(FitSettings, given, stored)
-        draw = Draw(settings.seed, identity.first_iteration(model, stored))
+        seeding = Seeding(settings.seed, identity.first_iteration(model, stored))
         made = {purpose: make() for purpose, make in data.items()}
         needs_workers = not executor.runs_in_process(model, layout, settings)
         if needs_workers:
             made = own_rows.with_copies(made, settings.deterministic)
         epochs = {
-            purpose: Epochs(each, draw if purpose == "train" else Draw(0, 0), settings.read_threads)
+            purpose: Epochs(
+                each, seeding if purpose == "train" else Seeding(0, 0), settings.read_threads
+            )
             for purpose, each in made.items()
         }
         for each in epochs.values():
@@ -76,7 +76,7 @@ def call(
             workers = stack.enter_context(pool.started(layout, settings, kind))
             workers.sources = own_rows.for_workers(made)
         calls = _inferences.setdefault(model, itertools.count())
-        first_draw = draw.first_iteration if "train" in data else next(calls)
+        first_draw = seeding.first_iteration if "train" in data else next(calls)
         driver = Driver(model, epochs, settings, layout, workers, first_draw)
         try:
             result = drive(driver)
@@ -84,9 +84,9 @@ def call(
             assert error.__cause__ is not None
             raise error.__cause__ from error.__cause__.__cause__
         except Stopped as stop:
-            _end(driver, workers, None, stop)
+            hand_over.end(driver, workers, None, stop)
             raise
-        _end(driver, workers, result)
+        hand_over.end(driver, workers, result)
         return result
 
 
@@ -97,59 +97,6 @@ def infer(driver: Driver, purpose: Purpose, callbacks: Any, verbose: Any) -> Any
     if driver.signals.stop_requested:
         raise Stopped("Stopped.")
     return result
-
-
-def _end(
-    driver: Driver, workers: WorkerPool | None, result: Any, stop: Stopped | None = None
-) -> None:
-    """Sends the workers away, with what their own scripts are to return or raise."""
-    if workers is None or not workers.members:
-        return
-    for_scripts = {}
-    everyone = range(len(workers.members))
-    if not all(map(workers.is_child, everyone)):
-        for_scripts = {
-            "outlines": {
-                name: batches.outline_of(each.first) for name, each in driver.data.items()
-            },
-            "values": {
-                name: np.asarray(v.numpy()) for name, v in driver.inventory.variables.items()
-            },
-            "result": result,
-            "stop": stop and errors.to_json(stop),
-        }
-    for worker in everyone:
-        content = {} if workers.is_child(worker) else for_scripts
-        workers.tell_one(worker, verb="end", **content)
-
-
-def _follow(
-    model: keras.Model, data: Mapping[Purpose, Data], layout: Layout, settings: FitSettings
-) -> Any:
-    """Starts this host's worker, and gives the model the chief's values at the end."""
-    with pool.started(layout, settings) as workers:
-        workers.sources = own_rows.for_workers(own_rows.with_copies(data, settings.deterministic))
-        workers.assemble(next(iter(data)), settings)
-        signals = Watchdog()
-        with signals.stopping_gracefully():
-            while not workers.connections[0].has_message(seconds=0.1):
-                if signals.stop_requested:
-                    signals.stop_requested = False
-                    workers.request_stop()
-        [ending] = workers.answers()
-
-    first_batches = {name: batches.blank_batch(each) for name, each in ending["outlines"].items()}
-    unused_state = tf.Variable([0, 0], dtype=tf.int64)
-    variables, values = Inventory(model, first_batches, unused_state).variables, ending["values"]
-    if {n: tuple(v.shape) for n, v in variables.items()} != {n: v.shape for n, v in values.items()}:
-        raise UserError(
-            "This script has built another model than the chief's.", advice="Run the same one."
-        )
-    for name, variable in variables.items():
-        variable.assign(values[name])
-    if ending["stop"]:
-        raise errors.from_json(ending["stop"])
-    return ending["result"]
 
 
 def _layout(settings: FitSettings) -> Layout:

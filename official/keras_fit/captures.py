@@ -48,7 +48,7 @@ class Captures:
         return [self._numbers[id(captured)] for captured in step.captured]
 
     def _of_variable(self, number: int, variable: tf.Variable) -> Description:
-        if variable is guard.is_sound():  # Each step's result has it.
+        if variable is guard.all_finite():  # Each step's result has it.
             return {"variable": np.array(True), "on_host": False}
         value = self._weights.add(number, variable)
         return {"variable": value, "on_host": variable.dtype in (tf.string, tf.int32)}

@@ -17,13 +17,14 @@ from official.distribute.watchdog import Watchdog
 from official.engine.stopping import not_finite
 from official.internals import keras_hooks
 from official.keras_fit import guard
-from official.keras_fit.batches import Epochs, GlobalBatch
+from official.keras_fit.batches import GlobalBatch
+from official.keras_fit.epochs import Epochs
 from official.keras_fit.executor import Executor, InProcess
 from official.keras_fit.feeding import Feeding
 from official.keras_fit.inventory import Inventory
 from official.keras_fit.pool import WorkerPool
-from official.keras_fit.reading import Reading
 from official.keras_fit.remote import OnWorkers
+from official.keras_fit.row_digest import RowDigest
 from official.keras_fit.settings import FitSettings
 from official.keras_fit.steps import Steps
 from official.keras_fit.tracing import Purpose, Result
@@ -88,7 +89,7 @@ class Driver:
             with self.executor.working(), self.signals.stopping_gracefully():
                 yield
         finally:
-            guard.is_sound().assign(True)
+            guard.all_finite().assign(True)
 
     @functools.cached_property
     def inventory(self) -> Inventory:
@@ -131,11 +132,11 @@ class Driver:
         waits = keras_hooks.acts_on_batches(callbacks, purpose)
         on_begin = getattr(callbacks, f"on_{purpose}_batch_begin")
         on_end = getattr(callbacks, f"on_{purpose}_batch_end")
-        ordered = collections.deque[Numbered]()
+        in_flight = collections.deque[Numbered]()
 
         def finish(all_but: int) -> Iterator[tuple[GlobalBatch, Logs, Result]]:
-            while len(ordered) > all_but:
-                oldest = ordered.popleft()
+            while len(in_flight) > all_but:
+                oldest = in_flight.popleft()
                 logs, result = self._collect(purpose, oldest)
                 self.weights.refresh()
                 on_end(oldest.index, logs)
@@ -161,23 +162,25 @@ class Driver:
             on_begin(item.index)
             self.executor.compute(item.step)
             self._unanswered += 1
-            ordered.append(item)
+            in_flight.append(item)
             yield from finish(all_but=1)
         yield from finish(all_but=0)
         if failure:
             raise InputFailed from failure
 
     def drop_answers(self) -> None:
-        """After an error: lets the steps finish that have been ordered."""
+        """After an error: lets the steps in flight finish."""
         while self._unanswered:
             self._unanswered -= 1
             self.executor.answer()
 
-    def test(self, callbacks: keras.callbacks.CallbackList, reading: Reading | None = None) -> Logs:
+    def test(
+        self, callbacks: keras.callbacks.CallbackList, row_digest: RowDigest | None = None
+    ) -> Logs:
         with self.weights.current():
             callbacks.on_test_begin()
             self.model.reset_metrics()
-        last = collections.deque(self._infer("test", callbacks, reading), maxlen=1)
+        last = collections.deque(self._infer("test", callbacks, row_digest), maxlen=1)
         with self.weights.current():
             logs = keras_hooks.final_logs(self.model, last[0] if last else {})
             callbacks.on_test_end(logs)
@@ -195,14 +198,14 @@ class Driver:
         self,
         purpose: Purpose,
         callbacks: keras.callbacks.CallbackList,
-        reading: Reading | None = None,
+        row_digest: RowDigest | None = None,
     ) -> Iterator[Logs]:
         epochs = self.data[purpose]
         setattr(self.model, _STOP_FLAGS[purpose], False)
         numbered = (Numbered(index, 0, batch) for index, batch in enumerate(epochs.next_epoch()))
         for batch, logs, _ in self.run(purpose, numbered, callbacks):
-            if reading:
-                reading.add(batch)
+            if row_digest:
+                row_digest.add(batch)
             yield logs
         epochs.reset()
 
@@ -219,7 +222,7 @@ class Driver:
     def _collect(self, purpose: Purpose, item: Numbered) -> tuple[Logs, Result]:
         self._unanswered -= 1
         result, seconds = self.executor.answer()
-        if not result.is_sound:
+        if not result.all_finite:
             self.drop_answers()
             raise not_finite(item.step, "the loss or a gradient")
         if purpose == "predict":

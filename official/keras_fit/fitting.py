@@ -14,7 +14,7 @@ from official.engine import state
 from official.engine.saving import Saver
 from official.keras_fit import identity
 from official.keras_fit.driver import Driver, Logs
-from official.keras_fit.resuming import Place, catch_up
+from official.keras_fit.resuming import ResumePoint, catch_up
 from official.keras_fit.settings import FitSettings
 from official.keras_fit.storage import Position, Storage
 from official.keras_fit.training import Training
@@ -38,7 +38,7 @@ def train(
     """Returns the attributes of the `History`. The last two arguments are those of `Training`."""
     model, settings, data = driver.model, driver.settings, driver.data
     listed = driver.callback_list(callbacks, verbose, epochs.stop)
-    place = Place(Position(first_epoch=epochs.start, epoch=epochs.start))
+    resume_point = ResumePoint(Position(first_epoch=epochs.start, epoch=epochs.start))
     folder = Path(settings.model_dir) if settings.model_dir else None
     storage, saver, stored = None, None, None
     with contextlib.ExitStack() as stack:
@@ -51,24 +51,24 @@ def train(
             saver = Saver(checkpoints, settings, driver.alone)
             stack.enter_context(saver.finishing())
             if stored := stored_fit(settings):
-                place = Place(storage.read())
+                resume_point = ResumePoint(storage.read())
             size = settings.micro_batch_size
             job = identity.describe(model, data, driver.inventory, listed.callbacks, size, stored)
             if stored:
                 job = identity.continued(stored, job, data["train"], settings.assume_same, folder)
         with driver.working():
             if storage and stored:
-                place = catch_up(place.position, storage, data, settings)
-                _tell_of_resuming(driver, stored, place.position, epochs)
+                resume_point = catch_up(resume_point.position, storage, data, settings)
+                _tell_of_resuming(driver, stored, resume_point.position, epochs)
             if folder:
                 _write_config(driver, job, stored, folder)
             training = Training(
-                driver, listed, place, storage, saver, validation_freq, validate_through
+                driver, listed, resume_point, storage, saver, validation_freq, validate_through
             )
             training.run(epochs.stop)
             history = getattr(model, "history", None) or keras.callbacks.History()
             if folder:
-                _write_results(driver, training, place.position, job, folder)
+                _write_results(driver, training, resume_point.position, job, folder)
     epoch = getattr(history, "epoch", [])
     return {"history": history.history, "epoch": epoch, "params": history.params}
 

@@ -16,7 +16,7 @@ _TOLERANCE = 1e-5
 
 
 @dataclasses.dataclass(frozen=True)
-class Digest:
+class GraphDigest:
     """It is stored as JSON.
 
     Attributes:
@@ -27,7 +27,7 @@ class Digest:
     structure: str
     arrays: list[tuple[float, float]]
 
-    def matches(self, other: "Digest") -> bool:
+    def matches(self, other: "GraphDigest") -> bool:
         if self.structure != other.structure or len(self.arrays) != len(other.arrays):
             return False
         pairs = zip(self.arrays, other.arrays, strict=True)
@@ -36,7 +36,7 @@ class Digest:
 
 def of_parts(
     graph: tf.Graph, parts: Sequence[str | None], variables: Mapping[str, tf.Variable]
-) -> dict[str, Digest]:
+) -> dict[str, GraphDigest]:
     """Returns a digest for each part of a function's graph.
 
     Args:
@@ -72,8 +72,8 @@ class _Reader:
         self._structure: list[Any] = []
         self._arrays: list[tuple[float, float]] = []
 
-    def digest(self) -> Digest:
-        return Digest(f"{hashing.of_bytes(repr(self._structure).encode()):016x}", self._arrays)
+    def digest(self) -> GraphDigest:
+        return GraphDigest(f"{hashing.of_bytes(repr(self._structure).encode()):016x}", self._arrays)
 
     def add(self, *items: Any) -> None:
         self._structure.append(items)

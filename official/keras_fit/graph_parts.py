@@ -30,7 +30,7 @@ class GraphParts:
             internals.replaced(keras.optimizers.LossScaleOptimizer, apply=part("update")),
             # These follow from the other parts.
             internals.replaced(tf.GradientTape, gradient=part(None)),
-            internals.replaced(Guard, undo_unless_sound=part(None)),
+            internals.replaced(Guard, undo_unless_finite=part(None)),
             internals.replaced(TracedStep, flatten=part(None)),
         ):
             yield

@@ -14,8 +14,8 @@ _ASSIGNMENTS = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"
 
 
 @functools.cache
-def is_sound() -> tf.Variable:
-    """False from the first such step on, so that the steps already ordered change nothing either.
+def all_finite() -> tf.Variable:
+    """False from the first such step on, so that the steps in flight change nothing either.
 
     All calls share it, since a `tf.function` of the user's keeps the one that it was traced with.
     """
@@ -41,7 +41,7 @@ class Guard:
     def watching(self) -> Iterator[None]:
         with keras_hooks.around_optimizers(self._scale_loss, self._apply):
             yield
-        self.undo_unless_sound()
+        self.undo_unless_finite()
 
     def _scale_loss(self, stock: Callable[..., Any], optimizer: keras.Optimizer, loss: Any) -> Any:
         self._note(optimizer)
@@ -70,9 +70,9 @@ class Guard:
         if all(optimizer is not known for known in self.optimizers):
             self.optimizers.append(optimizer)
 
-    def undo_unless_sound(self) -> None:
+    def undo_unless_finite(self) -> None:
         """Puts back what the step assigns outside its optimizers, such as averages and metrics."""
-        flag = self._graph.capture(is_sound().handle)
+        flag = self._graph.capture(all_finite().handle)
         before = {}
         for op in self._graph.get_operations():
             handle = op.inputs[0] if op.type in _ASSIGNMENTS else flag
@@ -88,12 +88,12 @@ class Guard:
         tf.cond(self.applies(), lambda: None, undo)
 
     def applies(self) -> tf.Tensor:
-        """Whether all is sound so far. It is reused, since each takes a copy from a GPU."""
-        return is_sound().read_value() if self._latest is None else self._latest
+        """Whether all is finite so far. It is reused, since each takes a copy from a GPU."""
+        return all_finite().read_value() if self._latest is None else self._latest
 
     def _check(self, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
         sums = [tf.reduce_sum(tf.cast(tf.stop_gradient(tensor), tf.float32)) for tensor in tensors]
-        so_far = is_sound().read_value() & tf.math.is_finite(tf.reduce_sum(tf.stack(sums)))
-        is_sound().assign(so_far)
+        so_far = all_finite().read_value() & tf.math.is_finite(tf.reduce_sum(tf.stack(sums)))
+        all_finite().assign(so_far)
         self._latest = so_far if so_far.graph is self._graph else None
         return so_far

@@ -12,16 +12,17 @@ import tensorflow as tf
 
 from official.command import agreement
 from official.datasets import hashing
-from official.datasets.source import digest
 from official.engine.tracing import graphs
 from official.errors import UserError
 from official.internals import keras_hooks
 from official.keras_fit import code_digest, graph_digest
-from official.keras_fit.batches import Epochs
-from official.keras_fit.graph_digest import Digest
+from official.keras_fit.epochs import Epochs
+from official.keras_fit.graph_digest import GraphDigest
 from official.keras_fit.inventory import Inventory
 from official.keras_fit.tracing import Purpose
+from official.migrate.v0_3 import fit_data
 from official.outputs.config import DataIdentity, RunConfig
+from official.run import config
 from official.stored import Count, typed
 
 ADVICE = "To resume, restore that. For another fit, use a new model_dir."
@@ -29,22 +30,21 @@ _PARTS = ("schedule", "model", "loss", "metrics", "update")
 
 
 @dataclasses.dataclass(frozen=True)
-class _Facts:
+class _Metadata:
     """0.3.0 stored only the first two."""
 
     first_iteration: int
     optimizer: dict[str, Any]  # Of each, its class and those of its settings that are numbers.
     arguments: dict[str, Any] = dataclasses.field(default_factory=dict)  # Such as the batch size.
-    graphs: dict[str, Digest] = dataclasses.field(default_factory=dict)  # By part, such as "loss".
-    shapes: dict[str, list[Count]] = dataclasses.field(
-        default_factory=dict
-    )  # Of the graphs' inputs.
+    # By part, such as "loss"; and the shapes of those graphs' inputs.
+    graphs: dict[str, GraphDigest] = dataclasses.field(default_factory=dict)
+    shapes: dict[str, list[Count]] = dataclasses.field(default_factory=dict)
 
 
 def first_iteration(model: keras.Model, stored: RunConfig | None) -> int:
     """How many steps the model's optimizers had taken before the fit. A GAN has several."""
     if stored:
-        return _facts_of(stored.data).first_iteration
+        return _metadata_of(stored.data).first_iteration
     optimizers = {
         id(each): each
         for layer in keras_hooks.all_layers(model)
@@ -84,22 +84,22 @@ def describe(
     shapes, parts = _traced_as_before(inventory, train, stored)
     parts = {"schedule": _schedule_graph(inventory, callbacks), **parts}
     iteration = first_iteration(model, None)
-    facts = _Facts(iteration, _optimizer_settings(inventory), arguments, parts, shapes)
+    metadata = _Metadata(iteration, _optimizer_settings(inventory), arguments, parts, shapes)
     digests = [each.digest_of_arrays() if each else None for each in (train, validation)]
-    return DataIdentity(digests[0], digests[1], msgspec.to_builtins(facts))
+    return DataIdentity(digests[0], digests[1], msgspec.to_builtins(metadata))
 
 
 def _traced_as_before(
     inventory: Inventory, train: Epochs, stored: RunConfig | None
-) -> tuple[dict[str, list[int]], dict[str, Digest]]:
+) -> tuple[dict[str, list[int]], dict[str, GraphDigest]]:
     """The shapes of a batch, and the graphs for those. A dataset may begin each run with others."""
 
-    def digests(shapes: dict[str, list[int]]) -> dict[str, Digest]:
+    def digests(shapes: dict[str, list[int]]) -> dict[str, GraphDigest]:
         step, parts = inventory.trace("train", shapes)
         graph = step.function.graph
         return graph_digest.of_parts(graph, parts.of(graph), inventory.variables)
 
-    if stored and not train.are_arrays and (shapes := _facts_of(stored.data).shapes):
+    if stored and not train.are_arrays and (shapes := _metadata_of(stored.data).shapes):
         with contextlib.suppress(KeyError, UserError):  # It is another model, or other data.
             return shapes, digests(shapes)
     shapes = {name: list(array.shape) for name, array in train.first.fields.items()}
@@ -118,7 +118,7 @@ def continued(
         assumed: The parts that the user has declared to be the same.
         folder: The run's.
     """
-    before, after = _facts_of(stored.data), _facts_of(now)
+    before, after = _metadata_of(stored.data), _metadata_of(now)
     if "data" not in assumed and (which := _other_arrays(stored, now, train)):
         raise refusal(folder, f"a run on other {which}", "data")
     for name, value in before.arguments.items():
@@ -147,13 +147,13 @@ def refusal(folder: Path, what: str, part: str) -> UserError:
     )
 
 
-def _facts_of(identity: DataIdentity) -> _Facts:
-    return typed(identity.facts, _Facts, "config.json", "data.facts")
+def _metadata_of(identity: DataIdentity) -> _Metadata:
+    return typed(identity.facts, _Metadata, config.FILE_NAME, "data.facts")
 
 
 def _other_arrays(stored: RunConfig, now: DataIdentity, train: Epochs) -> str | None:
-    if stored.predates_manifests:  # 0.3.0 knew only the first batch.
-        first_batch = digest(train.first.fields.values())[:12] if train.are_arrays else None
+    if stored.predates_manifests:
+        first_batch = fit_data.identity_of_arrays(train.first.fields) if train.are_arrays else None
         return "arrays, or in other batches" if stored.data.train != first_batch else None
     if stored.data.train != now.train:
         return "data" if train.is_source else "arrays"
@@ -163,7 +163,7 @@ def _other_arrays(stored: RunConfig, now: DataIdentity, train: Epochs) -> str | 
     return "arrays to validate on" if both_validate and stored.data.eval != now.eval else None
 
 
-def _check_optimizer(before: _Facts, after: _Facts, stored: RunConfig, folder: Path) -> None:
+def _check_optimizer(before: _Metadata, after: _Metadata, stored: RunConfig, folder: Path) -> None:
     names = before.optimizer.keys() | after.optimizer.keys()
     if agreement.changed_versions(stored.versions) or stored.predates_manifests:
         # Settings may have been added since.
@@ -207,7 +207,7 @@ def _optimizer_settings(inventory: Inventory) -> dict[str, Any]:
     return found
 
 
-def _schedule_graph(inventory: Inventory, callbacks: Sequence[Any]) -> Digest:
+def _schedule_graph(inventory: Inventory, callbacks: Sequence[Any]) -> GraphDigest:
     """That of the optimizers' learning rates, with the code of any `LearningRateScheduler`."""
 
     def rates() -> list[tf.Tensor]:
@@ -218,7 +218,7 @@ def _schedule_graph(inventory: Inventory, callbacks: Sequence[Any]) -> Digest:
     parts = ["schedule"] * len(graph.get_operations())
     in_graph = graph_digest.of_parts(graph, parts, inventory.variables)["schedule"]
     both = repr([in_graph.structure, *_python_schedules(callbacks)]).encode()
-    return Digest(f"{hashing.of_bytes(both):016x}", in_graph.arrays)
+    return GraphDigest(f"{hashing.of_bytes(both):016x}", in_graph.arrays)
 
 
 def _python_schedules(callbacks: Sequence[Any]) -> Iterator[Any]:

@@ -45,7 +45,7 @@ class Inventory:
         groups = {owner: list(map(backing, group)) for owner, group in owned.items()}
         groups["other"] = [variable for step in traced for variable in _used_by(step)]
         self.variables = {"random_state": random_state}
-        seen = {id(random_state), id(guard.is_sound())}
+        seen = {id(random_state), id(guard.all_finite())}
         for owner, group in groups.items():
             new = {id(variable): variable for variable in group if id(variable) not in seen}
             self.variables |= {f"{owner}/{place}": each for place, each in enumerate(new.values())}

@@ -12,8 +12,8 @@ import keras
 
 from official.errors import UserError
 from official.internals import keras_hooks
-from official.keras_fit import batches, calls, fitting, overrides
-from official.keras_fit.batches import Data
+from official.keras_fit import calls, fitting, overrides
+from official.keras_fit.epochs import Data, split_off
 from official.keras_fit.sources import is_source
 from official.keras_fit.tracing import Purpose
 
@@ -25,7 +25,7 @@ def fit(model: keras.Model, flags: Mapping[str, Any], **arguments: Any) -> keras
 
     train, held_out = (given.x, given.y, given.sample_weight), given.validation_data
     if given.validation_split and held_out is None:
-        train, held_out = batches.split_off(train, given.validation_split)
+        train, held_out = split_off(train, given.validation_split)
 
     size, steps = given.batch_size, given.steps_per_epoch
     data: dict[Purpose, Any] = {

@@ -7,8 +7,9 @@ import numpy as np
 
 from official.datasets import hashing
 from official.errors import UserError
-from official.keras_fit.batches import Data, SourceReader
+from official.keras_fit.epochs import Data
 from official.keras_fit.source_copies import SourceCopy
+from official.keras_fit.source_reader import SourceReader
 from official.keras_fit.sources import Source, Span, is_source
 from official.keras_fit.tracing import Purpose
 from official.splitting.execution import Sharding

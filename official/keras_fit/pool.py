@@ -11,7 +11,6 @@ import secrets
 import signal
 import socket
 import sys
-import tempfile
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent import futures
@@ -20,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from official import errors
+from official import errors, files
 from official.command import process
 from official.distribute import assembly, launcher, network
 from official.distribute.layout import Layout
@@ -57,8 +56,7 @@ class WorkerPool:
         self._processes: list[int] = []
         self._resources = contextlib.ExitStack()
 
-        private = tempfile.TemporaryDirectory(prefix="samestep-")  # Only this user can enter it.
-        folder = Path(self._resources.enter_context(private))
+        folder = Path(self._resources.enter_context(files.temporary_folder()))
         (folder / "path.json").write_text(json.dumps(list(map(str, sys.path))))
         (folder / "layout.pickle").write_bytes(pickle.dumps(self.layout))
         server = socket.create_server(str(folder / "socket"), family=socket.AF_UNIX)

@@ -29,7 +29,7 @@ from official.splitting import compiler, importing
 from official.splitting.costs import Costs
 from official.splitting.execution import Sharding
 from official.splitting.graph import Function, Tensor
-from official.splitting.layouts import ROWS, WHOLE
+from official.splitting.placements import REPLICATED, ROWS
 
 log = logging.getLogger(__name__)
 
@@ -191,9 +191,9 @@ class OnWorkers:
             for name, spec in step.specs.items()
             if batch_size < 2 or spec.dtype == tf.string or spec.dtype.is_complex
         }
-        layouts = [WHOLE if name in whole_fields else ROWS for name in step.specs]
+        placements = [REPLICATED if name in whole_fields else ROWS for name in step.specs]
         program, costs = compiler.split(
-            graph, layouts, max(batch_size, 1), how, in_groups, step.purpose == "predict"
+            graph, placements, max(batch_size, 1), how, in_groups, step.purpose == "predict"
         )
         self._comment(shards, costs, has_groups)
 

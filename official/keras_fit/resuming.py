@@ -4,7 +4,6 @@ Arrays were compared whole. A dataset can only be read, so a fit notes the rows 
 a hash that does not depend on their order. To resume, the dataset must give those rows again.
 """
 
-import collections
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,31 +12,32 @@ from typing import NamedTuple
 
 import numpy as np
 
-from official.datasets.source import digest
 from official.errors import UserError
 from official.keras_fit import identity
-from official.keras_fit.batches import Epochs, GlobalBatch
-from official.keras_fit.reading import Reading
+from official.keras_fit.batches import GlobalBatch
+from official.keras_fit.epochs import Epochs
+from official.keras_fit.row_digest import RowDigest
 from official.keras_fit.settings import FitSettings
 from official.keras_fit.storage import Position, Storage
 from official.keras_fit.tracing import Purpose
+from official.migrate.v0_3 import fit_data
 
 log = logging.getLogger(__name__)
 
 _RANDOM_DATA = "(or on one that is augmented or sampled at random, without a seed)"
 
 
-class Place(NamedTuple):
+class ResumePoint(NamedTuple):
     """Where training goes on."""
 
     position: Position
     rest_of_epoch: Iterator[GlobalBatch] | None = None  # None at the start of an epoch.
-    reading: Reading | None = None  # The rows of that epoch so far.
+    row_digest: RowDigest | None = None  # The rows of that epoch so far.
 
 
 def catch_up(
     position: Position, storage: Storage, data: Mapping[Purpose, Epochs], settings: FitSettings
-) -> Place:
+) -> ResumePoint:
     """Reads the data up to `position`. It may go back to the start of that epoch instead.
 
     Raises:
@@ -50,14 +50,14 @@ def catch_up(
     if "test" in data:
         reader.pass_over_validations(data["test"])
     if not position.batches:
-        return Place(position)
+        return ResumePoint(position)
     if position.is_epoch_trained:  # Only its validation is left.
         reader.pass_over_epoch(train, position.epoch)
-        return Place(position, iter(()))
+        return ResumePoint(position, iter(()))
 
     batches = train.next_epoch()
     if reader.repeats_trained_batches(train, batches):
-        return Place(position, batches, reader.reading)
+        return ResumePoint(position, batches, reader.row_digest)
     reader.abandon_epoch(train, batches)
     if (start := storage.go_back_to(position.step - position.batches)) is None:
         raise UserError(
@@ -69,7 +69,7 @@ def catch_up(
         f"The data comes in another order than before, so epoch {start.epoch + 1} starts again. "
         "With a seed for its shuffling, a fit resumes in mid-epoch."
     )
-    return Place(start)
+    return ResumePoint(start)
 
 
 def _must_read_all(data: Epochs, settings: FitSettings) -> bool:
@@ -84,7 +84,7 @@ class _Reader:
         self._settings = settings
         self._compares = "data" not in settings.assume_same
         self._has_evidence = False  # Whether a whole epoch has been found the same.
-        self.reading = Reading(keeps_rows=not position.epochs_read)
+        self.row_digest = RowDigest(keeps_rows=not position.epochs_read)
 
     def pass_over_epoch(self, data: Epochs, epoch: int) -> None:
         position = self._position
@@ -95,7 +95,7 @@ class _Reader:
         if compares and before and ((read_all and not data.is_source) or not self._has_evidence):
             may_be_cut_short = position.stop_training and len(position.epochs_read) == 1
             batches = itertools.islice(data.next_epoch(), before[0] if may_be_cut_short else None)
-            self._check(Reading.of(batches).digest() == before, "another dataset")
+            self._check(RowDigest.of(batches).total() == before, "another dataset")
             self._has_evidence = True
         elif compares and self._ends_with_last_batch(epoch):
             self._check(self._is_last_batch(data.next_epoch()), "another dataset")
@@ -106,7 +106,7 @@ class _Reader:
         before = self._position.validation_read
         for number in range(self._position.validations):
             if number == 0 and before and self._compares:
-                now = Reading.of(data.next_epoch()).digest()
+                now = RowDigest.of(data.next_epoch()).total()
                 self._check(now == before, "another dataset to validate on")
             else:
                 data.skip_epoch(read_all=_must_read_all(data, self._settings))
@@ -117,15 +117,15 @@ class _Reader:
         position = self._position
         trained = itertools.islice(batches, position.batches)
         if data.are_arrays or (data.is_source and (self._has_evidence or not self._compares)):
-            self.reading = Reading.restored(position.reading, position.first_rows)
+            self.row_digest = RowDigest.restored(position.reading, position.first_rows)
             _exhaust(trained)
             return True
         if position.last_batch:
-            is_repeated = self._is_last_batch(self.reading.noting(trained))
+            is_repeated = self._is_last_batch(self.row_digest.noting(trained))
             self._check(is_repeated or not self._compares, "another dataset")
             return is_repeated
-        _exhaust(self.reading.noting(trained))
-        is_repeated = self.reading.digest() == position.reading
+        _exhaust(self.row_digest.noting(trained))
+        is_repeated = self.row_digest.total() == position.reading
         self._check(is_repeated or not data.is_source, "another source")  # It has no other order.
         return is_repeated
 
@@ -138,8 +138,8 @@ class _Reader:
                 advice="Give its shuffling a seed, or use a new model_dir.",
             )
         if self._compares and not self._has_evidence:  # The trained rows must at least be in it.
-            _exhaust(self.reading.noting(rest))
-            trained, now = position.first_rows, self.reading.rows()
+            _exhaust(self.row_digest.noting(rest))
+            trained, now = position.first_rows, self.row_digest.rows()
             if not isinstance(trained, np.ndarray) or now is None:
                 raise self._refusal("another dataset")
             self._check(bool(np.isin(trained, now).all()), "another dataset")
@@ -154,8 +154,7 @@ class _Reader:
         return bool(position.last_batch) and not position.batches and epoch == position.epoch - 1
 
     def _is_last_batch(self, batches: Iterable[GlobalBatch]) -> bool:
-        last = collections.deque(batches, maxlen=1)
-        return bool(last) and digest(last[0].fields.values()) == self._position.last_batch
+        return fit_data.ends_with((batch.fields for batch in batches), self._position.last_batch)
 
     def _check(self, is_same: bool, what: str) -> None:
         if not is_same:

@@ -50,7 +50,7 @@ class SourceCopy(Source):
             raise UserError(
                 "The source has a random generator of its own, so its examples would depend on "
                 "the number of workers.",
-                advice="Draw from `np.random`, `random` or `torch`, which are seeded for each "
+                advice="Seeding from `np.random`, `random` or `torch`, which are seeded for each "
                 "example.",
             )
 

@@ -142,7 +142,11 @@ def _stack(examples: Sequence[Any]) -> Any:
             f"The examples of the source are not all alike ({error}).",
             advice="Resize or pad them to one shape.",
         ) from None
-    return stacked.astype(keras.config.floatx()) if stacked.dtype.kind == "f" else stacked
+    return in_floatx(stacked)
+
+
+def in_floatx(array: np.ndarray) -> np.ndarray:
+    return array.astype(keras.config.floatx(), copy=False) if array.dtype.kind == "f" else array
 
 
 def _as_weights(weights: np.ndarray | None) -> np.ndarray | None:

@@ -14,7 +14,7 @@ from official import stored
 from official.datasets import hashing
 from official.engine import state
 from official.errors import UserError
-from official.keras_fit.reading import Digest
+from official.keras_fit.row_digest import RowSum
 from official.migrate.v0_3 import fit_variables
 from official.run import checkpoints
 from official.run.checkpoints import Checkpoints
@@ -34,12 +34,12 @@ class Position:
     logs: dict[str, Any] = dataclasses.field(default_factory=dict)  # Of the last batch or epoch.
     stop_training: bool = False
     is_epoch_trained: bool = False  # Whether that epoch lacks only its validation and callbacks.
-    # Of a dataset, as `Reading.digest` gives them: each trained epoch by its number, the first
+    # Of a dataset, as `RowDigest.total` gives them: each trained epoch by its number, the first
     # validation, and the batches of the epoch under way.
-    epochs_read: dict[str, Digest] = dataclasses.field(default_factory=dict)
-    validation_read: Digest | None = None
-    reading: Digest | None = None
-    first_rows: Any = None  # In the first epoch, `Reading.rows` of those batches.
+    epochs_read: dict[str, RowSum] = dataclasses.field(default_factory=dict)
+    validation_read: RowSum | None = None
+    reading: RowSum | None = None
+    first_rows: Any = None  # In the first epoch, `RowDigest.rows` of those batches.
     last_batch: str = ""  # What 0.3.0 has in place of those: a digest of the last batch.
 
 

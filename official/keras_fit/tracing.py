@@ -30,7 +30,7 @@ class Result:
     """What a step has given."""
 
     returned: Any  # As the model's step returns it, in arrays.
-    is_sound: bool  # If not, its loss or gradient was not finite, and it has changed nothing.
+    all_finite: bool  # If not, its loss or gradient was not finite, and it has changed nothing.
     gradients: dict[str, np.ndarray]  # Only for `audit`.
 
 
@@ -74,7 +74,7 @@ class TracedStep:
         self._structure = structure
         self._settings = settings
         self._random_state = random_state
-        guard.is_sound()  # It must not be made inside the function.
+        guard.all_finite()  # It must not be made inside the function.
         function = tf.function(self._step, autograph=False)
         with explaining(model, purpose), self._arithmetic():
             self.function = function.get_concrete_function(*specs.values())
@@ -92,12 +92,12 @@ class TracedStep:
         return any(node.attr["is_training"].b for node in norms)
 
     def result(self, outputs: Sequence[np.ndarray]) -> Result:
-        is_sound, *scalars = outputs[0]
+        all_finite, *scalars = outputs[0]
         leaves: list[Any] = list(outputs[1:])
         for (place, dtype), scalar in zip(self._scalars.items(), scalars, strict=True):
             leaves.insert(place, dtype(scalar))
         returned, gradients = self._outputs.unflatten(leaves)
-        return Result(returned, bool(is_sound), gradients)
+        return Result(returned, bool(all_finite), gradients)
 
     def _step(self, *fields: tf.Tensor) -> list[tf.Tensor]:
         data = batches.unpack(self._structure, dict(zip(self.specs, fields, strict=True)))
@@ -134,8 +134,8 @@ class TracedStep:
         }
         scalars = [tensors[place] for place in self._scalars]
         others = [tensor for place, tensor in enumerate(tensors) if place not in self._scalars]
-        is_sound = guard.is_sound().read_value() if self.purpose == "train" else True
-        return [tf.stack([tf.cast(each, tf.float64) for each in (is_sound, *scalars)]), *others]
+        all_finite = guard.all_finite().read_value() if self.purpose == "train" else True
+        return [tf.stack([tf.cast(each, tf.float64) for each in (all_finite, *scalars)]), *others]
 
     @contextlib.contextmanager
     def _arithmetic(self) -> Iterator[None]:

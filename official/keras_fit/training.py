@@ -14,20 +14,20 @@ from official.errors import RunError, Stopped, UserError
 from official.internals import keras_hooks
 from official.keras_fit.audit import Audit
 from official.keras_fit.driver import Driver, InputFailed, Logs, Numbered
-from official.keras_fit.reading import Reading
-from official.keras_fit.resuming import Place
+from official.keras_fit.resuming import ResumePoint
+from official.keras_fit.row_digest import RowDigest
 from official.keras_fit.storage import Storage
 
 log = logging.getLogger(__name__)
 
 
 class Training:
-    """Trains from a place, whose position it moves.
+    """Trains from a resume point, whose position it moves.
 
     Args:
         driver: It runs the batches.
         callbacks: With a `History` among them.
-        place: That of a new fit, or what `resuming.catch_up` has returned.
+        resume_point: That of a new fit, or what `resuming.catch_up` has returned.
         storage: What the checkpoints hold, or None if nothing is saved.
         saver: Writes them. It is None just if `storage` is.
         validation_freq: As for Keras.
@@ -38,7 +38,7 @@ class Training:
         self,
         driver: Driver,
         callbacks: keras.callbacks.CallbackList,
-        place: Place,
+        resume_point: ResumePoint,
         storage: Storage | None,
         saver: Saver | None,
         validation_freq: int | Collection[int],
@@ -50,8 +50,8 @@ class Training:
         self._weights = driver.weights
         self._data = driver.data["train"]
         self._callbacks = callbacks
-        self._position = place.position
-        self._rest_of_epoch = place.rest_of_epoch
+        self._position = resume_point.position
+        self._rest_of_epoch = resume_point.rest_of_epoch
         self._storage = storage
         self._saver = saver
         self._validation_freq = validation_freq
@@ -59,7 +59,7 @@ class Training:
         self._audit = Audit(self._model, self._settings) if self._settings.audit else None
         # A resume compares a dataset with the rows that it has given.
         self._notes_rows = storage is not None and not self._data.are_arrays
-        self._reading = place.reading or self._new_reading()
+        self._row_digest = resume_point.row_digest or self._new_row_digest()
         self._overdue_step: int | None = None  # The one to save because of the time.
 
     def run(self, epochs: int) -> None:
@@ -86,7 +86,7 @@ class Training:
             self._train_epoch()
             if self._has_reached_limit() and position.batches != self._data.steps_per_epoch:
                 break
-            self._end_reading()
+            self._end_row_digest()
             self._save()  # Whatever fails in the validation or a callback must not cost the epoch.
             logs = dict(position.logs)
             if self._validation_is_due():
@@ -130,17 +130,17 @@ class Training:
         if self._notes_rows and not position.step:  # The first epoch too may be done again.
             self._save(even_untrained=True)
 
-    def _new_reading(self) -> Reading:
-        return Reading(keeps_rows=not self._position.epochs_read)
+    def _new_row_digest(self) -> RowDigest:
+        return RowDigest(keeps_rows=not self._position.epochs_read)
 
-    def _end_reading(self) -> None:
+    def _end_row_digest(self) -> None:
         position = self._position
         # An epoch that a callback has cut short counts only for want of a whole one.
         is_of_use = not (self._model.stop_training and position.epochs_read)
         if self._notes_rows and is_of_use and not position.is_epoch_trained:
-            position.epochs_read[str(position.epoch)] = self._reading.digest()
+            position.epochs_read[str(position.epoch)] = self._row_digest.total()
         position.is_epoch_trained = True
-        self._reading = self._new_reading()
+        self._row_digest = self._new_row_digest()
 
     def _train_epoch(self) -> None:
         position, optimizer = self._position, self._model.optimizer
@@ -164,7 +164,7 @@ class Training:
         try:
             for batch, logs, result in steps:
                 if self._notes_rows:
-                    self._reading.add(batch)
+                    self._row_digest.add(batch)
                 position.logs = logs
                 position.batches += 1
                 position.step += 1
@@ -205,11 +205,11 @@ class Training:
     def validate(self, callbacks: keras.callbacks.CallbackList) -> Logs:
         position, data = self._position, self._driver.data["test"]
         is_noted = self._storage and not (data.are_arrays or position.validations)
-        reading = Reading() if is_noted else None
-        logs = self._validate_through(lambda **_: self._driver.test(callbacks, reading))
+        row_digest = RowDigest() if is_noted else None
+        logs = self._validate_through(lambda **_: self._driver.test(callbacks, row_digest))
         self._stop_if_asked()  # A resume starts with this validation again.
-        if reading and not self._model.stop_evaluating:
-            position.validation_read = reading.digest()
+        if row_digest and not self._model.stop_evaluating:
+            position.validation_read = row_digest.total()
         return logs
 
     def is_chosen_by_validation(self) -> bool:
@@ -252,8 +252,8 @@ class Training:
         if not (self._storage and self._saver and (position.step or even_untrained)):
             return
         if self._notes_rows:
-            position.reading = self._reading.digest()
-            position.first_rows = self._reading.rows()
+            position.reading = self._row_digest.total()
+            position.first_rows = self._row_digest.rows()
         position.last_batch = ""
         position.stop_training = bool(self._model.stop_training)
         keeps_epoch_start = self._notes_rows

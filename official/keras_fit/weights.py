@@ -16,7 +16,7 @@ class Copies(Protocol):
     """The workers' variables, by their numbers."""
 
     def read(self, numbers: list[int], compares: bool) -> Mapping[int, np.ndarray]:
-        """After the steps that have been ordered. With `compares`, the replicas must agree."""
+        """After the steps in flight. With `compares`, the replicas must agree."""
 
     def assign(self, values: Mapping[int, np.ndarray]) -> None: ...
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from official.splitting import pieces
 from official.splitting.graph import Op, Tensor
-from official.splitting.layouts import PARTS, ROWS, WHOLE, Cut
+from official.splitting.placements import PARTIAL, REPLICATED, ROWS, Sharded
 from official.splitting.splitter import Splitter
 
 
@@ -22,7 +22,7 @@ class BatchNorms:
     def __init__(self, in_groups: bool) -> None:
         self._in_groups = in_groups
         # For each op that was split: its cut, and what its gradient needs of the forward pass.
-        self._saved: dict[Op | None, tuple[Cut, list[Tensor]]] = {}
+        self._saved: dict[Op | None, tuple[Sharded, list[Tensor]]] = {}
         self.composites = {
             "FusedBatchNormV3": self._forward,
             "FusedBatchNormGradV3": self._backward,
@@ -30,7 +30,7 @@ class BatchNorms:
 
     def _forward(self, splitter: Splitter, op: Op) -> bool:
         images, scale, offset = op.inputs[:3]
-        cut = splitter.layout_of(images)
+        cut = splitter.placement_of(images)
         if images in splitter.with_rows and images.static[0] == splitter.options.batch_size:
             cut = ROWS
         is_usual = (
@@ -38,19 +38,19 @@ class BatchNorms:
             and op.attribute("data_format").s == b"NHWC"
             and op.attribute("exponential_avg_factor").f == 1
         )
-        if splitter.is_inner or not (is_usual and isinstance(cut, Cut) and cut.axis == 0):
+        if splitter.is_inner or not (is_usual and isinstance(cut, Sharded) and cut.axis == 0):
             return False
         inputs = [
             splitter.get(images, cut),
-            splitter.get(scale, WHOLE),
-            splitter.get(offset, WHOLE),
+            splitter.get(scale, REPLICATED),
+            splitter.get(offset, REPLICATED),
         ]
         epsilon = op.attribute("epsilon").f
-        piece, vector = images.held_as(cut), scale.held_as(WHOLE)
-        parts = scale.held_as(PARTS)
+        piece, vector = images.held_as(cut), scale.held_as(REPLICATED)
+        parts = scale.held_as(PARTIAL)
 
         if self._in_groups:
-            opaque = Tensor(tf.float32, tf.TensorShape(None), layout=PARTS)
+            opaque = Tensor(tf.float32, tf.TensorShape(None), placement=PARTIAL)
             snippet = functools.partial(_normalize_group, epsilon=epsilon)
             like = [piece, parts, parts, *[opaque] * 3]
             outputs, mean, variance, *saved = splitter.call(
@@ -59,7 +59,7 @@ class BatchNorms:
         else:
             snippet = functools.partial(_moments, epsilon=epsilon)
             sums = splitter.call(snippet, [splitter.shard, *inputs], [parts, parts])
-            totals = [splitter.convert(each, WHOLE) for each in sums]
+            totals = [splitter.convert(each, REPLICATED) for each in sums]
             snippet = functools.partial(_normalize, epsilon=epsilon)
             like = [piece, vector, vector, vector]
             results = splitter.call(snippet, [splitter.shard, *inputs, *totals], like)
@@ -74,16 +74,16 @@ class BatchNorms:
         if reserved.op not in self._saved:
             return False
         cut, saved = self._saved[reserved.op]
-        of_outputs, whole_scale = splitter.get(gradient, cut), splitter.get(scale, WHOLE)
+        of_outputs, whole_scale = splitter.get(gradient, cut), splitter.get(scale, REPLICATED)
         forward = [splitter.get(images, cut), whole_scale, *saved]
         epsilon = op.attribute("epsilon").f
-        piece, parts = images.held_as(cut), scale.held_as(PARTS)
+        piece, parts = images.held_as(cut), scale.held_as(PARTIAL)
 
         snippet = functools.partial(_gradients, epsilon=epsilon, is_training=self._in_groups)
         inputs = [splitter.shard, of_outputs, *forward]
         of_images, of_scale, of_offset = splitter.call(snippet, inputs, [piece, parts, parts])
         if not self._in_groups:
-            of_scale, of_offset = (splitter.convert(t, WHOLE) for t in (of_scale, of_offset))
+            of_scale, of_offset = (splitter.convert(t, REPLICATED) for t in (of_scale, of_offset))
             snippet = functools.partial(_add_gradient_through_moments, epsilon=epsilon)
             inputs = [splitter.shard, of_images, *forward, of_scale, of_offset]
             [of_images] = splitter.call(snippet, inputs, [piece])

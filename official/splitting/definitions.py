@@ -77,8 +77,8 @@ class Library:
         return node
 
     def _compiled_call(self, op: Op) -> Any:
-        inputs = [tensor.held_as(tensor.layout) for tensor in op.inputs]
-        outputs = [tensor.held_as(tensor.layout) for tensor in op.outputs]
+        inputs = [tensor.held_as(tensor.placement) for tensor in op.inputs]
+        outputs = [tensor.held_as(tensor.placement) for tensor in op.outputs]
         alone = dataclasses.replace(op, inputs=inputs, outputs=outputs, needs_xla=False)
         name = self.add(Function(inputs, [alone], outputs), op.type, _XlaMustCompile=True)
         return new_node(

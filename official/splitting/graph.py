@@ -1,20 +1,20 @@
 """A graph that is quick to build and to change. It has no control edges: its ops are in order."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from official.splitting.layouts import WHOLE, Cut, Layout
+from official.splitting.placements import REPLICATED, Placement, Sharded
 
 Shape = tuple[int | None, ...]
 
 
 @dataclasses.dataclass(eq=False)
 class Tensor:
-    """Its shapes are those of the whole tensor, whatever its layout.
+    """Its shapes are those of the whole tensor, whatever its placement.
 
     Attributes:
         static: What is known of its shape in every batch.
@@ -28,20 +28,20 @@ class Tensor:
     static: tf.TensorShape
     shape: Shape | None = None
     op: "Op | None" = None
-    layout: Layout = WHOLE
+    placement: Placement = REPLICATED
     value: np.ndarray | None = None
 
-    def held_as(self, layout: Layout) -> "Tensor":
+    def held_as(self, placement: Placement) -> "Tensor":
         """A new tensor of the same type and shape."""
-        return Tensor(self.dtype, self.static, self.shape, layout=layout)
+        return Tensor(self.dtype, self.static, self.shape, placement=placement)
 
     @property
     def piece_shape(self) -> tf.TensorShape:
         """What is known of the shape on a shard."""
-        if not isinstance(self.layout, Cut) or not self.static.rank:
+        if not isinstance(self.placement, Sharded) or not self.static.rank:
             return self.static
         sizes = self.static.as_list()
-        sizes[self.layout.axis] = None
+        sizes[self.placement.axis] = None
         return tf.TensorShape(sizes)
 
 
@@ -77,6 +77,10 @@ class Op:
     def type(self) -> str:
         return str(self.node.op)
 
+    @property
+    def is_random(self) -> bool:
+        return "Random" in self.type
+
     def attribute(self, name: str) -> Any:
         """The `AttrValue`. A missing one is empty."""
         return self.node.attr[name] if name in self.node.attr else tf.compat.v1.AttrValue()
@@ -94,13 +98,6 @@ class Function:
     ops: list[Op]  # Each comes after those whose results or writes it must see.
     outputs: list[Tensor]
 
-    def all_ops(self) -> Iterator[Op]:
-        """With those in its loops and branches."""
-        for op in self.ops:
-            yield op
-            for body in op.bodies.values():
-                yield from body.all_ops()
-
     def pruned(self) -> "Function":
         """Without the ops that nothing needs."""
         needed = {tensor.op for tensor in self.outputs}
@@ -115,7 +112,7 @@ class Function:
         copies = dict(zip(self.inputs, inputs, strict=True))
         ops = []
         for op in self.ops:
-            outputs = [tensor.held_as(WHOLE) for tensor in op.outputs]
+            outputs = [tensor.held_as(REPLICATED) for tensor in op.outputs]
             ops.append(Op(op.node, [copies[tensor] for tensor in op.inputs], outputs))
             copies.update(zip(op.outputs, outputs, strict=True))
         return Function(list(inputs), ops, [copies[tensor] for tensor in self.outputs])

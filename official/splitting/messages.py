@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from official.splitting import pieces, shapes
 from official.splitting.graph import Op, Shape, Tensor, new_node
-from official.splitting.layouts import PARTS
+from official.splitting.placements import PARTIAL
 
 # Of a vector, unless one tensor is larger. The first travel while the next are computed.
 _MOST_VALUES = 1 << 22
@@ -53,7 +53,7 @@ def _pack(reductions: Sequence[Op], dtype: tf.DType) -> Packed:
     packing = pieces.instantiate(functools.partial(_join, dtype=dtype, fixed=fixed), parts)
     part, *varying_shapes = packing.outputs
     length = None if None in fixed else sum(map(shapes.size, fixed))
-    part.static, part.layout = tf.TensorShape([length]), PARTS
+    part.static, part.placement = tf.TensorShape([length]), PARTIAL
     for op in packing.ops:
         op.on_shards = op.type != "Const"
 

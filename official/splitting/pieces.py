@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from official.splitting import importing
 from official.splitting.graph import Function, Tensor
-from official.splitting.layouts import Cut
+from official.splitting.placements import Sharded
 
 Snippet = functools.partial[Any]
 
@@ -84,16 +84,16 @@ def element_shape(shard: tf.Tensor, tensors: tf.Tensor, *, axis: int, dtype: tf.
     return _global_shape(shard, local, axis)
 
 
-# From one layout to another
+# From one placement to another
 
 
-def cut_out(shard: tf.Tensor, whole: tf.Tensor, *, cut: Cut) -> tf.Tensor:
+def cut_out(shard: tf.Tensor, whole: tf.Tensor, *, cut: Sharded) -> tf.Tensor:
     by_row = _by_row(whole, cut, rows=shard[2])
     piece = by_row[:, shard[0] : shard[0] + shard[1]]
     return tf.reshape(piece, local_shape(shard, tf.shape(whole), axis=cut.axis))
 
 
-def pad_with_zeros(shard: tf.Tensor, piece: tf.Tensor, *, cut: Cut) -> tf.Tensor:
+def pad_with_zeros(shard: tf.Tensor, piece: tf.Tensor, *, cut: Sharded) -> tf.Tensor:
     """Turns a cut tensor into parts. So gathering is an all-reduce, as all strategies have."""
     first, rows, batch = tf.unstack(shard, 3)
     if not piece.dtype.is_floating:
@@ -102,7 +102,7 @@ def pad_with_zeros(shard: tf.Tensor, piece: tf.Tensor, *, cut: Cut) -> tf.Tensor
     return tf.reshape(padded, _global_shape(shard, tf.shape(piece), cut.axis))
 
 
-def _by_row(tensor: tf.Tensor, cut: Cut, rows: tf.Tensor) -> tf.Tensor:
+def _by_row(tensor: tf.Tensor, cut: Sharded, rows: tf.Tensor) -> tf.Tensor:
     """[all that comes before the rows, rows, all that comes after]"""
     shape = tf.shape(tensor)
     before = tf.reduce_prod(shape[: cut.axis]) * cut.blocks
@@ -132,7 +132,7 @@ def part_of_mean(shard: tf.Tensor, piece: tf.Tensor, axes: tf.Tensor, *, keeps: 
 
 
 def checked_reshape(
-    shard: tf.Tensor, piece: tf.Tensor, shape: tf.Tensor, *, before: Cut, after: Cut
+    shard: tf.Tensor, piece: tf.Tensor, shape: tf.Tensor, *, before: Sharded, after: Sharded
 ) -> tf.Tensor:
     """For sizes that vary. It asserts that the rows end up where they did in the example batch."""
     reshaped = tf.reshape(piece, local_shape(shard, shape, axis=after.axis))

@@ -1,4 +1,4 @@
-"""What a rule is: given the layout of one of an op's tensors, it plans those of the others."""
+"""What a rule is: given the placement of one of an op's tensors, it plans those of the others."""
 
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
@@ -8,15 +8,15 @@ import numpy as np
 
 from official.splitting import shapes
 from official.splitting.graph import Op, Tensor
-from official.splitting.layouts import PARTS, WHOLE, Cut, Layout
 from official.splitting.pieces import Snippet
+from official.splitting.placements import PARTIAL, REPLICATED, Placement, Sharded
 
 
 class Lead(NamedTuple):
     """The tensor of an op that is cut, or is to be."""
 
     position: int  # Among the op's inputs, and then its outputs.
-    cut: Cut
+    cut: Sharded
     batch_size: int
 
 
@@ -27,15 +27,15 @@ class LocalShape(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class OpPlan:
     """How an op runs on each shard. With `instead`, that is called in its place."""
 
-    inputs: Sequence[Layout | LocalShape]
-    outputs: Sequence[Layout]
+    inputs: Sequence[Placement | LocalShape]
+    outputs: Sequence[Placement]
     instead: Snippet | None = None
 
 
-Rule = Callable[[Op, Lead], Plan | None]
+Rule = Callable[[Op, Lead], OpPlan | None]
 RULES: dict[str, Rule] = {}
 
 
@@ -43,7 +43,7 @@ class Unknown(Exception):
     """A rule needs a shape or a value that depends on the data. The op then has no plan."""
 
 
-def plan_for(op: Op, lead: Lead) -> Plan | None:
+def plan_for(op: Op, lead: Lead) -> OpPlan | None:
     try:
         return RULES[op.type](op, lead) if op.type in RULES else None
     except Unknown:
@@ -102,7 +102,7 @@ class Equation(NamedTuple):
     outputs: Sequence[Labels]
     sums: bool = False
 
-    def plan(self, op: Op, lead: Lead) -> Plan | None:
+    def plan(self, op: Op, lead: Lead) -> OpPlan | None:
         inputs = [*self.inputs, *[()] * (len(op.inputs) - len(self.inputs))]
         leading = [*inputs, *self.outputs][lead.position]
         if isinstance(leading, SizesOf) or lead.cut.axis >= len(leading):
@@ -114,16 +114,18 @@ class Equation(NamedTuple):
         if not self.sums and not all(label in labels for labels in self.outputs):
             return None
 
-        def layout(labels: Labels, otherwise: Layout) -> Layout:
+        def placement(labels: Labels, otherwise: Placement) -> Placement:
             return lead.cut.along(list(labels).index(label)) if label in labels else otherwise
 
-        def need(labels: Labels | SizesOf) -> Layout | LocalShape:
+        def need(labels: Labels | SizesOf) -> Placement | LocalShape:
             if not isinstance(labels, SizesOf):
-                return layout(labels, WHOLE)
-            found = layout(labels.labels, WHOLE)
-            return LocalShape(found.axis) if isinstance(found, Cut) else WHOLE
+                return placement(labels, REPLICATED)
+            found = placement(labels.labels, REPLICATED)
+            return LocalShape(found.axis) if isinstance(found, Sharded) else REPLICATED
 
-        return Plan(list(map(need, inputs)), [layout(labels, PARTS) for labels in self.outputs])
+        return OpPlan(
+            list(map(need, inputs)), [placement(labels, PARTIAL) for labels in self.outputs]
+        )
 
 
 def equation(op_types: str) -> Callable[[Callable[[Op], Equation]], Callable[[Op], Equation]]:

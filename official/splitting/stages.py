@@ -14,7 +14,7 @@ import tensorflow as tf
 from official.splitting import messages
 from official.splitting.definitions import Library
 from official.splitting.graph import Function, Op, Tensor, predecessors
-from official.splitting.layouts import WHOLE
+from official.splitting.placements import REPLICATED
 from official.splitting.program import Message, Program, Stage
 from official.splitting.splitter import ALL_REDUCE
 
@@ -38,9 +38,7 @@ class Tuning:
 
 def draws(op: Op) -> bool:
     """XLA would draw other random numbers than TensorFlow, so it must not compile such an op."""
-    return "Random" in op.type or any(
-        draws(each) for body in op.bodies.values() for each in body.ops
-    )
+    return op.is_random or any(draws(each) for body in op.bodies.values() for each in body.ops)
 
 
 def as_program(graph: Function, tuning: Tuning) -> Program:
@@ -84,7 +82,7 @@ def as_program(graph: Function, tuning: Tuning) -> Program:
         inputs=[numbers[tensor] for tensor in inputs],
         shard=numbers[shard],
         outputs=[numbers[tensor] for tensor in graph.outputs],
-        in_rows=[numbers[t] for t in (*inputs, *graph.outputs) if t.layout is not WHOLE],
+        in_rows=[numbers[t] for t in (*inputs, *graph.outputs) if t.placement is not REPLICATED],
     )
 
 

@@ -6,8 +6,8 @@ import pytest
 from keras import layers
 
 from official import api
-from official.splitting import compiler
 from tests.fitting import own_steps
+from tests.splitting.support import counting
 
 pytestmark = pytest.mark.slow
 BATCH, WORKERS = 24, 2
@@ -55,14 +55,13 @@ def gan():
 
 
 @pytest.mark.parametrize("make", [convolutional, transformer, recurrent, gan])
-def test_each_worker_does_its_share_of_the_multiplications(make, two, monkeypatch):
-    found, split = [], compiler.split
-    monkeypatch.setattr(compiler, "split", lambda *a: found.append(split(*a)) or found[-1])
+def test_each_worker_does_its_share_of_the_multiplications(make, two):
     model, batches, most_values = make()
-    api.fit(model, (batch for batch in batches), verbose=0, **two)
+    with counting() as found:
+        api.fit(model, (batch for batch in batches), verbose=0, **two)
     assert len(found) == len(batches)
-    for _, costs in found:
-        whole = costs.shared_multiplications + costs.repeated_multiplications
-        each = costs.shared_multiplications / WORKERS + costs.repeated_multiplications
-        assert 0 < each <= 1.15 * whole / WORKERS, costs
-        assert costs.largest_sent <= most_values, costs
+    for counts in found:
+        whole = counts.shared_multiplications + counts.repeated_multiplications
+        each = counts.shared_multiplications / WORKERS + counts.repeated_multiplications
+        assert 0 < each <= 1.15 * whole / WORKERS, counts
+        assert counts.largest_sent <= most_values, counts

@@ -1,16 +1,59 @@
 """Runs a function of a batch whole, and split over shards in this process."""
 
+import collections
+import contextlib
+from typing import NamedTuple
+from unittest import mock
+
 import keras
 import numpy as np
 import tensorflow as tf
 
 from official.distribute.process_group import ProcessGroup
 from official.internals import graph_hooks
-from official.splitting import compiler, importing
+from official.splitting import compiler, costs, importing
 from official.splitting.execution import DistributedRun, Sharding
 from official.splitting.graph import Tensor
-from official.splitting.layouts import ROWS
+from official.splitting.placements import ROWS
+from official.splitting.shapes import size
+from official.splitting.splitter import ALL_REDUCE
 from official.splitting.stages import Tuning
+
+
+def all_ops(graph):
+    """With those in its loops and branches."""
+    for op in graph.ops:
+        yield op
+        for body in op.bodies.values():
+            yield from all_ops(body)
+
+
+def multiplications(op):
+    inner = [multiplications(each) for body in op.bodies.values() for each in body.ops]
+    return costs._trips(op) * sum(inner) if inner else costs._multiplications(op)
+
+
+@contextlib.contextmanager
+def counting():
+    """Yields a list that gets the counts of each graph that is split meanwhile."""
+    found, estimate = [], costs.of
+
+    def count(graph, with_rows):
+        products = collections.Counter()
+        for op in graph.ops:
+            products[op.on_shards] += multiplications(op.source) if op.source else 0
+        sent = [size(op.inputs[0].shape) for op in graph.ops if op.type == ALL_REDUCE]
+        found.append(Counts(products[True], products[False], max(sent, default=0)))
+        return estimate(graph, with_rows)
+
+    with mock.patch.object(costs, "of", count):
+        yield found
+
+
+class Counts(NamedTuple):
+    shared_multiplications: int  # In products and convolutions, over all shards.
+    repeated_multiplications: int  # On each replica.
+    largest_sent: int  # The values of the largest tensor that is all-reduced.
 
 
 class Split:
@@ -34,9 +77,11 @@ class Split:
         inputs += [Tensor(c.dtype, c.shape, shapes.get(id(c), tuple(c.shape))) for c in captured]
         self.graph = importing.read(self.whole.graph, inputs).pruned()
         groups = tuning.pop("groups", False)
-        self.program, self.costs = compiler.split(
-            self.graph, [ROWS] * len(arrays), bounds[-1], Tuning(**tuning), groups
-        )
+        with counting() as counts:
+            self.program, self.costs = compiler.split(
+                self.graph, [ROWS] * len(arrays), bounds[-1], Tuning(**tuning), groups
+            )
+        [self.counts] = counts
         for content in self.program.functions:
             graph_hooks.add_function(graph_hooks.FunctionDef.FromString(content))
         self._sharding = Sharding(bounds, 1, ordered, is_serial=tuning.get("recomputes", False))

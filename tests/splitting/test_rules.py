@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 from official.splitting import plans
-from tests.splitting.support import Split, with_gradients
+from tests.splitting.support import Split, all_ops, with_gradients
 
 B = 7  # No other size is a multiple of it.
 BOUNDS = [0, 3, 4, 7]
@@ -304,8 +304,8 @@ def split(name, varying):
 @pytest.mark.parametrize("name", [*CASES, *IN_BLOCKS])
 def test_an_op_with_a_rule_runs_on_its_shard(name):
     split(name, False).assert_as_whole([images()])
-    assert split(name, False).costs.repeated_multiplications == 0
-    assert split(name, False).costs.largest_sent <= 24
+    assert split(name, False).counts.repeated_multiplications == 0
+    assert split(name, False).counts.largest_sent <= 24
 
 
 @pytest.mark.parametrize("name", GATHERING)
@@ -379,7 +379,7 @@ def test_xla_changes_no_random_numbers():
 
 
 def test_every_rule_is_tried():
-    tried = {op.type for name in CASES | IN_BLOCKS for op in split(name, False).graph.all_ops()}
+    tried = {op.type for name in CASES | IN_BLOCKS for op in all_ops(split(name, False).graph)}
     assert sorted(plans.RULES.keys() - tried) == []
 
 

@@ -8,12 +8,12 @@ import tensorflow as tf
 
 from official.splitting import pieces, shapes
 from official.splitting.graph import Op, Tensor
-from official.splitting.layouts import PARTS, ROWS, WHOLE
+from official.splitting.placements import PARTIAL, REPLICATED, ROWS
 from official.splitting.plans import (
     Equation,
     Labels,
     Lead,
-    Plan,
+    OpPlan,
     axes_in,
     equation,
     labels_but,
@@ -39,9 +39,9 @@ LINEAR = {
     Round Rsqrt RsqrtGrad Selu SeluGrad Sigmoid SigmoidGrad Sign Sin Sinh Snapshot Softplus
     SoftplusGrad Softsign SoftsignGrad Sqrt SqrtGrad Square Tan Tanh TanhGrad ZerosLike Bucketize
 """)
-def all_alike(op: Op, lead: Lead) -> Plan:
+def all_alike(op: Op, lead: Lead) -> OpPlan:
     """All of its tensors have one shape."""
-    return Plan([lead.cut] * len(op.inputs), [lead.cut] * len(op.outputs))
+    return OpPlan([lead.cut] * len(op.inputs), [lead.cut] * len(op.outputs))
 
 
 @equation("""
@@ -78,9 +78,9 @@ equation("All Any ArgMax ArgMin Max Min Prod")(functools.partial(_reduction, sum
 
 
 @rule("Mean")
-def mean(op: Op, lead: Lead) -> Plan | None:
+def mean(op: Op, lead: Lead) -> OpPlan | None:
     plan = _reduction(op, sums=op.inputs[0].dtype.is_floating).plan(op, lead)
-    if plan and plan.outputs == [PARTS]:
+    if plan and plan.outputs == [PARTIAL]:
         weighted = functools.partial(pieces.part_of_mean, keeps=op.attribute("keep_dims").b)
         return dataclasses.replace(plan, instead=weighted)
     return plan
@@ -133,9 +133,11 @@ def product(op: Op) -> Equation:
 
 
 @rule("StatelessRandomNormalV2 StatelessRandomUniformV2")
-def random_numbers(op: Op, lead: Lead) -> Plan | None:
+def random_numbers(op: Op, lead: Lead) -> OpPlan | None:
     dtype, algorithm = op.outputs[0].dtype, shapes.value_of(op.inputs[3])
     is_threefry = algorithm is not None and algorithm == tf.random.Algorithm.THREEFRY.value
     if lead.position != len(op.inputs) or lead.cut != ROWS or dtype == tf.float64 or is_threefry:
         return None
-    return Plan([WHOLE] * 4, [ROWS], functools.partial(pieces.draw, op_type=op.type, dtype=dtype))
+    return OpPlan(
+        [REPLICATED] * 4, [ROWS], functools.partial(pieces.draw, op_type=op.type, dtype=dtype)
+    )

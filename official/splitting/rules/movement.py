@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from official.splitting import pieces, shapes
 from official.splitting.graph import Op, Tensor
-from official.splitting.layouts import WHOLE, Cut
+from official.splitting.placements import REPLICATED, Sharded
 from official.splitting.plans import (
     Equation,
     Lead,
     LocalShape,
-    Plan,
+    OpPlan,
     SizesOf,
     axes_in,
     equation,
@@ -28,7 +28,7 @@ from official.splitting.rules.arithmetic import broadcast_labels
 
 
 @rule("Reshape")
-def reshape(op: Op, lead: Lead) -> Plan | None:
+def reshape(op: Op, lead: Lead) -> OpPlan | None:
     source, result = op.inputs[0], op.outputs[0]
     if lead.position == 0:
         before, after = lead.cut, _same_rows(source, lead, result)
@@ -37,12 +37,12 @@ def reshape(op: Op, lead: Lead) -> Plan | None:
     if lead.position == 1 or before is None or after is None:
         return None
     if source.static.is_fully_defined() and result.static.is_fully_defined():
-        return Plan([before, LocalShape(after.axis)], [after])
+        return OpPlan([before, LocalShape(after.axis)], [after])
     checked = functools.partial(pieces.checked_reshape, before=before, after=after)
-    return Plan([before, WHOLE], [after], checked)
+    return OpPlan([before, REPLICATED], [after], checked)
 
 
-def _same_rows(known: Tensor, lead: Lead, other: Tensor) -> Cut | None:
+def _same_rows(known: Tensor, lead: Lead, other: Tensor) -> Sharded | None:
     """The cut of `other` that holds the same elements, in the order in which they lie in memory."""
     runs = math.prod(sizes(known)[: lead.cut.axis]) * lead.cut.blocks  # Through the batch.
     for axis, size in enumerate(sizes(other)):
@@ -51,13 +51,13 @@ def _same_rows(known: Tensor, lead: Lead, other: Tensor) -> Cut | None:
             # A length that varies cannot become a number of blocks.
             fronts = known.static[: lead.cut.axis], other.static[:axis]
             is_fixed = all(front.is_fully_defined() for front in fronts)
-            return Cut(axis, blocks) if is_fixed or blocks == lead.cut.blocks else None
+            return Sharded(axis, blocks) if is_fixed or blocks == lead.cut.blocks else None
     return None
 
 
 @rule("EnsureShape")
-def ensure_shape(op: Op, lead: Lead) -> Plan:
-    return Plan([lead.cut], [lead.cut], functools.partial(pieces.unchanged))
+def ensure_shape(op: Op, lead: Lead) -> OpPlan:
+    return OpPlan([lead.cut], [lead.cut], functools.partial(pieces.unchanged))
 
 
 @equation("ExpandDims")
@@ -67,7 +67,7 @@ def expand_dims(op: Op) -> Equation:
 
 
 @rule("Squeeze")
-def squeeze(op: Op, lead: Lead) -> Plan | None:
+def squeeze(op: Op, lead: Lead) -> OpPlan | None:
     source = op.inputs[0]
     axes = tuple(op.attribute("squeeze_dims").list.i)
     if not axes:
@@ -100,19 +100,19 @@ def broadcast_to(op: Op) -> Equation:
 
 
 @rule("Tile")
-def tile(op: Op, lead: Lead) -> Plan | None:
+def tile(op: Op, lead: Lead) -> OpPlan | None:
     axis, source = lead.cut.axis, op.inputs[0]
     if lead.position == 1:
         return None
     copies = value(op.inputs[1])[axis]
     if lead.position > 0 and sizes(source)[axis] == 1:
-        return Plan([WHOLE, LocalShape(axis)], [lead.cut])
+        return OpPlan([REPLICATED, LocalShape(axis)], [lead.cut])
     is_certain = _is_literal(op.inputs[1]) or _holds_at_any_length(
         source, axis, op.outputs[0], axis
     )
     if not (is_certain and copies) or (lead.position > 0 and copies > 1):
         return None
-    return Plan([lead.cut, WHOLE], [Cut(axis, lead.cut.blocks * copies)])
+    return OpPlan([lead.cut, REPLICATED], [Sharded(axis, lead.cut.blocks * copies)])
 
 
 @equation("MirrorPad MirrorPadGrad Pad PadV2")
@@ -154,48 +154,48 @@ def stack(op: Op) -> Equation:
 
 
 @rule("ConcatV2")
-def concatenate(op: Op, lead: Lead) -> Plan | None:
+def concatenate(op: Op, lead: Lead) -> OpPlan | None:
     *parts, axis = op.inputs
     if lead.position == len(parts):
         return None
     if axes_in(axis, parts[0]) != [lead.cut.axis]:
-        return Plan([*[lead.cut] * len(parts), WHOLE], [lead.cut])
+        return OpPlan([*[lead.cut] * len(parts), REPLICATED], [lead.cut])
     cuts = _in_blocks([*parts, *op.outputs], [*op.inputs, *op.outputs][lead.position], lead.cut)
-    return Plan([*cuts[:-1], WHOLE], cuts[-1:]) if cuts else None
+    return OpPlan([*cuts[:-1], REPLICATED], cuts[-1:]) if cuts else None
 
 
 @rule("Split SplitV")
-def split(op: Op, lead: Lead) -> Plan | None:
+def split(op: Op, lead: Lead) -> OpPlan | None:
     position = int(op.type == "Split")
     source, axis = op.inputs[position], op.inputs[0 if position else 2]
     if lead.position != position:
         return None
-    inputs = [lead.cut if tensor is source else WHOLE for tensor in op.inputs]
+    inputs = [lead.cut if tensor is source else REPLICATED for tensor in op.inputs]
     if axes_in(axis, source) != [lead.cut.axis]:
-        return Plan(inputs, [lead.cut] * len(op.outputs))
+        return OpPlan(inputs, [lead.cut] * len(op.outputs))
     cuts = _in_blocks(op.outputs, source, lead.cut) if op.type == "Split" else None
-    return Plan(inputs, cuts) if cuts else None
+    return OpPlan(inputs, cuts) if cuts else None
 
 
-def _in_blocks(tensors: list[Tensor], known: Tensor, cut: Cut) -> list[Cut] | None:
+def _in_blocks(tensors: list[Tensor], known: Tensor, cut: Sharded) -> list[Sharded] | None:
     """The cuts of `tensors`, if each has some whole blocks of the size of those of `known`."""
     block = sizes(known)[cut.axis] // cut.blocks
     lengths = [sizes(tensor)[cut.axis] for tensor in tensors]
     is_fixed = all(tensor.static[cut.axis] is not None for tensor in (known, *tensors))
     if not is_fixed or any(not length or length % block for length in lengths):
         return None
-    return [Cut(cut.axis, length // block) for length in lengths]
+    return [Sharded(cut.axis, length // block) for length in lengths]
 
 
 @rule("Slice")
-def slice_(op: Op, lead: Lead) -> Plan | None:
+def slice_(op: Op, lead: Lead) -> OpPlan | None:
     source, axis = op.inputs[0], lead.cut.axis
     if lead.position != 0 or not _holds_at_any_length(source, axis, op.outputs[0], axis):
         return None
     start = value(op.inputs[1])[axis]
     blocks = _blocks_between(start, start + sizes(op.outputs[0])[axis], sizes(source)[axis], lead)
     ends = LocalShape(axis)
-    return Plan([lead.cut, ends, ends], [Cut(axis, blocks)]) if blocks else None
+    return OpPlan([lead.cut, ends, ends], [Sharded(axis, blocks)]) if blocks else None
 
 
 def _blocks_between(start: int, stop: int, length: int, lead: Lead) -> int:
@@ -249,32 +249,32 @@ def _entry(vector: Tensor, index: int) -> int:
 
 
 @rule("StridedSlice")
-def strided_slice(op: Op, lead: Lead) -> Plan | None:
+def strided_slice(op: Op, lead: Lead) -> OpPlan | None:
     shape = sizes(op.inputs[0])
     for axis in _sliced_axes(op, shape):
         if lead.position == 0 and axis.source == lead.cut.axis:
             blocks = _blocks_between(axis.start, axis.stop, shape[axis.source], lead)
-            ends = WHOLE if axis.entry is None else LocalShape(axis.entry)
+            ends = REPLICATED if axis.entry is None else LocalShape(axis.entry)
             holds = _holds_at_any_length(op.inputs[0], axis.source, op.outputs[0], axis.result)
             if blocks and (axis.entry is None or holds):
-                return Plan([lead.cut, ends, ends, WHOLE], [Cut(axis.result, blocks)])
+                return OpPlan([lead.cut, ends, ends, REPLICATED], [Sharded(axis.result, blocks)])
     return None
 
 
 @rule("StridedSliceGrad")
-def strided_slice_gradient(op: Op, lead: Lead) -> Plan | None:
+def strided_slice_gradient(op: Op, lead: Lead) -> OpPlan | None:
     shape = value(op.inputs[0])
     for axis in _sliced_axes(op, shape):
         if lead.position != 4 or axis.result != lead.cut.axis:
             continue
         length = shape[axis.source]
         blocks, rest = divmod(length, sizes(op.inputs[4])[axis.result] // lead.cut.blocks)
-        source = lead._replace(cut=Cut(axis.source, blocks))
+        source = lead._replace(cut=Sharded(axis.source, blocks))
         holds = _holds_at_any_length(op.outputs[0], axis.source, op.inputs[4], axis.result)
         is_aligned = not rest and _blocks_between(axis.start, axis.stop, length, source)
         if is_aligned and (axis.entry is None or holds):
-            ends = WHOLE if axis.entry is None else LocalShape(axis.entry)
-            return Plan([LocalShape(axis.source), ends, ends, WHOLE, lead.cut], [source.cut])
+            ends = REPLICATED if axis.entry is None else LocalShape(axis.entry)
+            return OpPlan([LocalShape(axis.source), ends, ends, REPLICATED, lead.cut], [source.cut])
     return None
 
 

@@ -3,12 +3,12 @@
 import math
 
 from official.splitting.graph import Op
-from official.splitting.layouts import WHOLE, Cut
+from official.splitting.placements import REPLICATED, Sharded
 from official.splitting.plans import (
     Equation,
     Labels,
     Lead,
-    Plan,
+    OpPlan,
     SizesOf,
     equation,
     labels_but,
@@ -80,12 +80,12 @@ def projective_transform(op: Op) -> Equation:
 
 
 @rule("BatchToSpaceND SpaceToBatchND")
-def dilation(op: Op, lead: Lead) -> Plan | None:
+def dilation(op: Op, lead: Lead) -> OpPlan | None:
     """A dilated convolution's batch is the given one, repeated for each offset in a block."""
     if lead.position != 0 or lead.cut.axis != 0:
         return None
     offsets = math.prod(value(op.inputs[1]))
     if op.type == "SpaceToBatchND":
-        return Plan([lead.cut, WHOLE, WHOLE], [Cut(0, lead.cut.blocks * offsets)])
+        return OpPlan([lead.cut, REPLICATED, REPLICATED], [Sharded(0, lead.cut.blocks * offsets)])
     blocks, rest = divmod(lead.cut.blocks, offsets)
-    return None if rest else Plan([lead.cut, WHOLE, WHOLE], [Cut(0, blocks)])
+    return None if rest else OpPlan([lead.cut, REPLICATED, REPLICATED], [Sharded(0, blocks)])

@@ -7,10 +7,10 @@ import numpy as np
 from official.keras_fit.batches import GlobalBatch
 from official.stored import Count
 
-Digest = tuple[Count, str]  # How many batches there were, and the sum of their rows' hashes.
+RowSum = tuple[Count, str]  # How many batches there were, and the sum of their rows' hashes.
 
 
-class Reading:
+class RowDigest:
     """The rows of some batches. It has the sum of their hashes, and with `keeps_rows` each."""
 
     def __init__(self, keeps_rows: bool = False) -> None:
@@ -19,21 +19,21 @@ class Reading:
         self._rows = [np.empty(0, np.uint64)] if keeps_rows else None
 
     @classmethod
-    def of(cls, batches: Iterable[GlobalBatch]) -> "Reading":
-        reading = cls()
+    def of(cls, batches: Iterable[GlobalBatch]) -> "RowDigest":
+        row_digest = cls()
         for batch in batches:
-            reading.add(batch)
-        return reading
+            row_digest.add(batch)
+        return row_digest
 
     @classmethod
-    def restored(cls, digest: Digest | None, rows: object) -> "Reading":
+    def restored(cls, total: RowSum | None, rows: object) -> "RowDigest":
         """One that goes on from what a checkpoint holds."""
-        reading = cls()
-        if digest:
-            reading._batches, reading._sum = digest[0], int(digest[1], 16)
+        row_digest = cls()
+        if total:
+            row_digest._batches, row_digest._sum = total[0], int(total[1], 16)
         if isinstance(rows, np.ndarray):
-            reading._rows = [rows]
-        return reading
+            row_digest._rows = [rows]
+        return row_digest
 
     def add(self, batch: GlobalBatch) -> None:
         hashes = batch.row_hashes()
@@ -47,7 +47,7 @@ class Reading:
             self.add(batch)
             yield batch
 
-    def digest(self) -> Digest:
+    def total(self) -> RowSum:
         return self._batches, f"{self._sum:016x}"
 
     def rows(self) -> np.ndarray | None:

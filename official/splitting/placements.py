@@ -4,13 +4,13 @@ import dataclasses
 import enum
 
 
-class Uncut(enum.Enum):
-    WHOLE = "the same everywhere, as the weights are"
-    PARTS = "a piece for each shard, whose sum is the tensor, as for a weight's gradient"
+class Unsharded(enum.Enum):
+    REPLICATED = "the same everywhere, as the weights are"
+    PARTIAL = "a piece for each shard, whose sum is the tensor, as for a weight's gradient"
 
 
 @dataclasses.dataclass(frozen=True)
-class Cut:
+class Sharded:
     """A piece for each shard, along an axis whose size is a multiple of the batch's.
 
     Attributes:
@@ -22,10 +22,10 @@ class Cut:
     axis: int
     blocks: int = 1
 
-    def along(self, axis: int) -> "Cut":
-        return Cut(axis, self.blocks)
+    def along(self, axis: int) -> "Sharded":
+        return Sharded(axis, self.blocks)
 
 
-Layout = Uncut | Cut
-WHOLE, PARTS = Uncut.WHOLE, Uncut.PARTS
-ROWS = Cut(0)
+Placement = Unsharded | Sharded
+REPLICATED, PARTIAL = Unsharded.REPLICATED, Unsharded.PARTIAL
+ROWS = Sharded(0)
