@@ -2,7 +2,6 @@
 
 import json
 import sys
-import tempfile
 import typing
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any, NoReturn
 
 import cloudpickle
 
-from official import errors
+from official import errors, files
 from official.command import cli
 from official.errors import Stopped, UserError
 from official.run import model_dir
@@ -35,7 +34,7 @@ def run(task: type[Task[Any]], **settings: Any) -> dict[str, Any]:
     if settings.get("model_dir") is None and settings.get("mode", "train") == "train":
         settings["model_dir"] = model_dir.new_name(kind.model)
     arguments = as_arguments(kind, settings)
-    with tempfile.TemporaryDirectory(prefix="samestep-") as folder:  # Only this user can read it.
+    with files.temporary_folder() as folder:
         Path(folder, "path.json").write_text(json.dumps(list(map(str, sys.path))))
         for name, value in (("settings", kind), ("task", task)):
             _send(value, Path(folder, f"{name}.pickle"))

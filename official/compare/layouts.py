@@ -2,11 +2,11 @@
 
 import json
 import os
-import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from official import files
 from official.distribute import cards, launcher
 from official.errors import RunError, UserError, printable
 from official.outputs import timing
@@ -57,7 +57,7 @@ def compare(
 
 
 def _time(module: str, flags: Sequence[str], seconds: float) -> Timing:
-    with tempfile.TemporaryDirectory(prefix="samestep-compare-") as folder:
+    with files.temporary_folder() as folder:
         path = Path(folder, "timing.json")
         request = json.dumps(vars(Request(str(path), time.time(), seconds)))
         command = [*flags, f"--model_dir={folder}/run"]

@@ -7,7 +7,7 @@ from typing import Any
 from official.errors import UserError
 from official.settings.flags import show
 
-from . import data, parting
+from . import data, divergence
 from .runs import Run
 
 Rows = dict[str, list[str]]  # For each label, a cell for each run.
@@ -41,7 +41,7 @@ def describe(runs: Sequence[Run], metric: str) -> str:
     if others:
         lines += ["", f"Beside {first.name},"]
     for run in others:
-        differences = [parting.describe(first, run), *data.differences(first, run)]
+        differences = [divergence.describe(first, run), *data.differences(first, run)]
         lines += [f"  {run.name} {difference}." for difference in differences]
     return "\n".join(lines)
 
@@ -94,7 +94,7 @@ def _speed(runs: Sequence[Run]) -> Rows:
 
 def _time_to_quality(runs: Sequence[Run], metric: str) -> dict[str, Rows]:
     """The goal is the best value that every run has reached."""
-    sign = -1 if metric.startswith("loss") or metric.endswith("error") else 1
+    sign = -1 if metric.startswith("loss") or metric.endswith(("loss", "error")) else 1
 
     def scores(run: Run) -> dict[int, float]:
         values = {record.step: record.metrics[metric] for record in run.curve("eval", metric)}

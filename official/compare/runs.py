@@ -52,11 +52,11 @@ class Run:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        if not files.is_file(folder / "config.json"):
+        if not files.is_file(folder / config.FILE_NAME):
             raise UserError(
                 f"{folder} has no config.json.", advice="Give the --model_dir of each run."
             )
-        run_config = config.read_file(folder / "config.json", advice="Leave it out.")
+        run_config = config.read_file(folder / config.FILE_NAME, advice="Leave it out.")
         results = _read_results(folder / "results.json")
         return cls(
             files.as_given(folder),

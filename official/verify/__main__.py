@@ -5,9 +5,9 @@ the command is wrong.
 """
 
 import argparse
-import tempfile
 from pathlib import Path
 
+from official import files
 from official.distribute import exits
 from official.errors import UserError
 from official.version import version
@@ -53,7 +53,7 @@ def main() -> int:
         return int(not reference.check(arguments.module))
     command = [arguments.module, *arguments.flags]
     planned = trials.plan(command, arguments.strategies, arguments.replicas, who="The verifier")
-    with tempfile.TemporaryDirectory(prefix="samestep-verify-") as scratch:
+    with files.temporary_folder() as scratch:
         verifier = Verifier(planned.module, planned.flags, arguments.steps, Path(scratch))
         verifier.verify(planned.layouts)
         verifier.verify_threads()

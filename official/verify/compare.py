@@ -14,7 +14,7 @@ from .runs import Run
 
 COLUMNS = ("examples", "loss", "metrics", "weights")
 # What rounding may explain when the micro-batches change, in float32.
-_ROUNDING, _METRIC_ROUNDING, _GRADIENT_ROUNDING = 1e-4, 1e-3, 1e-2
+LOSS_ROUNDING, _METRIC_ROUNDING, _GRADIENT_ROUNDING = 1e-4, 1e-3, 1e-2
 _LOOSER_IN_16_BITS = 30
 _COUPLED = (
     "An example's result depends on the others in its micro-batch: batch norm over a "
@@ -70,7 +70,7 @@ def _unlike_figures(
         # Rounding may tip one example of a count.
         is_count = column == "metrics" and reference.steps[1]["counts_only"]
         tipped = 1.5 / theirs["examples"] if is_count else 1e-7
-        rounding = _slack(reference) * (_ROUNDING if column == "loss" else _METRIC_ROUNDING)
+        rounding = _slack(reference) * (LOSS_ROUNDING if column == "loss" else _METRIC_ROUNDING)
         if repr(before) == repr(after) or math.isclose(
             before, after, rel_tol=rounding, abs_tol=tipped
         ):
@@ -85,7 +85,7 @@ def _unlike_figures(
 
 
 def _slack(reference: Run) -> float:
-    return 1 if reference.facts["dtype"] == "fp32" else _LOOSER_IN_16_BITS
+    return 1 if reference.header["dtype"] == "fp32" else _LOOSER_IN_16_BITS
 
 
 def _of_step(

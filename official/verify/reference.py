@@ -5,7 +5,6 @@ import dataclasses
 import importlib.metadata
 import json
 import platform
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -69,7 +68,7 @@ def write(outcomes: Mapping[str, Outcome]) -> None:
 
 def reproduce(module: str) -> Outcome:
     """Does the reference run of `module` on this machine."""
-    with tempfile.TemporaryDirectory(prefix="samestep-verify-") as folder:
+    with files.temporary_folder() as folder:
         flags = [*SHARED_FLAGS.split(), *RUNS[module].split(), f"--model_dir={folder}"]
         status, errors = runs.launch(module, flags)
         if status:

@@ -16,7 +16,7 @@ from typing import Any
 
 from official.arithmetic import ceil_div
 from official.command import process
-from official.run import manifest
+from official.run import config, manifest
 from official.run.checkpoints import Checkpoints
 
 
@@ -27,7 +27,7 @@ class Run:
     folder: Path
     status: int
     error: str
-    facts: dict[str, Any]
+    header: dict[str, Any]  # The first line of its audit.
     steps: dict[int, dict[str, Any]]
     evaluation: dict[str, Any] | None
 
@@ -39,7 +39,7 @@ class Run:
     @property
     def num_micro_batches(self) -> int:
         """In the first step."""
-        return ceil_div(len(self.steps[1]["examples"]), self.facts["micro_batch_size"])
+        return ceil_div(len(self.steps[1]["examples"]), self.header["micro_batch_size"])
 
 
 def run(module: str, flags: Sequence[str], folder: Path, threads: int | None = None) -> Run:
@@ -50,10 +50,10 @@ def run(module: str, flags: Sequence[str], folder: Path, threads: int | None = N
         environment["TF_NUM_INTEROP_THREADS"] = str(threads)
     status, errors = launch(module, flags, environment)
     audit, results = folder / "audit.jsonl", folder / "results.json"
-    facts, *steps = map(json.loads, audit.read_text().splitlines() if audit.exists() else ["{}"])
+    header, *steps = map(json.loads, audit.read_text().splitlines() if audit.exists() else ["{}"])
     evaluation = json.loads(results.read_text())["eval"] if results.exists() else None
     by_number = {step["step"]: step for step in steps}
-    return Run(folder, status, error_message(errors), facts, by_number, evaluation)
+    return Run(folder, status, error_message(errors), header, by_number, evaluation)
 
 
 def launch(
@@ -106,7 +106,7 @@ def _has_call(source: Path, pattern: bytes) -> bool:
 def rewind(source: Run, step: int, folder: Path) -> None:
     """Makes `folder` a copy of the run as it stood at `step`."""
     Checkpoints(folder).folder.mkdir(parents=True)
-    shutil.copy(source.folder / "config.json", folder)
+    shutil.copy(source.folder / config.FILE_NAME, folder)
     if manifest.exists(source.folder):  # A fit has none.
         shutil.copy(source.folder / manifest.FILE_NAME, folder)
     shutil.copy(Checkpoints(source.folder).path(step), Checkpoints(folder).folder)

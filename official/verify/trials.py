@@ -7,10 +7,10 @@ import os
 import shlex
 from collections.abc import Sequence
 
-from official.distribute import cards, launcher
+from official.distribute import cards, launcher, layout
 from official.errors import UserError
 
-STRATEGIES = ("one_device", "mirrored", "multi_worker_mirrored", "horovod")
+STRATEGIES = tuple(name for name in layout.STRATEGIES if name not in ("auto", "off"))
 ONE_DEVICE = ["-ds", "one_device"]
 _OUR_FLAGS = {
     *("num_gpus", "ng", "num_workers", "distribution_strategy", "ds", "worker_hosts"),

@@ -31,7 +31,7 @@ class Verifier:
         self._reference = self._run_reference()
         if self._reference.num_micro_batches < 2:  # All replicas but one would be idle.
             third_of_batch = ceil_div(len(self._reference.steps[1]["examples"]), 3)
-            size = round_up(third_of_batch, self._reference.facts["group_size"])
+            size = round_up(third_of_batch, self._reference.header["group_size"])
             self._flags += ["--micro_batch_size", str(size)]
             self._reference = self._run_reference()
         if self._reference.num_micro_batches < 2:
@@ -40,16 +40,16 @@ class Verifier:
             )
 
     def verify(self, layouts: Mapping[str, Sequence[str]]) -> None:
-        reference, facts = self._reference, self._reference.facts
+        reference, header = self._reference, self._reference.header
         print(
-            f"{self._module}: {len(reference.steps)} steps of {facts['batch_size']} examples in "
-            f"micro-batches of {facts['micro_batch_size']}, against one device\n"
+            f"{self._module}: {len(reference.steps)} steps of {header['batch_size']} examples in "
+            f"micro-batches of {header['micro_batch_size']}, against one device\n"
         )
         _print_row("layout", ["examples", "loss", "metrics", "bits", "after a resume"])
-        if facts.get("micro_batch_is_fixed"):
+        if header.get("micro_batch_is_fixed"):
             _print_row("other micro-batches", ["not tried: their size is part of the recipe"])
         else:
-            self._verify_other_micro_batches(2 * facts["micro_batch_size"])
+            self._verify_other_micro_batches(2 * header["micro_batch_size"])
         for name, flags in layouts.items():
             whole = self._run_again(flags)
             cells = self._judge(name, whole, compare.exactly(reference, whole))
@@ -92,7 +92,7 @@ class Verifier:
         """Names the ops that are not known to be portable. With --portable, that is a finding."""
         unknown, replaced = (", ".join(self._reference.ops(key)) for key in ("unknown", "replaced"))
         sentence = f"These ops are not known to be portable: {unknown}."
-        if unknown and self._reference.facts.get("portable"):
+        if unknown and self._reference.header.get("portable"):
             self.findings.append(sentence)
         elif unknown:
             print(f"\n{sentence} That matters only for --portable.")
@@ -109,7 +109,7 @@ class Verifier:
         differences = compare.up_to_rounding(self._reference, run)
         if (
             self._reference.evaluation
-            and self._reference.facts.get("has_modes", True)
+            and self._reference.header.get("has_modes", True)
             and not run.status
         ):
             last = max(self._reference.steps)

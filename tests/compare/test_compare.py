@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from official.compare import layouts, parting, report
+from official.compare import divergence, layouts, report
 from official.compare.runs import Run
 from official.errors import UserError
 from official.outputs.timing import Timing
@@ -66,6 +66,13 @@ def test_settings_results_speed_and_the_time_to_one_quality():
         report.choose_metric([slow, fast], "dice")
 
 
+def test_a_metric_whose_name_ends_in_loss_is_better_when_lower():
+    write_run("a", [1] * 4, [0.5, 0.2])
+    path = Path("a/metrics.jsonl")
+    path.write_text(path.read_text().replace("accuracy", "box_loss"))
+    assert "To reach box_loss 0.2000" in report.describe([Run.read(path.parent)], "box_loss")
+
+
 @pytest.mark.parametrize(
     ("losses", "weights", "words"),
     [
@@ -91,7 +98,7 @@ def test_settings_results_speed_and_the_time_to_one_quality():
 )
 def test_where_runs_part(losses, weights, words):
     first, other = write_run("first", [3, 2, 1]), write_run("other", losses, weights=weights)
-    assert re.match(words, parting.describe(first, other))
+    assert re.match(words, divergence.describe(first, other))
 
 
 def test_real_runs_agree_across_a_resume_and_part_where_a_setting_changed():
@@ -103,10 +110,10 @@ def test_real_runs_agree_across_a_resume_and_part_where_a_setting_changed():
         run(task, flags, name, "--max_train_steps 3")
         run(task, "--model_dir", name, change)
     whole, resumed, changed = (Run.read(Path(name)) for name in ("whole", "resumed", "changed"))
-    assert parting.describe(whole, resumed).endswith(
+    assert divergence.describe(whole, resumed).endswith(
         "up to 8; its last weights are the same, bit for bit"
     )
-    assert parting.describe(whole, changed).startswith(
+    assert divergence.describe(whole, changed).startswith(
         "is the same up to step 2, and parts at step 6"
     )
 

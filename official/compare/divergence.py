@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from .runs import Record, Run
+from official.verify.compare import LOSS_ROUNDING
 
-ROUNDING = 1e-4  # Losses that differ by less than this part do so by the order of their sums.
+from .runs import Record, Run
 
 
 def describe(first: Run, other: Run) -> str:
@@ -63,7 +63,7 @@ def _differing_metric(a: Record, b: Record) -> str | None:
 
 
 def _is_rounding(a: Record, b: Record) -> bool:
-    return math.isclose(a.metrics["loss"], b.metrics["loss"], rel_tol=ROUNDING)
+    return math.isclose(a.metrics["loss"], b.metrics["loss"], rel_tol=LOSS_ROUNDING)
 
 
 def _show(a: Record, b: Record) -> str:
