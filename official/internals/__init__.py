@@ -36,15 +36,22 @@ def check(hooks: Mapping[ModuleType, Sequence[str]]) -> None:
 @contextlib.contextmanager
 def replaced(owner: Any, **replacements: Callable[..., Any]) -> Iterator[None]:
     """Meanwhile, each of these functions of a class or module is `replacement(stock, ...)`."""
-    with contextlib.ExitStack() as stack:
-        for name, replacement in replacements.items():
-            stock = getattr(owner, name)
-            if name in vars(owner):
-                stack.callback(setattr, owner, name, stock)
-            else:  # It is inherited.
-                stack.callback(delattr, owner, name)
-            setattr(owner, name, _around(stock, replacement))
+    wrapped = {name: _around(getattr(owner, name), each) for name, each in replacements.items()}
+    with setting([(owner, *each) for each in wrapped.items()]):
         yield
+
+
+def setting(attributes: Sequence[tuple[Any, str, Any]]) -> contextlib.ExitStack:
+    """Sets each (owner, name, value) now. They stay so for good, unless the result is closed."""
+    stack = contextlib.ExitStack()
+    for owner, name, value in attributes:
+        stock = getattr(owner, name)
+        if name in vars(owner):
+            stack.callback(setattr, owner, name, stock)
+        else:  # It is inherited.
+            stack.callback(delattr, owner, name)
+        setattr(owner, name, value)
+    return stack
 
 
 def _around(stock: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:

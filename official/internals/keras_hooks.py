@@ -103,10 +103,7 @@ def unscaled_losses() -> Iterator[None]:
         return value
 
     names = ("scale_loss_for_distribution", "unscale_loss_for_distribution")
-    with contextlib.ExitStack() as stack:
-        for name in names:
-            stack.callback(setattr, keras_loss, name, getattr(keras_loss, name))
-            setattr(keras_loss, name, unchanged)
+    with internals.setting([(keras_loss, name, unchanged) for name in names]):
         yield
 
 

@@ -51,7 +51,7 @@ stock_add_n: Callable[..., tf.Tensor] = gen_math_ops.add_n
 
 def replacing_add_n(add_n: Callable[..., tf.Tensor]) -> contextlib.ExitStack:
     """Has `tf.add_n`, and TensorFlow's own sums of gradients, call `add_n(inputs, name)`."""
-    return _setting([(gen_math_ops, "add_n", add_n), (tf.raw_ops, "AddN", add_n)])
+    return internals.setting([(gen_math_ops, "add_n", add_n), (tf.raw_ops, "AddN", add_n)])
 
 
 stock_erfc: Callable[..., tf.Tensor] = gen_math_ops.erfc
@@ -60,16 +60,7 @@ stock_erfc: Callable[..., tf.Tensor] = gen_math_ops.erfc
 def replacing_math(**functions: Callable[..., tf.Tensor]) -> contextlib.ExitStack:
     """Has `tf.math.NAME`, and TensorFlow's own uses of it, call `function(x, name)`."""
     modules = (gen_math_ops, math_ops, tf.math, tf.compat.v1.math, tf.compat.v1)
-    return _setting([(module, *each) for each in functions.items() for module in modules])
-
-
-def _setting(attributes: Sequence[tuple[Any, str, Any]]) -> contextlib.ExitStack:
-    """Sets them now. They stay so for good, unless the result is closed."""
-    stack = contextlib.ExitStack()
-    for module, name, value in attributes:
-        stack.callback(setattr, module, name, getattr(module, name))
-        setattr(module, name, value)
-    return stack
+    return internals.setting([(module, *each) for each in functions.items() for module in modules])
 
 
 @contextlib.contextmanager
