@@ -14,11 +14,13 @@ import numpy as np
 import tensorflow as tf
 
 _DEPTH = 12  # Properties may make new objects without end.
-_CHANGED_BY_TRAINING = (
+# Training changes these, or they have no value.
+_LEFT_OUT = (
     keras.Optimizer,
     keras.Metric,
     keras.callbacks.History,
     keras.Variable,
+    keras.KerasTensor,
     tf.Variable,
 )
 
@@ -48,8 +50,10 @@ def _describe(value: Any, names: set[str], path: tuple[int, ...]) -> Any:
             return None
         case None | str() | bytes() | types.BuiltinFunctionType() | types.MethodWrapperType():
             return None
-        case numbers.Real() | np.ndarray() | tf.Tensor():
-            return None if tf.is_symbolic_tensor(value) else np.asarray(value).tolist()
+        case _ if isinstance(value, _LEFT_OUT) or tf.is_symbolic_tensor(value):
+            return None
+        case _ if isinstance(value, numbers.Real) or hasattr(type(value), "__array__"):
+            return np.asarray(value).tolist()
         case Mapping():
             return [inner(key, value[key]) for key in sorted(value, key=str)]
         case list() | tuple() | range():
@@ -73,8 +77,6 @@ def _describe(value: Any, names: set[str], path: tuple[int, ...]) -> Any:
         case types.MethodType():
             is_opaque = not path and _is_of_a_library(value.__func__)
             return inner(value.__func__, value.__self__, is_opaque and _settings(value.__self__))
-        case _ if isinstance(value, _CHANGED_BY_TRAINING):
-            return None
     # The code of a library's schedule is not read, so all of its settings count.
     is_schedule = callable(value) and not isinstance(value, keras.Layer)
     attributes = _settings(value) if is_schedule and _is_of_a_library(type(value)) else {}
@@ -84,7 +86,7 @@ def _describe(value: Any, names: set[str], path: tuple[int, ...]) -> Any:
     return [
         [name, str(part) if isinstance(part, str | enum.Enum) else inner(part)]
         for name, part in sorted(attributes.items())
-        if not isinstance(part, _CHANGED_BY_TRAINING)  # A model has no history at first.
+        if not isinstance(part, _LEFT_OUT)  # A model has no history at first.
     ]
 
 

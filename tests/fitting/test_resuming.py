@@ -8,6 +8,7 @@ import os
 import signal
 from pathlib import Path
 
+import absl.flags
 import keras
 import numpy as np
 import pytest
@@ -119,6 +120,13 @@ class Decay:
         return self._rate**epoch
 
 
+def absl_flags(decay):
+    values = absl.flags.FlagValues()
+    absl.flags.DEFINE_float("decay", decay, "", flag_values=values)
+    values.mark_as_parsed()
+    return values
+
+
 def decayed(args, epoch):
     return args.decay**epoch
 
@@ -141,6 +149,7 @@ def decayed(args, epoch):
         lambda rate: reading("f(args, epoch)", f=decayed, args=argparse.Namespace(decay=rate)),
         lambda rate: functools.partial(decayed, argparse.Namespace(decay=rate)),
         lambda rate: reading("model.rate", model=layers.Dropout(rate)),
+        lambda rate: reading("FLAGS.decay", FLAGS=absl_flags(rate)),
         lambda rate: functools.cache(lambda epoch: rate),
     ],
 )
