@@ -1,6 +1,5 @@
 """Sources of inputs `x` and targets `y`, from arrays or from files."""
 
-import functools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from official.datasets import file_hashes, folders, hashing
-from official.datasets.entries import Entries
+from official.datasets.entries import Entries, cached
 from official.datasets.source import ArraySource, Example, Source, digest
 from official.errors import UserError
 
@@ -71,11 +70,8 @@ class _Files(Source):
     def fingerprint(self) -> str:
         return digest([self._targets.fingerprint(), *map(os.path.basename, self._paths)])
 
+    @cached
     def manifest_entries(self) -> Entries:
-        return self._manifest_entries
-
-    @functools.cached_property
-    def _manifest_entries(self) -> Entries:
         paths = list(map(str, self._paths))
         are_images = all(path.lower().endswith(folders.IMAGE_SUFFIXES) for path in paths)
         targets = hashing.as_text(self._targets.manifest_entries().hashes)

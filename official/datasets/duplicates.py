@@ -11,7 +11,7 @@ import numpy as np
 import scipy.sparse
 import scipy.sparse.csgraph
 
-from official.datasets import folders, hashing
+from official.datasets import folders, hashing, split_names
 from official.datasets.entries import Entries
 
 NONE = -1
@@ -75,7 +75,7 @@ def _picture(path: str) -> str:
     if _ROBOFLOW_MARK in path:
         # Its versions may lie in the folders of different splits.
         *parents, name = path.rpartition(_ROBOFLOW_MARK)[0].split("/")
-        return "/".join([*(parent for parent in parents if not folders.is_split(parent)), name])
+        return "/".join([*(parent for parent in parents if not split_names.is_split(parent)), name])
     if path.endswith(")"):  # The slices of a stack are different pictures.
         return _SUFFIX_BEFORE_PAGE.sub("", path)
     stem, _, suffix = path.rpartition(".")

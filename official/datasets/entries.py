@@ -1,8 +1,9 @@
 """What a run's manifest says of each example, in columns."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
-from typing import Literal
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal, TypeVar
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from official.datasets import hashing
 __all__ = ["Entries"]
 
 Kind = Literal["files", "images", "rows", "opaque"]
+S = TypeVar("S")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +80,19 @@ class Entries:
 
     def _columns(self) -> tuple[np.ndarray, ...]:
         return self.names, self.hashes, self.labels, self.groups
+
+
+def cached(manifest_entries: Callable[[S], Entries]) -> Callable[[S], Entries]:
+    """Has a source make its entries once, since that hashes all its data."""
+
+    @functools.wraps(manifest_entries)
+    def method(source: S) -> Entries:
+        if "_cached_entries" not in vars(source):
+            vars(source)["_cached_entries"] = manifest_entries(source)
+        entries: Entries = vars(source)["_cached_entries"]
+        return entries
+
+    return method
 
 
 def text_column(texts: Iterable[str]) -> np.ndarray:

@@ -12,7 +12,7 @@ UPRIGHT = 1
 UNREADABLE = -1  # The metadata is damaged or unusual, and is left to Pillow.
 _ABSENT = 0
 
-_ORIENTATION_TAG = 0x0112
+ORIENTATION_TAG = 0x0112
 _SHORT = 3  # The type of an unsigned 16-bit value.
 _ENTRY_BYTES = 12  # A tag and its type in 2 bytes each, then a count and a value in 4 each.
 _XMP_ORIENTATION = r'\C*?tiff:Orientation(?:="|>)([0-9])\C*'
@@ -34,9 +34,13 @@ def orientation(exif: tf.Tensor, xmp: tf.Tensor) -> tf.Tensor:
     return tf.cond(tagged == _ABSENT, lambda: _from_xmp(xmp), lambda: tagged)
 
 
+def swaps_sides(orientation: int | tf.Tensor) -> bool | tf.Tensor:
+    return orientation >= _FIRST_TRANSPOSED
+
+
 def upright_size(stored_size: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
     """Turns int32 [height, width] upright. The same swap takes an upright size to a stored one."""
-    return tf.where(orientation >= _FIRST_TRANSPOSED, stored_size[::-1], stored_size)
+    return tf.where(swaps_sides(orientation), stored_size[::-1], stored_size)
 
 
 def stored_window(window: Window, image_size: tf.Tensor, orientation: tf.Tensor) -> Window:
@@ -50,7 +54,7 @@ def turn_upright(pixels: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
 
     def turn() -> tf.Tensor:
         flips_rows, flips_columns = tf.unstack(tf.gather(_FLIPS, orientation - 1))
-        is_transposed = orientation >= _FIRST_TRANSPOSED
+        is_transposed = swaps_sides(orientation)
         swapped = tf.cond(is_transposed, lambda: tf.transpose(pixels, [1, 0, 2]), lambda: pixels)
         flipped = tf.cond(flips_rows, lambda: _reverse_rows(swapped), lambda: swapped)
         return tf.cond(flips_columns, lambda: tf.reverse(flipped, [1]), lambda: flipped)
@@ -84,7 +88,7 @@ def _from_exif(exif: tf.Tensor) -> tf.Tensor:
 
     def look_up() -> tf.Tensor:
         entries = tf.reshape(shorts(entries_start, num_entries * _ENTRY_BYTES // 2), [-1, 6])
-        matches = tf.where(entries[:, 0] == _ORIENTATION_TAG)[:, 0]
+        matches = tf.where(entries[:, 0] == ORIENTATION_TAG)[:, 0]
         is_absent = tf.size(matches) == 0
         return tf.cond(is_absent, lambda: tf.constant(_ABSENT), lambda: value(entries[matches[0]]))
 

@@ -4,18 +4,16 @@ import logging
 import os
 import re
 import unicodedata
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
 
 from official import files
+from official.datasets import split_names
 from official.errors import UserError
 
 __all__ = ["existing", "files_in", "folders_in", "images_below"]
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 IMAGE_SUFFIXES = (
     ".jpg",
@@ -31,8 +29,6 @@ IMAGE_SUFFIXES = (
     ".pgm",
     ".avif",
 )
-TRAIN_NAMES = ("train", "training")
-EVAL_NAMES = ("val", "valid", "validation", "test")  # The first that exists is used.
 CONTACT_SHEET = "contact_sheet.png"  # Every run has one, and may lie inside its data folder.
 _RUN_FILES = (  # Those that would pass for images or for tables.
     *(CONTACT_SHEET, "confusion_matrix.png", "confusion_matrix_best.png"),
@@ -40,15 +36,7 @@ _RUN_FILES = (  # Those that would pass for images or for tables.
     *("scores_by_example.csv", "scores_by_example_best.csv"),
     *("metrics.jsonl", "audit.jsonl"),
 )
-_SYNONYMS = {
-    "training": "train",
-    "testing": "test",
-    "eval": "validation",
-    "evaluation": "validation",
-}
-_JOINED_NOUN = re.compile(r"(data|dataset|set|images)$")  # As in "TrainDataset" and "testset".
-_ABBREVIATIONS = {"-TR": "train", "-TE": "test"}  # As in "DUTS-TR".
-_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", *_RUN_FILES}
+_SKIPPED_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", *_RUN_FILES}
 
 
 def existing(path: str | Path, flag: str = "--data_dir") -> Path:
@@ -95,52 +83,10 @@ def is_own(path: str | Path, root: Path) -> bool:
     return False
 
 
-def words(name: str) -> list[str]:
-    """The words and numbers of a name or a path: "instances_val2017" has "val" and "2017"."""
-    return re.findall(r"[a-z]+|\d+", name.lower())
-
-
-def split_named(name: str) -> str | None:
-    """Returns "train", one of `EVAL_NAMES`, or None if a name has no such word."""
-    bare_words = (_JOINED_NOUN.sub("", word) for word in words(name))
-    present = {_SYNONYMS.get(word, word) for word in bare_words}
-    named = (split for split in ("train", *EVAL_NAMES) if split in present)
-    return next(named, _ABBREVIATIONS.get(name[-3:]))
-
-
-def is_split(name: str) -> bool:
-    """Whether a whole name is that of a split, such as "train" or "Validation"."""
-    return name.lower() in TRAIN_NAMES + EVAL_NAMES
-
-
 def natural_order(name: str) -> list[str | int]:
     """A sort key that puts slice 2 before slice 10."""
     parts = re.split("([0-9]{1,100})", name)  # Text and numbers alternate, and text comes first.
     return [int(part) if index % 2 else part for index, part in enumerate(parts)]
-
-
-def by_use(by_split: Mapping[str | None, T]) -> dict[str, T]:
-    """Chooses, among the results of `split_named`, what to train on and what to evaluate on."""
-    preferences = {"train": ("train", None), "eval": EVAL_NAMES}
-    best = {use: [s for s in splits if s in by_split][:1] for use, splits in preferences.items()}
-    return {use: by_split[split] for use, splits in best.items() for split in splits}
-
-
-def needed(by_use: Mapping[str, T], eval_only: bool) -> dict[str, T]:
-    """Those of the results of `by_use` that must be read, the training split first."""
-    uses = ["eval"] if eval_only and "eval" in by_use else ["train", "eval"]
-    return {use: by_use[use] for use in uses if use in by_use}
-
-
-def only_used(by_split: Mapping[str | None, T]) -> dict[str | None, T]:
-    """The splits that `by_use` chooses, under their own names."""
-    chosen = by_use({split: split for split in by_split})
-    return {split: by_split[split] for split in chosen.values()}
-
-
-def has_only_test(splits: Container[str | None]) -> bool:
-    """Whether `by_use` would evaluate on a test split, given these results of `split_named`."""
-    return next((name for name in EVAL_NAMES if name in splits), None) == "test"
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -161,7 +107,7 @@ def nested(folder: Path) -> Iterator[Path]:
     while files.is_dir(folder):
         yield folder
         inner = folders_in(folder)
-        if len(inner) != 1 or is_split(inner[0].name):
+        if len(inner) != 1 or split_names.is_split(inner[0].name):
             return
         folder = inner[0]
 
@@ -195,11 +141,11 @@ def input_files(inputs: Path, suffixes: tuple[str, ...]) -> list[Path]:
 
 
 def scan(folder: str | Path) -> tuple[list[files.Entry], int]:
-    """Returns the entries by name, and how many more are hidden or litter."""
+    """Returns the entries by name, and how many more are hidden or left by tools."""
     entries = files.scan(folder)
     # Office marks an open file with one whose name starts with "~$".
     visible = [entry for entry in entries if not entry.name.startswith((".", "~$"))]
-    kept = [entry for entry in visible if entry.name.lower() not in _LITTER]
+    kept = [entry for entry in visible if entry.name.lower() not in _SKIPPED_NAMES]
     return sorted(kept, key=lambda entry: plain(entry.name)), len(entries) - len(kept)
 
 

@@ -19,10 +19,8 @@ from official.errors import FIX_OR_REMOVE, UserError
 __all__ = ["decode_rgb", "decode_without_python", "load_rgb", "read", "read_rgb"]
 
 MAX_PIXELS = 100_000_000
-UPRIGHT = exif.UPRIGHT
 OUTLIERS = 0.001  # This fraction of an image's values, at either end, may be hot or dead pixels.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
-_ORIENTATION = 0x0112
 _BMP_SIDES, _BMP_DEPTH = 18, 28  # Their places in the file.
 File = str | bytes | Path
 ReadContent = Callable[[File, bytes], np.ndarray]  # As `read_rgb`, given a name and the bytes.
@@ -67,17 +65,13 @@ def orientation_of(image: Image.Image) -> int:
     """The EXIF orientation that is still to be applied, from the header alone."""
     # Pillow decodes a whole PNG to look for EXIF at its end, and turns a TIFF by itself.
     has_tag = image.format != "TIFF" and ("exif" in image.info or "xmp" in image.info)
-    orientation = image.getexif().get(_ORIENTATION, UPRIGHT) if has_tag else UPRIGHT
-    return int(orientation) if orientation in range(2, 9) else UPRIGHT
-
-
-def swaps_sides(orientation: int) -> bool:
-    return orientation >= 5
+    orientation = image.getexif().get(exif.ORIENTATION_TAG, 0) if has_tag else 0
+    return int(orientation) if orientation in range(2, 9) else exif.UPRIGHT
 
 
 def upright_size(image: Image.Image) -> tuple[int, int]:
     """The height and width that a viewer shows, from the header alone."""
-    is_swapped = swaps_sides(orientation_of(image))
+    is_swapped = exif.swaps_sides(orientation_of(image))
     return (image.width, image.height) if is_swapped else (image.height, image.width)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from official import files
-from official.datasets import folder_flags, folders, progress
+from official.datasets import folder_flags, folders, progress, split_names
 
 __all__ = ["Account", "Listing"]
 
@@ -100,13 +100,13 @@ class Listing:
 
     def split_of(self, path: str | Path) -> str | None:
         """The last split that a path names, so that training_data/val is for evaluation."""
-        splits = map(folders.split_named, reversed(self.relative(path).split(os.sep)))
+        splits = map(split_names.split_named, reversed(self.relative(path).split(os.sep)))
         return next(filter(None, splits), None)
 
     def split_of_file(self, path: Path) -> str | None:
         """`split_of` for a file that a flag names. Outside the folder, only its own name counts."""
         is_inside = path.is_relative_to(self.root)
-        return self.split_of(path) if is_inside else folders.split_named(path.name)
+        return self.split_of(path) if is_inside else split_names.split_named(path.name)
 
     def account(
         self, format: str, used: Mapping[str, Sequence[Paths]], also_used: Paths = ()

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from official.datasets import hashing
-from official.datasets.entries import Entries
+from official.datasets.entries import Entries, cached
 from official.errors import UserError
 
 __all__ = ["ArraySource", "Batch", "Example", "Source", "digest", "on_host"]
@@ -127,11 +127,8 @@ class ArraySource(Source):
     def fingerprint(self) -> str:
         return self._fingerprint
 
+    @cached
     def manifest_entries(self) -> Entries:
-        return self._manifest_entries
-
-    @functools.cached_property
-    def _manifest_entries(self) -> Entries:
         """An image is known by its pixels. Other data is known by all but its "label"."""
         arrays = self._arrays
         has_images = "image" in arrays and arrays["image"].ndim > 2

@@ -11,7 +11,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Generic
 
-from official.datasets import folders
+from official.datasets import split_names
 from official.datasets.formats import accounting, name_lists, split_lists
 from official.datasets.formats.image_records import A, Reading, Record
 from official.datasets.listing import Account, Listing
@@ -55,7 +55,7 @@ def assemble(
     by_split = collections.defaultdict(list)
     for record in lists.apply(records, skip_bad_files):
         by_split[record.split].append(record)
-    splits = folders.needed(folders.by_use(by_split), eval_only)
+    splits = split_names.needed(split_names.by_use(by_split), eval_only)
 
     for of_split in splits.values():
         _check_one_record_an_image(of_split)
@@ -71,7 +71,7 @@ def assemble(
         understood = set(files_of(records)) - set(files_of(unplaced))
         set_aside = {*understood, *reading.passed_over, *lists.passed_over} - set(lists.in_doubt)
         accounting.check(account, set_aside, _splits_not_needed(by_split, eval_only), how_to_use)
-    return Assembled(splits, folders.has_only_test(by_split), account)
+    return Assembled(splits, split_names.has_only_test(by_split), account)
 
 
 def files_of(records: Sequence[Record[A]]) -> list[str]:
@@ -146,17 +146,17 @@ def _do_folders_divide(
     if any(map(name_lists.split_listed_by, names)):
         return True
     others = {_folder_of(record) for record in records} - named
-    other_words = {tuple(folders.words(listing.relative(folder))) for folder in others}
+    other_words = {tuple(split_names.words(listing.relative(folder))) for folder in others}
     for folder in named:
-        words = folders.words(listing.relative(folder))
-        if tuple(word for word in words if not folders.split_named(word)) in other_words:
+        words = split_names.words(listing.relative(folder))
+        if tuple(word for word in words if not split_names.split_named(word)) in other_words:
             return True
     for name in sorted(names) if not has_lists else ():
-        words = list(filter(str.isalpha, folders.words(name)))
-        if any(map(folders.split_named, words[:1] + words[-1:])):
+        words = list(filter(str.isalpha, split_names.words(name)))
+        if any(map(split_names.split_named, words[:1] + words[-1:])):
             raise UserError(
                 f"The folder {name} in {listing.root} could be a split, or one like the others.",
-                advice=f"Call it {folders.split_named(name)}, or take that word out of its name.",
+                advice=f"Call it {split_names.split_named(name)}, or rename it without that word.",
             )
     log.warning(
         f"{min(named)} is read as a folder like the others. If it is a split, call it train, val "
@@ -170,10 +170,10 @@ def _folder_of(record: Record[A]) -> str:
 
 
 def _splits_not_needed(by_split: Mapping[str | None, object], eval_only: bool) -> set[str]:
-    evaluated = next((name for name in folders.EVAL_NAMES if name in by_split), None)
+    evaluated = next((name for name in split_names.EVAL_NAMES if name in by_split), None)
     if evaluated is None:
         return set()
-    less_preferred = set(folders.EVAL_NAMES[folders.EVAL_NAMES.index(evaluated) + 1 :])
+    less_preferred = set(split_names.EVAL_NAMES[split_names.EVAL_NAMES.index(evaluated) + 1 :])
     return less_preferred | {"train"} if eval_only else less_preferred
 
 

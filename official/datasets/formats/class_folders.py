@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from official.datasets import folders
+from official.datasets import folders, split_names
 from official.datasets.formats import class_splits, mask_names
 from official.datasets.formats.class_splits import Names, Splits
 from official.datasets.formats.image_records import Reading, Record
@@ -72,7 +72,7 @@ class Layout(NamedTuple):
         return Reading(FORMAT, records, states_all_splits=True)
 
     def splits(self) -> Splits:
-        by_use = folders.by_use(self.by_split)
+        by_use = split_names.by_use(self.by_split)
         made = {use: class_splits.from_files(*of_use) for use, of_use in by_use.items()}
         splits = {use: split for use, split in made.items() if split}
         return class_splits.marking_test(splits, self.by_split)
@@ -106,7 +106,7 @@ def find(listing: Listing, class_depth: int | None = None) -> ClassFolders:
 def layout(listing: Listing, class_depth: int | None) -> Layout:
     root, tree = _innermost(listing.root, _tree(listing))
     parts_by_split, unlabelled = _splits_above(root, tree)
-    parts_by_split = folders.only_used(parts_by_split)
+    parts_by_split = split_names.only_used(parts_by_split)
     trees = {split: _joined(root, parts) for split, parts in parts_by_split.items()}
     trees = trees or _splits_inside(root, tree)
     reasons = [] if trees else [_rejection_reason(tree)]
@@ -114,7 +114,7 @@ def layout(listing: Listing, class_depth: int | None) -> Layout:
     doubts = list(map(_doubt_of_parts, split_folders))
 
     by_split, warnings, copies = {}, list[str](), []
-    for split, (folder, of_split) in folders.only_used(trees or {None: (root, tree)}).items():
+    for split, (folder, of_split) in split_names.only_used(trees or {None: (root, tree)}).items():
         if classes := _by_class(of_split, class_depth, warnings):
             by_split[split] = folder, classes
         if class_depth is not None:
@@ -195,7 +195,7 @@ def _innermost(root: Path, tree: Tree) -> tuple[Path, Tree]:
     """Goes down while one folder, which is no split and no class, holds all the others."""
     while len(children := _children(tree)) == 1:
         [(name, inner)] = children.items()
-        if folders.is_split(name) or not _children(inner):
+        if split_names.is_split(name) or not _children(inner):
             break
         root, tree = root / name, inner
     return root, tree
@@ -206,7 +206,7 @@ def _splits_above(root: Path, tree: Tree) -> tuple[dict[str | None, Parts], Path
     by_split: dict[str | None, Parts] = {}
     flat = []
     children = _children(tree)
-    for name in sorted(filter(folders.split_named, children), key=len):
+    for name in sorted(filter(split_names.split_named, children), key=len):
         folder, inner = root / name, children[name]
         # An archive may have been unpacked into its own folder, and Kaggle adds "images".
         while len(below := _children(inner)) == 1:
@@ -215,19 +215,19 @@ def _splits_above(root: Path, tree: Tree) -> tuple[dict[str | None, Parts], Path
                 break
             folder, inner = folder / only, below[only]
         if below:
-            by_split.setdefault(folders.split_named(name), {})[name] = folder, inner
-        elif folders.split_named(name) not in ("train", "test"):  # Tests often have no labels.
+            by_split.setdefault(split_names.split_named(name), {})[name] = folder, inner
+        elif split_names.split_named(name) not in ("train", "test"):  # Tests often have no labels.
             flat.append(folder)
     return by_split, flat[0] if by_split and flat else None
 
 
 def _splits_inside(root: Path, tree: Tree) -> TreeBySplit:
     in_classes = {parts: paths for parts, paths in tree.items() if parts}
-    if not all(len(parts) > 1 and folders.is_split(parts[1]) for parts in in_classes):
+    if not all(len(parts) > 1 and split_names.is_split(parts[1]) for parts in in_classes):
         return {}
     by_split: TreeBySplit = {}
     for (class_name, split_name, *below), paths in in_classes.items():
-        _, classes = by_split.setdefault(folders.split_named(split_name), (root, {}))
+        _, classes = by_split.setdefault(split_names.split_named(split_name), (root, {}))
         classes.setdefault((class_name, *below), []).extend(paths)
     return by_split
 
@@ -235,8 +235,8 @@ def _splits_inside(root: Path, tree: Tree) -> TreeBySplit:
 def _rejection_reason(tree: Tree) -> str:
     """Looks at folders that would be the classes of data without splits."""
     names = list(_children(tree))
-    like_splits = [name for name in names if folders.split_named(name)]
-    uses = folders.by_use(dict.fromkeys(map(folders.split_named, like_splits)))
+    like_splits = [name for name in names if split_names.split_named(name)]
+    uses = split_names.by_use(dict.fromkeys(map(split_names.split_named, like_splits)))
     if len(uses) == 2 or like_splits == names:
         return f"named like splits ({_listed(like_splits)})"
     roles = list(map(mask_names.role, names))
@@ -244,7 +244,7 @@ def _rejection_reason(tree: Tree) -> str:
         return f"named for images or masks ({_listed(names)})"
     if all(_PART_OF_A_DOWNLOAD.fullmatch(name.lower()) for name in names):
         return f"named like the parts of a download ({_listed(names)})"
-    if splits := [name for name in names if folders.is_split(name) and name.lower() != "train"]:
+    if splits := [name for name in names if split_names.is_split(name) and name.lower() != "train"]:
         return f"in part named like splits ({_listed(splits)})"
     return ""
 

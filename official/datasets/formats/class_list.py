@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from official import files
-from official.datasets import folders, tables, text
+from official.datasets import folders, split_names, tables, text
 from official.datasets.formats import class_naming, class_scopes
 from official.datasets.listing import Listing
 from official.errors import UserError
@@ -197,7 +197,7 @@ def read(path: Path) -> ClassList:
 
 
 def _is_named_like_a_list(path: str) -> bool:
-    words = set(folders.words(os.path.splitext(os.path.basename(path))[0]))
+    words = set(split_names.words(os.path.splitext(os.path.basename(path))[0]))
     return bool(words & _FILE_WORDS) and words <= _FILE_WORDS | _MORE_FILE_WORDS
 
 

@@ -1,7 +1,6 @@
 """The splits that every reader of labelled images returns, made from arrays or from image files."""
 
 import dataclasses
-import functools
 import logging
 import os
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -11,9 +10,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from official.datasets import fetching, file_hashes, folder_flags, folders
+from official.datasets import fetching, file_hashes, folder_flags, folders, split_names
 from official.datasets.cropping import Croppable, Encoded, ImageSource
-from official.datasets.entries import Entries
+from official.datasets.entries import Entries, cached
 from official.datasets.formats import assembly, idx, pixel_range
 from official.datasets.formats.assembly import Assembled
 from official.datasets.formats.image_records import Record
@@ -147,9 +146,9 @@ def _with_several_classes(
     )
 
 
-def marking_test(splits: Splits, split_names: Container[str | None]) -> Splits:
-    """Sets `is_test`, given the names among which `folders.by_use` has chosen these splits."""
-    if "eval" in splits and folders.has_only_test(split_names):
+def marking_test(splits: Splits, named: Container[str | None]) -> Splits:
+    """Sets `is_test`, given the names among which `split_names.by_use` has chosen these splits."""
+    if "eval" in splits and split_names.has_only_test(named):
         return splits | {"eval": dataclasses.replace(splits["eval"], is_test=True)}
     return splits
 
@@ -195,11 +194,8 @@ class ImageFiles(ImageSource):
     def fingerprint(self) -> str:
         return self._fingerprint
 
+    @cached
     def manifest_entries(self) -> Entries:
-        return self._manifest_entries
-
-    @functools.cached_property
-    def _manifest_entries(self) -> Entries:
         names = [folders.encodable(name) for name in self._class_names]
         values = self._labels.numpy()
         if values.ndim == 2:

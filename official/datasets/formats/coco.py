@@ -16,25 +16,22 @@ import msgspec
 from pycocotools import mask as rle
 
 from official.datasets import folders, images, text
-from official.datasets.formats import objects
+from official.datasets.formats import objects, shapes
 from official.datasets.formats.objects import Annotations, Box, Picture, Thing
+from official.datasets.formats.shapes import Polygon
 from official.errors import UserError
 
 __all__ = ["read"]
 
 _Entry = dict[str, Any]  # One item of the file's "categories", "images" or "annotations".
-_Polygon = list[float]  # x0, y0, x1, y1, ...
 _RunLengths = dict[str, Any]  # "size" is [height, width], and "counts" a list or compressed text.
 
 # The values of Detectron2's "bbox_mode", as numbers and as text.
 _TWO_CORNERS = (0, "XYXY_ABS", "BoxMode.XYXY_ABS")
 _CORNER_AND_SIZE = (1, "XYWH_ABS", "BoxMode.XYWH_ABS")
-_MIN_POLYGON_COORDINATES = 6  # Fewer than three points enclose nothing.
-_MAX_COORDINATE = 1e6  # To draw a polygon, pycocotools takes memory in proportion to its outline.
 # Each run is some characters that say "more follows" and one that does not. Given any other text,
 # pycocotools reads and writes past its buffers.
 _COMPRESSED_RUNS = re.compile(r"(?:[P-o]{0,6}+[0-O])++")
-_ENTRY_ERRORS = (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
 
 
 class _Document(TypedDict):
@@ -114,8 +111,8 @@ def _parse_entries(
             if category_names and thing.category not in category_names:
                 raise ValueError("no category has its category_id")
             pictures_by_id[image_id].things.append(thing)
-    except _ENTRY_ERRORS as error:
-        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+    except shapes.FAULTS as error:
+        reason = shapes.describe_fault(error)
         raise UserError(
             f"{path} has an entry that cannot be used, as {reason}: {_start_of(entry)}"
         ) from None
@@ -203,7 +200,7 @@ def _box_around_runs(runs: _RunLengths) -> Box:
     return x, y, box_width, box_height
 
 
-def _parse_segmentation(value: Any) -> _RunLengths | list[_Polygon] | None:
+def _parse_segmentation(value: Any) -> _RunLengths | list[Polygon] | None:
     """Returns None for a segmentation that is missing or encloses nothing."""
     if isinstance(value, dict):
         return _parse_run_lengths(value)
@@ -225,16 +222,15 @@ def _parse_run_lengths(value: dict[str, Any]) -> _RunLengths:
     return {"size": size, "counts": counts}
 
 
-def _parse_polygons(value: list[Any]) -> list[_Polygon]:
+def _parse_polygons(value: list[Any]) -> list[Polygon]:
     if not isinstance(value[0], list):
         value = [value]  # Some tools write a single polygon without the list around it.
     polygons = []
     for coordinates in value:
-        if len(coordinates) < _MIN_POLYGON_COORDINATES:
+        if len(coordinates) < shapes.MIN_POLYGON_COORDINATES:
             continue
         polygon = [float(coordinate) for coordinate in coordinates]
-        if not all(abs(coordinate) < _MAX_COORDINATE for coordinate in polygon):
-            raise ValueError("its polygon lies far outside any image")
+        shapes.check_near(polygon)
         polygons.append(polygon)
     return polygons
 

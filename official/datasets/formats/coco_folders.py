@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from official.datasets import folders
+from official.datasets import split_names
 from official.datasets.formats import coco
 from official.datasets.formats.image_index import ImageIndex
 from official.datasets.formats.image_records import Reading, Record
@@ -27,7 +27,7 @@ def read(listing: Listing, paths: Sequence[str], request: Request) -> Reading[Ob
     }
     found = [path for path in paths if Path(path) not in request.named_files.values()]
     by_use, passed_over = _choose(listing, found, request.named_files)
-    needed = folders.needed(by_use, request.eval_only)
+    needed = split_names.needed(by_use, request.eval_only)
 
     index = ImageIndex(listing)
     records = []
@@ -56,15 +56,15 @@ def _choose(
     by_split: dict[str | None, list[str]] = {}
     for path in paths:
         split = listing.split_of(path)
-        if ("eval" if split in folders.EVAL_NAMES else "train") in named:
+        if ("eval" if split in split_names.EVAL_NAMES else "train") in named:
             passed_over.append(path)
         elif path not in passed_over:
             by_split.setdefault(split, []).append(path)
 
-    by_use = folders.by_use(by_split)
+    by_use = split_names.by_use(by_split)
     for use, of_use in by_use.items():
         first_in_folder: dict[str, str] = {}
-        for path in of_use:  # Files in different folders add up, and two in one are rivals.
+        for path in of_use:  # Files in different folders add up, and two in one conflict.
             if (first := first_in_folder.setdefault(os.path.dirname(path), path)) != path:
                 raise UserError(
                     f"Both {first} and {path} could be meant.",

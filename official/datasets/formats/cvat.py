@@ -10,12 +10,12 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from official.datasets import folders, images, text
+from official.datasets import images, split_names, text
 from official.datasets.formats import shapes
 from official.datasets.formats.image_index import ImageIndex
 from official.datasets.formats.image_records import Reading
 from official.datasets.formats.objects import Objects, Request
-from official.datasets.formats.shapes import Shape, Sheet
+from official.datasets.formats.shapes import ImageAnnotation, Shape
 from official.datasets.listing import Listing
 from official.errors import UserError
 
@@ -30,11 +30,11 @@ _WITHOUT_AREA = ("points", "polyline", "skeleton", "cuboid", "tag")
 
 def read(listing: Listing, paths: Sequence[str], request: Request) -> Reading[Objects]:
     index = ImageIndex(listing)
-    sheets = [sheet for path in paths for sheet in _read_sheets(path, index)]
-    return Reading("CVAT", shapes.as_records(sheets, request.with_masks))
+    annotations = [annotation for path in paths for annotation in _read_images(path, index)]
+    return Reading("CVAT", shapes.as_records(annotations, request.with_masks))
 
 
-def _read_sheets(path: str, index: ImageIndex) -> list[Sheet]:
+def _read_images(path: str, index: ImageIndex) -> list[ImageAnnotation]:
     root = text.read_xml(Path(path), MAX_BYTES)
     if root.find("track") is not None:
         raise UserError(
@@ -47,7 +47,7 @@ def _read_sheets(path: str, index: ImageIndex) -> list[Sheet]:
 
     # A project's export has a folder for each subset, and its names are those inside the folder.
     names = [os.path.join(each.get("subset", ""), each.get("name", "")) for each in elements]
-    sheets = []
+    annotations = []
     for element, name, image in zip(elements, names, index.find(names, path), strict=True):
         try:
             size = int(element.attrib["height"]), int(element.attrib["width"])
@@ -57,9 +57,9 @@ def _read_sheets(path: str, index: ImageIndex) -> list[Sheet]:
             raise UserError(
                 f"The image {name} in {path} cannot be used, as {reason}.", advice="Fix it."
             ) from None
-        split = folders.split_named(element.get("subset", ""))
-        sheets.append(Sheet(path, image, name, size, drawn, split))
-    return sheets
+        split = split_names.split_named(element.get("subset", ""))
+        annotations.append(ImageAnnotation(path, image, name, size, drawn, split))
+    return annotations
 
 
 def _parse_shapes(image: Element, name: str, size: tuple[int, int]) -> list[Shape]:

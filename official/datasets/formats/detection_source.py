@@ -1,6 +1,5 @@
 """Makes a `Source` of images with annotated objects, whatever format they were read from."""
 
-import functools
 import marshal
 from collections.abc import Mapping, Sequence
 
@@ -9,7 +8,7 @@ import tensorflow as tf
 
 from official.datasets import fetching, file_hashes, folder_flags, hashing
 from official.datasets.cropping import Croppable, Encoded, ImageSource, as_croppable
-from official.datasets.entries import Entries
+from official.datasets.entries import Entries, cached
 from official.datasets.formats import pixel_range
 from official.datasets.formats.objects import Box, ImageLoader, Picture
 from official.datasets.source import Example, FilePart, digest, on_host
@@ -105,11 +104,8 @@ class DetectionSource(ImageSource):
     def fingerprint(self) -> str:
         return self._fingerprint
 
+    @cached
     def manifest_entries(self) -> Entries:
-        return self._manifest_entries
-
-    @functools.cached_property
-    def _manifest_entries(self) -> Entries:
         """An example's label is a hash of its objects."""
         if not isinstance(self._load_image, FileLoader):
             return super().manifest_entries()

@@ -22,6 +22,7 @@ import numpy as np
 
 from official import files
 from official.datasets import folders
+from official.datasets.formats import npy
 from official.errors import UserError
 
 __all__ = ["MAX_BYTES", "Labelled", "read_idx", "read_splits"]
@@ -260,11 +261,8 @@ def _read_npy(archive: zipfile.ZipFile, name: str) -> np.ndarray:
         content = _read_at_most(stream, MAX_BYTES)
 
     header = io.BytesIO(content[:_MAX_NPY_HEADER_BYTES])
-    npy = np.lib.format
-    is_version_1 = npy.read_magic(header) == (1, 0)
-    read_header = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
     try:
-        shape, is_fortran, dtype = read_header(header)
+        shape, is_fortran, dtype = npy.read_header(header)
         if dtype.hasobject:
             raise ValueError(f"{name} holds objects, which need allow_pickle and could run code")
         values = np.frombuffer(content, dtype, offset=header.tell())

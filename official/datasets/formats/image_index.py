@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from official.datasets import folders
+from official.datasets import folders, split_names
 from official.datasets.listing import Listing
 from official.errors import UserError
 
@@ -197,7 +197,7 @@ class ImageIndex:
 
     def _words(self, path: str) -> set[str]:
         # Any folder may be called "images", so that word tells none from another.
-        return set(folders.words(self._listing.relative(path))) - {"images"}
+        return set(split_names.words(self._listing.relative(path))) - {"images"}
 
 
 @functools.lru_cache

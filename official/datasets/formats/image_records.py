@@ -17,7 +17,7 @@ class Record(Generic[A]):
     image: str  # Its path. If it is missing, its name as the annotation has it.
     annotation: A
     files: Sequence[str] = ()  # Those that hold the annotation, such as a table or a mask.
-    split: str | None = None  # "train", one of `folders.EVAL_NAMES`, or None if none is stated.
+    split: str | None = None  # "train", one of `split_names.EVAL_NAMES`, or None if none is stated.
     is_missing: bool = False
     line: int | None = None  # In a table, for messages.
 

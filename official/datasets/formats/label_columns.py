@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from official.datasets import folder_flags, folders, tables
+from official.datasets import folder_flags, folders, split_names, tables
 from official.datasets.formats import name_lists
 from official.datasets.tables import Row
 from official.errors import UserError
@@ -80,7 +80,7 @@ class Table(NamedTuple):
         return bool(self._columns_of_classes(label_column))
 
     def split_reader(self) -> Callable[[Row], str | None]:
-        """Returns what gives a row's split, as `folders.split_named` names it."""
+        """Returns what gives a row's split, as `split_names.split_named` names it."""
         by_column = {column: self.splits_by_cell(column) for column in self.split_columns()}
         columns = [column for column, by_cell in by_column.items() if any(by_cell.values())]
         if not columns:
@@ -99,7 +99,7 @@ class Table(NamedTuple):
         title = self.titles[column]
         cells = {row.cells[column] for row in self.body if row.cells[self.image_column]}
         split_by_cell = {
-            cell: folders.split_named(_as_split(title, cell))
+            cell: split_names.split_named(_as_split(title, cell))
             for cell in cells
             if not _UNLABELLED.fullmatch(cell)
         }

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from official.datasets import folders, tables
+from official.datasets import folders, split_names, tables
 from official.datasets.formats import (
     assembly,
     class_naming,
@@ -144,8 +144,8 @@ def _choose(
     listing: Listing, named: Mapping[str, Table], found: Sequence[Table], label_column: str | None
 ) -> list[Table]:
     """The named tables, and those that were found for a use that none is named for."""
-    for_evaluation = [t for t in found if listing.split_of(t.path) in folders.EVAL_NAMES]
-    for_training = [t for t in found if listing.split_of(t.path) not in folders.EVAL_NAMES]
+    for_evaluation = [t for t in found if listing.split_of(t.path) in split_names.EVAL_NAMES]
+    for_training = [t for t in found if listing.split_of(t.path) not in split_names.EVAL_NAMES]
     if "train" in named:
         for_training = [named["train"]]
     if "eval" in named:
@@ -157,7 +157,7 @@ def _choose(
 
 def _may_go_unused(split: str | None, named: Mapping[str, Table]) -> bool:
     """A flag has put another table in its place, or it is a contest's test table."""
-    return split == "test" or ("eval" if split in folders.EVAL_NAMES else "train") in named
+    return split == "test" or ("eval" if split in split_names.EVAL_NAMES else "train") in named
 
 
 def _entries(
@@ -195,11 +195,11 @@ def _as_flags_say(
     splits: list[str | None], table: Table, named: Mapping[str, Table]
 ) -> list[str | None]:
     if table is named.get("eval"):
-        return ["test" if folders.has_only_test(splits) else "val"] * len(splits)
+        return ["test" if split_names.has_only_test(splits) else "val"] * len(splits)
     if table is named.get("train") and len(set(splits)) == 1 and splits[0]:
         return ["train"] * len(splits)
     if "eval" in named:
-        return [_REPLACED if split in folders.EVAL_NAMES else split for split in splits]
+        return [_REPLACED if split in split_names.EVAL_NAMES else split for split in splits]
     return splits
 
 
@@ -264,12 +264,12 @@ def _check_spelling(entries: Sequence[_Entry]) -> None:
 
 
 def _check_one_table_a_folder(entries: Sequence[_Entry]) -> None:
-    """Tables of one split add up if they are in different folders. Two in one are rivals."""
+    """Tables of one split add up if they are in different folders. Two in one conflict."""
     owners: dict[tuple[str | None, Path], Path] = {}
     for split, table in dict.fromkeys((entry.split, entry.table) for entry in entries):
         owner = owners.setdefault((split, table.parent), table)
         if owner != table:
-            flag = "--eval_labels" if split in folders.EVAL_NAMES else "--labels"
+            flag = "--eval_labels" if split in split_names.EVAL_NAMES else "--labels"
             raise UserError(
                 f"Both {owner} and {table} give labels.", advice=f"Name one with {flag}."
             )

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from official import files
-from official.datasets import folders
+from official.datasets import folders, split_names
 from official.datasets.formats import (
     assembly,
     class_folders,
@@ -131,13 +131,13 @@ def _find_packed(
     if packed is None or choices.data_format != "auto":
         return packed
     if in_folders.are_classes:
-        rival, data_format = class_folders.FORMAT, "folders"
+        other_name, data_format = class_folders.FORMAT, "folders"
     elif label_tables.read(listing, {}, None, "none", only_if_plain=True).records:
-        rival, data_format = label_tables.FORMAT, "table"
+        other_name, data_format = label_tables.FORMAT, "table"
     else:
         return packed
     raise UserError(
-        f"{listing.root} holds both {packed.name} and {rival}.",
+        f"{listing.root} holds both {packed.name} and {other_name}.",
         advice=f"Choose with --data_format {packed.data_format} or --data_format {data_format}.",
     )
 
@@ -198,7 +198,7 @@ def _joined(
     table_names = [record.annotation for record in shared]
     folder_names = [in_folder[record.image].annotation for record in shared]
     splits = [_split_of(listing, record, in_folder) for record in by_table.records]
-    adds_evaluation = any(split in folders.EVAL_NAMES for split in splits)
+    adds_evaluation = any(split in split_names.EVAL_NAMES for split in splits)
     if not (label_columns.are_alike(table_names, folder_names) and (shared or adds_evaluation)):
         tables = sorted(assembly.files_of(shared or by_table.records))
         raise UserError(
@@ -213,7 +213,7 @@ def _joined(
         in_folder.pop(record.image, None)
         names = renamed.get(record.annotation, record.annotation)
         records.append(dataclasses.replace(record, annotation=names, split=split))
-    is_replaced: set[str | None] = set(folders.EVAL_NAMES if "eval" in named else ())
+    is_replaced: set[str | None] = set(split_names.EVAL_NAMES if "eval" in named else ())
     if "train" in map(name_lists.split_listed_by, assembly.files_of(by_table.records)):
         is_replaced |= {"train", None}  # What a list for training leaves out is not used.
     records += [record for record in in_folder.values() if record.split not in is_replaced]

@@ -19,7 +19,7 @@ from official.datasets.formats import class_naming, shapes
 from official.datasets.formats.image_index import ImageIndex
 from official.datasets.formats.image_records import Reading
 from official.datasets.formats.objects import Objects, Request
-from official.datasets.formats.shapes import Polygon, Shape, Sheet
+from official.datasets.formats.shapes import ImageAnnotation, Polygon, Shape
 from official.datasets.listing import Listing
 from official.errors import UserError
 
@@ -32,15 +32,15 @@ _POINT_RADIUS = 5
 
 def read(listing: Listing, paths: Sequence[str], request: Request) -> Reading[Objects]:
     index = ImageIndex(listing)
-    sheets = [
-        _read_sheet(path, index, request) for path in progress.over(paths, "Reading annotations")
+    annotations = [
+        _read_file(path, index, request) for path in progress.over(paths, "Reading annotations")
     ]
     return Reading(
-        "LabelMe", shapes.as_records(sheets, request.with_masks), has_file_per_image=True
+        "LabelMe", shapes.as_records(annotations, request.with_masks), has_file_per_image=True
     )
 
 
-def _read_sheet(path: str, index: ImageIndex, request: Request) -> Sheet:
+def _read_file(path: str, index: ImageIndex, request: Request) -> ImageAnnotation:
     content = text.read_json(Path(path))
     try:
         height, width = (int(content.get(key) or 0) for key in ("imageHeight", "imageWidth"))
@@ -55,7 +55,7 @@ def _read_sheet(path: str, index: ImageIndex, request: Request) -> Sheet:
     if not request.as_masks:
         drawn = [shape for shape in drawn if shape.name not in _NO_OBJECTS]
     size = (height, width) if height and width else None
-    return Sheet(path, index.annotated_by(path, name), name, size, drawn)
+    return ImageAnnotation(path, index.annotated_by(path, name), name, size, drawn)
 
 
 def _parse_shape(entry: Mapping[str, Any], id: str, size: tuple[int, int]) -> Shape:

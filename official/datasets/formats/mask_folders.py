@@ -8,13 +8,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
-from official.datasets import folders
+from official.datasets import split_names
 from official.datasets.formats import mask_names, mask_pairs
 from official.datasets.formats.mask_pairs import Files
 from official.errors import UserError
 
 _ROLE_WORDS = (*mask_names.IMAGE_WORDS, *mask_names.MASK_WORDS)
-_SPLIT_WORDS = (*folders.TRAIN_NAMES, *folders.EVAL_NAMES)
+_SPLIT_WORDS = (*split_names.TRAIN_NAMES, *split_names.EVAL_NAMES)
 # As in "trainannot".
 _JOINED = re.compile(rf"(?i)^({'|'.join(_SPLIT_WORDS)})(?=({'|'.join(_ROLE_WORDS)})$)")
 _MAX_NEIGHBOURS_TRIED = 16
@@ -39,7 +39,7 @@ class _Place(NamedTuple):
 def find(
     paths: Sequence[str], root: str, images_dir: str | None, masks_dir: str | None
 ) -> dict[str | None, list[Match]]:
-    """Returns the matches of the splits that `folders.by_use` takes, by their names.
+    """Returns the matches of the splits that `split_names.by_use` takes, by their names.
 
     Args:
         paths: All image files in the data folder.
@@ -71,12 +71,12 @@ def check_no_other_masks(matches: Iterable[Match]) -> None:
     for images, masks, beside in matches:
         for other in beside:
             if other.folder != images.folder and mask_pairs.belong_together(images, other):
-                raise _rivals_error([masks.folder, other.folder], "masks")
+                raise _conflict_error([masks.folder, other.folder], "masks")
 
 
-def _rivals_error(rivals: Sequence[str], role: str) -> UserError:
-    *others, last = rivals
-    flags = " or ".join(f"--{role}_dir {os.path.basename(folder)}" for folder in rivals)
+def _conflict_error(candidates: Sequence[str], role: str) -> UserError:
+    *others, last = candidates
+    flags = " or ".join(f"--{role}_dir {os.path.basename(folder)}" for folder in candidates)
     return UserError(
         f"{', '.join(others)} and {last} could each be the {role}.", advice=f"Give {flags}."
     )
@@ -85,7 +85,7 @@ def _rivals_error(rivals: Sequence[str], role: str) -> UserError:
 def _of_used_splits(by_split: dict[str | None, Iterator[Match]]) -> dict[str | None, list[Match]]:
     """Only the splits that are used are matched, so that faults in the others do no harm."""
     found = {}
-    for candidates in (("train", None), folders.EVAL_NAMES):
+    for candidates in (("train", None), split_names.EVAL_NAMES):
         for split in candidates:
             if matches := list(by_split.get(split, ())):
                 found[split] = matches
@@ -108,8 +108,8 @@ class _Names:
         place = self._of_folder(folder)
         if place.split is None and name.lower().startswith(_SPLIT_WORDS):  # train-labels.tif
             word = mask_names.strip_word(os.path.splitext(name)[0].lower(), _ROLE_WORDS)
-            if folders.is_split(word):
-                return place._replace(split=folders.split_named(word))
+            if split_names.is_split(word):
+                return place._replace(split=split_names.split_named(word))
         return place
 
     def check_flags(self, places: Iterable[_Place]) -> None:
@@ -125,7 +125,9 @@ class _Names:
         above = self._of_folder(os.path.dirname(folder))
         name = _JOINED.sub(r"\1_", os.path.basename(folder))
         is_wrapper = len(folder) <= len(self._wrapper)
-        split = None if is_wrapper and not folders.is_split(name) else folders.split_named(name)
+        split = (
+            None if is_wrapper and not split_names.is_split(name) else split_names.split_named(name)
+        )
         split = split or above.split
 
         for role, chosen in self._chosen.items():
@@ -133,7 +135,7 @@ class _Names:
                 return _Place(split, role, folder)
         role_by_name = None if is_wrapper else mask_names.role(name)
         # Below "masks", "volume_3" is a part of them. Below "raw", "masks" is not.
-        is_plain_word = all(word in _ROLE_WORDS + _SPLIT_WORDS for word in folders.words(name))
+        is_plain_word = all(word in _ROLE_WORDS + _SPLIT_WORDS for word in split_names.words(name))
         overrules = is_plain_word and above.role not in self._chosen
         if role_by_name and (above.role is None or overrules):
             is_passed_over = role_by_name in self._chosen
@@ -147,8 +149,10 @@ def _ends_with(folder: str, chosen: str) -> bool:
     parts = [part.lower() for part in PurePath(os.path.abspath(folder)).parts]
     if parts[-len(wanted) :] == wanted:
         return True
-    without_split = [word for word in folders.words(parts[-1]) if word not in _SPLIT_WORDS]
-    return len(wanted) == 1 and bool(without_split) and without_split == folders.words(wanted[0])
+    without_split = [word for word in split_names.words(parts[-1]) if word not in _SPLIT_WORDS]
+    return (
+        len(wanted) == 1 and bool(without_split) and without_split == split_names.words(wanted[0])
+    )
 
 
 def _in_folders_apart(places: dict[_Place, list[str]]) -> Iterator[Match]:
@@ -165,8 +169,8 @@ def _in_folders_apart(places: dict[_Place, list[str]]) -> Iterator[Match]:
         if match := _the_one([Match(images, masks) for images in candidates], "images"):
             matches_by_images[match.images.folder].append(match)
 
-    for rivals in matches_by_images.values():
-        match = _the_one(rivals, "masks") or rivals[0]
+    for conflicts in matches_by_images.values():
+        match = _the_one(conflicts, "masks") or conflicts[0]
         beside = unnamed.get(os.path.dirname(match.masks.folder), [])[:_MAX_NEIGHBOURS_TRIED]
         yield match._replace(beside=beside)
 
@@ -178,7 +182,7 @@ def _the_one(matches: list[Match], role: str) -> Match | None:
             match for match in matches if mask_pairs.belong_together(match.images, match.masks)
         ]
     if len(matches) > 1:
-        raise _rivals_error([getattr(match, role).folder for match in matches[:4]], role)
+        raise _conflict_error([getattr(match, role).folder for match in matches[:4]], role)
     return matches[0] if matches else None
 
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Literal
 
-from official.datasets import folders
+from official.datasets import split_names
 
 IMAGE_WORDS = (
     *("images", "image", "imgs", "img", "jpegimages", "volume", "raw"),
@@ -26,7 +26,7 @@ _MASK_ENDING = re.compile(rf"{_SEPARATOR}({'|'.join(MASK_WORDS)})({_SEPARATOR}?\
 
 def role(folder_name: str) -> Literal["masks", "images"] | None:
     """What a folder holds, by a word of its name. "mask_images" holds masks."""
-    words = folders.words(folder_name)
+    words = split_names.words(folder_name)
     words += map("".join, list(itertools.pairwise(words)))  # As in "Test Ground Truth".
     if any(word in MASK_WORDS or word.endswith("masks") for word in words):  # As in "PedMasks".
         return "masks"

@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from official.datasets import folders
+from official.datasets import folders, split_names
 from official.datasets.formats import mask_names
 from official.errors import UserError
 
@@ -43,7 +43,7 @@ class Files(NamedTuple):
         keys = []
         for path in self.paths:
             *parents, name = folders.plain(os.path.splitext(path[start:])[0]).lower().split(os.sep)
-            keys.append("/".join([*(p for p in parents if not folders.split_named(p)), name]))
+            keys.append("/".join([*(p for p in parents if not split_names.split_named(p)), name]))
         return keys
 
 

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from official.arithmetic import ceil_div
-from official.datasets import folder_flags, images, sharing
+from official.datasets import exif, folder_flags, sharing
 from official.datasets.formats import (
     depths,
+    label_maps,
     mask_classes,
-    mask_codings,
     mask_values,
     masks,
     page_pairs,
@@ -212,7 +212,7 @@ def _find_classes(
     classes = mask_classes.infer(
         of_first, listed, num_classes=num_classes, ignore_label=ignore_label
     )
-    classes = mask_codings.with_classes_of(others, classes)
+    classes = label_maps.with_classes_of(others, classes)
     mask_classes.check_count(len(classes.names))
     return classes
 
@@ -222,7 +222,7 @@ def _labels_of_values(
 ) -> dict[PagePair, np.ndarray]:
     """The label of each distinct value of each mask. A value that is no class is an error."""
     lists = dict.fromkeys(pair.classes for pair in summaries)
-    decoders = {listed: mask_codings.decoder_for(listed, classes) for listed in lists}
+    decoders = {listed: label_maps.decoder_for(listed, classes) for listed in lists}
     labels = {}
     for pair, summary in summaries.items():
         mask = summary.mask.mask
@@ -256,8 +256,7 @@ def _colours(coding: masks.Coding, all_masks: Sequence[masks.Mask]) -> list[int]
         if palette is None or values.min() < 0 or values.max() >= len(palette):
             return None
         values = palette[values]
-    are_grey = not np.ptp(masks.channels(values), axis=-1).any()
-    if are_grey or len(set(values)) < len(values):
+    if masks.are_grey(values) or len(set(values)) < len(values):
         return None
     return (values - masks.COLOUR).tolist()
 
@@ -331,9 +330,9 @@ def _may_miss(pair: PagePair, is_square: bool) -> bool:
     if isinstance(pair.mask, DrawnMask):  # `pictures.measure` has looked at those.
         return False
     orientation = pictures.orientation_of(pair.image.path)
-    if orientation == images.UPRIGHT or orientation == pictures.orientation_of(pair.mask.path):
+    if orientation == exif.UPRIGHT or orientation == pictures.orientation_of(pair.mask.path):
         return False
-    return is_square or not images.swaps_sides(orientation)
+    return is_square or not exif.swaps_sides(orientation)
 
 
 def _warn_of_ignored_pixels(coding: masks.Coding, all_masks: Iterable[masks.Mask]) -> None:

@@ -65,7 +65,7 @@ class Values:
             page: summary.mask.colours() if by_colour else summary.mask.values
             for page, summary in summaries.items()
         }
-        self.are_shown_greys = by_colour and _are_grey(self._joined())
+        self.are_shown_greys = by_colour and masks.are_grey(self._joined())
         if self.are_shown_greys:
             self.by_page = {page: colours & 255 for page, colours in self.by_page.items()}
         self.distinct, value_of_entry = np.unique(self._joined(), return_inverse=True)
@@ -122,10 +122,6 @@ def gather(summaries: Mapping[Page, Summary]) -> Values:
         log.warning("The masks' palette is not from dark to light. The classes go by its shades.")
     colours_agree_better = len(shown.distinct) < len(stored.distinct)
     return stored if palettes_agree and not (greys_are_shuffled or colours_agree_better) else shown
-
-
-def _are_grey(colours: np.ndarray) -> bool:
-    return bool((colours == masks.pack_grey(colours & 255)).all())
 
 
 def _count(vector: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -5,7 +5,7 @@ meant shows only in the whole data set, so `mask_classes` works out a `Coding` f
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -253,6 +253,11 @@ def pack_rgb(rgb: np.ndarray) -> np.ndarray:
 def pack_grey(grey: np.ndarray | int) -> np.ndarray | int:
     """The mask value of the colour whose red, green and blue are all `grey`."""
     return COLOUR + grey * 0x010101
+
+
+def are_grey(colours: np.ndarray | Sequence[int]) -> bool:
+    values = np.asarray(colours, np.int64)
+    return bool((values == pack_grey(values & 255)).all())
 
 
 def is_colour(value: int) -> bool:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from official.datasets import folders, text
+from official.datasets import folders, split_names, text
 
 SUFFIXES = (".txt", ".lst", ".list")
 TRAIN_AND_VAL = "trainval"  # VOC's list of both.
@@ -53,16 +53,16 @@ def _number_classes(lines: list[Line]) -> bool:
 def split_listed_by(path: str) -> str | None:
     """The split that a file such as val.txt or train_list.csv is named for, or `TRAIN_AND_VAL`."""
     stem = os.path.splitext(os.path.basename(path))[0]
-    name = "".join(word for word in folders.words(stem) if not _FILLER.fullmatch(word))
+    name = "".join(word for word in split_names.words(stem) if not _FILLER.fullmatch(word))
     name = name.removesuffix("list")
     if name == TRAIN_AND_VAL:
         return name
-    return folders.split_named(name)
+    return split_names.split_named(name)
 
 
 def is_named_like_a_list(path: str) -> bool:
     """Whether it is called as val.txt, labels.txt or image_list.txt are."""
-    words = folders.words(os.path.splitext(os.path.basename(path))[0])
+    words = split_names.words(os.path.splitext(os.path.basename(path))[0])
     is_generic = any(map(str.isalpha, words)) and all(map(_FILLER.fullmatch, words))
     return is_generic or split_listed_by(path) is not None
 

@@ -71,7 +71,7 @@ def read(listing: Listing, present: Files, request: Request) -> Reading[Objects]
     data_format = request.data_format.partition("_")[0]  # "yolo_keypoints" is a kind of "yolo".
     if data_format == "auto":
         if len(present) > 1:
-            raise rivals_error(listing, present)
+            raise conflict_error(listing, present)
         [data_format] = present
     chosen = _FORMATS[data_format]
     reading = chosen.read(listing, present.get(data_format, []), request)
@@ -83,7 +83,7 @@ def read(listing: Listing, present: Files, request: Request) -> Reading[Objects]
     return reading.passing_over(others)
 
 
-def rivals_error(listing: Listing, present: Files) -> UserError:
+def conflict_error(listing: Listing, present: Files) -> UserError:
     held = " and ".join(f"{_name(each)} ({paths[0]})" for each, paths in present.items())
     flags = " or ".join(f"--data_format {each}" for each in present)
     return UserError(f"{listing.root} holds annotations as {held}.", advice=f"Choose with {flags}.")

@@ -121,7 +121,6 @@ class Annotations:
     pictures: list[Picture]
     categories: dict[int, str]  # From id to name, for the categories that have an object.
     files: Sequence[str] = ()  # Those that they were read from.
-    other_files: Sequence[str] = ()  # Lists of names or of files that helped.
     is_test: bool = False  # Whether the data set calls it a test split.
 
     def count_objects(self) -> int:

@@ -17,7 +17,7 @@ from official.datasets.formats.pages import Page
 from official.datasets.listing import Account
 from official.errors import UserError
 
-_MAX_FOLDERS_AS_KINDS = 5
+_MAX_FOLDERS_AS_STRATA = 5
 
 
 class PagePair(NamedTuple):
@@ -42,7 +42,7 @@ class PairedDataset(NamedTuple):
     classes: ClassList  # If there are several lists, this is the one that numbers the classes.
     account: Account | None = None
     eval_is_test: bool = False
-    folders_are_kinds: bool = False  # Whether the format says so, however many there are.
+    folders_are_strata: bool = False  # Whether the format says so, however many there are.
 
     def kinds(self) -> np.ndarray:
         """Numbers the training examples by folder, if a few folders sort them by kind.
@@ -51,8 +51,8 @@ class PairedDataset(NamedTuple):
         """
         parents = [os.path.dirname(pair.image.path) for pair in self.splits["train"]]
         _, numbers, sizes = np.unique(parents, return_inverse=True, return_counts=True)
-        are_few = len(sizes) <= _MAX_FOLDERS_AS_KINDS and sizes.min() > 2
-        return numbers if are_few or self.folders_are_kinds else np.zeros_like(numbers)
+        are_few = len(sizes) <= _MAX_FOLDERS_AS_STRATA and sizes.min() > 2
+        return numbers if are_few or self.folders_are_strata else np.zeros_like(numbers)
 
 
 def possible_stacks(paths: Sequence[str]) -> set[str]:

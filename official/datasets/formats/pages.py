@@ -11,7 +11,7 @@ from PIL import ImageOps
 
 from official import files
 from official.datasets import images
-from official.datasets.formats import tiff, tiff_directories
+from official.datasets.formats import npy, tiff, tiff_directories
 from official.errors import FIX_OR_REMOVE, RunError, UserError
 
 __all__ = ["Page", "convert", "list_pages", "read"]
@@ -199,14 +199,7 @@ def is_npy(path: str) -> bool:
 def read_npy(path: str) -> np.ndarray:
     """Returns the numbers in a .npy file, as [height, width] or [height, width, channels]."""
     with reporting_read_errors(path), files.open_bytes(path) as file:
-        # The header is read first, so that the size is checked before anything is loaded.
-        is_first_version = np.lib.format.read_magic(file) == (1, 0)
-        read_header = (
-            np.lib.format.read_array_header_1_0
-            if is_first_version
-            else np.lib.format.read_array_header_2_0
-        )
-        shape, _, dtype = read_header(file)
+        shape, _, dtype = npy.read_header(file)
         is_numeric = dtype.kind in "buif"  # Boolean, unsigned, signed or float.
         if len(shape) not in (2, 3) or not is_numeric:
             raise ValueError(f"it holds {dtype} {shape}, not height x width x channels")

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from official.datasets import folders
+from official.datasets import split_names
 from official.datasets.formats import mask_pairs, name_lists
 from official.datasets.formats.image_index import ImageIndex
 from official.datasets.formats.image_records import Reading, Record
@@ -37,7 +37,7 @@ def read(listing: Listing) -> Reading[Sequence[str]] | None:
 def are_all_for_evaluation(listing: Listing) -> bool:
     """Whether the pairs to train on have to be found in the folders."""
     splits = set(filter(None, map(name_lists.split_listed_by, _lists(listing))))
-    return bool(splits) and splits <= set(folders.EVAL_NAMES)
+    return bool(splits) and splits <= set(split_names.EVAL_NAMES)
 
 
 def _lists(listing: Listing) -> list[str]:

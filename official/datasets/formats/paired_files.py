@@ -18,8 +18,8 @@ import tensorflow as tf
 
 from official.datasets import fetching, file_hashes, folder_flags, folders, hashing
 from official.datasets.caching import ExampleCache
-from official.datasets.entries import Entries
-from official.datasets.formats import depths, mask_codings, masks, page_pairs, pages, pair_decoding
+from official.datasets.entries import Entries, cached
+from official.datasets.formats import depths, label_maps, masks, page_pairs, pages, pair_decoding
 from official.datasets.formats.drawn_masks import DrawnMask
 from official.datasets.formats.mask_classes import Classes
 from official.datasets.formats.page_pairs import PagePair, PairedDataset
@@ -61,7 +61,7 @@ class PairedFiles(Source):
 
         classes = Classes(self._coding, self._class_names)
         lists = dict.fromkeys(pair.classes for pair in self._pairs)
-        self._decoders = {listed: mask_codings.decoder_for(listed, classes) for listed in lists}
+        self._decoders = {listed: label_maps.decoder_for(listed, classes) for listed in lists}
         for pair in self._pairs:
             if isinstance(pair.mask, DrawnMask):
                 pair.mask.check_classes(self._class_names)
@@ -81,11 +81,8 @@ class PairedFiles(Source):
         names = [os.path.relpath(str(pair.image), self._root) for pair in self._pairs]
         return digest(folders.plain(name) for name in names)
 
+    @cached
     def manifest_entries(self) -> Entries:
-        return self._manifest_entries
-
-    @functools.cached_property
-    def _manifest_entries(self) -> Entries:
         """An example's label is a hash of its masks."""
         paths = list(dict.fromkeys(page.path for pair in self._pairs for page in pair.pages()))
         hash_by_path = dict(zip(paths, file_hashes.of_files(paths).tolist(), strict=True))

@@ -3,13 +3,13 @@
 import logging
 from collections.abc import Sequence
 
-from official.datasets import folders, images, sharing
+from official.datasets import exif, folders, images, sharing
 from official.datasets.formats.objects import Annotations, Picture
 from official.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_UNREADABLE = (0, 0, images.UPRIGHT)
+_UNREADABLE = (0, 0, exif.UPRIGHT)
 
 
 def stand_in_path(origin: str, name: str) -> str:
@@ -32,8 +32,8 @@ def measure(annotations: Annotations, skip_bad_files: bool) -> None:
         annotations.pictures, headers.tolist(), strict=True
     ):
         if height and picture.size in (None, (height, width)):
-            size_tells = picture.size and images.swaps_sides(orientation) and height != width
-            if orientation != images.UPRIGHT and picture.things and not size_tells:
+            size_tells = picture.size and exif.swaps_sides(orientation) and height != width
+            if orientation != exif.UPRIGHT and picture.things and not size_tells:
                 in_doubt.append(picture.file_name)
             picture.size = height, width
         elif not skip_bad_files:
@@ -59,7 +59,7 @@ def orientation_of(path: str) -> int:
 
 def advice_on_turning(path: str) -> str:
     """For an image whose labels have its sides the other way round."""
-    if images.swaps_sides(orientation_of(path)):
+    if exif.swaps_sides(orientation_of(path)):
         return "EXIF turns it, and it was labelled without that turn. Remove its EXIF orientation."
     return "It was turned after it was labelled, or has lost its EXIF orientation."
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import tensorflow as tf
 
 from official import files
-from official.datasets import folders, tables
+from official.datasets import folders, split_names, tables
 from official.datasets.formats import class_splits, record_index, record_layouts
 from official.datasets.formats.class_splits import Splits
 from official.datasets.formats.records import Keys
@@ -62,7 +62,7 @@ def read_splits(
                 f"{paths[0]} is of the {split} split, but lacks the feature {keys.label}.",
                 advice="Write it with that label, or set the split aside with --ignore_files.",
             )
-    by_use = folders.by_use(labelled)
+    by_use = split_names.by_use(labelled)
     for paths in by_use.values():
         if other := next((path for path in paths if path.parent != paths[0].parent), None):
             raise UserError(
@@ -95,7 +95,7 @@ def _holds_records(path: str) -> bool:
 
 def choose_keys(found: Mapping[str | None, Sequence[Path]], label_feature: str | None) -> Keys:
     """Goes by the first record for training. `found` is what `by_split` returns."""
-    shard = folders.by_use(found).get("train", next(iter(found.values())))[0]
+    shard = split_names.by_use(found).get("train", next(iter(found.values())))[0]
     features = record_index.first_features(shard)
     names = sorted(features)
     images = [name for name in names if _is_image(features[name])]

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from official import files
-from official.datasets import folders, text
+from official.datasets import folders, split_names, text
 from official.datasets.formats.class_splits import Split, Splits
 from official.datasets.formats.records import Keys, RecordSource
 from official.errors import UserError
@@ -134,7 +134,7 @@ def _labelled(split: Split) -> Split | None:
 def shards_named(paths: Sequence[Path], pattern: str) -> Shards:
     """For each use, returns the shards that are named with the first split word that has any."""
     shards: dict[str, list[Path]] = {}
-    for use, words in (("train", folders.TRAIN_NAMES), ("eval", folders.EVAL_NAMES)):
+    for use, words in (("train", split_names.TRAIN_NAMES), ("eval", split_names.EVAL_NAMES)):
         for word in words:
             if named := [p for p in paths if re.fullmatch(pattern.format(split=word), p.name)]:
                 shards.setdefault(use, named)

@@ -149,9 +149,9 @@ def _with_mask_files(
     all_pairs = [pair for pairs in splits.values() for pair in pairs]
     _warn_of_several_masks(all_pairs)
     classes = next((pair.classes for pair in all_pairs if pair.classes), classes_of_format)
-    are_kinds = reading.format == mvtec.FORMAT
+    are_strata = reading.format == mvtec.FORMAT
     return PairedDataset(
-        listing.root, splits, classes, found.account, found.eval_is_test, are_kinds
+        listing.root, splits, classes, found.account, found.eval_is_test, are_strata
     )
 
 

@@ -27,6 +27,8 @@ FAULTS = (
     RecursionError,
 )
 
+MIN_POLYGON_COORDINATES = 6  # Fewer than three points enclose nothing.
+
 _CORNERS_OF_AN_ELLIPSE = 64
 _MAX_COORDINATE = 1e6  # To draw a polygon, pycocotools takes memory in proportion to its outline.
 _UNNUMBERED = 0
@@ -40,7 +42,7 @@ class Shape(NamedTuple):
     group: Any = None  # Shapes of one name and group are parts of one object.
 
 
-class Sheet(NamedTuple):
+class ImageAnnotation(NamedTuple):
     """The shapes that were drawn on one image."""
 
     file: str  # The one that holds them.
@@ -55,12 +57,16 @@ class Sheet(NamedTuple):
 def outlined(id: str, name: object, polygons: Sequence[Polygon], group: Any = None) -> Shape:
     """Raises `ValueError` for polygons that cannot be drawn."""
     for polygon in polygons:
-        if len(polygon) < 6 or len(polygon) % 2:
+        if len(polygon) < MIN_POLYGON_COORDINATES or len(polygon) % 2:
             raise ValueError("a polygon has fewer than three points")
-        if not all(abs(coordinate) < _MAX_COORDINATE for coordinate in polygon):
-            raise ValueError("a shape lies far outside any image")
+        check_near(polygon)
     thing = Thing(id, _UNNUMBERED, objects.box_around(polygons), segmentation=list(polygons))
     return Shape(_class_name(name), thing, group)
+
+
+def check_near(polygon: Polygon) -> None:
+    if not all(abs(coordinate) < _MAX_COORDINATE for coordinate in polygon):
+        raise ValueError("a polygon lies far outside any image")
 
 
 def painted(
@@ -121,17 +127,19 @@ def stroke(points: Sequence[Sequence[float]], width: float) -> list[Polygon]:
     return rectangles
 
 
-def as_records(sheets: Sequence[Sheet], with_masks: bool) -> list[Record[Objects]]:
+def as_records(annotations: Sequence[ImageAnnotation], with_masks: bool) -> list[Record[Objects]]:
     """Numbers the classes from 1, in the order of their names."""
-    names = sorted({shape.name for sheet in sheets for shape in sheet.shapes})
+    names = sorted({shape.name for annotation in annotations for shape in annotation.shapes})
     name_by_id = dict(enumerate(names, start=1))
     ids = {name: id for id, name in name_by_id.items()}
     records = []
-    for sheet in sheets:
-        image = sheet.image or sheet.image_name
-        picture = Picture(image, sheet.size, _things(sheet, ids, with_masks), sheet.counts_from_one)
-        annotation = Objects(picture, name_by_id)
-        records.append(Record(image, annotation, [sheet.file], sheet.split, sheet.image is None))
+    for annotation in annotations:
+        image = annotation.image or annotation.image_name
+        picture = Picture(
+            image, annotation.size, _things(annotation, ids, with_masks), annotation.counts_from_one
+        )
+        found, is_missing = Objects(picture, name_by_id), annotation.image is None
+        records.append(Record(image, found, [annotation.file], annotation.split, is_missing))
     return records
 
 
@@ -139,9 +147,9 @@ def describe_fault(error: Exception) -> str:
     return f"it lacks {error}" if isinstance(error, KeyError) else str(error)
 
 
-def _things(sheet: Sheet, ids: Mapping[str, int], with_masks: bool) -> list[Thing]:
+def _things(annotation: ImageAnnotation, ids: Mapping[str, int], with_masks: bool) -> list[Thing]:
     parts_by_object: dict[object, list[Shape]] = {}
-    for position, shape in enumerate(sheet.shapes):
+    for position, shape in enumerate(annotation.shapes):
         key = position if shape.group is None else (shape.name, str(shape.group))
         parts_by_object.setdefault(key, []).append(shape)
     things = []

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from official.datasets import folder_flags, folders, tables
+from official.datasets import folder_flags, folders, split_names, tables
 from official.datasets.formats import label_columns, name_lists
 from official.datasets.formats.image_index import ImageIndex
 from official.datasets.formats.image_records import A, Reading, Record
@@ -58,11 +58,11 @@ class SplitLists:
         """
         lists_by_split = self._by_split()
         if not skip_bad_files:
-            for lists in folders.by_use(lists_by_split).values():
+            for lists in split_names.by_use(lists_by_split).values():
                 _check_all_known(lists)
         lists_of_image: dict[str, dict[str, _List]] = collections.defaultdict(dict)  # By split.
         for lists in lists_by_split.values():
-            _check_no_rivals(lists)
+            _check_no_conflicts(lists)
             for each in lists:
                 for image in each.images:
                     lists_of_image[image][each.split] = each
@@ -71,7 +71,7 @@ class SplitLists:
         listed = {image for each in self.lists for image in each.images}
 
         for record in records:
-            is_evaluated = record.split in folders.EVAL_NAMES
+            is_evaluated = record.split in split_names.EVAL_NAMES
             for each in lists_of_image.get(record.image, {}).values():
                 if is_evaluated and each.split == "train":
                     raise UserError(
@@ -94,7 +94,7 @@ class SplitLists:
             by_split[each.split].append(each)
         of_both = by_split.pop(TRAIN_AND_VAL, [])
         if of_both and "train" not in by_split:
-            for_evaluation = folders.by_use(by_split).get("eval", [])
+            for_evaluation = split_names.by_use(by_split).get("eval", [])
             evaluated = {image for each in for_evaluation for image in each.images}
             by_split["train"] = [
                 each._replace(split="train", images=each.images - evaluated) for each in of_both
@@ -218,7 +218,7 @@ def _check_all_known(lists: Sequence[_List]) -> None:
             )
 
 
-def _check_no_rivals(lists: Sequence[_List]) -> None:
+def _check_no_conflicts(lists: Sequence[_List]) -> None:
     """Lists of one split add up, as of two exports, unless they overlap, as of two folds."""
     owners: dict[str, _List] = {}
     for each in lists:

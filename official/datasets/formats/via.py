@@ -16,7 +16,7 @@ from official.datasets.formats import shapes
 from official.datasets.formats.image_index import ImageIndex
 from official.datasets.formats.image_records import Reading
 from official.datasets.formats.objects import Objects, Request
-from official.datasets.formats.shapes import Polygon, Shape, Sheet
+from official.datasets.formats.shapes import ImageAnnotation, Polygon, Shape
 from official.datasets.listing import Listing
 from official.errors import UserError
 
@@ -31,17 +31,19 @@ _NAMELESS = "object"  # The class of all regions, if none has an attribute.
 
 def read(listing: Listing, paths: Sequence[str], request: Request) -> Reading[Objects]:
     index = ImageIndex(listing)
-    sheets = []
+    annotations = []
     for path in paths:
         try:
-            sheets += _read_sheets(path, index, request.label_column)
+            annotations += _read_images(path, index, request.label_column)
         except shapes.FAULTS as error:
             reason = shapes.describe_fault(error)
             raise UserError(f"{path} cannot be used, as {reason}.", advice="Fix it.") from None
-    return Reading("VIA", shapes.as_records(sheets, request.with_masks))
+    return Reading("VIA", shapes.as_records(annotations, request.with_masks))
 
 
-def _read_sheets(path: str, index: ImageIndex, wanted_attribute: str | None) -> list[Sheet]:
+def _read_images(
+    path: str, index: ImageIndex, wanted_attribute: str | None
+) -> list[ImageAnnotation]:
     is_table = path.lower().endswith(tables.SUFFIXES)
     regions_by_name: dict[str, list[_Region]] = {}
     for name, regions in (_from_table if is_table else _from_json)(Path(path)):
@@ -51,15 +53,15 @@ def _read_sheets(path: str, index: ImageIndex, wanted_attribute: str | None) -> 
     _warn_of_open_shapes(all_regions, path)
 
     names = list(regions_by_name)
-    sheets = []
+    annotations = []
     for name, image in zip(names, index.find(names, path), strict=True):
         drawn = [
             _parse_region(region, f"{name}#{number}", attribute)
             for number, region in enumerate(regions_by_name[name], start=1)
             if region["shape_attributes"]["name"] != "point"
         ]
-        sheets.append(Sheet(path, image, name, None, drawn))
-    return sheets
+        annotations.append(ImageAnnotation(path, image, name, None, drawn))
+    return annotations
 
 
 def _from_json(path: Path) -> Iterator[tuple[str, list[_Region]]]:

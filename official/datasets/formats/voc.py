@@ -16,7 +16,7 @@ from official.datasets.formats import shapes
 from official.datasets.formats.image_index import ImageIndex
 from official.datasets.formats.image_records import Reading
 from official.datasets.formats.objects import Objects, Request
-from official.datasets.formats.shapes import Shape, Sheet
+from official.datasets.formats.shapes import ImageAnnotation, Shape
 from official.datasets.listing import Listing
 from official.errors import UserError
 
@@ -30,10 +30,10 @@ _VOC_DATABASE = re.compile(r"The VOC20\d\d Database")
 
 def read(listing: Listing, paths: Sequence[str], request: Request) -> Reading[Objects]:
     index = ImageIndex(listing)
-    sheets = [read_sheet(path, index) for path in progress.over(paths, "Reading annotations")]
+    annotations = [read_file(path, index) for path in progress.over(paths, "Reading annotations")]
     return Reading(
         "VOC",
-        shapes.as_records(sheets, request.with_masks),
+        shapes.as_records(annotations, request.with_masks),
         passed_over=listing.below("ImageSets"),  # Most are for a single class or another task.
         lists_folder="ImageSets/Main",
         has_file_per_image=True,
@@ -47,9 +47,9 @@ def _all_boxes(root: Element) -> Iterator[tuple[Element, Element]]:
             yield element, box
 
 
-def read_sheet(
+def read_file(
     path: str, index: ImageIndex, boxes_of: Callable[[Element], Boxes] = _all_boxes
-) -> Sheet:
+) -> ImageAnnotation:
     root = text.read_xml(Path(path))
     try:
         height, width = (round(_number(root, f"size/{side}", "0")) for side in ("height", "width"))
@@ -63,7 +63,7 @@ def read_sheet(
     size = (height, width) if height and width else None
     is_of_voc = _VOC_DATABASE.search(root.findtext("source/database") or "")
     image = index.annotated_by(path, name)
-    return Sheet(path, image, name, size, drawn, counts_from_one=bool(is_of_voc))
+    return ImageAnnotation(path, image, name, size, drawn, counts_from_one=bool(is_of_voc))
 
 
 def _parse_object(element: Element, edges: Element, id: str) -> Shape:

@@ -9,7 +9,7 @@ import os
 from collections.abc import Mapping, Sequence
 
 from official import files
-from official.datasets import folders, progress
+from official.datasets import folders, progress, split_names
 from official.datasets.formats import pictures, yolo_layout, yolo_lines, yolo_names
 from official.datasets.formats.image_index import ImageIndex
 from official.datasets.formats.image_records import Reading, Record
@@ -47,7 +47,9 @@ def read(listing: Listing, paths: Sequence[str], request: Request) -> Reading[Ob
         for split, images in layout.images.items()
         if _has_labels(split, images, label_files)
     }
-    needed = folders.needed(folders.by_use({split: split for split in labelled}), request.eval_only)
+    needed = split_names.needed(
+        split_names.by_use({split: split for split in labelled}), request.eval_only
+    )
     of_needed = {split: labelled[split] for split in needed.values()}
     records = read_records(listing, of_needed, label_files, layout, request)
 
@@ -118,8 +120,8 @@ def _check_no_split_is_left_out(listing: Listing, layout: Layout, eval_only: boo
     known = {image for images in layout.images.values() for image in images}
     others = (path for path in listing.with_suffix(*folders.IMAGE_SUFFIXES) if path not in known)
     folder_by_split = {listing.split_of(f): f for f in sorted(set(map(os.path.dirname, others)))}
-    by_use = folders.by_use({split: split for split in [*layout.images, *folder_by_split]})
-    for split in folders.needed(by_use, eval_only).values():
+    by_use = split_names.by_use({split: split for split in [*layout.images, *folder_by_split]})
+    for split in split_names.needed(by_use, eval_only).values():
         if split not in (*layout.images, None, "test"):
             raise _no_labels_error(folder_by_split[split], split)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from official import files
-from official.datasets import folders, tables, text
+from official.datasets import folders, split_names, tables, text
 from official.datasets.formats import name_lists
 from official.datasets.formats.image_index import ImageIndex
 from official.datasets.listing import Listing
@@ -59,10 +59,12 @@ def find(
     config = text.read_yaml(Path(path))
     if not isinstance(config, dict):
         raise UserError(f"{path} must have the keys train, val and names.", advice="Fix it.")
-    entries = {folders.split_named(key): config[key] for key in config if _is_split(key, config)}
+    entries = {
+        split_names.split_named(key): config[key] for key in config if _is_split(key, config)
+    }
     used_files = [path]
     images: dict[str | None, list[str]] = {}
-    for split, entry in folders.only_used(entries).items():
+    for split, entry in split_names.only_used(entries).items():
         places = [_resolve(each, config.get("path"), path, listing) for each in _as_list(entry)]
         used_files += filter(files.is_file, places)
         found = (image for place in places for image in images_of(place, listing, index))
@@ -90,7 +92,7 @@ def with_listed_backgrounds(layout: Layout, listing: Listing, index: ImageIndex)
 
 def _is_split(key: Any, config: Mapping[str, Any]) -> bool:
     is_null = config[key] in ("", "~", "null", "None", [])
-    return key in (*folders.TRAIN_NAMES, *folders.EVAL_NAMES) and not is_null
+    return key in (*split_names.TRAIN_NAMES, *split_names.EVAL_NAMES) and not is_null
 
 
 def _as_list(entry: Any) -> list[Any]:
@@ -137,8 +139,8 @@ def _endings(root: list[str], entry: list[str]) -> Iterator[list[str]]:
     for start in range(len(root) + 1):
         yield root[start:] + entry
     for start in range(1, len(entry)):
-        if folders.split_named(entry[start - 1]) and not any(
-            map(folders.split_named, entry[start:])
+        if split_names.split_named(entry[start - 1]) and not any(
+            map(split_names.split_named, entry[start:])
         ):
             return  # Of "val/images", the end "images" could be another split's.
         yield entry[start:]

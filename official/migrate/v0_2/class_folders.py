@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from official.datasets import folders
+from official.datasets import folders, split_names
 from official.datasets.formats import class_splits
 from official.datasets.formats.class_splits import Split, Splits
 from official.migrate.v0_2 import images
@@ -12,9 +12,9 @@ from official.migrate.v0_2 import images
 
 def read_splits(root: Path) -> Splits:
     inner = folders.folders_in(root)
-    train = _find_split(inner, folders.TRAIN_NAMES)
-    evaluation = _find_split(inner, folders.EVAL_NAMES)
-    if not (train or evaluation or all(folders.is_split(folder.name) for folder in inner)):
+    train = _find_split(inner, split_names.TRAIN_NAMES)
+    evaluation = _find_split(inner, split_names.EVAL_NAMES)
+    if not (train or evaluation or all(split_names.is_split(folder.name) for folder in inner)):
         train = class_splits.from_files(root, images.by_class(root))
     return {use: split for use, split in (("train", train), ("eval", evaluation)) if split}
 

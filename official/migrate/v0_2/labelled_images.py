@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from official.datasets import folders
+from official.datasets import folders, split_names
 from official.datasets.formats import cifar, class_splits, idx, record_layouts, tiny_imagenet
 from official.datasets.formats.class_splits import Splits
 from official.errors import UserError
@@ -31,7 +31,9 @@ def recognise(data_dir: Path) -> tuple[str, Splits]:
 
 
 def _imagenet_records(root: Path) -> Splits:
-    inner = [folders.child(root, names) for names in (folders.TRAIN_NAMES, folders.EVAL_NAMES)]
+    inner = [
+        folders.child(root, names) for names in (split_names.TRAIN_NAMES, split_names.EVAL_NAMES)
+    ]
     paths = [path for folder in [root, *inner] if folder for path in folders.files_in(folder)]
     shards = record_layouts.shards_named(paths, record_layouts.IMAGENET_SHARD)
     return record_layouts.open_splits(shards, record_layouts.IMAGENET_KEYS, skip_bad_files=True)

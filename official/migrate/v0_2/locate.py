@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from official import files
-from official.datasets import folders
+from official.datasets import folders, split_names
 from official.errors import UserError
 from official.migrate.v0_2 import images
 
@@ -27,7 +27,7 @@ def annotation_files(root: Path, named: Mapping[str, Path]) -> dict[str, Path]:
     splits = {path: _split(path, root) for path in found}
     preferences: dict[str, list[str | None]] = {
         "train": ["train", None],
-        "eval": list(folders.EVAL_NAMES),
+        "eval": list(split_names.EVAL_NAMES),
     }
     chosen = dict(named)
     for use in [use for use in preferences if use not in named]:
@@ -99,9 +99,9 @@ def _may_be_coco(path: Path) -> bool:
 @functools.cache
 def _split(path: Path, root: Path) -> str | None:
     words = _words(path, root)
-    if words.intersection(folders.TRAIN_NAMES):
+    if words.intersection(split_names.TRAIN_NAMES):
         return "train"
-    return next((name for name in folders.EVAL_NAMES if name in words), None)
+    return next((name for name in split_names.EVAL_NAMES if name in words), None)
 
 
 def _words(path: Path, root: Path) -> set[str]:

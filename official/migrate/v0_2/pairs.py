@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from official import files
-from official.datasets import folders, text
+from official.datasets import folders, split_names, text
 from official.errors import UserError
 from official.migrate.v0_2 import images
 
@@ -27,7 +27,7 @@ MASK_WORDS = (
     *("segmentations", "segmentation", "seg", "groundtruth", "ground_truth", "gt", "targets"),
 )
 SUFFIXES = (*images.SUFFIXES, ".npy")
-_SPLITS = {"train": folders.TRAIN_NAMES, "eval": folders.EVAL_NAMES}
+_SPLITS = {"train": split_names.TRAIN_NAMES, "eval": split_names.EVAL_NAMES}
 
 Pair = tuple[str, str]  # The paths of an image and its mask.
 

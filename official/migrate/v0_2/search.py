@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from official.datasets import folders
+from official.datasets import split_names
 from official.datasets.formats import coco, pages, pictures
 from official.datasets.formats.class_list import ClassList
 from official.datasets.formats.class_splits import Split
@@ -59,7 +59,7 @@ class FirstSearch(SecondSearch):
             files = locate.annotation_files(listing.root, files)
         index = locate.ImageIndex(listing.root)
         splits = {}
-        for use, path in folders.needed(files, request.eval_only).items():
+        for use, path in split_names.needed(files, request.eval_only).items():
             annotations = splits[use] = coco.read(path, request.with_masks)
             for picture in annotations.pictures:
                 stand_in = pictures.stand_in_path(str(path), picture.file_name)

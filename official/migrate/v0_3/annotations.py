@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from official.datasets import folders, text
+from official.datasets import folders, split_names, text
 from official.datasets.formats import (
     coco_folders,
     object_splits,
@@ -41,7 +41,9 @@ def find(listing: Listing, request: Request) -> tuple[dict[str, Annotations], Ac
         name = "coco" if _coco_files(listing) else "yolo" if yolo.find(listing) else "voc"
     read = {"coco": _read_coco, "yolo": _read_yolo}.get(name, _read_voc)
     by_use, is_test = read(listing, request)
-    by_use = {use: each for use, each in folders.needed(by_use, request.eval_only).items() if each}
+    by_use = {
+        use: each for use, each in split_names.needed(by_use, request.eval_only).items() if each
+    }
     if not by_use:
         raise UserError(f"{listing.root} holds no annotations.", advice="Check --data_dir.")
 
@@ -77,7 +79,7 @@ def _read_coco(listing: Listing, request: Request) -> Found:
     for path in map(Path, _coco_files(listing) if request.searches else []):
         if path not in request.named_files.values():
             by_split.setdefault(listing.split_of(path), path)
-    files = folders.by_use(by_split) | dict(request.named_files)
+    files = split_names.by_use(by_split) | dict(request.named_files)
     records = coco_folders.read(
         listing, [], dataclasses.replace(request, named_files=files)
     ).records
@@ -105,19 +107,19 @@ def _read_yolo(listing: Listing, request: Request) -> Found:
     as_polygons = dataclasses.replace(request, data_format="yolo_polygons")
     by_use = {
         use: yolo.read_records(listing, {None: of_use}, label_files, layout, as_polygons)
-        for use, of_use in folders.needed(folders.by_use(images), request.eval_only).items()
+        for use, of_use in split_names.needed(split_names.by_use(images), request.eval_only).items()
         if any(image in label_files for image in of_use)
     }
-    return by_use, folders.has_only_test(images)
+    return by_use, split_names.has_only_test(images)
 
 
 def _darknet_lists(listing: Listing, index: ImageIndex) -> dict[str | None, str]:
     """Files such as train.txt and test.txt that name the images, if each use has one."""
     by_split = collections.defaultdict(list)
     for path in map(Path, listing.with_suffix(".txt")):
-        if folders.is_split(path.stem) and any(map(index.has, text.read_lines(path)[:1])):
-            by_split[folders.split_named(path.stem)].append(str(path))
-    used = folders.only_used(by_split)
+        if split_names.is_split(path.stem) and any(map(index.has, text.read_lines(path)[:1])):
+            by_split[split_names.split_named(path.stem)].append(str(path))
+    used = split_names.only_used(by_split)
     lists = {split: paths[0] for split, paths in used.items() if len(paths) == 1}
     return lists if len(lists) == 2 else {}
 
@@ -126,24 +128,24 @@ def _read_voc(listing: Listing, request: Request) -> Found:
     index, xml_files = ImageIndex(listing), listing.with_suffix(".xml")
     lists = _voc_lists(listing)
     files: dict[str | None, list[str]] = collections.defaultdict(list)
-    for split, path in folders.only_used(lists).items():
+    for split, path in split_names.only_used(lists).items():
         files[split] = _listed(Path(path), xml_files)
     for path in xml_files if not lists else ():
         files[listing.split_of(os.path.dirname(path))].append(path)
 
-    sheets = {
-        use: [voc.read_sheet(path, index, _first_boxes) for path in filter(_is_voc, paths)]
-        for use, paths in folders.needed(folders.by_use(files), request.eval_only).items()
+    annotations = {
+        use: [voc.read_file(path, index, _first_boxes) for path in filter(_is_voc, paths)]
+        for use, paths in split_names.needed(split_names.by_use(files), request.eval_only).items()
     }
-    split_names = list(files)
-    if not lists and list(sheets) == ["train"]:  # The images' folders may tell the splits.
+    named = list(files)
+    if not lists and list(annotations) == ["train"]:  # The images' folders may tell the splits.
         by_folder = collections.defaultdict(list)
-        for sheet in sheets["train"]:
-            folder = os.path.dirname(sheet.image or sheet.file)
-            by_folder[listing.split_of(folder) or "train"].append(sheet)
-        sheets, split_names = folders.by_use(dict(by_folder.items())), list(by_folder)
-    by_use = {use: shapes.as_records(each, request.with_masks) for use, each in sheets.items()}
-    return by_use, folders.has_only_test(split_names)
+        for annotation in annotations["train"]:
+            folder = os.path.dirname(annotation.image or annotation.file)
+            by_folder[listing.split_of(folder) or "train"].append(annotation)
+        annotations, named = split_names.by_use(dict(by_folder.items())), list(by_folder)
+    by_use = {use: shapes.as_records(each, request.with_masks) for use, each in annotations.items()}
+    return by_use, split_names.has_only_test(named)
 
 
 def _is_voc(path: str) -> bool:
@@ -161,8 +163,8 @@ def _voc_lists(listing: Listing) -> dict[str | None, str]:
     for path in listing.with_suffix(".txt"):
         folder, name = os.path.split(path.lower())
         stem = name.removesuffix(".txt")
-        if folder.endswith("imagesets/main") and (folders.is_split(stem) or stem == "trainval"):
-            by_split[folders.split_named(stem)] = path
+        if folder.endswith("imagesets/main") and (split_names.is_split(stem) or stem == "trainval"):
+            by_split[split_names.split_named(stem)] = path
     if "train" not in by_split and None in by_split:
         by_split.pop("val", None)  # It is a part of "trainval".
     return by_split

@@ -9,7 +9,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from official.datasets import folders, tables
+from official.datasets import folders, split_names, tables
 from official.datasets.formats import class_splits, label_cells, label_columns
 from official.datasets.formats.class_splits import Split, Splits
 from official.datasets.formats.image_index import ImageIndex
@@ -53,7 +53,7 @@ def read_splits(
     for use, table in named.items():
         by_split = rows_by_split([table] if table else [])
         if len(by_split) > 1 and use == "train":
-            by_use = folders.by_use(by_split) | by_use
+            by_use = split_names.by_use(by_split) | by_use
         else:
             by_use[use] = [row for rows in by_split.values() for row in rows]
         if use == "eval" or "eval" not in named:
@@ -61,14 +61,16 @@ def read_splits(
 
     if len(by_use) < 2:
         found = list(_found_tables(paths, index, only_if_plain))
-        evaluated = [table for table in found if listing.split_of(table.path) in folders.EVAL_NAMES]
+        evaluated = [
+            table for table in found if listing.split_of(table.path) in split_names.EVAL_NAMES
+        ]
         trained = [] if "train" in by_use else [table for table in found if table not in evaluated]
         if training := named.get("train") or next(iter(trained), None):
             evaluated = [table for table in evaluated if table.can_score(training, label_column)]
         by_split = rows_by_split([*trained, *evaluated])
         if "eval" not in by_use:
             eval_names = by_split
-        by_use = folders.by_use(by_split) | by_use
+        by_use = split_names.by_use(by_split) | by_use
     splits = {use: _as_split(listing, by_use[use]) for use in ("train", "eval") if by_use.get(use)}
     return class_splits.marking_test(splits, eval_names)
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from official.datasets import folders, text
+from official.datasets import folders, split_names, text
 from official.datasets.formats import mask_layouts, page_pairs
 from official.datasets.formats.class_list import ClassList
 from official.datasets.formats.mask_pairs import Pair
@@ -14,8 +14,10 @@ from official.errors import UserError
 
 _LISTS = {
     "VOC": {
-        "train": [f"ImageSets/Segmentation/{n}.txt" for n in (*folders.TRAIN_NAMES, "trainval")],
-        "eval": [f"ImageSets/Segmentation/{name}.txt" for name in folders.EVAL_NAMES],
+        "train": [
+            f"ImageSets/Segmentation/{n}.txt" for n in (*split_names.TRAIN_NAMES, "trainval")
+        ],
+        "eval": [f"ImageSets/Segmentation/{name}.txt" for name in split_names.EVAL_NAMES],
     },
     "Oxford-IIIT Pet": {"train": ["annotations/trainval.txt"], "eval": ["annotations/test.txt"]},
 }
@@ -28,7 +30,7 @@ def find(
     matches = mask_layouts.find_matches(listing, layout, images_dir, masks_dir)
     if not matches:
         raise UserError(f"{listing.root} holds no images with masks.", advice="Check --data_dir.")
-    by_use = folders.by_use(matches)
+    by_use = split_names.by_use(matches)
     splits = {use: mask_layouts.pairs_of(of_use, layout) for use, of_use in by_use.items()}
 
     lists = _split_lists(listing, layout.name) if list(splits) == ["train"] else {}
@@ -37,7 +39,7 @@ def find(
     if len(listed) == 2 and lists["train"].stem == "trainval":
         held_out = set(listed["eval"])
         listed["train"] = [pair for pair in listed["train"] if pair not in held_out]
-    is_test = folders.has_only_test([lists["eval"].stem] if "eval" in listed else list(matches))
+    is_test = split_names.has_only_test([lists["eval"].stem] if "eval" in listed else list(matches))
     splits = listed or splits
 
     used = {

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from official.datasets.formats import masks
+from official.datasets.formats import class_naming, masks
 from official.datasets.formats.class_list import ClassList
 from official.datasets.formats.mask_classes import Classes
 from official.datasets.formats.masks import Coding, Mask
@@ -39,7 +39,7 @@ def decoder_for(listed: ClassList | None, classes: Classes) -> Decoder:
         label = label_by_name.get(name, label_by_name.get(f"{name} ({masks.show(value)})"))
         if value == coding.ignored:
             continue
-        if label is None and _is_void(name):
+        if label is None and class_naming.is_void(name):
             label = masks.IGNORED
         if label is None and value in coding.values:
             raise UserError(
@@ -66,7 +66,7 @@ def with_classes_of(lists: Iterable[ClassList], classes: Classes) -> Classes:
     for listed in lists:
         colours = _colours(listed) if masks.is_colour(values[0]) else []
         for position, name in enumerate(_names(listed)):
-            if name not in names and not _is_void(name):
+            if name not in names and not class_naming.is_void(name):
                 is_free = len(colours) == len(_names(listed)) and colours[position] not in values
                 values.append(colours[position] if is_free else max(values) + 1)
                 names.append(name)
@@ -81,14 +81,14 @@ def _values_of(listed: ClassList, classes: Classes) -> Sequence[int] | None:
     by_colour = masks.is_colour(known[0])
     if len(names) == len(listed.names):
         colours = _colours(listed)
-        were_saved_in_grey = by_colour and _are_grey(known) and not _are_grey(colours)
+        were_saved_in_grey = by_colour and masks.are_grey(known) and not masks.are_grey(colours)
         if by_colour and colours and not were_saved_in_grey:
             return colours
         if listed.values and listed.values != list(range(len(names))):
             return [int(masks.pack_grey(v)) for v in listed.values] if by_colour else listed.values
 
     # Only the order of the names is left to go by.
-    in_order = [name for name in names if not (listed.colours and _is_void(name))]
+    in_order = [name for name in names if not (listed.colours and class_naming.is_void(name))]
     if _are_same(names, classes.names) or _are_same(in_order, classes.names):
         return None
     ascending = sorted(known)
@@ -111,14 +111,6 @@ def _names(listed: ClassList) -> list[str]:
 
 def _colours(listed: ClassList) -> list[int]:
     return masks.pack_rgb(np.array(listed.colours, int).reshape(-1, 3)).tolist()
-
-
-def _is_void(name: str) -> bool:
-    return ClassList([name]).is_void(0)
-
-
-def _are_grey(colours: Sequence[int]) -> bool:
-    return all(colour == masks.pack_grey(colour & 255) for colour in colours)
 
 
 def _are_unnamed(classes: Classes) -> bool:
