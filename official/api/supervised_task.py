@@ -92,7 +92,7 @@ def supervised(
         train: Inputs and targets, as arrays with a row for each example.
         eval: The same, for evaluation.
         metrics: Names, and functions like `loss`.
-        monitor: What picks the best checkpoint: the lowest loss, or a metric's highest value.
+        monitor: What picks the best checkpoint: the lowest loss or error, or else the highest.
         read: Turns a file into an array. With it, the inputs are paths, read as they are needed.
         batch_norm: Set it if the model has `official.layers.batch_norm.BatchNorm`.
         name: What runs call this model.

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from official.errors import UserError
+from official.run.results import is_lower_better
 from official.settings.flags import show
 
 from . import data, divergence
@@ -94,7 +95,7 @@ def _speed(runs: Sequence[Run]) -> Rows:
 
 def _time_to_quality(runs: Sequence[Run], metric: str) -> dict[str, Rows]:
     """The goal is the best value that every run has reached."""
-    sign = -1 if metric.startswith("loss") or metric.endswith(("loss", "error")) else 1
+    sign = -1 if is_lower_better(metric) else 1
 
     def scores(run: Run) -> dict[int, float]:
         values = {record.step: record.metrics[metric] for record in run.curve("eval", metric)}

@@ -8,8 +8,7 @@ Roboflow appends to the name of each augmented copy, as in a_jpg.rf.5f2c.jpg.
 import re
 
 import numpy as np
-import scipy.sparse
-import scipy.sparse.csgraph
+import scipy
 
 from official.datasets import folders, hashing, split_names
 from official.datasets.entries import Entries

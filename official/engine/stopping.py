@@ -9,6 +9,7 @@ import numpy as np
 from official.engine.state import Progress
 from official.engine.step import StepResult
 from official.errors import RunError, agreed
+from official.run.results import is_lower_better
 from official.training.task import Task
 
 log = logging.getLogger(__name__)
@@ -40,11 +41,6 @@ def check_step(result: StepResult, step: int, batch_size: int, can_lower_scale: 
             raise agreed(not_finite(step, f"the loss term {term!r}"))
     if not (result.status.gradient_is_finite or can_lower_scale):
         raise agreed(not_finite(step, "the gradient"))
-
-
-def is_lower_better(metric: str) -> bool:
-    """Of losses and errors it is. They are known by their names, such as "abs_error"."""
-    return metric.startswith("loss") or metric.endswith(("loss", "error"))
 
 
 def score(task: Task[Any], value: float) -> float:

@@ -7,7 +7,7 @@ random partner, and no image has to be read twice or sent.
 """
 
 import numpy as np
-import scipy.special
+import scipy
 import tensorflow as tf
 
 from official.layers import context, device_side, keyed

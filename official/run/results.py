@@ -62,6 +62,11 @@ class Results:
         log.info(f"Weights {self.weights_sha256[:16]}; results are in {path}")
 
 
+def is_lower_better(metric: str) -> bool:
+    """Of losses and errors it is. They are known by their names, such as "abs_error"."""
+    return metric.startswith("loss") or metric.endswith(("loss", "error"))
+
+
 def caveat(trained_on_eval: bool | None, chosen_on_eval: bool) -> str:
     """Why scores may be too good, or "". Whatever shows a score shows this too."""
     if trained_on_eval:

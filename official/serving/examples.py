@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import scipy
 import tensorflow as tf
 from PIL import ExifTags, Image
-from scipy import ndimage
 
 from official.training.serving import ImageServing, Serving
 
@@ -79,5 +79,5 @@ def _sizes(serving: Serving, size: Sequence[int] | None) -> list[tuple[int, int]
 def _patches(height: int, width: int, channels: int) -> np.ndarray:
     """Smooth light and dark patches, from 0 to 255. Noise would look like flat grey."""
     noise = np.random.default_rng(channels).normal(size=(height, width, channels))
-    smooth = ndimage.gaussian_filter(noise, _BLUR, axes=(0, 1))
+    smooth = scipy.ndimage.gaussian_filter(noise, _BLUR, axes=(0, 1))
     return np.clip(128 + 100 * smooth / smooth.std(), 0, 255)

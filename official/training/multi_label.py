@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import scipy
 import tensorflow as tf
-from scipy.special import expit
 
 from official.training import classification
 from official.training.class_report import MOST_MISTAKES, ratio
@@ -127,7 +127,7 @@ def of_examples(
         for has_class in (truth, logits > 0)
     )
     columns = {"label": labels, "predicted": predicted}
-    for name, column in zip(class_names, expit(logits).T, strict=True):
+    for name, column in zip(class_names, scipy.special.expit(logits).T, strict=True):
         columns[f"probability_{name}"] = column
 
     def draw(index: int, example: Mapping[str, np.ndarray]) -> Drawing:

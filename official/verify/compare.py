@@ -9,6 +9,7 @@ import numpy as np
 import safetensors.numpy
 
 from official.outputs.console import scalars
+from official.run import audit_files
 
 from .runs import Run
 
@@ -129,7 +130,7 @@ def _column(figure: str) -> str:
 
 
 def _unlike_gradient(reference: Run, other: Run, tolerance: float) -> str | None:
-    paths = [run.folder / "audit_gradient.safetensors" for run in (reference, other)]
+    paths = [run.folder / audit_files.GRADIENT for run in (reference, other)]
     if not all(path.exists() for path in paths):  # fp16 overflowed, and skipped the step.
         return None
     theirs, ours = map(safetensors.numpy.load_file, paths)

@@ -16,7 +16,7 @@ from typing import Any
 
 from official.arithmetic import ceil_div
 from official.command import process
-from official.run import config, manifest
+from official.run import audit_files, config, manifest
 from official.run.checkpoints import Checkpoints
 
 
@@ -33,7 +33,7 @@ class Run:
 
     def ops(self, kind: str) -> list[str]:
         """The ops in its graphs that are "unknown" to --portable, or that it has "replaced"."""
-        path = self.folder / "audit_ops.json"
+        path = self.folder / audit_files.OPS
         return json.loads(path.read_text())[kind] if path.exists() else []
 
     @property
@@ -49,7 +49,7 @@ def run(module: str, flags: Sequence[str], folder: Path, threads: int | None = N
     if threads is not None:
         environment["TF_NUM_INTEROP_THREADS"] = str(threads)
     status, errors = launch(module, flags, environment)
-    audit, results = folder / "audit.jsonl", folder / "results.json"
+    audit, results = folder / audit_files.STEPS, folder / "results.json"
     header, *steps = map(json.loads, audit.read_text().splitlines() if audit.exists() else ["{}"])
     evaluation = json.loads(results.read_text())["eval"] if results.exists() else None
     by_number = {step["step"]: step for step in steps}

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
-import scipy.ndimage
+import scipy
 
 from official.datasets.formats import masks
 from official.datasets.formats.masks import Mask

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import scipy.spatial
+import scipy
 from PIL import Image, ImageOps
 
 from official.datasets import images

@@ -17,21 +17,23 @@ from official.engine.observers.observer import Observer, StepReport
 from official.engine.state import by_name
 from official.engine.tracing import keras_layers
 from official.outputs import console
+from official.run import audit_files
 from official.training.task import Task
 
 FORMAT_VERSION = 2  # The header of 1 also listed "hazards", which are now refused.
 
 
 class AuditFile:
-    """`audit.jsonl`, with a line a step after one of facts, and the first step's gradient."""
+    """`audit.jsonl`, with a line a step after a header, and the first step's gradient."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._path = folder / "audit.jsonl"
+        self._path = folder / audit_files.STEPS
 
-    def begin(self, **facts: Any) -> None:
+    def begin(self, **header: Any) -> None:
         with files.publishing(self._folder) as staged:
-            files.append_json(staged / self._path.name, {"format_version": FORMAT_VERSION, **facts})
+            line = {"format_version": FORMAT_VERSION, **header}
+            files.append_json(staged / self._path.name, line)
 
     def add_step(
         self,
@@ -52,7 +54,7 @@ class AuditFile:
 
     def add_gradient(self, by_variable: Mapping[str, np.ndarray]) -> None:
         content = safetensors.numpy.save(dict(by_variable))
-        files.write_bytes(self._folder / "audit_gradient.safetensors", content)
+        files.write_bytes(self._folder / audit_files.GRADIENT, content)
 
 
 class Audit(Observer):

@@ -13,6 +13,7 @@ from official.engine.tracing import graphs
 from official.errors import UserError
 from official.internals import graph_hooks
 from official.portable import portable_ops
+from official.run import audit_files
 from official.training.settings import Settings
 from official.training.task import Task
 
@@ -26,7 +27,7 @@ class OpWatch(Observer):
 
     def __init__(self, settings: Settings, folder: Path, is_chief: bool = True) -> None:
         self._is_portable = settings.portable
-        self._path = folder / "audit_ops.json" if settings.audit and is_chief else None
+        self._path = folder / audit_files.OPS if settings.audit and is_chief else None
         self._found: set[str] = set()
 
     @classmethod
