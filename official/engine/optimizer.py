@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from official.engine import fused_updates
+from official.engine import fused_updates, muon
 from official.engine.weight_average import WeightAverage
 from official.internals import keras_hooks
 from official.training.settings import Settings
@@ -93,7 +93,9 @@ class Optimizer:
                 penalty = variable.regularizer(weights)
             gradient += tape.gradient(penalty, weights, unconnected_gradients="zero")
         decay = self._settings.weight_decay
-        if decay and self._settings.optimizer != "adamw" and self._task.decays(variable):
+        name = self._settings.optimizer
+        is_decoupled = name == "adamw" or (name == "muon" and muon.updates(variable))
+        if decay and not is_decoupled and self._task.decays(variable):
             gradient += decay * variable.value
         return gradient
 
@@ -104,6 +106,11 @@ class Optimizer:
             optimizer.exclude_from_weight_decay([v for v in variables if not self._task.decays(v)])
         elif name == "adam":
             optimizer = _Adam(name=name)
+        elif name == "muon":
+            decay = muon.DECAY_FACTOR * self._settings.weight_decay
+            optimizer = _Muon(momentum=0.9, nesterov=True, weight_decay=decay, name=name)
+            others = [v for v in variables if not (muon.updates(v) and self._task.decays(v))]
+            optimizer.exclude_from_weight_decay(others)
         else:
             optimizer = _SGD(
                 momentum=0.0 if name == "sgd" else 0.9, nesterov=name == "nesterov", name=name
@@ -135,5 +142,15 @@ class _SGD(keras_hooks.OptimizerWithoutAllReduce, keras.optimizers.SGD):
     def update_step(self, gradient: tf.Tensor, variable: tf.Variable, rate: Any) -> None:
         if self.momentum:
             fused_updates.apply_momentum(self, gradient, variable, rate)
+        else:
+            super().update_step(gradient, variable, rate)
+
+
+class _Muon(_SGD):
+    """Muon for the kernels of convolutions, and Nesterov's SGD for all else."""
+
+    def update_step(self, gradient: tf.Tensor, variable: tf.Variable, rate: Any) -> None:
+        if muon.updates(variable):
+            muon.apply(self, gradient, variable, rate)
         else:
             super().update_step(gradient, variable, rate)

@@ -15,7 +15,7 @@ from official.settings.flag_set import FlagSet
 __all__ = ["OptimizerName", "Schedule", "Settings", "command_flag", "fixed_flag", "flag"]
 
 T = TypeVar("T")
-OptimizerName = Literal["sgd", "momentum", "nesterov", "adam", "adamw"]  # Of --optimizer.
+OptimizerName = Literal["sgd", "momentum", "nesterov", "adam", "adamw", "muon"]  # Of --optimizer.
 Schedule = Literal["constant", "cosine", "linear", "step"]  # Of --lr_schedule.
 
 
@@ -101,7 +101,10 @@ class Recipe:
         128, "The global batch, over all replicas.", short="bs", least=1, below=2**24, everyday=True
     )
     train_epochs: int = flag(10, "The length of the schedule.", short="te", least=1, everyday=True)
-    optimizer: OptimizerName = fixed_flag("adam", "momentum and nesterov are SGD with 0.9.")
+    optimizer: OptimizerName = fixed_flag(
+        "adam",
+        "momentum and nesterov are SGD with 0.9. muon is nesterov, with Muon for convolutions.",
+    )
     learning_rate: float = flag(
         1e-3, "The peak of the schedule.", short="lr", least=0, everyday=True
     )
@@ -110,7 +113,9 @@ class Recipe:
         (0.5, 0.75), "The fractions of the schedule at which `step` divides the rate by 10."
     )
     warmup_epochs: float = flag(0.0, "Epochs over which the rate rises from zero.", least=0)
-    weight_decay: float = flag(0.0, "On kernels: an L2 penalty, or decoupled for adamw.", least=0)
+    weight_decay: float = flag(
+        0.0, "On kernels: an L2 penalty, or decoupled for adamw and Muon.", least=0
+    )
     clip_norm: float = flag(
         0.0, "The global gradient's largest norm; 0 turns clipping off.", least=0
     )

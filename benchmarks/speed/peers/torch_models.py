@@ -46,6 +46,19 @@ def resnet20() -> Workload:
     return Workload(model, _momentum, (3, 32, 32), _classify)
 
 
+def resnet9() -> Workload:
+    """Its stem has the cost of our whitening, and its optimizer that of our Muon."""
+
+    def stage(before: int, width: int, depth: int) -> nn.Module:
+        first = nn.Conv2d(before, width, 3, padding=1, bias=False)
+        pooled = first, nn.MaxPool2d(2), nn.BatchNorm2d(width), nn.ReLU(inplace=True)
+        return nn.Sequential(*pooled, *(_Residual(width) for _ in range(depth)))
+
+    stages = stage(24, 64, 1), stage(64, 128, 1), stage(128, 256, 2)
+    head = nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(256, 10)
+    return Workload(nn.Sequential(_Whitening(), *stages, *head), _Muon, (3, 32, 32), _classify)
+
+
 def resnet50() -> Workload:
     import transformers
 
@@ -110,6 +123,44 @@ class _Block(nn.Module):
         if self.margin:
             x = functional.pad(x[:, :, ::2, ::2], [0, 0, 0, 0, self.margin, self.margin])
         return functional.relu(y + x, inplace=True)
+
+
+class _Residual(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.branch = _conv_norm(width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + functional.relu(self.branch(x), inplace=True)
+
+
+class _Whitening(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.components = _conv_norm(3, 12)
+        self.components[0].requires_grad_(False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        white = self.components(x)
+        return functional.relu(torch.cat([white, -white], 1), inplace=True)
+
+
+class _Muon(torch.optim.SGD):
+    """Orthogonalizes the gradients of kernels. PyTorch's own Muon takes only matrices."""
+
+    def __init__(self, parameters: Any, **options: Any) -> None:
+        super().__init__(parameters, momentum=0.9, nesterov=True, weight_decay=1e-4, **options)
+
+    def step(self) -> None:
+        for parameter in self.param_groups[0]["params"]:
+            if parameter.ndim == 4 and parameter.grad is not None:
+                channels_last = parameter.grad.permute(0, 2, 3, 1)
+                x = functional.normalize(channels_last.flatten(), dim=0).view(len(parameter), -1)
+                for _ in range(3):
+                    gram = x @ x.T
+                    x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
+                channels_last.copy_(x.view_as(channels_last))
+        super().step()
 
 
 class _PixelNormConv(nn.Conv2d):
