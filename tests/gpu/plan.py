@@ -22,7 +22,8 @@ _SCHEDULE = "-bs 18 -te 2 --epochs_between_evals 2"
 TINY = {
     "mnist": "",
     "resnet": "--image_size 16 --rand_augment 0.3 --mixup 0.4 --cutmix 1 --class_weights auto",
-    "unet": "--depth 1 --base_filters 4 --crop_size 16 --tile_size 16 --ema_decay 0.5",
+    "unet": "--depth 1 --base_filters 4 --crop_size 16 --tile_size 16 --ema_decay 0.5"
+    " --optimizer muon",
     "detr": " ".join(
         ["--detr_size small --num_queries 9 --image_size 32 --score_threshold 0", *_more("--masks")]
     ),
