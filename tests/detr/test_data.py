@@ -105,7 +105,7 @@ def test_boxes_follow_exif_and_a_contradicting_size_is_reported():
     ("change", "flags", "message"),
     [
         ({"iscrowd": 1}, {}, "Every annotation in .* has iscrowd 1"),
-        ({}, {"num_queries": 1}, r"0\.png has 2 boxes"),
+        ({}, {"num_queries": 1, "pretrained": "none"}, r"0\.png has 2 boxes"),
         ({"image_id": 5}, {}, "no image has its image_id"),
         ({"category_id": 5}, {}, "no category has its category_id"),
         ({"bbox": [1, 2, 3]}, {}, "cannot be used"),
