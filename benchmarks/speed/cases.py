@@ -24,7 +24,9 @@ WORKLOADS = {
     "mnist": Workload("official.mnist.__main__", 128, peers=("keras", "pytorch")),
     "resnet20": Workload("official.resnet.__main__", 128, peers=("keras", "pytorch")),
     "resnet20_sync": Workload("official.resnet.__main__", 128, "--sync_bn", peers=("keras",)),
-    "resnet9": Workload("official.resnet.__main__", 1024, "--resnet_size 9 --optimizer muon"),
+    "resnet9": Workload(
+        "official.resnet.__main__", 512, "--resnet_size 9 --optimizer muon --bn_group_size 128"
+    ),
     "resnet50": Workload(
         "official.resnet.__main__", 16, "--resnet_size 50 --bn_group_size 8", ("garden", "pytorch")
     ),
