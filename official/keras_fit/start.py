@@ -16,6 +16,7 @@ def main() -> None:
     from official.distribute import exits, launcher
 
     def serve() -> None:
+        process.load_tensorflow_quietly()
         with process.loading_quietly():
             from official.keras_fit import joining
         joining.serve(folder / "socket", pickle.loads((folder / "layout.pickle").read_bytes()))
