@@ -238,8 +238,15 @@ def _copier(model: keras.Model) -> Callable[[], keras.Model]:
     own = {name: kind for name, kind in classes.items() if not kind.__module__.startswith("keras.")}
 
     def build() -> keras.Model:
-        # This is the caller's own model, and no file's, so its Lambda layers may run.
-        copy = keras.saving.deserialize_keras_object(stored, own, safe_mode=False)
+        try:
+            # This is the caller's own model, and no file's, so its Lambda layers may run.
+            copy = keras.saving.deserialize_keras_object(stored, own, safe_mode=False)
+        except TypeError as error:
+            cause = str(error).splitlines()[-1].removeprefix("Exception encountered: ")
+            raise UserError(
+                f"Keras cannot build the model anew from its config: {cause}",
+                advice="Give a function that builds the model, in place of the model.",
+            ) from error
         copy.set_weights(weights)
         return copy
 

@@ -416,6 +416,15 @@ def test_a_column_that_seldom_repeats_must_be_named():
     assert len(resnet(label_column="caption").facts["class_names"]) == 20
 
 
+def test_a_column_that_seldom_repeats_must_have_a_title():
+    rows = [f"{path},photo{n % 20}" for n, path in enumerate(write_images("images", 24))]
+    write_lines("labels.csv", rows)
+    with pytest.raises(UserError, match=r"20 classes for 24 images.* image,label"):
+        resnet()
+    write_lines("labels.csv", ["image,label", *rows])
+    assert len(resnet().facts["class_names"]) == 20
+
+
 def test_a_second_sheet_of_other_images_stops_the_run():
     rows = [[path, "ab"[n % 2]] for n, path in enumerate(write_images("images"))]
     workbook = openpyxl.Workbook()

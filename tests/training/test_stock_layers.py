@@ -7,11 +7,13 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers, ops
 
 from official import api
 from official.api.running import settings_class
-from tests.support import run
+from official.errors import UserError
+from tests.support import records, run
 
 X = np.random.default_rng(0).normal(size=[40, 3]).astype(np.float32)
 ONE_STEP = "--optimizer sgd -lr 0.1 -te 1 -bs 40 --lr_schedule constant"
@@ -79,6 +81,50 @@ def test_added_losses_activity_regularizers_and_constraints_are_those_of_keras()
     theirs.fit(X, X, batch_size=40, verbose=0)
     assert ours.get_weights()[0] == pytest.approx(theirs.get_weights()[0], abs=1e-6)
     assert results["eval"]["loss"] == pytest.approx(theirs.evaluate(X, X, 40, verbose=0), rel=1e-5)
+
+
+class Spread(layers.Layer):
+    def call(self, x):
+        self.add_loss(ops.max(x) - ops.min(x))
+        return x
+
+
+def test_an_added_loss_that_couples_examples_needs_a_micro_batch_size():
+    def build():
+        dense = layers.Dense(3, kernel_initializer="identity")
+        return keras.Sequential([keras.Input([3]), dense, Spread()])
+
+    with pytest.raises(UserError, match=r"neither a sum nor a mean.* --micro_batch_size"):
+        train(build, ONE_STEP)
+    train(build, f"{ONE_STEP} --micro_batch_size 40 --model_dir run")
+    [step] = records("run", "train")
+    assert step["loss"] == pytest.approx(np.ptp(X), rel=1e-5)
+
+
+class DropsInALoop(layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.dropout = layers.Dropout(0.5)
+
+    def call(self, x, training=False):
+        def drop(count, x):
+            return count + 1, self.dropout(x, training=training)
+
+        return tf.while_loop(lambda count, _: count < 2, drop, (0, x))[1]
+
+
+def test_a_layer_that_draws_in_a_loop_is_refused():
+    def build():
+        return keras.Sequential([keras.Input([3]), layers.Dense(3), DropsInALoop()])
+
+    with pytest.raises(UserError, match="A Keras layer draws inside a loop"):
+        train(build, ONE_STEP)
+
+
+def test_a_model_that_keras_cannot_build_from_its_config_is_refused():
+    model = keras.Sequential([keras.Input([3]), DropsInALoop()])
+    with pytest.raises(UserError, match=r"DropsInALoop.__init__.*'trainable'.* Give a function"):
+        train(model, ONE_STEP)
 
 
 def test_supervised_leaves_out_void_labels_and_says_which_optimizer_it_uses(capsys):

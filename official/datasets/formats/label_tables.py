@@ -281,7 +281,12 @@ def _check_class_count(entries: Sequence[_Entry], chosen: Sequence[Table]) -> No
     if len(entries) < _LEAST_ROWS_TO_EXPECT_REPEATS or len(names) <= len(entries) / 2:
         return
     table = next(table for table in chosen if table.path == entries[0].table)
-    cause = f"{table.path} has {len(names):,} classes for {len(entries):,} images."
-    if any(table.titles) and not table.names_its_labels():
-        raise UserError(cause, advice="Give --label_column the title of the labels.")
-    log.warning(f"{cause} Check that the right column is read.")
+    if table.names_its_labels():
+        return
+    if any(table.titles):
+        advice = "Give --label_column the title of the labels."
+    else:
+        advice = "If they are classes, add a first line of titles, such as image,label."
+    raise UserError(
+        f"{table.path} has {len(names):,} classes for {len(entries):,} images.", advice=advice
+    )
