@@ -1,4 +1,4 @@
-"""Stores small runs with a release's own code: `python -m tests.released.store 0.3.0`.
+"""Stores small runs with a release's own code: `python -m tests.released.store 0.4.0`.
 
 It only adds what is missing, since a stored run must never be written anew. A folder has:
 
@@ -28,7 +28,7 @@ EXACT_FIELDS = {
     "unet": ("key", "mask"),
     "detr": ("key", "picture", "labels"),
 }
-PROGRAMS = {"0.2.0": ["supervised"], "0.3.0": ["supervised", "fit_arrays", "fit_dataset"]}
+PROGRAMS = ["supervised", "fit_arrays", "fit_dataset"]
 
 
 def write_mnist(data):
@@ -108,7 +108,8 @@ class Release:
         self.python(command, "--mode predict --inputs input.png", cwd=work)
         self.python(command, "--mode export --export_format onnx --export_dir shipped", cwd=work)
 
-        unread = shutil.ignore_patterns("tensorboard", ".lock", "contact_sheet.png", "predictions")
+        pictures = "contact_sheet.png", "worst_mistakes.png", "predictions"
+        unread = shutil.ignore_patterns("tensorboard", ".lock", *pictures)
         shutil.copytree(work / "run", stored / "run", ignore=unread)
         shutil.copytree(work / "data", stored / "data")
         shutil.copy(work / "shipped/model.onnx.json", stored)
@@ -143,7 +144,7 @@ def main(version):
                 released.store_model(model)
             if not (released.folder / model / "examples.json").exists():
                 released.resume_model(model)
-        for name in PROGRAMS[version]:
+        for name in ["supervised"] if version == "0.2.0" else PROGRAMS:  # That had no `api.fit`.
             if not (released.folder / name).exists():
                 released.store_program(name)
     finally:

@@ -1,4 +1,4 @@
-"""Runs of earlier releases get a manifest, and their own release's defaults."""
+"""Stored runs keep or get a manifest, and their own release's defaults."""
 
 import dataclasses
 import shutil
@@ -12,12 +12,13 @@ from official.run import config, manifest
 from official.settings.flag_fields import OnResume
 from tests.datasets.writers import noise, save
 from tests.support import classes_of, run, snapshot
+from tests.support.release import every_release
 
 HERE = Path(__file__).parent
 RESNET = HERE / "0.3.0/resnet"
 
 
-@pytest.mark.parametrize("version", ["0.2.0", "0.3.0"])
+@every_release
 @pytest.mark.parametrize("model", ["mnist", "resnet", "unet", "detr"])
 def test_no_setting_of_a_stored_run_comes_from_the_defaults_of_today(model, version):
     """A new flag needs an entry in `official.run.config_upgrade`."""
@@ -51,6 +52,17 @@ def test_an_evaluation_stores_the_manifest_unless_the_run_is_only_read():
     save(Path("data", stored.of("train").names[0]), noise(50))
     save("data/cat/new.png", noise(51))
     assert run("resnet", "--mode eval --model_dir run --data_dir data")["eval"] == read_only["eval"]
+    with pytest.raises(UserError, match=r"1 has other content .*; 1 is new \(cat/new\.png\)"):
+        run("resnet", "--model_dir run --data_dir data")
+
+
+@pytest.mark.slow
+def test_a_stored_manifest_knows_its_files_and_their_splits():
+    shutil.copytree(HERE / "0.4.0/resnet", ".", dirs_exist_ok=True)
+    stored = manifest.read(Path("run"))
+    assert [len(stored.of(split)) for split in ("train", "held_out", "unreadable")] == [14, 2, 1]
+    save(Path("data", stored.of("train").names[0]), noise(50))
+    save("data/cat/new.png", noise(51))
     with pytest.raises(UserError, match=r"1 has other content .*; 1 is new \(cat/new\.png\)"):
         run("resnet", "--model_dir run --data_dir data")
 

@@ -17,6 +17,7 @@ from official.run.checkpoints import Checkpoints, decode
 from tests.released import programs
 from tests.support import processes, run
 from tests.support.processes import PYTHON
+from tests.support.release import every_release, since_0_3
 
 pytestmark = pytest.mark.slow
 HERE = Path(__file__).parent
@@ -28,7 +29,7 @@ def take(version, program):
     return json.loads(Path("resumed.json").read_text())
 
 
-@pytest.mark.parametrize("version", ["0.2.0", "0.3.0"])
+@every_release
 def test_a_supervised_run_evaluates_predicts_exports_and_resumes(version):
     resumed = take(version, "supervised")
     task = programs.supervised_task()
@@ -50,9 +51,10 @@ def test_a_supervised_run_evaluates_predicts_exports_and_resumes(version):
     assert results["eval"] == pytest.approx(resumed["eval"], rel=1e-4)
 
 
+@since_0_3
 @pytest.mark.parametrize("program", ["fit_arrays", "fit_dataset"])
-def test_a_fit_that_was_stopped_in_mid_epoch_resumes(program):
-    resumed = take("0.3.0", program)
+def test_a_fit_that_was_stopped_in_mid_epoch_resumes(version, program):
+    resumed = take(version, program)
     reached = getattr(programs, program)()
     assert reached["weights"] == pytest.approx(resumed["weights"], rel=1e-3, abs=1e-5)
     assert reached["history"].keys() == resumed["history"].keys()
@@ -60,12 +62,14 @@ def test_a_fit_that_was_stopped_in_mid_epoch_resumes(program):
         assert reached["history"][name] == pytest.approx(values, rel=1e-3)
 
 
-def test_the_weights_of_a_stored_fit_load():
-    take("0.3.0", "fit_dataset")
+@since_0_3
+def test_the_weights_of_a_stored_fit_load(version):
+    take(version, "fit_dataset")
     model = programs.network()
     model.load_weights("run/model.weights.h5")
     arrays, _ = decode(Checkpoints(Path("run")).read())
-    np.testing.assert_equal(model.get_weights(), [arrays[f"variable/{i}"] for i in range(4)])
+    group = "variable" if version == "0.3.0" else "model"
+    np.testing.assert_equal(model.get_weights(), [arrays[f"{group}/{i}"] for i in range(4)])
 
 
 SAVE_AS_RELEASED = """
@@ -80,7 +84,7 @@ np.save("{model}.npy", network(np.ones([1, 8, 8, 3], np.float32)))
 """
 
 
-@pytest.mark.parametrize("version", ["0.2.0", "0.3.0"])
+@every_release
 def test_keras_files_of_resnet_and_the_u_net_load_side_by_side(release, version):
     models = {"resnet": (20, 3), "unet": (3, 2, 1, 4)}
     program = "".join(SAVE_AS_RELEASED.format(model=m, arguments=a) for m, a in models.items())

@@ -14,10 +14,10 @@ from official.training.task import Data
 from tests.datasets.writers import noise, save
 from tests.released.store import examples_in
 from tests.support import classes_of, records, run
+from tests.support.release import every_release, since_0_3
 
 HERE = Path(__file__).parent
 MODELS = ["mnist", "resnet", "unet", "detr"]
-every_release = pytest.mark.parametrize("version", ["0.2.0", "0.3.0"])
 
 
 @pytest.fixture(params=MODELS)
@@ -70,8 +70,11 @@ def test_a_stored_run_evaluates_alike(model):
 
 @every_release
 @pytest.mark.slow
-def test_a_stored_run_resumes_on_the_examples_that_its_release_would_give_it(model, monkeypatch):
-    if model == "resnet":  # The releases' batch norm had no warm-up. All else must be as it was.
+def test_a_stored_run_resumes_on_the_examples_that_its_release_would_give_it(
+    model, version, monkeypatch
+):
+    if model == "resnet" and version in ("0.2.0", "0.3.0"):
+        # Their batch norm had no warm-up. All else must be as it was.
         monkeypatch.setattr("official.engine.sums.moving_averages._WARM_UP", 1e-3)
     earlier = records("run", "eval")
     results = run(model, "--model_dir run --data_dir data --audit")
@@ -80,7 +83,7 @@ def test_a_stored_run_resumes_on_the_examples_that_its_release_would_give_it(mod
     assert records("run", "eval")[: len(earlier)] == earlier
 
 
-@pytest.mark.parametrize("version", ["0.3.0"])
+@since_0_3
 @pytest.mark.slow
 def test_a_stored_run_predicts_exports_and_inspects_alike(model):
     stored = read_json("run/predictions.json")
@@ -92,7 +95,7 @@ def test_a_stored_run_predicts_exports_and_inspects_alike(model):
     exported, stored = read_json("shipped/model.onnx.json"), read_json("model.onnx.json")
     for field in ("weights_sha256", "class_names"):
         assert exported[field] == stored[field]
-    for field in ("inputs", "outputs"):  # Their sizes are now free.
+    for field in ("inputs", "outputs"):  # Up to 0.3.0, their sizes were fixed.
         assert types_and_ranks(exported[field]) == types_and_ranks(stored[field])
 
     stored = read_json("run/inspection.json")
@@ -110,11 +113,12 @@ def test_a_run_of_the_first_release_predicts(model):
     assert prediction.keys() & {"top", "mask", "detections"}
 
 
+@since_0_3
 @pytest.mark.slow
-def test_a_stored_tracker_goes_on_with_its_run(monkeypatch):
+def test_a_stored_tracker_goes_on_with_its_run(version, monkeypatch):
     import wandb
 
-    shutil.copytree(HERE / "0.3.0/unet", ".", dirs_exist_ok=True)
+    shutil.copytree(HERE / version / "unet", ".", dirs_exist_ok=True)
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     for kind in ("", "CACHE_", "CONFIG_", "DATA_"):
@@ -129,9 +133,10 @@ def test_a_stored_tracker_goes_on_with_its_run(monkeypatch):
     ]
 
 
+@since_0_3
 @pytest.mark.slow
-def test_a_stored_audit_is_kept_and_fits_the_one_of_today():
-    shutil.copytree(HERE / "0.3.0/unet", ".", dirs_exist_ok=True)
+def test_a_stored_audit_is_kept_and_fits_the_one_of_today(version):
+    shutil.copytree(HERE / version / "unet", ".", dirs_exist_ok=True)
     stored = Path("run/audit.jsonl").read_text()
     run("unet", "--model_dir run --data_dir data --audit --max_train_steps 3")
     [kept] = Path("run/earlier").glob("*/audit.jsonl")

@@ -4,9 +4,13 @@ import io
 import subprocess
 import tarfile
 
+import pytest
+
 from tests.support import ROOT, processes
 
-COMMITS = {"0.2.0": "305f1cea", "0.3.0": "942b197"}
+COMMITS = {"0.2.0": "305f1cea", "0.3.0": "942b197", "0.4.0": "c22c929a"}
+every_release = pytest.mark.parametrize("version", list(COMMITS))
+since_0_3 = pytest.mark.parametrize("version", list(COMMITS)[1:])
 
 
 def extract(release, folder):
