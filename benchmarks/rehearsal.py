@@ -25,8 +25,9 @@ import psutil
 from official.command import agreement
 from official.datasets import order, sharing
 from official.distribute import assembly, network
-from official.distribute.cluster import Cluster, find_cluster
+from official.distribute.cluster import Cluster
 from official.distribute.process_group import ProcessGroup
+from official.distribute.resolvers import find_cluster
 from official.distribute.watchdog import Watchdog
 from official.errors import RunError
 from official.resnet.settings import ResNetSettings

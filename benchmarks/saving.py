@@ -13,7 +13,7 @@ import time
 from official.command import cli
 from official.detr.__main__ import load_task
 from official.detr.settings import DetrSettings
-from official.distribute.cluster import find_cluster
+from official.distribute.resolvers import find_cluster
 from official.engine.observers.observer import Observer, StepReport
 
 BLOCK = 3  # Steps. They must take longer than a save does.

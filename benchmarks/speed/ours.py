@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from official.command import cli
-from official.distribute.cluster import find_cluster
+from official.distribute.resolvers import find_cluster
 from official.engine.observers.observer import Observer, StepReport
 from official.training.settings import Settings
 

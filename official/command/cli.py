@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from official import errors, files
 from official.command import extras, process, resuming
 from official.distribute import exits, launcher
-from official.distribute.cluster import LAUNCHER_VARIABLE, Cluster, find_cluster
+from official.distribute.cluster import LAUNCHER_VARIABLE, Cluster
 from official.distribute.layout import Layout
 from official.distribute.ports import protection
+from official.distribute.resolvers import find_cluster
 from official.engine.observers.observer import Observer
 from official.errors import UserError
 from official.outputs.console import Console

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from official.errors import UserError
-from official.run.results import is_lower_better
+from official.run.scores import is_lower_better
 from official.settings.flags import show
 
 from . import data, divergence

@@ -11,7 +11,7 @@ from official.errors import UserError
 from official.outputs import console
 from official.outputs.config import RunConfig
 from official.run import config, manifest
-from official.run.results import caveat
+from official.run.scores import caveat
 
 MAX_BYTES = 1 << 28  # Of each file.
 

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from typing import Literal, get_args
 
-from official.distribute.cluster import LAUNCHER_VARIABLE, Cluster, find_cluster
+from official.distribute.cluster import LAUNCHER_VARIABLE, Cluster
+from official.distribute.resolvers import find_cluster
 from official.errors import UserError
 
 StrategyName = Literal["auto", "off", "one_device", "mirrored", "multi_worker_mirrored", "horovod"]

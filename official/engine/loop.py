@@ -25,10 +25,11 @@ from official.engine import advice, stopping
 from official.engine.compiled_step import CompiledStep
 from official.engine.evaluation import ExactEvaluator
 from official.engine.feed import Feed
+from official.engine.host_weights import weights_that_must_be_finite
 from official.engine.observers.observer import Observer, StepReport
 from official.engine.optimizer import learning_rate
 from official.engine.saving import Saver
-from official.engine.state import State, weights_that_must_be_finite
+from official.engine.state import State
 from official.engine.step import Controls, Step, StepResult, has_changed_nothing
 from official.engine.survivor import Survivor
 from official.errors import RunError

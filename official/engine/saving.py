@@ -18,7 +18,7 @@ import numpy as np
 
 from official.distribute import exits
 from official.distribute.process_group import ProcessGroup
-from official.engine import state
+from official.engine import host_weights
 from official.engine.state import Snapshot
 from official.errors import RunError
 from official.run.checkpoints import Checkpoints
@@ -68,7 +68,7 @@ class Saver:
         write = functools.partial(self._write, snapshot, prunes)
 
         def both_stages() -> None:
-            state.check_same_hashes(check(), snapshot.step)
+            host_weights.check_same_hashes(check(), snapshot.step)
             write()
 
         if self._process_group.size == 1:
@@ -84,7 +84,7 @@ class Saver:
             step, write = unverified.snapshot.step, unverified.write
             own_hashes = self._process_group.together(self._finish_stage)
             by_worker = self._process_group.gather(own_hashes)
-            state.check_same_hashes([sha for worker in by_worker for sha in worker], step)
+            host_weights.check_same_hashes([sha for worker in by_worker for sha in worker], step)
             self._start_stage(write)
 
     def finish(self) -> None:
@@ -106,7 +106,7 @@ class Saver:
         for snapshot in (*snapshots, take_snapshot()):
             if snapshot.kept_step not in (None, snapshot.step, *self._checkpoints.steps()):
                 raise RunError("It would name a best checkpoint that the chief has not written.")
-            state.check_same_hashes(_check_and_hash(snapshot), snapshot.step)
+            host_weights.check_same_hashes(_check_and_hash(snapshot), snapshot.step)
             self._checkpoints.save(snapshot.step, snapshot.content, sys.maxsize, snapshot.kept_step)
 
     @contextlib.contextmanager
@@ -168,5 +168,5 @@ class Saver:
 
 def _check_and_hash(snapshot: Snapshot) -> list[str]:
     """Returns a hash for each replica."""
-    state.check_finite(snapshot.must_be_finite, snapshot.step)
-    return list(map(state.sha256, snapshot.replicas))
+    host_weights.check_finite(snapshot.must_be_finite, snapshot.step)
+    return list(map(host_weights.sha256, snapshot.replicas))

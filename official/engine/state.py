@@ -1,68 +1,23 @@
 """All that a run needs in order to resume. None of it belongs to a replica, so any layout can."""
 
-import collections
 import contextlib
 import copy
 import dataclasses
-import hashlib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import keras
-import msgspec
 import numpy as np
 import tensorflow as tf
 
 from official import stored
 from official.distribute.process_group import ProcessGroup
+from official.engine.host_weights import by_name, frozen, sha256, weights_by_replica
 from official.engine.optimizer import Optimizer
+from official.engine.progress import Progress
 from official.engine.weight_average import WeightAverage
-from official.errors import RunError, UserError, agreed
+from official.errors import UserError
 from official.run import checkpoints
-
-STEPS_TO_GROW_SCALE = 2000
-
-_Scale = Annotated[float, msgspec.Meta(gt=0)]
-
-
-@dataclasses.dataclass
-class Progress:
-    """Where a run stands. Checkpoints store these fields by name."""
-
-    step: stored.Count = 0
-    position: stored.Count = 0  # Examples trained on so far, over all epochs.
-    loss_scale: _Scale = 2.0**15  # For fp16.
-    steps_at_scale: stored.Count = 0
-    scores: list[float] = dataclasses.field(default_factory=list)  # Of scheduled evaluations.
-    best_score: float | None = None
-    best_step: stored.Count | None = None
-    evaluated_step: stored.Count | None = None
-    evaluation: dict[str, Any] | None = None  # The metrics at `evaluated_step`.
-    examples_per_second: float | None = None
-    scoring: dict[str, Any] | None = None  # The flags that `scores` depend on, by name.
-    scored_data: str | None = None  # The digest of the examples that they are of. Not in 0.3.0.
-
-    def add_evaluation(self, metrics: dict[str, Any], score: float, is_scheduled: bool) -> None:
-        """Notes an evaluation of the current step. A higher `score` is better."""
-        self.evaluated_step = self.step
-        self.evaluation = metrics
-        if is_scheduled:  # Where a user happens to stop must not change the run.
-            self.scores.append(score)
-        if self.best_score is None or score > self.best_score:
-            self.best_score = score
-            self.best_step = self.step
-
-    def forget_scores(self) -> None:
-        """For when later evaluations cannot be compared with the earlier ones."""
-        self.scores = []
-        self.best_score = None
-        self.evaluated_step = None
-
-    def adjust_loss_scale(self, overflowed: bool) -> None:
-        self.steps_at_scale += 1
-        if overflowed or self.steps_at_scale >= STEPS_TO_GROW_SCALE:
-            self.loss_scale *= 0.5 if overflowed else 2
-            self.steps_at_scale = 0
 
 
 class Snapshot(NamedTuple):
@@ -163,61 +118,3 @@ def check_fit(variables: Mapping[str, Any], arrays: Mapping[str, Any], origin: o
                 advice="Use a new --model_dir.",
             )
         stored.check_kind(arrays[name], tf.as_dtype(variable.dtype).name, origin, name)
-
-
-def frozen(variable: tf.Variable) -> np.ndarray:
-    """Its value on the host. A CPU's is not copied: TensorFlow does that if it has to change it."""
-    return np.asarray(variable.read_value())
-
-
-def weights_by_replica(model: keras.Model, process_group: ProcessGroup) -> list[list[np.ndarray]]:
-    copies = [process_group.strategy.experimental_local_results(w.value) for w in model.weights]
-    return [list(map(frozen, replica)) for replica in zip(*copies, strict=True)]
-
-
-def check_same_hashes(hashes: Sequence[str], step: int) -> None:
-    if differing := [replica for replica, sha in enumerate(hashes) if sha != hashes[0]]:
-        raise agreed(
-            RunError(
-                f"At step {step} the weights of replica {differing[0]} differ from those of "
-                "replica 0, so they were not saved.",
-                advice="Look for faulty hardware, unlike devices, or a layer that assigns to its "
-                "own variables.",
-            )
-        )
-
-
-def weights_that_must_be_finite(model: keras.Model) -> dict[str, keras.Variable]:
-    """All but those that are infinite by design, as a mask or a running maximum may start out."""
-    weights = by_name(model.weights, checkpoints.MODEL)
-    return {name: w for name, w in weights.items() if w.trainable or _is_finite(frozen(w.value))}
-
-
-def check_finite(arrays: Mapping[str, np.ndarray], step: int) -> None:
-    for name, array in arrays.items():
-        if not _is_finite(array):
-            raise RunError(
-                f"At step {step} {name} is not finite, so the weights were not saved.",
-                advice="Lower the learning rate, or check the data.",
-            )
-
-
-def _is_finite(array: np.ndarray) -> bool:
-    return array.dtype.hasobject or bool(np.isfinite(array).all())
-
-
-def by_name(variables: Iterable[keras.Variable], prefix: str = "") -> Mapping[str, keras.Variable]:
-    """Names variables by their Keras paths, and numbers those that share one."""
-    named, seen = {}, collections.Counter[str]()
-    for variable in variables:
-        suffix = f"#{seen[variable.path]}" if seen[variable.path] else ""
-        seen[variable.path] += 1
-        named[f"{prefix}{variable.path}{suffix}"] = variable
-    return named
-
-
-def sha256(arrays: Iterable[np.ndarray]) -> str:
-    sha = hashlib.sha256()
-    for array in arrays:
-        sha.update(np.asarray(array, order="C").reshape(-1).view(np.uint8).data)
-    return sha.hexdigest()

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from official.engine.state import Progress
+from official.engine.progress import Progress
 from official.engine.step import StepResult
 from official.errors import RunError, agreed
-from official.run.results import is_lower_better
+from official.run.scores import is_lower_better
 from official.training.task import Task
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from official import stored
 from official.datasets import hashing
-from official.engine import state
+from official.engine import host_weights, state
 from official.errors import UserError
 from official.keras_fit.row_digest import RowSum
 from official.migrate.v0_3 import fit_variables
@@ -53,7 +53,7 @@ class Storage:
         variables: Mapping[str, tf.Variable],
         callbacks: Sequence[Any],
     ) -> None:
-        self._weights = state.weights_that_must_be_finite(model)
+        self._weights = host_weights.weights_that_must_be_finite(model)
         self._checkpoints = checkpoints
         self._model = model
         self._variables = variables
@@ -78,8 +78,10 @@ class Storage:
         self._at_start = {name: _fingerprints(c) for name, c in self._callbacks.items()}
 
     def snapshot(self, position: Position, keeps_epoch_start: bool) -> state.Snapshot:
-        weights = {name: state.frozen(weight.value) for name, weight in self._weights.items()}
-        arrays = {name: state.frozen(variable) for name, variable in self._variables.items()}
+        weights = {
+            name: host_weights.frozen(weight.value) for name, weight in self._weights.items()
+        }
+        arrays = {name: host_weights.frozen(variable) for name, variable in self._variables.items()}
         notes = {}
         for name, callback in self._callbacks.items():
             before, restored = self._at_start[name], self._notes.get(name, {})

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from official.datasets import hashing
 from official.distribute.process_group import ProcessGroup
-from official.engine import advice, state
+from official.engine import advice, host_weights
 from official.errors import UserError
 from official.internals import graph_hooks
 from official.keras_fit import captures
@@ -144,7 +144,7 @@ class WorkerLoop:
             if process_group.device_type == "GPU" and not self._settings.deterministic:
                 have_drifted = len(set(everyones)) > 1
             else:
-                state.check_same_hashes(everyones, self._step)
+                host_weights.check_same_hashes(everyones, self._step)
         self._commands.answer(
             values=values if process_group.is_chief else {}, have_drifted=have_drifted
         )

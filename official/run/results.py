@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image
 
 from official import files
-from official.outputs import console
+from official.outputs import captions, console
+from official.run import scores
 
 FORMAT_VERSION = 1
 _MOST_ROWS_SHOWN = 256
 _MOST_MISTAKES_SHOWN = 3
-_CAPTION_HEIGHT, _MARGIN = 28, 8
 log = logging.getLogger(__name__)
 
 
@@ -43,48 +43,24 @@ class Results:
         tables: Mapping[str, bytes] | None = None,
     ) -> None:
         """Writes the file with its pictures and CSV tables, and logs its main parts."""
-        remark = caveat(self.trained_on_eval, self.chosen_on_eval) if self.eval else ""
+        caveat = scores.caveat(self.trained_on_eval, self.chosen_on_eval)
+        remark = f"Scores: {caveat}" if caveat and self.eval else ""
         ending = path.stem.removeprefix("results")  # Such as "_best".
         named = {f"{name}{ending}.png": picture for name, picture in (pictures or {}).items()}
         named_tables = {f"{name}{ending}.csv": table for name, table in (tables or {}).items()}
         with files.publishing(path.parent) as staged, files.writing(path):
             for name, picture in named.items():
-                (_with_caption(picture, remark) if remark else picture).save(staged / name)
+                (captions.add(picture, remark) if remark else picture).save(staged / name)
             for name, table in named_tables.items():
                 (staged / name).write_bytes(table)
             content = {"format_version": FORMAT_VERSION, **vars(self)}
             (staged / path.name).write_bytes(files.as_json(content))
         _log_tables(self.eval or {})
         if remark:
-            log.info(f"Scores: {remark}")
+            log.info(remark)
         for name in [*named, *named_tables]:
             log.info(f"See also {path.with_name(name)}")
         log.info(f"Weights {self.weights_sha256[:16]}; results are in {path}")
-
-
-def is_lower_better(metric: str) -> bool:
-    """Of losses and errors it is. They are known by their names, such as "abs_error"."""
-    return metric.startswith("loss") or metric.endswith(("loss", "error"))
-
-
-def caveat(trained_on_eval: bool | None, chosen_on_eval: bool) -> str:
-    """Why scores may be too good, or "". Whatever shows a score shows this too."""
-    if trained_on_eval:
-        return "optimistic, since the weights were trained on these examples"
-    if chosen_on_eval:
-        return "optimistic, since the checkpoint was chosen on these examples"
-    if trained_on_eval is None:
-        return "in doubt, since the weights' run cannot tell whether it trained on these examples"
-    return ""
-
-
-def _with_caption(picture: Image.Image, remark: str) -> Image.Image:
-    font, text = ImageFont.load_default(size=14), f"Scores: {remark}"
-    width = max(picture.width, round(font.getlength(text)) + 2 * _MARGIN)
-    captioned = Image.new("RGB", (width, picture.height + _CAPTION_HEIGHT), "white")
-    captioned.paste(picture)
-    ImageDraw.Draw(captioned).text((_MARGIN, picture.height + 4), text, "black", font)
-    return captioned
 
 
 def _log_tables(evaluation: Mapping[str, Any]) -> None:

@@ -100,7 +100,7 @@ WORKER = """
 import json, sys
 import tensorflow as tf
 from official.distribute import all_reduce, multi_worker
-from official.distribute.cluster import find_cluster
+from official.distribute.resolvers import find_cluster
 from official.errors import UserError
 
 def claim(cards):

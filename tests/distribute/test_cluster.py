@@ -6,8 +6,9 @@ import subprocess
 import pytest
 
 from official.distribute import assembly, devices
-from official.distribute.cluster import Cluster, find_cluster
+from official.distribute.cluster import Cluster
 from official.distribute.layout import Layout
+from official.distribute.resolvers import find_cluster
 from official.errors import UserError
 
 

@@ -13,7 +13,7 @@ from keras import layers
 from keras.src.applications import efficientnet
 
 from official import api
-from official.distribute.cluster import find_cluster
+from official.distribute.resolvers import find_cluster
 from tests.fitting import own_steps
 
 SCALE = tf.constant(1.0) / 255  # An op at the top of the module.

@@ -15,7 +15,8 @@ import tensorflow as tf
 from PIL import Image
 
 from official.datasets.formats import paired_files
-from official.engine.state import Progress, State
+from official.engine.progress import Progress
+from official.engine.state import State
 from official.keras_fit.storage import Position
 from official.run import checkpoints
 from tests.datasets.writers import idx_bytes

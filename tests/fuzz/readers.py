@@ -25,7 +25,8 @@ from official.datasets.formats import (
 )
 from official.datasets.formats.detection_source import DetectionSource
 from official.datasets.listing import Listing
-from official.distribute.cluster import find_cluster, split_address
+from official.distribute.cluster import split_address
+from official.distribute.resolvers import find_cluster
 from official.engine.state import State
 from official.errors import UserError
 from official.keras_fit.storage import Storage

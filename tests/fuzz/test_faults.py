@@ -11,7 +11,8 @@ from pycocotools import mask as rle
 
 from official.datasets.formats import array_pickles, detection_folders, idx
 from official.datasets.formats.objects import Thing
-from official.distribute.cluster import MAX_WORKERS, find_cluster
+from official.distribute.cluster import MAX_WORKERS
+from official.distribute.resolvers import find_cluster
 from official.errors import UserError
 from official.run import checkpoints
 from tests.datasets.writers import idx_bytes

@@ -6,7 +6,7 @@ import pytest
 
 from official.detr.settings import DetrSettings
 from official.engine import stopping
-from official.engine.state import Progress
+from official.engine.progress import Progress
 from official.resnet.settings import ResNetSettings
 
 

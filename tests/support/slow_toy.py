@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from official.command import cli
-from official.distribute.cluster import find_cluster
+from official.distribute.resolvers import find_cluster
 from official.settings import flags
 from official.training.settings import Settings
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from official.engine.observers import standard
-from official.engine.state import Progress
+from official.engine.progress import Progress
 from official.errors import UserError
 from official.mnist.settings import MnistSettings
 from official.settings import flags

@@ -58,7 +58,7 @@ def make_strategy(case: Case) -> Any:
     import tensorflow as tf
 
     if case.on_gpu and case.processes > 1:
-        from official.distribute.cluster import find_cluster
+        from official.distribute.resolvers import find_cluster
 
         cluster = find_cluster()
         assert cluster

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from official.command.data.loading import LoadedData
-from official.run import results
+from official.run import scores
 
 _CLASSES_NAMED = 8
 
@@ -39,7 +39,7 @@ def _lines_on_duplicates(loaded: LoadedData) -> Iterator[str]:
             yield f"{title}: {len(pairs):,} that {_are(len(pairs))} also {use} ({example})"
     if choice.added:
         yield f"Not evaluated: {choice.added:,} that the run did not have when it was split"
-    if loaded.data.eval and (caveat := results.caveat(choice.trained_on_eval, False)):
+    if loaded.data.eval and (caveat := scores.caveat(choice.trained_on_eval, False)):
         yield f"Scores: {caveat}"
 
 

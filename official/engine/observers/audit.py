@@ -13,8 +13,8 @@ from official import files
 from official.datasets.order import Plan
 from official.distribute.process_group import ProcessGroup
 from official.engine import metrics
+from official.engine.host_weights import by_name
 from official.engine.observers.observer import Observer, StepReport
-from official.engine.state import by_name
 from official.engine.tracing import keras_layers
 from official.outputs import console
 from official.run import audit_files

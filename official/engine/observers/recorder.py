@@ -12,7 +12,7 @@ import optree
 from official.distribute.process_group import ProcessGroup
 from official.engine.metrics import summarize
 from official.engine.observers.observer import Observer, StepReport
-from official.engine.state import Progress
+from official.engine.progress import Progress
 from official.errors import printable
 from official.outputs import console
 from official.outputs.history import History

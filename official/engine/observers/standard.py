@@ -14,7 +14,7 @@ from official.engine.observers.op_watch import OpWatch
 from official.engine.observers.profiler import Profiler
 from official.engine.observers.progress_bar import ProgressBar
 from official.engine.observers.recorder import Recorder
-from official.engine.state import Progress
+from official.engine.progress import Progress
 from official.training.settings import Settings
 from official.training.task import Task
 

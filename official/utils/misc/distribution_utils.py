@@ -9,10 +9,11 @@ from typing import Any
 import tensorflow as tf
 
 from official.distribute import all_reduce
-from official.distribute.cluster import Cluster, find_cluster
+from official.distribute.cluster import Cluster
 from official.distribute.devices import claim_devices
 from official.distribute.layout import Layout, check_all_reduce, choose_layout
 from official.distribute.multi_worker import MultiWorkerStrategy
+from official.distribute.resolvers import find_cluster
 from official.errors import UserError
 
 __all__ = [
