@@ -1,9 +1,10 @@
 """A task from a Keras model, a loss, and inputs with their targets."""
 
+import contextlib
 import dataclasses
 import logging
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -232,22 +233,30 @@ def _copier(model: keras.Model) -> Callable[[], keras.Model]:
         raise UserError(
             "The model has no weights yet.", advice="Give it a keras.Input, or call it once."
         )
-    stored, weights = keras.saving.serialize_keras_object(model), model.get_weights()
+    with _reporting_config_errors():
+        stored = keras.saving.serialize_keras_object(model)
+    weights = model.get_weights()
     stored.pop("compile_config", None)
     classes = {type(layer).__name__: type(layer) for layer in keras_hooks.all_layers(model)}
     own = {name: kind for name, kind in classes.items() if not kind.__module__.startswith("keras.")}
 
     def build() -> keras.Model:
-        try:
+        with _reporting_config_errors():
             # This is the caller's own model, and no file's, so its Lambda layers may run.
             copy = keras.saving.deserialize_keras_object(stored, own, safe_mode=False)
-        except TypeError as error:
-            cause = str(error).splitlines()[-1].removeprefix("Exception encountered: ")
-            raise UserError(
-                f"Keras cannot build the model anew from its config: {cause}",
-                advice="Give a function that builds the model, in place of the model.",
-            ) from error
         copy.set_weights(weights)
         return copy
 
     return build
+
+
+@contextlib.contextmanager
+def _reporting_config_errors() -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, NotImplementedError) as error:
+        raise UserError(
+            "Keras cannot build the model anew from its config. A layer may lack `get_config` or "
+            "`**kwargs`, or be a Lambda that uses global names.",
+            advice="Give a function that builds the model, in place of the model.",
+        ) from error

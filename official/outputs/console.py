@@ -93,11 +93,11 @@ def describe(metrics: Mapping[str, Any]) -> str:
 def table(rows: Mapping[str, Mapping[str, Any]]) -> str:
     """Lays out metrics for each class. A class with no value is absent from the data."""
     columns = list(next(iter(rows.values()), {}))
-    width = max(map(len, ["class", *rows]))
+    width = max(len(str(label)) for label in ["class", *rows])
     lines = [["class".ljust(width), *(name.rjust(9) for name in columns)]]
     for label, row in rows.items():
         cells = map(_cell, row.values())
-        lines.append([label.ljust(width), *(cell.rjust(9) for cell in cells)])
+        lines.append([str(label).ljust(width), *(cell.rjust(9) for cell in cells)])
     return "\n".join("  ".join(line) for line in lines)
 
 

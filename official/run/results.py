@@ -14,7 +14,6 @@ from official.run import scores
 
 FORMAT_VERSION = 1
 _MOST_ROWS_SHOWN = 256
-_MOST_MISTAKES_SHOWN = 3
 log = logging.getLogger(__name__)
 
 
@@ -55,7 +54,7 @@ class Results:
                 (staged / name).write_bytes(table)
             content = {"format_version": FORMAT_VERSION, **vars(self)}
             (staged / path.name).write_bytes(files.as_json(content))
-        _log_tables(self.eval or {})
+        _log_table((self.eval or {}).get("per_class"))
         if remark:
             log.info(remark)
         for name in [*named, *named_tables]:
@@ -63,13 +62,8 @@ class Results:
         log.info(f"Weights {self.weights_sha256[:16]}; results are in {path}")
 
 
-def _log_tables(evaluation: Mapping[str, Any]) -> None:
-    per_class = evaluation.get("per_class") or {}
-    if 0 < len(per_class) <= _MOST_ROWS_SHOWN:
+def _log_table(per_class: Any) -> None:
+    """A task's summary may hold anything, and only a row of metrics for each class is shown."""
+    rows = per_class.values() if isinstance(per_class, Mapping) else ()
+    if 0 < len(rows) <= _MOST_ROWS_SHOWN and all(isinstance(row, Mapping) for row in rows):
         log.info(console.table(per_class))
-    for mistake in evaluation.get("worst_mistakes", [])[:_MOST_MISTAKES_SHOWN]:
-        log.info(
-            "{file} is {label}, but was taken for {predicted} ({probability:.1%}).".format(
-                **mistake
-            )
-        )

@@ -409,11 +409,12 @@ def test_two_packed_formats_need_the_flag():
     assert sizes(resnet("data", data_format="idx")) == (20, 10)
 
 
-def test_a_column_that_seldom_repeats_must_be_named():
-    write_table("image,caption", lambda n: f"photo{n % 20}", count=24)
+@pytest.mark.parametrize("title", ["caption", "target"])
+def test_a_column_that_seldom_repeats_must_be_named(title):
+    write_table(f"image,{title}", lambda n: f"photo{n % 20}", count=24)
     with pytest.raises(UserError, match=r"20 classes for 24 images.* --label_column"):
         resnet()
-    assert len(resnet(label_column="caption").facts["class_names"]) == 20
+    assert len(resnet(label_column=title).facts["class_names"]) == 20
 
 
 def test_a_column_that_seldom_repeats_must_have_a_title():
@@ -422,7 +423,14 @@ def test_a_column_that_seldom_repeats_must_have_a_title():
     with pytest.raises(UserError, match=r"20 classes for 24 images.* image,label"):
         resnet()
     write_lines("labels.csv", ["image,label", *rows])
-    assert len(resnet().facts["class_names"]) == 20
+    assert len(resnet(label_column="label").facts["class_names"]) == 20
+
+
+def test_the_classes_of_evaluation_need_not_repeat():
+    for split, count in {"train": 48, "val": 24}.items():
+        paths = write_images(f"{split}_images", count)
+        write_lines(f"{split}.txt", [f"{path} c{n % 20}" for n, path in enumerate(paths)])
+    assert sizes(resnet()) == (48, 24)
 
 
 def test_a_second_sheet_of_other_images_stops_the_run():

@@ -123,6 +123,15 @@ def test_the_scores_are_scikit_learns(seed):
 
 
 @pytest.mark.slow
+def test_a_run_reports_its_mistakes():
+    write([[f"images/{number}.png", "|".join(names)] for number, names in enumerate(SETS)])
+    flags = "--data_dir . --model_dir run --resnet_size 9 --image_size 8 -bs 4 -te 1 -lr 0"
+    scores = run("resnet", flags)["eval"]
+    assert len(scores["worst_mistakes"]) == scores["examples"] * (1 - scores["accuracy"]) > 0
+    assert Path("run/worst_mistakes.png").exists()
+
+
+@pytest.mark.slow
 def test_a_run_learns_predicts_and_exports():
     """Each of red, green and blue is a class, and an image has those that are bright."""
     rows = ["image,labels,split"]

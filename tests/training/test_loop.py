@@ -225,3 +225,12 @@ def test_facts_and_metrics_may_be_any_kind_of_dict():
     assert run(classes, "--model_dir run")["eval"]["counts"] == {"a": 2, "b": 1}
     stored = json.loads(Path("run/config.json").read_text())["data"]["facts"]
     assert stored == {"counts": {"a": 2, "b": 1}, "by_letter": {"a": [1]}}
+
+
+@pytest.mark.parametrize("value", [[0.5, 1], {"cat": 0.5}, {3: {"recall": 0.5}}, 7])
+def test_a_summary_may_hold_anything_under_the_names_that_our_models_use(value):
+    summary = {"per_class": value, "worst_mistakes": value}
+    examples = source(x=[1, 2, 3, 4])
+    classes = toy(slope, examples, examples, summarize=lambda *_: summary)
+    evaluation = run(classes, "--model_dir run")["eval"]
+    assert json.dumps({name: evaluation[name] for name in summary}) == json.dumps(summary)

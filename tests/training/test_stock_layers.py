@@ -2,6 +2,7 @@
 
 import json
 import math
+import types
 from pathlib import Path
 
 import keras
@@ -121,9 +122,28 @@ def test_a_layer_that_draws_in_a_loop_is_refused():
         train(build, ONE_STEP)
 
 
-def test_a_model_that_keras_cannot_build_from_its_config_is_refused():
-    model = keras.Sequential([keras.Input([3]), DropsInALoop()])
-    with pytest.raises(UserError, match=r"DropsInALoop.__init__.*'trainable'.* Give a function"):
+class Shifted(layers.Layer):
+    def __init__(self, shift, **kwargs):
+        super().__init__(**kwargs)
+        self.shift = shift
+
+    def call(self, x):
+        return x + self.shift.amount
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        DropsInALoop,
+        lambda: Shifted(types.SimpleNamespace(amount=1)),
+        lambda: layers.Lambda(lambda x: tf.abs(x)),
+    ],
+    ids=["no kwargs", "no get_config", "a global name"],
+)
+def test_a_model_that_keras_cannot_build_from_its_config_is_refused(layer):
+    inputs = keras.Input([3])
+    model = keras.Model(inputs, layer()(layers.Dense(3)(inputs)))
+    with pytest.raises(UserError, match=r"from its config.* Give a function"):
         train(model, ONE_STEP)
 
 

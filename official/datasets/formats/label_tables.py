@@ -276,17 +276,15 @@ def _check_one_table_a_folder(entries: Sequence[_Entry]) -> None:
 
 
 def _check_class_count(entries: Sequence[_Entry], chosen: Sequence[Table]) -> None:
-    """A column whose cells seldom repeat may hold ids or captions."""
-    names = {name for entry in entries for name in entry.names}
-    if len(entries) < _LEAST_ROWS_TO_EXPECT_REPEATS or len(names) <= len(entries) / 2:
+    """A column whose cells seldom repeat may hold ids, captions or measurements."""
+    trained = [entry for entry in entries if entry.split not in split_names.EVAL_NAMES]
+    names = {name for entry in trained for name in entry.names}
+    if len(trained) < _LEAST_ROWS_TO_EXPECT_REPEATS or len(names) <= len(trained) / 2:
         return
-    table = next(table for table in chosen if table.path == entries[0].table)
-    if table.names_its_labels():
-        return
-    if any(table.titles):
-        advice = "Give --label_column the title of the labels."
-    else:
-        advice = "If they are classes, add a first line of titles, such as image,label."
+    table = next(table for table in chosen if table.path == trained[0].table)
+    advice = "Give --label_column the title of the classes."
+    if not any(table.titles):
+        advice = f"Add a first line of titles, such as image,label. {advice}"
     raise UserError(
-        f"{table.path} has {len(names):,} classes for {len(entries):,} images.", advice=advice
+        f"{table.path} has {len(names):,} classes for {len(trained):,} images.", advice=advice
     )
