@@ -12,6 +12,7 @@ from official.errors import UserError
 from official.outputs.timing import Timing
 from tests.support import ROOT, processes, run
 from tests.support.processes import PYTHON
+from tests.support.release import COMMITS
 from tests.support.toy import regression, source, toy
 
 
@@ -121,13 +122,13 @@ def test_real_runs_agree_across_a_resume_and_part_where_a_setting_changed():
 def test_the_command_takes_stored_and_unfinished_runs_and_names_as_text():
     write_run("$\\bad{$\x1b[2J", [3, 2, 1], [0.5])
     Path("$\\bad{$\x1b[2J/results.json").unlink()
-    stored = ROOT / "tests/released/0.2.0/mnist/run"
+    stored = [ROOT / "tests/released" / version / "mnist/run" for version in COMMITS]
     done = processes.finish(
-        PYTHON, "-m official.compare --output_dir out", stored, "$\\bad{$\x1b[2J"
+        PYTHON, "-m official.compare --output_dir out", *stored, "$\\bad{$\x1b[2J"
     )
     assert done.status == 0, done.output
     assert "\x1b" not in done.output and "unfinished" in done.output
-    assert ["model", "mnist", "toy"] in rows_of(done.output)
+    assert ["model", *["mnist"] * len(stored), "toy"] in rows_of(done.output)
     assert len(Image.open("out/curves.png").getcolors(1 << 16)) > 100
 
     done = processes.finish(PYTHON, "-m official.compare out")

@@ -58,6 +58,20 @@ def fit_dataset(**flags):
     return _fit(model, dataset, **flags)
 
 
+class Rows:
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        return X[index], Y[index]
+
+
+def fit_source(**flags):
+    model = network()
+    model.compile(keras.optimizers.SGD(0.1, momentum=0.5), "mse")
+    return _fit(model, Rows(), batch_size=6, **flags)
+
+
 def _fit(model, *data, **options):
     history = api.fit(
         model, *data, epochs=4, verbose=0, model_dir="run", deterministic=True, **options

@@ -25,10 +25,17 @@ WORK = Path("/tmp/stored")  # The runs remember this path.
 EXACT_FIELDS = {
     "mnist": ("key", "image", "label"),
     "resnet": ("key", "image", "label"),
+    "resnet_table": ("key", "image", "has_class"),
     "unet": ("key", "mask"),
     "detr": ("key", "picture", "labels"),
 }
-PROGRAMS = ["supervised", "fit_arrays", "fit_dataset"]
+# Each has the release from which on it is stored.
+PROGRAMS = {
+    "supervised": "0.2.0",
+    "fit_arrays": "0.3.0",
+    "fit_dataset": "0.3.0",
+    "fit_source": "0.4.0",
+}
 
 
 def write_mnist(data):
@@ -71,13 +78,35 @@ def write_detr(data):
     return f"{network} -bs 3 --micro_batch_size 1 -te 2 --optimizer sgd -lr 0.1"
 
 
-WRITERS = {"mnist": write_mnist, "resnet": write_resnet, "unet": write_unet, "detr": write_detr}
+def write_resnet_table(data):
+    """Several classes an image, patients, a validation image's copy in training, and Muon."""
+    rows = ["image,labels,patient_id,split"]
+    for number in range(12):
+        save(data / f"{number}.png", noise(number % 11))
+        labels = ("cat", "dog", "cat|dog")[number % 3]
+        rows.append(f"{number}.png,{labels},p{number // 2},{'train' if number < 8 else 'val'}")
+    write_text(data / "labels.csv", "\n".join(rows))
+    return "-bs 2 --bn_group_size 2 --image_size 8 -te 2 --optimizer muon -lr 0.001"
 
 
-def examples_in(model, run):
+# Each has the release from which on it is stored. A run's name starts with its model's.
+RUNS = {
+    "mnist": ("0.2.0", write_mnist),
+    "resnet": ("0.2.0", write_resnet),
+    "unet": ("0.2.0", write_unet),
+    "detr": ("0.2.0", write_detr),
+    "resnet_table": ("0.4.0", write_resnet_table),
+}
+
+
+def examples_in(name, run):
     """The exact fields of the examples of each step in a run's audit."""
     _, *steps = map(json.loads, Path(run, "audit.jsonl").read_text().splitlines())
-    return [[[e[field] for field in EXACT_FIELDS[model]] for e in s["examples"]] for s in steps]
+    return [[[e[field] for field in EXACT_FIELDS[name]] for e in s["examples"]] for s in steps]
+
+
+def model_of(name):
+    return name.partition("_")[0]
 
 
 def write_json(path, value, indent=None):
@@ -96,13 +125,13 @@ class Release:
         )
         assert done.status == 0, done.output
 
-    def store_model(self, model):
-        work, stored = WORK / model, self.folder / model
+    def store_run(self, name, write_data):
+        work, stored = WORK / name, self.folder / name
         work.mkdir()
-        flags = f"--deterministic {WRITERS[model](work / 'data')}"
-        command = f"-m official.{model} --model_dir run"
+        flags = f"--deterministic {write_data(work / 'data')}"
+        command = f"-m official.{model_of(name)} --model_dir run"
         save(work / "input.png", noise(99))
-        extras = "--audit --tracker wandb" if model == "unet" else ""
+        extras = "--audit --tracker wandb" if name == "unet" else ""
         self.python(command, flags, extras, "--data_dir data --max_train_steps 2", cwd=work)
         self.python(command, "--mode inspect", cwd=work)
         self.python(command, "--mode predict --inputs input.png", cwd=work)
@@ -116,11 +145,12 @@ class Release:
         shutil.copy(work / "input.png", stored)
         (stored / "flags.txt").write_text(f"{flags}\n")
 
-    def resume_model(self, model):
-        stored = self.folder / model
-        work = shutil.copytree(stored, WORK / f"resumed_{model}")
-        self.python(f"-m official.{model} --model_dir run --data_dir data --audit", cwd=work)
-        write_json(stored / "examples.json", examples_in(model, work / "run"))
+    def resume_run(self, name):
+        stored = self.folder / name
+        work = shutil.copytree(stored, WORK / f"resumed_{name}")
+        command = f"-m official.{model_of(name)} --model_dir run --data_dir data --audit"
+        self.python(command, cwd=work)
+        write_json(stored / "examples.json", examples_in(name, work / "run"))
         if not (stored / "resumed.json").exists():
             results = json.loads((work / "run/results.json").read_text())
             write_json(stored / "resumed.json", {k: results[k] for k in ("step", "eval")}, 2)
@@ -139,13 +169,15 @@ def main(version):
     WORK.mkdir()
     try:
         released = Release(version)
-        for model in WRITERS:
-            if not (released.folder / model).exists():
-                released.store_model(model)
-            if not (released.folder / model / "examples.json").exists():
-                released.resume_model(model)
-        for name in ["supervised"] if version == "0.2.0" else PROGRAMS:  # That had no `api.fit`.
+        for name, (first, write_data) in RUNS.items():
+            if version not in release.since(first):
+                continue
             if not (released.folder / name).exists():
+                released.store_run(name, write_data)
+            if not (released.folder / name / "examples.json").exists():
+                released.resume_run(name)
+        for name, first in PROGRAMS.items():
+            if version in release.since(first) and not (released.folder / name).exists():
                 released.store_program(name)
     finally:
         shutil.rmtree(WORK)

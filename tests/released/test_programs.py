@@ -21,6 +21,7 @@ from tests.support.release import every_release, since_0_3
 
 pytestmark = pytest.mark.slow
 HERE = Path(__file__).parent
+FITS = [(path.parent.name, path.name) for path in sorted(HERE.glob("*/fit_*"))]
 
 
 def take(version, program):
@@ -51,8 +52,7 @@ def test_a_supervised_run_evaluates_predicts_exports_and_resumes(version):
     assert results["eval"] == pytest.approx(resumed["eval"], rel=1e-4)
 
 
-@since_0_3
-@pytest.mark.parametrize("program", ["fit_arrays", "fit_dataset"])
+@pytest.mark.parametrize(("version", "program"), FITS)
 def test_a_fit_that_was_stopped_in_mid_epoch_resumes(version, program):
     resumed = take(version, program)
     reached = getattr(programs, program)()

@@ -8,13 +8,14 @@ import keras
 import numpy as np
 import pytest
 
+from official.run import manifest
 from official.run.checkpoints import Checkpoints, decode, with_averages
 from official.settings import flags
 from official.training.task import Data
 from tests.datasets.writers import noise, save
 from tests.released.store import examples_in
 from tests.support import classes_of, records, run
-from tests.support.release import every_release, since_0_3
+from tests.support.release import every_release, since_0_3, since_0_4
 
 HERE = Path(__file__).parent
 MODELS = ["mnist", "resnet", "unet", "detr"]
@@ -52,6 +53,12 @@ def types_and_ranks(tensors):
     return {name: (each["dtype"], len(each["shape"])) for name, each in tensors.items()}
 
 
+def columns_of_scores():
+    """There are none before 0.4.0."""
+    path = Path("run/scores_by_example.csv")
+    return set(path.read_text().splitlines()[0].split(",")) if path.exists() else set()
+
+
 def stored_settings():
     """Without the one flag that the changelog has dropped."""
     settings = read_json("run/config.json")["settings"]
@@ -61,8 +68,9 @@ def stored_settings():
 @every_release
 @pytest.mark.slow
 def test_a_stored_run_evaluates_alike(model):
-    stored = read_json("run/results.json")
+    stored, columns = read_json("run/results.json"), columns_of_scores()
     results = run(model, "--mode eval --model_dir run --data_dir data")
+    assert columns_of_scores() >= columns
     assert results["weights_sha256"] == stored["weights_sha256"]
     assert results.keys() >= stored.keys() - {"format_version"}
     assert_evaluates_alike(results, stored)
@@ -83,9 +91,20 @@ def test_a_stored_run_resumes_on_the_examples_that_its_release_would_give_it(
     assert records("run", "eval")[: len(earlier)] == earlier
 
 
+@since_0_4
+@pytest.mark.slow
+def test_a_stored_run_on_a_table_resumes_with_its_patients_and_without_the_copy(version):
+    shutil.copytree(HERE / version / "resnet_table", ".", dirs_exist_ok=True)
+    stored = manifest.read(Path("run"))
+    assert list(stored.of("overlap").names) == ["0.png"]
+    results = run("resnet", "--model_dir run --data_dir data --audit")
+    assert examples_in("resnet_table", "run") == read_json("examples.json")
+    assert_evaluates_alike(results, read_json("resumed.json"))
+
+
 @since_0_3
 @pytest.mark.slow
-def test_a_stored_run_predicts_exports_and_inspects_alike(model):
+def test_a_stored_run_predicts_exports_and_inspects_alike(model, version):
     stored = read_json("run/predictions.json")
     predictions = run(model, "--mode predict --model_dir run --inputs input.png")["predictions"]
     assert [entry.keys() for entry in predictions] == [entry.keys() for entry in stored]
@@ -95,6 +114,8 @@ def test_a_stored_run_predicts_exports_and_inspects_alike(model):
     exported, stored = read_json("shipped/model.onnx.json"), read_json("model.onnx.json")
     for field in ("weights_sha256", "class_names"):
         assert exported[field] == stored[field]
+    if version != "0.3.0":
+        assert exported["preprocessing"] == stored["preprocessing"]
     for field in ("inputs", "outputs"):  # Up to 0.3.0, their sizes were fixed.
         assert types_and_ranks(exported[field]) == types_and_ranks(stored[field])
 

@@ -8,9 +8,18 @@ import pytest
 
 from tests.support import ROOT, processes
 
-COMMITS = {"0.2.0": "305f1cea", "0.3.0": "942b197", "0.4.0": "c22c929a"}
-every_release = pytest.mark.parametrize("version", list(COMMITS))
-since_0_3 = pytest.mark.parametrize("version", list(COMMITS)[1:])
+COMMITS = {"0.2.0": "305f1cea", "0.3.0": "942b197", "0.4.0": "6372d7a1"}
+
+
+def since(first):
+    """That release and all later ones."""
+    versions = list(COMMITS)
+    return versions[versions.index(first) :]
+
+
+every_release = pytest.mark.parametrize("version", since("0.2.0"))
+since_0_3 = pytest.mark.parametrize("version", since("0.3.0"))
+since_0_4 = pytest.mark.parametrize("version", since("0.4.0"))
 
 
 def extract(release, folder):
