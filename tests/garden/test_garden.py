@@ -1,4 +1,4 @@
-"""Beside tf-models-official. `.ci/check-garden` makes the environment for these."""
+"""Beside tf-models-official. `.ci/install-garden` makes the environment for these."""
 
 import importlib.util
 import json
@@ -12,7 +12,7 @@ from tests.support import processes
 from tests.support.processes import PYTHON
 
 pytestmark = pytest.mark.skipif(
-    not importlib.util.find_spec("orbit"), reason="needs the extra `garden`; see .ci/check-garden"
+    not importlib.util.find_spec("orbit"), reason="needs the extra `garden`; see .ci/install-garden"
 )
 
 
