@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from official.distribute import launcher
-from official.distribute.cluster import LAUNCHER_VARIABLE
+from official.distribute.cluster import LAUNCHER_VARIABLE, bypass_proxies
 from official.distribute.layout import Layout
 
 from .. import two_layers
@@ -71,6 +71,7 @@ def make_strategy(case: Case) -> Any:
         # Its health checks would take a worker that is frozen between its turns for dead.
         collective_all_reduce_strategy.CollectiveAllReduceExtended._enable_check_health = False
         context.context().configure_coordination_service(service_type="")
+        bypass_proxies("no_grpc_proxy", ["localhost", "127.0.0.1"])  # Our launcher sets a proxy.
         return tf.distribute.MultiWorkerMirroredStrategy()
     if case.strategy != "mirrored":
         return tf.distribute.get_strategy()
