@@ -14,14 +14,19 @@ import official.resnet.model
 import official.unet.model  # noqa: F401
 from official import api
 from official.run.checkpoints import Checkpoints, decode
-from tests.released import programs
+from tests.released import programs, store
 from tests.support import processes, run
 from tests.support.processes import PYTHON
-from tests.support.release import every_release, since_0_3
+from tests.support.release import every_release, since, since_0_3
 
 pytestmark = pytest.mark.slow
 HERE = Path(__file__).parent
-FITS = [(path.parent.name, path.name) for path in sorted(HERE.glob("*/fit_*"))]
+FITS = [
+    (version, program)
+    for program, first in store.PROGRAMS.items()
+    if program.startswith("fit_")
+    for version in since(first)
+]
 
 
 def take(version, program):

@@ -5,8 +5,9 @@ import sys
 from typing import Any
 
 from official.distribute import launcher
-from official.distribute.cluster import LAUNCHER_VARIABLE, bypass_proxies
+from official.distribute.cluster import LAUNCHER_VARIABLE, bypass_proxies, split_address
 from official.distribute.layout import Layout
+from official.distribute.resolvers import find_cluster
 
 from .. import two_layers
 from ..cases import FOREVER, Case
@@ -57,11 +58,8 @@ def resnet20(keras: Any, synchronized: bool) -> Any:
 def make_strategy(case: Case) -> Any:
     import tensorflow as tf
 
-    if case.on_gpu and case.processes > 1:
-        from official.distribute.resolvers import find_cluster
-
-        cluster = find_cluster()
-        assert cluster
+    cluster = find_cluster() if case.processes > 1 else None
+    if cluster and case.on_gpu:
         gpu = tf.config.list_physical_devices("GPU")[cluster.local_index]
         tf.config.set_visible_devices(gpu, "GPU")
     if case.strategy == "multi_worker_mirrored":
@@ -71,7 +69,9 @@ def make_strategy(case: Case) -> Any:
         # Its health checks would take a worker that is frozen between its turns for dead.
         collective_all_reduce_strategy.CollectiveAllReduceExtended._enable_check_health = False
         context.context().configure_coordination_service(service_type="")
-        bypass_proxies("no_grpc_proxy", ["localhost", "127.0.0.1"])  # Our launcher sets a proxy.
+        assert cluster
+        hosts = [split_address(address)[0] for address in cluster.addresses]
+        bypass_proxies("no_grpc_proxy", hosts)  # Our launcher sets a proxy.
         return tf.distribute.MultiWorkerMirroredStrategy()
     if case.strategy != "mirrored":
         return tf.distribute.get_strategy()
