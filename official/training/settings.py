@@ -114,7 +114,9 @@ class Recipe:
     )
     warmup_epochs: float = flag(0.0, "Epochs over which the rate rises from zero.", least=0)
     weight_decay: float = flag(
-        0.0, "On kernels: an L2 penalty, or decoupled for adamw and Muon.", least=0
+        0.0,
+        "On kernels: an L2 penalty, or decoupled for adamw. Muon's get ten times this, decoupled.",
+        least=0,
     )
     clip_norm: float = flag(
         0.0, "The global gradient's largest norm; 0 turns clipping off.", least=0

@@ -302,6 +302,28 @@ def test_one_file_with_two_spellings_of_a_class_stops_the_run():
         detr()
 
 
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ("red_ant", "Red ant", "bee"),
+        ("train/red_ant", "train/bee", "val/Red ant"),
+        ("red_ant/train", "bee/train", "Red ant/val"),
+    ],
+)
+def test_class_folders_with_two_spellings_of_a_class_stop_the_run(folders):
+    for folder in folders:
+        write_images(folder)
+    with pytest.raises(UserError, match="Spell them alike") as refusal:
+        resnet()
+    assert "'red_ant'" in refusal.value.cause and "'Red ant'" in refusal.value.cause
+
+
+def test_class_folders_of_a_capital_and_a_small_letter_are_two_classes():
+    write_images("A")
+    write_images("a")
+    assert resnet().facts["class_names"] == ["A", "a"]
+
+
 def test_boxes_past_the_edge_are_refused_without_the_command_line_too():
     write_coco("coco.json", write_images("images", 5), bbox=[9, 9, 30, 5])
     with pytest.raises(UserError, match="--clip_boxes"):

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from official.datasets import folders, split_names
-from official.datasets.formats import class_splits, mask_names
+from official.datasets.formats import class_naming, class_splits, mask_names
 from official.datasets.formats.class_splits import Names, Splits
 from official.datasets.formats.image_records import Reading, Record
 from official.datasets.listing import Listing
@@ -80,6 +80,9 @@ class Layout(NamedTuple):
     def check(self, has_evaluation: bool) -> None:
         if self.doubts:
             raise self.doubts[0]
+        class_naming.check_spelling(
+            {name: str(folder) for folder, classes in self.by_split.values() for name in classes}
+        )
         if self.unlabelled and not has_evaluation:
             raise UserError(
                 f"{self.unlabelled} has no class folders, so its images have no labels.",
