@@ -24,6 +24,11 @@ class Cluster:
     is_elastic: bool = False  # Horovod ranks come and go; the numbers above are the first ones.
 
     @property
+    def hosts(self) -> list[str]:
+        """The host of each address."""
+        return [split_address(address)[0] for address in self.addresses]
+
+    @property
     def is_horovod(self) -> bool:
         return self.origin == "horovodrun or mpirun"
 

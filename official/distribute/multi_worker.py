@@ -40,8 +40,7 @@ class MultiWorkerStrategy(tf.distribute.MultiWorkerMirroredStrategy):
     def __init__(self, cluster: Cluster, devices: list[str], all_reduce_alg: str | None) -> None:
         if cluster.addresses:
             _check_port_is_free(cluster.addresses[cluster.index])
-            hosts = [split_address(address)[0] for address in cluster.addresses]
-            bypass_proxies("no_grpc_proxy", hosts)
+            bypass_proxies("no_grpc_proxy", cluster.hosts)
             strategy_hooks.disable_coordination_service()
         options = tf.distribute.experimental.CommunicationOptions(
             implementation=_Implementation.RING
@@ -80,8 +79,7 @@ def _private_if_local(cluster: Cluster) -> Iterator[None]:
 
 
 def _is_local(cluster: Cluster) -> bool:
-    hosts = [split_address(address)[0] for address in cluster.addresses]
-    return bool(hosts) and all(map(is_loopback, hosts))
+    return bool(cluster.hosts) and all(map(is_loopback, cluster.hosts))
 
 
 def _agree_on_shared_memory(

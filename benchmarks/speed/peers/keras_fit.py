@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from official.distribute import launcher
-from official.distribute.cluster import LAUNCHER_VARIABLE, bypass_proxies, split_address
+from official.distribute.cluster import LAUNCHER_VARIABLE, bypass_proxies
 from official.distribute.layout import Layout
 from official.distribute.resolvers import find_cluster
 
@@ -70,8 +70,7 @@ def make_strategy(case: Case) -> Any:
         collective_all_reduce_strategy.CollectiveAllReduceExtended._enable_check_health = False
         context.context().configure_coordination_service(service_type="")
         assert cluster
-        hosts = [split_address(address)[0] for address in cluster.addresses]
-        bypass_proxies("no_grpc_proxy", hosts)  # Our launcher sets a proxy.
+        bypass_proxies("no_grpc_proxy", cluster.hosts)  # Our launcher sets a proxy.
         return tf.distribute.MultiWorkerMirroredStrategy()
     if case.strategy != "mirrored":
         return tf.distribute.get_strategy()
