@@ -47,7 +47,8 @@ class AllReduceClock:
             with tf.control_dependencies(sent):
                 # Else it would come after every stateful op so far, as some all-reduces are.
                 started = tf_hooks.always_run(tf.timestamp())
-            with tf.control_dependencies(received):
+            # The all-reduce does not wait for the first reading, and on a busy machine may beat it.
+            with tf.control_dependencies([started, *received]):
                 self._seconds.assign(tf.timestamp() - started)
 
     def last_seconds(self) -> float:
