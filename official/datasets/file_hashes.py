@@ -13,6 +13,7 @@ import struct
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import xxhash
@@ -158,9 +159,14 @@ def _hash_of_checksum(path: str) -> int:
 def _hash_of_content(path: str) -> int:
     hasher = xxhash.xxh3_64()
     try:
-        with files.open_bytes(path) as file:
+        with _open_to_read_through(path) as file:
             while content := file.read(_BYTES_AT_ONCE):
                 hasher.update(content)
     except OSError:  # Whatever reads the example names the fault.
         return hashing.UNKNOWN
     return hasher.intdigest()
+
+
+def _open_to_read_through(path: str) -> BinaryIO:
+    """On disk, a buffer would add system calls, at each of which the threads trade the GIL."""
+    return files.open_bytes(path) if files.in_bucket(path) else open(path, "rb", buffering=0)
