@@ -119,6 +119,8 @@ def test_the_command_writes_its_files_and_leaves_no_process(tmp_path):
     assert [turn["bytes_sent"] for turn in case["trials"]] == pytest.approx(
         [4 * 3_274_634] * 2, 1e-4
     )
-    assert min(turn["communication_seconds"] for turn in case["trials"]) > 0
+    communication = [turn["communication_seconds"] for turn in case["trials"]]
+    assert min(communication) >= 0
+    assert 0 < sum(communication) < sum(turn["step_seconds"] for turn in case["trials"])
     assert (tmp_path / "speed.png").exists()
     assert "mnist / samestep / mirrored, 2" in (tmp_path / "results.md").read_text()
