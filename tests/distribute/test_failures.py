@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+from official import files
 from official.run.checkpoints import Checkpoints
 from tests.distribute.support import TOY, final_hash, reading
 from tests.support import processes, records
@@ -173,7 +174,7 @@ def test_an_elastic_run_loses_its_chief_and_gains_a_worker(undisturbed):
         assert alone.environ()["HOROVOD_RANK"] == "0"
         alone.kill()
         job.wait_for("horovod, 2 x 1")
-        hosts.write_text("localhost:3\n")
+        files.write_bytes(hosts, b"localhost:3\n")  # Horovod must not find it empty meanwhile.
         assert processes.until(lambda: job.output.count("horovod, 3 x 1") == 2, 120), job.output
         Path("hold-train").unlink()
         job.finish()

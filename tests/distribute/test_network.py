@@ -55,6 +55,8 @@ def hosts():
 
 @contextlib.contextmanager
 def started(hosts, strategy, more):
+    # Gloo also listens at the address of the host's name, whatever interface it is given.
+    Path("named").write_text('hostname "$1"; shift; exec "$@"')
     with contextlib.ExitStack() as stack:
         if strategy == "horovod":  # What horovodrun would do over ssh.
             Path("rendezvous.py").write_text(RENDEZVOUS)
@@ -82,8 +84,6 @@ def started(hosts, strategy, more):
             env = (
                 {f"HOROVOD_{k}": str(v) for k, v in ranks.items()} if strategy == "horovod" else {}
             )
-            # Gloo also listens at the address of the host's name, whatever interface it is given.
-            Path("named").write_text('hostname "$1"; shift; exec "$@"')
             named = ("unshare --uts sh", Path("named").absolute(), ADDRESSES[index])
             command = (
                 "ip netns exec",
