@@ -81,7 +81,7 @@ class Launches(ThreadPoolExecutor):
     def __exit__(self, *_):
         self.shutdown(wait=False, cancel_futures=True)
         for process in self._running:
-            process.__exit__()
+            process.kill()
 
     def seen(self, job):
         """Waits for the job's launch, and returns what `jobs.do` returned there."""

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import os
+import shlex
 import shutil
 import socket
 import subprocess
@@ -42,7 +43,12 @@ class Process:
     def __enter__(self):
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, _type, error, _traceback):
+        if isinstance(error, AssertionError):  # The cause may lie with any of a test's processes.
+            error.add_note(self._describe())
+        self.kill()
+
+    def kill(self):
         for process in self.family():
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
@@ -69,6 +75,10 @@ class Process:
         assert until(lambda: self.popen.poll() is not None, timeout), f"It hangs:\n{self.output}"
         assert until(lambda: not self.family(), 10), f"Left behind: {self.family()}"
         return self
+
+    def _describe(self):
+        state = "still runs" if self.popen.poll() is None else f"ended with status {self.status}"
+        return f"`{shlex.join(self.popen.args)}` {state}:\n{self.output[-2000:]}"
 
 
 def finish(*command, timeout=300, **options):
