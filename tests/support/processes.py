@@ -44,7 +44,7 @@ class Process:
         return self
 
     def __exit__(self, _type, error, _traceback):
-        if isinstance(error, AssertionError):  # The cause may lie with any of a test's processes.
+        if error:  # The cause may lie with any of a test's processes.
             error.add_note(self._describe())
         self.kill()
 
