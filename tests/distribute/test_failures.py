@@ -165,12 +165,11 @@ def test_an_elastic_run_loses_its_chief_and_gains_a_worker(undisturbed):
     with Process(*horovodrun, discover, *TOY, "--peer_timeout 20") as job:
         job.wait_for("step 2 ")
         # A death costs Horovod the whole host, so the worker that is alone on one is killed.
-        ranks = [
-            p
-            for p in job.family()
-            if p.cmdline()[:1] == [str(PYTHON)] and "HOROVOD_RANK" in p.environ()
+        # The discovery's processes come and go, so only those of that host are asked anything.
+        on_host = [
+            p for p in job.family() if p.info["environ"].get("HOROVOD_HOSTNAME") == "127.0.0.1"
         ]
-        [alone] = [p for p in ranks if p.environ()["HOROVOD_HOSTNAME"] == "127.0.0.1"]
+        [alone] = [p for p in on_host if p.cmdline()[:1] == [str(PYTHON)]]
         assert alone.environ()["HOROVOD_RANK"] == "0"
         alone.kill()
         job.wait_for("horovod, 2 x 1")
