@@ -32,15 +32,14 @@ PAIRS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pairs", nargs="+", choices=PAIRS, default=list(PAIRS))
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=9)
     arguments = parser.parse_args()
     for pair in map(PAIRS.__getitem__, arguments.pairs):
         rounds = [[measure() for measure in pair.values()] for _ in range(arguments.repeats)]
         medians = map(statistics.median, zip(*rounds, strict=True))
         times = [f"{name}: {seconds:.1f} s" for name, seconds in zip(pair, medians, strict=True)]
-        ratios = sorted(first / second for first, second in rounds)
-        spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
-        print(*times, f"ratio {statistics.median(ratios):.2f} ({spread})", sep="; ")
+        low, median, high = statistics.quantiles(first / second for first, second in rounds)
+        print(*times, f"ratio {median:.2f} ({low:.2f} to {high:.2f})", sep="; ")
 
 
 if __name__ == "__main__":
